@@ -1,0 +1,1 @@
+"""The `tattention` command: argument parsing and printing."""

@@ -1,0 +1,18 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Set before any Hugging Face library is imported: no test may reach the Hub.
+os.environ["HF_HUB_OFFLINE"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("needs the public data sets in ../shared/data, which are not part of the repository")
+    return SHARED_DATA
