@@ -1,0 +1,217 @@
+"""Reads CSV and TSV files, finding their delimiter, header row and quoting.
+
+The standard library's parser is used because it converts nothing ("NA" and "007" stay text) and reports line numbers.
+"""
+
+import csv
+import logging
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from modeling_tattention.data.files import TextFile, detect_text, format_suffix, one_line
+from modeling_tattention.data.table import SAMPLE_ROWS, Row, Table, fold_name
+from modeling_tattention.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+MAX_FIELD_CHARACTERS = 1 << 27  # stops an unclosed quotation mark from pulling a huge file into memory
+_MAX_TITLE_ROWS = 20
+_DELIMITERS = ",;\t|"
+_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+
+
+@dataclass(frozen=True)
+class _Layout:
+    file: TextFile
+    delimiter: str
+    quoted: bool = True
+    padded: bool = False  # a space follows every delimiter
+    header_line: int = 1
+
+    def records(self, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+        """Every row that is not blank, from the header on, with the line on which it starts."""
+        with self.file.open() as text:
+            reader = csv.reader(
+                islice(text, self.header_line - 1, None),
+                delimiter=self.delimiter,
+                quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+                skipinitialspace=self.padded,
+                strict=strict,
+            )
+            line = self.header_line
+            try:
+                for cells in reader:
+                    if any(map(str.strip, cells)):
+                        yield line, cells
+                    line = self.header_line + reader.line_num
+            except csv.Error as error:
+                cause = 'a quotation mark is not closed, or one inside a quoted field is not doubled ("")'
+                if "field limit" in str(error):
+                    cause = f"a field has over {MAX_FIELD_CHARACTERS:,} characters; is a quotation mark not closed?"
+                raise InputError(f"{self.file.path}, line {line}: {cause}") from error
+
+    def header(self) -> list[str]:
+        return [name.strip() for name in _without_trailing_blanks(next(self.records(strict=False))[1])]
+
+    def body(self) -> Iterator[tuple[int, list[str]]]:
+        records = self.records()
+        _, header = next(records)
+        width = len(_without_trailing_blanks(header))
+        for line, cells in records:
+            if len(cells) < width or any(map(str.strip, cells[width:])):
+                raise InputError(
+                    f"{self.file.path}, line {line}: {len(cells)} field(s), but the header on line {self.header_line} "
+                    f"has {width}; a text that holds {self.delimiter!r} or a line break must be in double quotes"
+                )
+            # Files that were joined end to end repeat their header.
+            if width == 1 or [cells[0].removeprefix("\ufeff"), *cells[1:]] != header:
+                yield line, cells
+
+
+def read_csv(path: Path, expected_columns: Collection[str] = ()) -> Table:
+    """`expected_columns` are names that the header may hold, which help to tell it from a title or from data."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
+    layout = _find_layout(detect_text(path), {fold_name(name) for name in expected_columns})
+    if layout is None:
+        return Table(str(path), [], lambda columns: iter(()))
+    if layout.delimiter == "\t":
+        layout = _settle_quoting(layout)
+    header = layout.header()
+
+    def rows(columns: Sequence[str]) -> Iterator[Row]:
+        indices = [header.index(column) for column in columns]
+        for line, cells in layout.body():
+            yield Row(f"line {line}", [cells[index] for index in indices])
+
+    return Table(str(path), header, rows)
+
+
+def _find_layout(file: TextFile, expected: set[str]) -> _Layout | None:
+    with file.open() as text:
+        declared = re.fullmatch(r'"?sep=([^"\n])"?[,;\t]*\n', text.readline(100), re.IGNORECASE)  # Excel's convention
+    usual = "," if format_suffix(file.path) == ".csv" else "\t"
+    delimiters = declared[1] if declared else usual + _DELIMITERS.replace(usual, "")
+
+    candidates = []
+    for delimiter in delimiters:
+        layout = _Layout(file, delimiter, header_line=2 if declared else 1)
+        sample = _sample(layout)
+        if delimiter == usual and not sample:
+            return None
+        if not sample:
+            continue
+        index = _header_index([cells for _, cells in sample], expected)
+        line, header = sample[index]
+        is_named = any(_bare_name(cell) in expected for cell in header)
+        agreement = sum(len(cells) == len(header) for _, cells in sample[index:]) / len(sample)
+        padded = len(header) > 1 and delimiter != "\t" and all(cell.startswith(" ") for cell in header[1:])
+        rank = (is_named, len(header) > 1, agreement)
+        candidates.append((rank, replace(layout, header_line=line, padded=padded), index))
+    if not candidates:
+        return None
+
+    (is_named, _, _), layout, num_titles = max(candidates, key=lambda candidate: candidate[0])
+    header = layout.header()
+    if not is_named and any(map(_looks_like_data, header)):
+        raise InputError(
+            f"{file.path}, line {layout.header_line}: {one_line(layout.delimiter.join(header), 60)!r} looks like data; "
+            "add a header row that names the columns, or pass --column if this is the header"
+        )
+    if num_titles:
+        logger.warning("%s: the header is on line %d; the title above it is left out", file.path, layout.header_line)
+    return layout
+
+
+def _sample(layout: _Layout) -> list[tuple[int, list[str]]]:
+    # Quoting may turn out to be off, and one lone quotation mark would then swallow the rest of the sample.
+    with suppress(InputError):
+        return list(islice(layout.records(), SAMPLE_ROWS))
+    return list(islice(replace(layout, quoted=False).records(), SAMPLE_ROWS))
+
+
+def _header_index(rows: list[list[str]], expected: set[str]) -> int:
+    """The header is the first row that holds an expected name or is as wide as the table. Titles are narrower."""
+    widths = [_named_width(row) for row in rows]
+    for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
+        if any(_bare_name(cell) in expected for cell in row) and all(w < widths[index] for w in widths[:index]):
+            return index
+    usual_width = Counter(widths).most_common(1)[0][0]
+    return next((index for index, width in enumerate(widths[:_MAX_TITLE_ROWS]) if width >= usual_width), 0)
+
+
+def _named_width(row: list[str]) -> int:
+    filled = sum(bool(cell.strip()) for cell in row)
+    # pandas and R leave the name of the first column, the index, empty.
+    return len(row) if filled == len(row) - 1 and not row[0].strip() else filled
+
+
+def _bare_name(cell: str) -> str:
+    return fold_name(cell).strip('"')
+
+
+def _looks_like_data(cell: str) -> bool:
+    return (
+        bool(_NUMBER.fullmatch(cell))
+        or len(cell.split()) > 4
+        or cell.endswith(("!", "。"))
+        or (" " in cell and cell.endswith("."))
+    )
+
+
+def _without_trailing_blanks(cells: list[str]) -> list[str]:
+    return cells[: max(index for index, cell in enumerate(cells) if cell.strip()) + 1]
+
+
+def _settle_quoting(quoted: _Layout) -> _Layout:
+    """Spreadsheets and pandas quote the fields of a TSV, while most corpora use quotation marks as plain text."""
+    plain = replace(quoted, quoted=False)
+    if not any('"' in block for block in plain.file.blocks()):
+        return plain
+    (plain_fits, plain_line), (quoted_fits, quoted_line) = _try_layout(plain), _try_layout(quoted)
+    if not (plain_fits and quoted_fits):
+        # If neither fits, the reading that gets further reports the real fault.
+        return quoted if (quoted_fits, quoted_line) > (plain_fits, plain_line) else plain
+    if plain.header() != quoted.header():
+        return quoted
+
+    is_escaped = False
+    first_quoted_line = None
+    for line, cells in plain.body():
+        for cell in cells:
+            if '"' not in cell:
+                continue
+            if not _QUOTED_CELL.fullmatch(cell):
+                if len(cells) == 1 and any("\n" in texts[0] for _, texts in quoted.body()):
+                    raise InputError(
+                        f"{plain.file.path}, line {line}: cannot tell whether the quotation mark is text or opens a "
+                        "field of several lines; save the file as CSV or JSON Lines"
+                    )
+                return plain
+            is_escaped |= '""' in cell
+            first_quoted_line = first_quoted_line or line
+    if is_escaped:
+        return quoted
+    if first_quoted_line:
+        logger.warning(
+            "%s, line %d: the quotation marks around a field are kept as text; if they are not, save the file as CSV",
+            plain.file.path,
+            first_quoted_line,
+        )
+    return plain
+
+
+def _try_layout(layout: _Layout) -> tuple[bool, int]:
+    """Whether the whole file can be read this way, and the last line at which a good row starts."""
+    last_line = 0
+    try:
+        for line, _ in layout.body():
+            last_line = line
+    except InputError:
+        return False, last_line
+    return True, last_line
