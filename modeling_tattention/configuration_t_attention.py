@@ -1,0 +1,150 @@
+"""The config of the T-Attention backbone and its heads."""
+
+import math
+from typing import Any, ClassVar
+
+from huggingface_hub.dataclasses import strict
+from transformers import PreTrainedConfig
+
+from .configuration_base import VersionedConfig
+from .layer_registry import MIXERS
+from .ops_basis import BASES
+
+
+@strict
+class TAttentionConfig(VersionedConfig):
+    """A decoder with a choice of sequence mixer in each layer.
+
+    Args:
+        intermediate_size: Width of the SwiGLU MLP. None: 8/3 of `hidden_size`, rounded up to a multiple of 8.
+        mixers: "t_attention" or "dot_product", or a list of them that is repeated over the layers.
+        temporal_kernel: How many tokens the causal per-channel kernel spans: a number, a mapping from mixer name to
+            number, or None for each mixer's default (3 for t_attention, 1 for dot_product). 1 is the paper's form.
+        position_embedding: "rotary", "sinusoidal" or "learned".
+        max_position_embeddings: The context that the model is trained for; a hard limit only for learned positions.
+        basis: The family of functions that t_attention projects with: "polynomial", "fourier", "gaussian", "haar",
+            "mexican_hat", "morlet", "linear_spline", "cubic_spline" or "b_spline".
+        num_basis: How many functions of that family each channel has.
+        gaussian_mean, gaussian_variance: μ and σ² of the gaussian basis.
+        projection_size: The width, over all heads, that t_attention resamples queries and keys to. None: `hidden_size`.
+        update: How t_attention changes the hidden state: "function" adds its output.
+        words_per_curve: None: every word has an embedding vector of its own.
+        t_attention_cache: "key_value", or "input" for half the memory at more work per generated token.
+        t_attention_attends: False removes the attention and keeps the kernel and the value function, as a control.
+        num_key_value_heads: For dot_product. None: as many as `num_attention_heads`.
+        hidden_dropout: Dropout on the output of each mixer and MLP.
+    """
+
+    model_type = "t_attention"
+    newest_format: ClassVar[int] = 1
+    auto_classes: ClassVar[dict[str, str]] = {
+        "AutoConfig": "configuration_t_attention.TAttentionConfig",
+        "AutoModel": "modeling_t_attention.TAttentionModel",
+        "AutoModelForCausalLM": "modeling_t_attention.TAttentionForCausalLM",
+        "AutoModelForSequenceClassification": "modeling_t_attention.TAttentionForSequenceClassification",
+        "AutoModelForTokenClassification": "modeling_t_attention.TAttentionForTokenClassification",
+    }
+
+    format_version: int = 1
+    vocab_size: int = 32_000
+    hidden_size: int = 256
+    intermediate_size: int | None = None
+    num_hidden_layers: int = 6
+    num_attention_heads: int = 4
+    mixers: str | list[str] = "t_attention"
+    temporal_kernel: int | dict[str, int] | None = None
+    position_embedding: str = "rotary"
+    max_position_embeddings: int = 2048
+    rope_theta: float | int = 10_000.0
+
+    basis: str = "polynomial"
+    num_basis: int = 3
+    gaussian_mean: float | int = 0.0
+    gaussian_variance: float | int = 1.0
+    projection_size: int | None = None
+    update: str = "function"  # type: ignore[assignment]
+    words_per_curve: int | None = None
+    t_attention_cache: str = "key_value"
+    t_attention_attends: bool = True
+
+    num_key_value_heads: int | None = None
+
+    rms_norm_eps: float = 1e-6
+    initializer_range: float | int = 0.02
+    attention_dropout: float | int = 0.0
+    hidden_dropout: float | int = 0.0
+    classifier_dropout: float | int = 0.0
+    tie_word_embeddings: bool = True
+    use_cache: bool = True
+    pad_token_id: int | None = None
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.intermediate_size is None:
+            self.intermediate_size = 8 * math.ceil(self.hidden_size / 3)
+        super().__post_init__(**kwargs)
+
+    @property
+    def layer_mixers(self) -> list[str]:
+        """The mixer of each layer."""
+        pattern = self._mixer_pattern()
+        return [pattern[index % len(pattern)] for index in range(self.num_hidden_layers)]
+
+    @property
+    def layer_types(self) -> list[str]:
+        """The cache layer of each layer. Derived, because a stored list goes stale when the depth is overridden."""
+        return [MIXERS[name].cache_layer_type(self) for name in self.layer_mixers]
+
+    def _mixer_pattern(self) -> list[str]:
+        return [self.mixers] if isinstance(self.mixers, str) else self.mixers
+
+    def validate_architecture(self) -> None:
+        self._require_positive("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
+        self._require_positive("num_attention_heads", "num_key_value_heads", "num_basis", "projection_size")
+        self._require_positive("max_position_embeddings", "rope_theta", "gaussian_variance")
+        self._require_positive("rms_norm_eps", "initializer_range")
+        self._require_probability("attention_dropout", "hidden_dropout", "classifier_dropout")
+        self._require_choice("basis", self.basis, BASES)
+        self._require_choice("position_embedding", self.position_embedding, ("rotary", "sinusoidal", "learned"))
+        self._require_choice("update", self.update, ("function",))
+        self._require_choice("t_attention_cache", self.t_attention_cache, ("key_value", "input"))
+        if not math.isfinite(self.gaussian_mean):
+            raise ValueError(f"gaussian_mean must be finite, not {self.gaussian_mean}")
+        if self.words_per_curve is not None:
+            raise ValueError("words_per_curve must be None: this release has no time-aware embeddings")
+        if not self._mixer_pattern():
+            raise ValueError(f"mixers is empty: choose from {', '.join(MIXERS)}")
+        for name in self.temporal_kernel if isinstance(self.temporal_kernel, dict) else ():
+            self._require_choice("mixer in temporal_kernel", name, MIXERS)
+        for name in self._mixer_pattern():
+            self._require_choice("mixer", name, MIXERS)
+            if MIXERS[name].temporal_kernel(self) < 1:
+                raise ValueError(f"temporal_kernel must be at least 1, not {self.temporal_kernel}")
+            MIXERS[name].check_config(self)
+
+
+class _UpdateRule(str):
+    """The field `update` hides the method `PreTrainedConfig.update`, which other libraries call: this is both."""
+
+    config: PreTrainedConfig
+
+    def __call__(self, config_dict: dict[str, Any]) -> None:
+        PreTrainedConfig.update(self.config, config_dict)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)
+
+
+def _get_update(config: PreTrainedConfig) -> _UpdateRule:
+    rule = _UpdateRule(vars(config)["update"])
+    rule.config = config
+    return rule
+
+
+def _set_update(config: PreTrainedConfig, rule: str) -> None:
+    vars(config)["update"] = str(rule)
+
+
+# Set after the class is built, so that the dataclass takes the plain default.
+TAttentionConfig.update = property(_get_update, _set_update)  # type: ignore[assignment]

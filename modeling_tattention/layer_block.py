@@ -1,0 +1,43 @@
+"""One block of the backbone. Weight names are Llama's, with `mixer` in place of `self_attn`."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from .layer_context import MixerContext
+from .layer_registry import MIXERS
+
+
+class SwiGLU(nn.Module):
+    """W_down (silu(W_gate x) ⊙ W_up x)."""
+
+    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(hidden_states)) * self.up_proj(hidden_states))
+
+
+class TAttentionBlock(GradientCheckpointingLayer):
+    """h ← h + mixer(norm(h)); h ← h + mlp(norm(h))."""
+
+    def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.mixer = MIXERS[config.layer_mixers[layer_idx]](config, layer_idx)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.mlp = SwiGLU(config.hidden_size, config.intermediate_size)
+        self.dropout = nn.Dropout(config.hidden_dropout)
+
+    def forward(
+        self, hidden_states: Tensor, context: MixerContext, cache: Cache | None = None, **kwargs: Any
+    ) -> Tensor:
+        mixed, _ = self.mixer(self.input_layernorm(hidden_states), context, cache=cache, **kwargs)
+        hidden_states = hidden_states + self.dropout(mixed)
+        return hidden_states + self.dropout(self.mlp(self.post_attention_layernorm(hidden_states)))

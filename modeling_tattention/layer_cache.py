@@ -1,0 +1,61 @@
+"""The temporal kernel's history in transformers' stock caches."""
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache, PreTrainedConfig
+from transformers.cache_utils import LinearAttentionAndFullAttentionLayer, LinearAttentionCacheLayerMixin
+
+from .layer_context import MixerContext
+from .ops_temporal import histories, temporal_taps
+
+
+class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
+    """The stock hybrid layer repeats and selects the rows of its keys and values, but leaves its history behind."""
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.get_seq_length() > 0:
+            self.reorder_cache(torch.arange(self.keys.shape[0]).repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.get_seq_length() > 0:
+            self.reorder_cache(torch.arange(self.keys.shape[0], device=self.keys.device)[indices])
+
+
+def prepare_cache(config: PreTrainedConfig, cache: Cache | None) -> Cache:
+    """A cache with the layers that this model needs. A new `DynamicCache()` is filled in place."""
+    if cache is None:
+        cache = DynamicCache(config=config)
+    elif not cache.layers:
+        cache.layers.extend(DynamicCache(config=config).layers)
+    for index, layer in enumerate(cache.layers):
+        if type(layer) is LinearAttentionAndFullAttentionLayer and not (layer.is_initialized or layer.record_past):
+            cache.layers[index] = KernelCacheLayer()
+    return cache
+
+
+def cached_taps(
+    inputs: Tensor, kernel_size: int, context: MixerContext, cache: Cache | None, layer_idx: int
+) -> list[Tensor]:
+    """The kernel's taps for `inputs` [batch, time, channels]; reads and advances the history in `cache`.
+
+    One column of the stock convolution state holds the whole history as it stands after one token. A padded step can
+    then leave the history as it is, and `crop` still takes back one column per token.
+    """
+    if cache is None or kernel_size == 1:
+        return temporal_taps(inputs, kernel_size, None, context.is_real, context.reach)
+    if not isinstance(cache.layers[layer_idx], LinearAttentionCacheLayerMixin):
+        raise ValueError(
+            f"layer {layer_idx} of this cache has no room for the temporal kernel's history: "
+            "use DynamicCache or StaticCache, built with config=model.config"
+        )
+    batch, length, channels = inputs.shape
+    columns = cache.get_conv_state(layer_idx)  # [batch, (kernel_size - 1) · channels, recorded tokens]
+    history = None
+    if columns is not None and columns.shape[-1] > 0:
+        history = columns[..., -1].reshape(batch, kernel_size - 1, channels)
+
+    taps = temporal_taps(inputs, kernel_size, history, context.is_real, context.reach)
+    to_record = length if cache.is_recording_past(layer_idx) else 1
+    recorded = histories(inputs, kernel_size - 1, history, context.is_real, to_record)
+    cache.update_conv_state(recorded.flatten(2).transpose(1, 2), layer_idx, conv_kernel_size=1)
+    return taps

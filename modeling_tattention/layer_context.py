@@ -1,0 +1,117 @@
+"""What every mixer needs to know about a batch, worked out once per forward pass."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Cache, PreTrainedConfig
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, create_causal_mask
+from transformers.utils.import_utils import is_tracing
+
+from .ops_layout import allowed_pairs, document_reach
+
+
+@dataclass
+class MixerContext:
+    """The layout of the tokens in this call. None always means the plain case, which takes the fastest path."""
+
+    position_ids: Tensor  # [batch or 1, time]
+    attention_mask: Any = None  # in the form that the attention backend takes; None: causal
+    is_real: Tensor | None = None  # [batch, time], False on padding
+    reach: Tensor | None = None  # [batch, time], earlier tokens in the same document; None: one document a row
+    rotations: dict[int, Tensor] = field(default_factory=dict)  # rotary table by head width
+
+
+def build_context(
+    config: PreTrainedConfig,
+    inputs: Tensor,
+    attention_mask: Tensor | dict[str, Tensor | None] | None,
+    position_ids: Tensor | None,
+    cache: Cache | None,
+) -> MixerContext:
+    """`inputs` [batch, time, ...] gives the sizes, the device and the dtype of an additive mask."""
+    batch, length = inputs.shape[:2]
+    if isinstance(attention_mask, dict):  # as `generate` prepares it for a static cache
+        attention_mask = attention_mask["full_attention"]
+    past = cache.get_seq_length() if cache is not None else 0
+    slots = torch.arange(length, device=inputs.device) + past  # where these tokens stand among the keys
+
+    # 1. Padding, and each token's rank among the real ones.
+    real_keys, pairs = _real_keys(attention_mask, batch, length, past)
+    if real_keys is None:
+        is_real, rank = None, slots[None]
+    else:
+        is_real, rank = real_keys[:, slots], (real_keys.cumsum(1) - 1).clamp(min=0)[:, slots]
+        if not is_tracing(is_real) and bool(is_real.all()):
+            is_real = None
+
+    # 2. Packed documents, told by the positions or by a mask over pairs.
+    reach = None
+    if position_ids is not None:
+        if position_ids.ndim != 2 or position_ids.shape[1] != length or position_ids.shape[0] not in (1, batch):
+            raise ValueError(f"position_ids has shape {list(position_ids.shape)}, but the input is {[batch, length]}")
+        real = is_real if is_real is not None else torch.ones(batch, length, dtype=torch.bool, device=inputs.device)
+        reach = document_reach(position_ids.expand(batch, -1), real, rank)
+    if pairs is not None:
+        visible = (pairs.sum(-1) - 1).clamp(min=0)
+        reach = visible if reach is None else torch.minimum(reach, visible)
+    if reach is not None and not is_tracing(reach) and bool((reach == rank).all()):
+        reach = None
+
+    # 3. The mask for attention. The stock one notices packing only when there is neither a mask nor a cache.
+    if reach is None or pairs is not None:
+        mask = create_causal_mask(config, inputs, attention_mask, cache)
+    else:
+        mask = _packed_mask(config, inputs, real_keys, rank - reach, cache)
+    return MixerContext(rank if position_ids is None else position_ids, mask, is_real, reach)
+
+
+def _real_keys(mask: Tensor | None, batch: int, length: int, past: int | Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """Which of the cached and new tokens are real, [batch, keys]; and the allowed pairs, if the mask is over pairs."""
+    if mask is None:
+        return None, None
+    if not isinstance(mask, Tensor) or mask.ndim not in (2, 4):
+        raise ValueError("attention_mask must be a tensor of [batch, tokens] or [batch, heads, queries, keys]")
+    if not is_tracing(mask):
+        needed = int(past) + length
+        # A static cache may be given a mask as long as itself.
+        too_long = mask.shape[-1] > needed and isinstance(past, int) and past > 0
+        if mask.shape[-1] < needed or too_long or mask.shape[0] not in (1, batch):
+            raise ValueError(
+                f"attention_mask has shape {list(mask.shape)}, but it must cover {batch} rows of "
+                f"{int(past)} cached and {length} new tokens"
+            )
+    if mask.ndim == 2:
+        return mask.bool().expand(batch, -1), None
+    pairs = allowed_pairs(mask).expand(batch, length, -1)
+    return pairs.any(dim=1), pairs
+
+
+def _packed_mask(
+    config: PreTrainedConfig, inputs: Tensor, real_keys: Tensor | None, first_rank: Tensor, cache: Cache | None
+) -> Any:
+    """A causal mask in which each query sees the real keys from `first_rank` [batch, time] on."""
+    batch, length = inputs.shape[:2]
+    past = cache.get_seq_length() if cache is not None else 0
+    num_keys = cache.get_mask_sizes(length, 0)[0] if cache is not None else length
+    if real_keys is None:
+        real_keys = torch.ones(batch, num_keys, dtype=torch.bool, device=inputs.device)
+    real_keys = F.pad(real_keys, (0, num_keys - real_keys.shape[1]))
+    key_rank = torch.where(real_keys, real_keys.cumsum(1) - 1, -1)
+
+    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key_rank[row, key] >= first_rank[row, query - past])
+
+    return ALL_MASK_ATTENTION_FUNCTIONS[config._attn_implementation](
+        batch_size=batch,
+        q_length=length,
+        kv_length=num_keys,
+        q_offset=past,
+        mask_function=sees,
+        allow_is_causal_skip=False,
+        dtype=inputs.dtype,
+        config=config,
+        device=inputs.device,
+    )

@@ -1,0 +1,81 @@
+"""Per-channel weights: the temporal kernel, and the learned functions that stand in for Q, K and V."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from transformers import initialization as init
+
+from .ops_basis import BasisSettings
+from .ops_projection import function_projection
+from .ops_temporal import apply_kernel
+
+# Per-channel weights need about five times the learning rate of a matrix. Adam's step does not depend on a weight's
+# scale, so storing a fifth of each and multiplying in use gives them that under one rate. Checkpoints depend on it.
+CHANNEL_SCALE = 5.0
+KERNEL_NOISE = 0.2
+
+
+def in_use(weight: Tensor) -> Tensor:
+    """A stored per-channel weight at its true scale, in at least fp32: bases and kernels are too rough in 16 bits."""
+    return weight.to(torch.promote_types(weight.dtype, torch.float32)) * CHANNEL_SCALE
+
+
+class TemporalKernel(nn.Module):
+    """z_t = Σ_s w_s ⊙ x_{t-s}, once for each role ("q", "k", "v")."""
+
+    def __init__(self, roles: str, kernel_size: int, channels: int) -> None:
+        super().__init__()
+        self.roles = roles
+        self.weight = nn.Parameter(torch.empty(kernel_size, len(roles), channels))
+
+    def reset_parameters(self) -> None:
+        # Keys start on the previous token and the rest on the current one: an induction head in a single layer.
+        start = KERNEL_NOISE * torch.randn(self.weight.shape, device=self.weight.device)
+        for index, role in enumerate(self.roles):
+            start[1 if role == "k" and len(start) > 1 else 0, index] += 1
+        init.copy_(self.weight, start / CHANNEL_SCALE)
+
+    def forward(self, taps: Sequence[Tensor], roles: str) -> list[Tensor]:
+        """One [batch, time, channels] tensor, in at least fp32, for each of `roles`."""
+        weights = in_use(self.weight).unbind(1)
+        return [apply_kernel(taps, weights[self.roles.index(role)]) for role in roles]
+
+    def extra_repr(self) -> str:
+        return f"roles={self.roles}, kernel_size={self.weight.shape[0]}, channels={self.weight.shape[2]}"
+
+
+class FunctionProjection(nn.Module):
+    """f(z) = g ⊙ z + b + Σ_k c_k ⊙ φ_k(z), once for each role; the value is also multiplied by the output gain.
+
+    The gain belongs after the attention, but it commutes with it, and folding it into the value's weights saves a pass
+    over the output.
+    """
+
+    def __init__(self, roles: str, basis: BasisSettings, channels: int, initial_gain: float) -> None:
+        super().__init__()
+        self.roles, self.basis, self.initial_gain = roles, basis, initial_gain
+        self.slope = nn.Parameter(torch.empty(len(roles), channels))
+        self.bias = nn.Parameter(torch.empty(len(roles), channels))
+        self.coefficients = nn.Parameter(torch.empty(basis.size, len(roles), channels))
+        self.gain = nn.Parameter(torch.empty(channels))
+
+    def reset_parameters(self) -> None:
+        init.constant_(self.slope, 1 / CHANNEL_SCALE)
+        init.zeros_(self.bias)
+        init.zeros_(self.coefficients)
+        init.constant_(self.gain, self.initial_gain / CHANNEL_SCALE)
+
+    def forward(self, inputs: Sequence[Tensor], roles: str) -> list[Tensor]:
+        """`inputs` and the results hold one [batch, time, channels] tensor for each of `roles`."""
+        by_role = in_use(torch.cat((self.slope[None], self.bias[None], self.coefficients))).unbind(1)
+        results = []
+        for z, role in zip(inputs, roles, strict=True):
+            weights = by_role[self.roles.index(role)]  # [2 + basis.size, channels]
+            if role == "v":
+                weights = weights * in_use(self.gain)
+            results.append(function_projection(z, weights[0], weights[1], weights[2:], self.basis))
+        return results
+
+    def extra_repr(self) -> str:
+        return f"roles={self.roles}, basis={self.basis.name}, num_basis={self.basis.size}, channels={len(self.gain)}"

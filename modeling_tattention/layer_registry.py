@@ -1,0 +1,10 @@
+"""Every sequence mixer, by the name that a config gives it. The shared model test covers each one listed here."""
+
+from .layer_dot_product import DotProductMixer
+from .layer_mixer import Mixer
+from .layer_t_attention import TAttentionMixer
+
+MIXERS: dict[str, type[Mixer]] = {
+    TAttentionMixer.name: TAttentionMixer,
+    DotProductMixer.name: DotProductMixer,
+}

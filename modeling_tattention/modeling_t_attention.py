@@ -1,0 +1,263 @@
+"""The T-Attention backbone and its heads, as Hugging Face models."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, GenerationMixin, PreTrainedModel
+from transformers.modeling_outputs import (
+    BaseModelOutputWithPast,
+    CausalLMOutputWithPast,
+    SequenceClassifierOutputWithPast,
+    TokenClassifierOutput,
+)
+from transformers.modeling_utils import slice_logits_to_keep
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import can_return_tuple
+from transformers.utils.deprecation import deprecate_kwarg
+from transformers.utils.generic import merge_with_config_defaults
+from transformers.utils.import_utils import is_tracing
+from transformers.utils.output_capturing import capture_outputs
+
+from .configuration_t_attention import TAttentionConfig
+from .layer_block import TAttentionBlock
+from .layer_cache import prepare_cache
+from .layer_context import MixerContext, build_context
+from .layer_mixer import Mixer
+from .layer_projection import FunctionProjection, TemporalKernel
+from .ops_position import position_table, sinusoidal_positions
+
+accept_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+
+
+class TAttentionPreTrainedModel(PreTrainedModel):
+    config: TAttentionConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _no_split_modules: ClassVar[list[str]] = ["TAttentionBlock"]
+    _supports_sdpa = True
+    _can_compile_fullgraph = True
+    _can_record_outputs: ClassVar[dict[str, type]] = {"hidden_states": TAttentionBlock, "attentions": Mixer}
+
+    def __init__(self, config: TAttentionConfig) -> None:
+        config.validate_architecture()  # fields set after construction, as by `from_pretrained`, are unchecked
+        super().__init__(config)
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, TemporalKernel | FunctionProjection):
+            module.reset_parameters()
+        else:
+            super()._init_weights(module)
+
+
+class TAttentionModel(TAttentionPreTrainedModel):
+    """Embedding, blocks and a final norm. Positions count real tokens, unless `position_ids` says otherwise."""
+
+    def __init__(self, config: TAttentionConfig) -> None:
+        super().__init__(config)
+        # No padding_idx: the pad token is often also the end of text, whose embedding must learn.
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        if config.position_embedding == "learned":
+            self.embed_positions = nn.Embedding(config.max_position_embeddings, config.hidden_size)
+        self.layers = nn.ModuleList(TAttentionBlock(config, index) for index in range(config.num_hidden_layers))
+        self.norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.rotary_widths = sorted({layer.mixer.rotary_width for layer in self.layers} - {None})
+        self.gradient_checkpointing = False
+        self.post_init()
+
+    @accept_old_cache_name
+    @merge_with_config_defaults
+    @capture_outputs
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast:
+        if input_ids is not None and inputs_embeds is None:
+            if input_ids.ndim != 2:
+                raise ValueError(f"input_ids must be [batch, time], not {list(input_ids.shape)}")
+            sizes = self.norm.weight.new_empty((*input_ids.shape, 0), device=input_ids.device)
+        elif input_ids is None and inputs_embeds is not None:
+            sizes = inputs_embeds
+        else:
+            raise ValueError("give exactly one of input_ids and inputs_embeds")
+        if sizes.shape[1] == 0:
+            raise ValueError("the input has no tokens")
+        if use_cache or cache is not None:
+            cache = prepare_cache(self.config, cache)
+
+        context = build_context(self.config, sizes, attention_mask, position_ids, cache)
+        hidden_states = self._add_positions(self._embed(input_ids, inputs_embeds, context.is_real), context)
+        for layer in self.layers:
+            hidden_states = layer(hidden_states, context, cache=cache, **kwargs)
+        return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden_states), cache=cache)
+
+    def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None, is_real: Tensor | None) -> Tensor:
+        """Padding may hold anything, a wrong id or NaN included, so it is overwritten."""
+        if input_ids is not None:
+            inputs_embeds = self.embed_tokens(input_ids if is_real is None else input_ids * is_real)
+        assert inputs_embeds is not None
+        # Not with zero, where the gradient of a norm is huge.
+        return inputs_embeds if is_real is None else inputs_embeds.masked_fill(~is_real[..., None], 1.0)
+
+    def _add_positions(self, embeddings: Tensor, context: MixerContext) -> Tensor:
+        """Adds the positions to the embeddings or, if they are rotary, their tables to the context."""
+        config, positions = self.config, context.position_ids
+        if config.position_embedding == "rotary":
+            for width in self.rotary_widths:
+                context.rotations[width] = position_table(positions, width, config.rope_theta, embeddings.dtype)
+            return embeddings
+        if config.position_embedding == "sinusoidal":
+            return embeddings + sinusoidal_positions(positions, config.hidden_size, embeddings.dtype)
+        if context.is_real is not None:
+            positions = positions * context.is_real
+        if not is_tracing(positions) and int(positions.max()) >= config.max_position_embeddings:
+            raise ValueError(
+                f"{int(positions.max()) + 1} tokens do not fit the {config.max_position_embeddings} learned positions "
+                "(max_position_embeddings)"
+            )
+        return embeddings + self.embed_positions(positions)
+
+
+class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
+    """Predicts the next token. `labels` are shifted inside, so they may simply be `input_ids`."""
+
+    _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "model.embed_tokens.weight"}
+    _fsdp_plan: ClassVar[dict[str, str]] = {"lm_head": "keep_full_weight"}
+
+    def __init__(self, config: TAttentionConfig) -> None:
+        super().__init__(config)
+        self.loss_type = "ForCausalLM"  # otherwise guessed from the class name, which a subclass changes
+        self.model = TAttentionModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    @accept_old_cache_name
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        outputs = self.model(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache=use_cache, **kwargs)
+        logits = self.lm_head(slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep))
+        loss = None
+        if labels is not None:
+            loss = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
+        return CausalLMOutputWithPast(
+            loss=loss,
+            logits=logits,
+            cache=outputs.cache,
+            hidden_states=outputs.hidden_states,
+            attentions=outputs.attentions,
+        )
+
+    def _get_static_cache_init_shape(self) -> None:
+        """Mixers differ in what they cache, so a static cache must take its shapes from the first call."""
+
+
+# Trainer's label smoothing shifts the labels only for class names listed here. Any other model learns to copy its input.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault(TAttentionConfig.model_type, TAttentionForCausalLM.__name__)
+
+
+class TAttentionForSequenceClassification(TAttentionPreTrainedModel):
+    """Scores the last real token: by `attention_mask`, or without one by `config.pad_token_id`."""
+
+    def __init__(self, config: TAttentionConfig) -> None:
+        super().__init__(config)
+        self.loss_type = "ForSequenceClassification"
+        self.num_labels = config.num_labels
+        self.model = TAttentionModel(config)
+        self.dropout = nn.Dropout(config.classifier_dropout)
+        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
+        self.post_init()
+
+    @accept_old_cache_name
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        **kwargs: Any,
+    ) -> SequenceClassifierOutputWithPast:
+        outputs = self.model(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache=use_cache, **kwargs)
+        logits = self.score(self.dropout(self._last_real(outputs.last_hidden_state, input_ids, attention_mask)))
+        loss = None
+        if labels is not None:
+            loss = self.loss_function(
+                labels=labels, pooled_logits=logits.float(), config=self.config, num_items_in_batch=num_items_in_batch
+            )
+            if num_items_in_batch is not None and self.config.problem_type != "single_label_classification":
+                # These stock losses are means over the micro-batch, which gradient accumulation would add up.
+                loss = loss * labels.numel() / num_items_in_batch
+        return SequenceClassifierOutputWithPast(
+            loss=loss,
+            logits=logits,
+            cache=outputs.cache,
+            hidden_states=outputs.hidden_states,
+            attentions=outputs.attentions,
+        )
+
+    def _last_real(self, hidden_states: Tensor, input_ids: Tensor | None, attention_mask: Tensor | None) -> Tensor:
+        batch, length, _ = hidden_states.shape
+        if attention_mask is not None and attention_mask.ndim == 2:
+            is_real = attention_mask[:, -length:].bool()
+        elif input_ids is not None and self.config.pad_token_id is not None:
+            is_real = input_ids != self.config.pad_token_id
+        else:
+            return hidden_states[:, -1]
+        device = hidden_states.device
+        last = (torch.arange(length, device=device) * is_real.to(device)).argmax(dim=1)
+        return hidden_states[torch.arange(batch, device=device), last]
+
+
+class TAttentionForTokenClassification(TAttentionPreTrainedModel):
+    """Scores every token, from itself and what comes before it."""
+
+    def __init__(self, config: TAttentionConfig) -> None:
+        super().__init__(config)
+        self.loss_type = "ForTokenClassification"
+        self.num_labels = config.num_labels
+        self.model = TAttentionModel(config)
+        self.dropout = nn.Dropout(config.classifier_dropout)
+        self.score = nn.Linear(config.hidden_size, config.num_labels)
+        self.post_init()
+
+    @accept_old_cache_name
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> TokenClassifierOutput:
+        outputs = self.model(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache=use_cache, **kwargs)
+        logits = self.score(self.dropout(outputs.last_hidden_state))
+        loss = None if labels is None else self.loss_function(logits, labels, self.config, **kwargs)
+        return TokenClassifierOutput(
+            loss=loss, logits=logits, hidden_states=outputs.hidden_states, attentions=outputs.attentions
+        )

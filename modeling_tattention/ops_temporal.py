@@ -1,0 +1,87 @@
+"""The temporal kernel z_t = Σ_s w_s ⊙ x_{t-s}, where t-s counts only real tokens of the same document.
+
+"Taps" are the list [x_t, x_{t-1}, …]. They are found once and shared by the query, key and value kernels.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def temporal_taps(
+    inputs: Tensor,
+    kernel_size: int,
+    history: Tensor | None = None,
+    is_real: Tensor | None = None,
+    reach: Tensor | None = None,
+) -> list[Tensor]:
+    """The `kernel_size` taps of `inputs`, each [batch, time, channels]. Taps of a padded step are finite but unused.
+
+    history: [batch, kernel_size - 1, channels], the last real inputs before these, oldest first; None for zeros.
+    is_real: [batch, time], False on padding; None if there is none.
+    reach: [batch, time], how many earlier tokens belong to each token's document; None for all of them.
+    """
+    past, length = kernel_size - 1, inputs.shape[1]
+    if past == 0:
+        return [inputs]
+    if is_real is not None:
+        timeline = _close_gaps(inputs, past, history, is_real)
+        own_slot = past + (is_real.cumsum(1) - 1).clamp(min=0)
+        earlier = [_take_steps(timeline, own_slot - lag) for lag in range(1, kernel_size)]
+    else:
+        timeline = _prepend(inputs, past, history)
+        earlier = [timeline[:, past - lag : past - lag + length] for lag in range(1, kernel_size)]
+    if reach is not None:
+        earlier = [torch.where(reach[..., None] >= lag, tap, 0) for lag, tap in enumerate(earlier, start=1)]
+    return [inputs, *earlier]
+
+
+def histories(inputs: Tensor, past: int, history: Tensor | None, is_real: Tensor | None, last: int) -> Tensor:
+    """The history as it stands after each of the `last` final steps: [batch, last, past, channels]."""
+    batch, length, channels = inputs.shape
+    if is_real is None:
+        timeline = _prepend(inputs[:, -(last + past) :], past, history)
+        return timeline[:, -(last + past - 1) :].unfold(1, past, 1).transpose(2, 3)
+    first_slot = is_real.cumsum(1)[:, length - last :]
+    slots = first_slot[..., None] + torch.arange(past, device=inputs.device)
+    return _take_steps(_close_gaps(inputs, past, history, is_real), slots.flatten(1)).view(batch, last, past, channels)
+
+
+def apply_kernel(taps: Sequence[Tensor], weight: Tensor) -> Tensor:
+    """Σ_s weight_s ⊙ taps_s, for weight [kernel_size, channels]."""
+    weights = weight.unbind()
+    result = weights[0] * taps[0]
+    for lag_weight, tap in zip(weights[1:], taps[1:], strict=True):
+        result = torch.addcmul(result, lag_weight, tap)
+    return result
+
+
+def temporal_kernel_reference(inputs: Tensor, weight: Tensor, is_real: Tensor, starts_document: Tensor) -> Tensor:
+    """The whole kernel, token by token; zero at padded steps."""
+    result = torch.zeros_like(inputs)
+    for row in range(inputs.shape[0]):
+        newest_first: list[Tensor] = []
+        for step in range(inputs.shape[1]):
+            if is_real[row, step]:
+                newest_first = [inputs[row, step], *([] if starts_document[row, step] else newest_first)]
+                result[row, step] = sum(w * x for w, x in zip(weight, newest_first, strict=False))
+    return result
+
+
+def _prepend(inputs: Tensor, past: int, history: Tensor | None) -> Tensor:
+    return F.pad(inputs, (0, 0, past, 0)) if history is None else torch.cat((history, inputs), dim=1)
+
+
+def _close_gaps(inputs: Tensor, past: int, history: Tensor | None, is_real: Tensor) -> Tensor:
+    """The history, then the real steps in order, then the padded ones: [batch, past + time, channels]."""
+    real_first = torch.argsort((~is_real).to(torch.int32), dim=1, stable=True)
+    return _prepend(_take_steps(inputs, real_first), past, history)
+
+
+def _take_steps(sequence: Tensor, steps: Tensor) -> Tensor:
+    """sequence[b, steps[b, i]]. Whole rows are copied, which is much faster than `gather` on a CPU."""
+    batch, length, channels = sequence.shape
+    rows = steps + length * torch.arange(batch, device=steps.device)[:, None]
+    return sequence.reshape(-1, channels).index_select(0, rows.flatten()).view(batch, -1, channels)

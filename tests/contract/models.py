@@ -1,0 +1,58 @@
+"""The models that the shared test covers. A new mixer or basis joins through its registry."""
+
+import pytest
+import torch
+
+from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
+from modeling_tattention.layer_registry import MIXERS
+from modeling_tattention.ops_basis import BASES
+
+VOCAB = 41
+SIZES = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+# Every line of the test runs on these.
+MODELS = {name: {"mixers": name} for name in MIXERS} | {
+    "input_cache": {"t_attention_cache": "input"},
+    "hybrid": {
+        "mixers": list(MIXERS),
+        "num_hidden_layers": len(MIXERS),
+        "temporal_kernel": {"dot_product": 2, "t_attention": 4},
+        "num_key_value_heads": 2,
+        "projection_size": 48,
+    },
+}
+# The lines on causality, caching, padding and packing also run on these.
+VARIANTS = {f"basis_{name}": {"basis": name, "num_basis": 5} for name in BASES} | {
+    "paper_form": {"temporal_kernel": 1},
+    "paper_form_input_cache": {"temporal_kernel": 1, "t_attention_cache": "input"},
+    "no_attention": {"t_attention_attends": False},
+    "downsampled": {"projection_size": 24, "t_attention_cache": "input"},
+    "sinusoidal": {"position_embedding": "sinusoidal", "t_attention_cache": "input"},
+    "learned": {"position_embedding": "learned", "mixers": ["dot_product", "t_attention"]},
+    "grouped_heads": {"mixers": "dot_product", "num_key_value_heads": 1},
+    "eager_backend": MODELS["hybrid"] | {"attn_implementation": "eager"},
+}
+
+every_model = pytest.mark.parametrize("settings", MODELS.values(), ids=MODELS)
+every_variant = pytest.mark.parametrize("settings", (MODELS | VARIANTS).values(), ids=MODELS | VARIANTS)
+
+
+def build(settings, head=TAttentionForCausalLM, seed=0, dtype=torch.float32, **overrides):
+    """A tiny model in eval mode with every weight perturbed: a new mixer is nearly silent, and would hide its faults."""
+    torch.manual_seed(seed)
+    model = head(TAttentionConfig(**(SIZES | settings | overrides)))
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(0.08 * torch.randn_like(weight))
+    return model.to(dtype).eval()
+
+
+def tokens(batch, length, seed=1):
+    """Ids from 1 up; 0 is left for padding."""
+    return torch.randint(1, VOCAB, (batch, length), generator=torch.Generator().manual_seed(seed))
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
