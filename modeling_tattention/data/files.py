@@ -24,7 +24,7 @@ _GZIP_SIGNATURE = b"\x1f\x8b"
 _BINARY_SIGNATURE = re.compile(
     rb"%PDF-\d|\{\\rtf\d|PK\x03\x04|BZh\d1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd|\x89PNG|\xff\xd8\xff"
 )
-_CONTROL_CHARACTER = re.compile(r"[\x01-\x06\x0e-\x19]")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x06\x0e-\x19]")
 # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -100,7 +100,7 @@ def detect_text(path: Path) -> TextFile:
         head = stream.read(BLOCK_SIZE)
     file = TextFile(path, _unicode_encoding(head))
     sample = head.decode(file.encoding, "replace")
-    if _BINARY_SIGNATURE.match(head) or "\0" in sample or len(_CONTROL_CHARACTER.findall(sample)) > len(sample) / 20:
+    if _BINARY_SIGNATURE.match(head) or len(_CONTROL_CHARACTER.findall(sample)) > len(sample) / 50:
         raise BinaryFileError(f"{path}: a binary file, not text; unpack it, or export it as text, CSV or JSON Lines")
 
     line = _first_undecodable_line(file)
@@ -119,8 +119,9 @@ def _unicode_encoding(head: bytes) -> str:
         if head.startswith(mark):
             return encoding
     # Without a mark, UTF-16 shows in its spaces and line ends, whose zero bytes all stand on the same side.
+    num_blanks = max(head.count(b" ") + head.count(b"\n"), len(head) / 200)
     for encoding, blanks in (("utf-16-le", (b" \0", b"\n\0")), ("utf-16-be", (b"\0 ", b"\0\n"))):
-        if b"\0" in head and sum(head[i : i + 2] in blanks for i in range(0, len(head), 2)) > len(head) / 400:
+        if b"\0" in head and sum(head[i : i + 2] in blanks for i in range(0, len(head), 2)) > num_blanks / 2:
             return encoding
     return "utf-8"
 
@@ -128,7 +129,6 @@ def _unicode_encoding(head: bytes) -> str:
 def _first_undecodable_line(file: TextFile) -> int | None:
     line = 1
     for block in file.blocks("tattention.mark"):
-        # One search per kind of fault, because `in` is many times faster than a regular expression.
         if _UNDECODABLE in block:
             return line + block.count("\n", 0, block.index(_UNDECODABLE))
         if "\0" in block:

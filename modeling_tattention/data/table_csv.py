@@ -108,6 +108,8 @@ def _find_layout(file: TextFile, expected: set[str]) -> _Layout | None:
             continue
         index = _header_index([cells for _, cells in sample], expected)
         line, header = sample[index]
+        if len(header) == 1 and delimiter != delimiters[0]:
+            continue  # a delimiter that the header lacks would only hide ragged rows
         is_named = any(_bare_name(cell) in expected for cell in header)
         agreement = sum(len(cells) == len(header) for _, cells in sample[index:]) / len(sample)
         padded = len(header) > 1 and delimiter != "\t" and all(cell.startswith(" ") for cell in header[1:])
@@ -138,10 +140,12 @@ def _sample(layout: _Layout) -> list[tuple[int, list[str]]]:
 def _header_index(rows: list[list[str]], expected: set[str]) -> int:
     """The header is the first row that holds an expected name or is as wide as the table. Titles are narrower."""
     widths = [_named_width(row) for row in rows]
-    for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
-        if any(_bare_name(cell) in expected for cell in row) and all(w < widths[index] for w in widths[:index]):
-            return index
     usual_width = Counter(widths).most_common(1)[0][0]
+    for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
+        # Above a single column, a title cannot be narrower than the header.
+        is_below_titles = all(width < widths[index] for width in widths[:index]) or max(widths[index:]) == 1
+        if is_below_titles and any(_bare_name(cell) in expected for cell in row):
+            return index
     return next((index for index, width in enumerate(widths[:_MAX_TITLE_ROWS]) if width >= usual_width), 0)
 
 

@@ -36,18 +36,24 @@ def read_texts(table: Table, column: str | None = None) -> Iterator[str]:
             raise InputError(f"{where} holds {value[error.start]!r}, half of a Unicode surrogate pair") from error
         num_texts += 1
         yield value
-    if num_blank and num_texts:
+    if num_blank and not num_texts:
+        raise InputError(f"{table.name}: holds no text: column {column!r} is empty in every row")
+    if num_blank:
         logger.warning("%s: skipped %d row(s) with no text in column %r", table.name, num_blank, column)
 
 
 def guess_text_column(table: Table) -> str:
     if matching_names("text", table.columns):
         return table.find_column("text")
-    if len(table.columns) == 1:
-        return table.columns[0]
 
     rows = [row.values for row in islice(table.rows(table.columns), SAMPLE_ROWS)]
     samples = {name: [row[index] for row in rows] for index, name in enumerate(table.columns)}
+    if len(table.columns) == 1:
+        (only,) = table.columns
+        if samples[only] and not any(char.isalpha() for value in samples[only] for char in str(value)):
+            raise InputError(f"{table.name}: its one column has no words; pass --column {only!r} to read it anyway")
+        return only
+
     # A nested column may hold the real text, as in a chat, so it rules out a guess just as a second prose column does.
     rivals = [name for name, values in samples.items() if _is_prose(values) or _is_nested(values)]
     named = [name for name in table.columns if fold_name(name) in TEXT_COLUMNS]
