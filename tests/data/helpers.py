@@ -1,0 +1,33 @@
+import pytest
+
+from modeling_tattention.data.corpus import read_corpus
+from modeling_tattention.errors import InputError
+
+PIECES = [
+    *["the", "cat", "it's", "NA", "007", " ", " ", " ", "  ", "\n", "\n\n", "\t", ",", ";", "|", ".", '"', "\\"],
+    *["é", "e\u0301", "Ж", "語", "。", "🙂", "\u2028", "\xa0", "\x85", "<0x41>", "▁", "Ġ", " ."],
+]
+
+
+def random_text(rng, num_pieces):
+    return "".join([rng.choice(PIECES[:5]), *rng.choices(PIECES, k=num_pieces)])
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def documents(source, **options):
+    return list(read_corpus(str(source), **options).documents())
+
+
+def refusal(source, **options):
+    """The message for a source that must be refused, checked to be one line that names the source."""
+    with pytest.raises(InputError) as caught:
+        read_corpus(str(source), **options)
+    message = str(caught.value)
+    assert len(message.splitlines()) == 1
+    assert str(source) in message
+    return message
