@@ -64,7 +64,9 @@ class VersionedConfig(PreTrainedConfig):
         known = [field.name for field in fields(self)]
         for keyword in extra_keywords:
             if not hasattr(type(self), keyword) and (near := get_close_matches(keyword, known, n=1, cutoff=0.85)):
-                warnings.warn(f"{type(self).__name__} has no field {keyword!r}; did you mean {near[0]!r}?", stacklevel=5)
+                warnings.warn(
+                    f"{type(self).__name__} has no field {keyword!r}; did you mean {near[0]!r}?", stacklevel=5
+                )
 
     def _require_positive(self, *names: str) -> None:
         for name in names:

@@ -1,5 +1,7 @@
 """The temporal kernel's history in transformers' stock caches."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedConfig
@@ -13,12 +15,12 @@ class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
     """The stock hybrid layer repeats and selects the rows of its keys and values, but leaves its history behind."""
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        if self.get_seq_length() > 0:
-            self.reorder_cache(torch.arange(self.keys.shape[0]).repeat_interleave(repeats))
+        if self.keys is not None:
+            self.batch_select_indices(torch.arange(len(self.keys)).repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        if self.get_seq_length() > 0:
-            self.reorder_cache(torch.arange(self.keys.shape[0], device=self.keys.device)[indices])
+        if self.keys is not None:
+            self.reorder_cache(cast(torch.LongTensor, torch.arange(len(self.keys), device=self.keys.device)[indices]))
 
 
 def prepare_cache(config: PreTrainedConfig, cache: Cache | None) -> Cache:

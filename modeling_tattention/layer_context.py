@@ -39,7 +39,7 @@ def build_context(
     slots = torch.arange(length, device=inputs.device) + past  # where these tokens stand among the keys
 
     # 1. Padding, and each token's rank among the real ones.
-    real_keys, pairs = _real_keys(attention_mask, batch, length, past)
+    real_keys, pairs = _real_keys(attention_mask, batch, length, cache)
     if real_keys is None:
         is_real, rank = None, slots[None]
     else:
@@ -68,20 +68,21 @@ def build_context(
     return MixerContext(rank if position_ids is None else position_ids, mask, is_real, reach)
 
 
-def _real_keys(mask: Tensor | None, batch: int, length: int, past: int | Tensor) -> tuple[Tensor | None, Tensor | None]:
+def _real_keys(
+    mask: Tensor | None, batch: int, length: int, cache: Cache | None
+) -> tuple[Tensor | None, Tensor | None]:
     """Which of the cached and new tokens are real, [batch, keys]; and the allowed pairs, if the mask is over pairs."""
     if mask is None:
         return None, None
     if not isinstance(mask, Tensor) or mask.ndim not in (2, 4):
         raise ValueError("attention_mask must be a tensor of [batch, tokens] or [batch, heads, queries, keys]")
     if not is_tracing(mask):
-        needed = int(past) + length
-        # A static cache may be given a mask as long as itself.
-        too_long = mask.shape[-1] > needed and isinstance(past, int) and past > 0
-        if mask.shape[-1] < needed or too_long or mask.shape[0] not in (1, batch):
+        past = int(cache.get_seq_length()) if cache is not None else 0
+        widest = max(past + length, cache.get_max_length() if cache is not None else 0)  # a static cache's capacity
+        if not past + length <= mask.shape[-1] <= widest or mask.shape[0] not in (1, batch):
             raise ValueError(
                 f"attention_mask has shape {list(mask.shape)}, but it must cover {batch} rows of "
-                f"{int(past)} cached and {length} new tokens"
+                f"{past} cached and {length} new tokens"
             )
     if mask.ndim == 2:
         return mask.bool().expand(batch, -1), None

@@ -1,6 +1,6 @@
 """The T-Attention backbone and its heads, as Hugging Face models."""
 
-from typing import Any, ClassVar
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -34,10 +34,10 @@ class TAttentionPreTrainedModel(PreTrainedModel):
     config: TAttentionConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
-    _no_split_modules: ClassVar[list[str]] = ["TAttentionBlock"]
+    _no_split_modules = ["TAttentionBlock"]
     _supports_sdpa = True
     _can_compile_fullgraph = True
-    _can_record_outputs: ClassVar[dict[str, type]] = {"hidden_states": TAttentionBlock, "attentions": Mixer}
+    _can_record_outputs = {"hidden_states": TAttentionBlock, "attentions": Mixer}
 
     def __init__(self, config: TAttentionConfig) -> None:
         config.validate_architecture()  # fields set after construction, as by `from_pretrained`, are unchecked
@@ -60,9 +60,10 @@ class TAttentionModel(TAttentionPreTrainedModel):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         if config.position_embedding == "learned":
             self.embed_positions = nn.Embedding(config.max_position_embeddings, config.hidden_size)
-        self.layers = nn.ModuleList(TAttentionBlock(config, index) for index in range(config.num_hidden_layers))
+        blocks = [TAttentionBlock(config, index) for index in range(config.num_hidden_layers)]
+        self.layers = nn.ModuleList(blocks)
         self.norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
-        self.rotary_widths = sorted({layer.mixer.rotary_width for layer in self.layers} - {None})
+        self.rotary_widths = sorted({block.mixer.rotary_width for block in blocks if block.mixer.rotary_width})
         self.gradient_checkpointing = False
         self.post_init()
 
@@ -128,8 +129,8 @@ class TAttentionModel(TAttentionPreTrainedModel):
 class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
     """Predicts the next token. `labels` are shifted inside, so they may simply be `input_ids`."""
 
-    _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "model.embed_tokens.weight"}
-    _fsdp_plan: ClassVar[dict[str, str]] = {"lm_head": "keep_full_weight"}
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+    _fsdp_plan = {"lm_head": "keep_full_weight"}
 
     def __init__(self, config: TAttentionConfig) -> None:
         super().__init__(config)
@@ -152,7 +153,9 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
         logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        outputs = self.model(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache=use_cache, **kwargs)
+        outputs = self.model(
+            input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache=use_cache, **kwargs
+        )
         logits = self.lm_head(slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep))
         loss = None
         if labels is not None:
@@ -169,7 +172,7 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
         """Mixers differ in what they cache, so a static cache must take its shapes from the first call."""
 
 
-# Trainer's label smoothing shifts the labels only for class names listed here. Any other model learns to copy its input.
+# Trainer's label smoothing shifts the labels only for class names listed here. Any other learns to copy its input.
 MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault(TAttentionConfig.model_type, TAttentionForCausalLM.__name__)
 
 
@@ -179,10 +182,10 @@ class TAttentionForSequenceClassification(TAttentionPreTrainedModel):
     def __init__(self, config: TAttentionConfig) -> None:
         super().__init__(config)
         self.loss_type = "ForSequenceClassification"
-        self.num_labels = config.num_labels
+        self.num_labels = cast(int, config.num_labels)
         self.model = TAttentionModel(config)
         self.dropout = nn.Dropout(config.classifier_dropout)
-        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
+        self.score = nn.Linear(config.hidden_size, self.num_labels, bias=False)
         self.post_init()
 
     @accept_old_cache_name
@@ -199,7 +202,9 @@ class TAttentionForSequenceClassification(TAttentionPreTrainedModel):
         num_items_in_batch: Tensor | int | None = None,
         **kwargs: Any,
     ) -> SequenceClassifierOutputWithPast:
-        outputs = self.model(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache=use_cache, **kwargs)
+        outputs = self.model(
+            input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache=use_cache, **kwargs
+        )
         logits = self.score(self.dropout(self._last_real(outputs.last_hidden_state, input_ids, attention_mask)))
         loss = None
         if labels is not None:
@@ -236,10 +241,10 @@ class TAttentionForTokenClassification(TAttentionPreTrainedModel):
     def __init__(self, config: TAttentionConfig) -> None:
         super().__init__(config)
         self.loss_type = "ForTokenClassification"
-        self.num_labels = config.num_labels
+        self.num_labels = cast(int, config.num_labels)
         self.model = TAttentionModel(config)
         self.dropout = nn.Dropout(config.classifier_dropout)
-        self.score = nn.Linear(config.hidden_size, config.num_labels)
+        self.score = nn.Linear(config.hidden_size, self.num_labels)
         self.post_init()
 
     @accept_old_cache_name
@@ -255,7 +260,9 @@ class TAttentionForTokenClassification(TAttentionPreTrainedModel):
         use_cache: bool | None = None,
         **kwargs: Any,
     ) -> TokenClassifierOutput:
-        outputs = self.model(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache=use_cache, **kwargs)
+        outputs = self.model(
+            input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache=use_cache, **kwargs
+        )
         logits = self.score(self.dropout(outputs.last_hidden_state))
         loss = None if labels is None else self.loss_function(logits, labels, self.config, **kwargs)
         return TokenClassifierOutput(

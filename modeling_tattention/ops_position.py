@@ -15,7 +15,7 @@ def position_table(position_ids: Tensor, width: int, base: float, dtype: torch.d
 
 
 def sinusoidal_positions(position_ids: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    """[batch, time, width]. Divided by √width: the original Transformer's balance, which scales the tokens up instead."""
+    """[batch, time, width]. Divided by √width: the original Transformer scales the tokens up by that instead."""
     cos, sin = position_table(position_ids, width, SINUSOID_BASE, dtype)
     return (torch.stack((sin, cos), dim=-1).flatten(-2)[..., :width] * width**-0.5).to(dtype)
 

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -16,3 +17,9 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("needs the public data sets in ../shared/data, which are not part of the repository")
     return SHARED_DATA
+
+
+@pytest.fixture
+def needs_compiler():
+    if not any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "clang++", "cl")):
+        pytest.skip("needs a C++ compiler for torch.compile")

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
-from modeling_tattention.errors import InputError, did_you_mean
+from modeling_tattention.errors import InputError, did_you_mean, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -181,9 +181,3 @@ def find_local(source: str, *, allow_bare_name: bool = False) -> Path | None:
     if could_be_id and not has_owner and not hint:
         hint = "; a Hub id has the form OWNER/NAME"
     raise InputError(f"{one_line(source)}: no such file or folder{hint}")
-
-
-def one_line(message: object, limit: int = 300) -> str:
-    """A library's error, or a user's text, made fit for a one-line message."""
-    text = " ".join(str(message).splitlines()).strip() or type(message).__name__
-    return text if len(text) <= limit else text[:limit] + "..."

@@ -5,8 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from modeling_tattention.data.files import one_line
-from modeling_tattention.errors import InputError, did_you_mean
+from modeling_tattention.errors import InputError, did_you_mean, one_line
 
 SAMPLE_ROWS = 200  # how many rows are looked at to guess a layout or a column
 _LISTED_NAMES = 20

@@ -10,9 +10,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from modeling_tattention.data.files import one_line, open_bytes
+from modeling_tattention.data.files import open_bytes
 from modeling_tattention.data.table import Row, Table
-from modeling_tattention.errors import InputError
+from modeling_tattention.errors import InputError, one_line
 
 BATCH_ROWS = 1024
 

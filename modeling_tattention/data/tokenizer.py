@@ -11,8 +11,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
 
 from modeling_tattention.data.corpus import Corpus, Passage, spill_to_disk
-from modeling_tattention.data.files import find_local, one_line
-from modeling_tattention.errors import InputError
+from modeling_tattention.data.files import find_local
+from modeling_tattention.errors import InputError, one_line
 
 logger = logging.getLogger(__name__)
 

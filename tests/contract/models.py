@@ -38,7 +38,7 @@ every_variant = pytest.mark.parametrize("settings", (MODELS | VARIANTS).values()
 
 
 def build(settings, head=TAttentionForCausalLM, seed=0, dtype=torch.float32, **overrides):
-    """A tiny model in eval mode with every weight perturbed: a new mixer is nearly silent, and would hide its faults."""
+    """A tiny model in eval mode with every weight perturbed: a new mixer is nearly silent, and hides its faults."""
     torch.manual_seed(seed)
     model = head(TAttentionConfig(**(SIZES | settings | overrides)))
     with torch.no_grad():

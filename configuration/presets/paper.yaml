@@ -1,0 +1,4 @@
+# The shape of the T-Attention paper's experiments: 3.2M weights besides the embedding.
+hidden_size: 256
+num_hidden_layers: 6
+num_attention_heads: 2

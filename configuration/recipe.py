@@ -1,0 +1,132 @@
+"""A recipe: everything that defines a training run. It is read from and saved as YAML."""
+
+import re
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from modeling_tattention.errors import InputError, did_you_mean
+
+FORMAT_VERSION = 1
+SECTIONS = ("data", "model", "training")
+_FOLDER = Path(__file__).parent
+
+
+@dataclass
+class Recipe:
+    """`model` holds config fields, `training` holds `TrainingArguments` fields, and `data` the task's own settings."""
+
+    task: str | None = None
+    preset: str | None = None  # the sizes that `model` starts from
+    pretrained: str | None = None  # a checkpoint to fine-tune, in place of a preset
+    data: dict[str, Any] = field(default_factory=dict)
+    model: dict[str, Any] = field(default_factory=dict)
+    training: dict[str, Any] = field(default_factory=dict)
+    data_fingerprint: str | None = None  # written by a run, so that resuming can tell whether the data changed
+
+    def overridden_by(self, other: "Recipe") -> "Recipe":
+        merged = asdict(self)
+        for name, value in asdict(other).items():
+            if name in SECTIONS:
+                merged[name] |= value
+            elif value is not None:
+                merged[name] = value
+        return Recipe(**merged)
+
+    def set(self, assignment: str) -> None:
+        """Applies "section.field=value", whose value is YAML."""
+        match = re.fullmatch(r"(\w+)\.(\w+)=(.*)", assignment, re.DOTALL)
+        if not match:
+            raise InputError(f"--set {assignment!r} must have the form section.field=value, as in model.basis=fourier")
+        section, name, text = match.groups()
+        if section not in SECTIONS:
+            raise InputError(f"--set {assignment!r}: unknown section {section!r}; choose from {', '.join(SECTIONS)}")
+        getattr(self, section)[name] = _parse_yaml(text, f"--set {section}.{name}")
+
+    def save(self, path: Path) -> None:
+        content = {name: value for name, value in asdict(self).items() if value is not None}
+        content["training"].pop("hub_token", None)  # output folders get shared
+        text = yaml.dump({"format_version": FORMAT_VERSION} | content, Dumper=_Dumper, sort_keys=False)
+        draft = path.with_suffix(".tmp")
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+
+
+def load_recipe(name_or_path: str | Path) -> Recipe:
+    """A YAML or JSON file, or one of the recipes that come with the package."""
+    path = Path(name_or_path)
+    content = _read_mapping(path if path.is_file() else _bundled("recipes", str(name_or_path)))
+    version = content.pop("format_version", 1)
+    if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
+        raise InputError(
+            f"{name_or_path}: has recipe format version {version!r}, but this release of tattention reads versions "
+            f"up to {FORMAT_VERSION}: upgrade tattention"
+        )
+    known = [entry.name for entry in fields(Recipe)]
+    content = {name: value for name, value in content.items() if value is not None}
+    for name, value in content.items():
+        if name not in known:
+            raise InputError(f"{name_or_path}: unknown entry {name!r}{did_you_mean(str(name), known)}")
+        if not isinstance(value, dict if name in SECTIONS else str):
+            expected = "a mapping of fields" if name in SECTIONS else "text"
+            raise InputError(f"{name_or_path}: {name} must be {expected}, not {value!r}")
+    return Recipe(**content)
+
+
+def load_preset(name: str) -> dict[str, Any]:
+    """The config fields of a model size."""
+    return _read_mapping(_bundled("presets", name))
+
+
+def _bundled(kind: str, name: str) -> Path:
+    available = {path.stem: path for path in sorted((_FOLDER / kind).glob("*.yaml"))}
+    if name not in available:
+        raise InputError(
+            f"{name}: no such {'file or recipe' if kind == 'recipes' else 'preset'}; "
+            f"the {kind} are {', '.join(available)}"
+        )
+    return available[name]
+
+
+def _read_mapping(path: Path) -> dict[str, Any]:
+    content = _parse_yaml(path.read_bytes(), str(path))  # as bytes, so that a byte-order mark picks the encoding
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: must hold a mapping with the sections {', '.join(SECTIONS)}")
+    return content
+
+
+def _parse_yaml(source: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(source, _Loader)
+    except yaml.YAMLError as error:
+        raise InputError(f"{where}: not valid YAML: {' '.join(str(error).split())}") from error
+
+
+class _Scalars(yaml.resolver.BaseResolver):
+    """Plain values as YAML 1.2 has them. PyYAML's own rules take 3e-4 for text, `no` for false and 010 for 8."""
+
+
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|None|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
+}.items():
+    _Scalars.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None)
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers = _Scalars.yaml_implicit_resolvers
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for position, (key, _) in enumerate(node.value):
+            if key.value in keys[:position]:  # PyYAML would keep the last and drop the first without a word
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    yaml_implicit_resolvers = _Scalars.yaml_implicit_resolvers

@@ -1,0 +1,12 @@
+# nanoGPT's CPU benchmark. Pass tiny Shakespeare's input.txt as --train.
+format_version: 1
+task: lm
+preset: tiny
+data:
+  tokenizer: char
+  context_length: 64
+  holdout: 0.1
+training:
+  max_steps: 2000
+  per_device_train_batch_size: 12
+  learning_rate: 3e-3

@@ -1,0 +1,92 @@
+"""The command's grammar."""
+
+import argparse
+import math
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a later release adds an option.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n")
+
+
+def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        value = kind(text)
+        if not (low <= value <= high and math.isfinite(value)):
+            limits = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+            raise argparse.ArgumentTypeError(f"must be {limits}, not {text}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse says "invalid int value"
+    return parse
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="tattention", description="Train, evaluate and run T-Attention models.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('tattention')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    tasks = commands.add_parser("train", help="train a model").add_subparsers(dest="task", required=True)
+    _add_train_lm(tasks.add_parser("lm", help="a causal language model"))
+    _add_evaluate(commands.add_parser("evaluate", help="score a model on held-out data"))
+    _add_generate(commands.add_parser("generate", help="continue a prompt"))
+    return parser
+
+
+def _add_source_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--column", help="the text column of a table (default: guessed where that is safe)")
+    parser.add_argument("--dataset-config", metavar="NAME", help="the config of a Hub data set")
+
+
+def _add_train_lm(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--train", metavar="SOURCE", help="a file, folder or Hub data set (default: Python's language reference)")
+    add("--eval", metavar="SOURCE", help="validation text (default: the last tenth of --train, at most 2 MB)")
+    _add_source_options(parser)
+    add("--train-split", metavar="NAME", help="the split of a Hub data set to train on (default: train)")
+    add("--eval-split", metavar="NAME", help="the split of --eval, or else of --train, to validate on")
+    add("--output", metavar="DIR", default="runs/lm", help="where model and checkpoints go (default: %(default)s)")
+    add("--recipe", metavar="NAME|FILE", help="settings for the run, from the package or a YAML file")
+    add("--preset", metavar="NAME", help="the size of a new model: tiny (default) or paper")
+    add("--model", metavar="DIR|HUB_ID", help="fine-tune this checkpoint instead of starting a new model")
+    add("--tokenizer", metavar="bpe|char|DIR|HUB_ID", help="train a new tokenizer (default: bpe), or use this one")
+    add("--max-steps", metavar="N", type=number(int, 1), help="optimizer steps (default: the recipe's, or 2000)")
+    add(
+        "--set",
+        metavar="SECTION.FIELD=VALUE",
+        action="extend",
+        nargs="+",
+        default=[],
+        help="any field of the config (model.), of TrainingArguments (training.) or of the recipe's data (data.)",
+    )
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --output")
+    existing.add_argument("--overwrite", action="store_true", help="replace the model and checkpoints in --output")
+    add("--json", action="store_true", help="print the validation scores as one JSON object")
+
+
+def _add_evaluate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="DIR|HUB_ID")
+    add("--data", metavar="SOURCE", required=True, help="a file, folder or Hub data set")
+    _add_source_options(parser)
+    add("--split", metavar="NAME", help="the split of a Hub data set")
+    add("--context-length", metavar="N", type=number(int, 1), help="tokens in a window (default: the model's context)")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def _add_generate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="DIR|HUB_ID")
+    add("--prompt", metavar="TEXT", default="", help="the text to continue (default: start a new document)")
+    add("--max-new-tokens", metavar="N", type=number(int, 1), default=200, help="default: %(default)s")
+    add("--temperature", metavar="T", type=number(float, 0), default=0.8, help="0 is greedy (default: %(default)s)")
+    add("--top-k", metavar="K", type=number(int, 0), default=40, help="0 keeps all tokens (default: %(default)s)")
+    add("--top-p", metavar="P", type=number(float, 0, 1), default=1.0, help="default: %(default)s")
+    add("--seed", metavar="N", type=number(int, 0, 2**32 - 1), help="makes sampling repeatable")

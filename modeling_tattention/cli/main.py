@@ -1,0 +1,50 @@
+"""The entry point: results go to standard output; progress, and a mistake as one line, to standard error."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from transformers.utils import logging as transformers_logging
+
+from modeling_tattention.cli.arguments import build_parser
+from modeling_tattention.cli.commands import COMMANDS
+from modeling_tattention.errors import InputError, Interrupted, one_line
+
+EXIT_ON_SIGNAL = 128  # plus the signal's number, as shells report it
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    try:
+        with _progress_on_stderr():
+            COMMANDS[args.command](args)
+    except BrokenPipeError:  # as when piped into `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (InputError, OSError) as error:
+        return _fail(f"error: {one_line(error, 1000)}", 1)
+    except Interrupted as stop:
+        return _fail(str(stop), EXIT_ON_SIGNAL + stop.signal_number)
+    except KeyboardInterrupt:
+        return _fail("interrupted", EXIT_ON_SIGNAL + signal.SIGINT)
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"tattention: {message}", file=sys.stderr)
+    return status
+
+
+@contextmanager
+def _progress_on_stderr() -> Iterator[None]:
+    transformers_logging.disable_progress_bar()  # it would draw one for every save and load
+    logger, handler = logging.getLogger("modeling_tattention"), logging.StreamHandler(sys.stderr)
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,108 @@
+"""What the command adds to the stock Trainer."""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from tqdm import tqdm
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from modeling_tattention.errors import InputError
+
+
+class Progress(TrainerCallback):
+    """A bar with the latest loss, and a line for each validation. All on standard error, unlike the stock callbacks."""
+
+    bar: tqdm | None = None
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        if state.is_world_process_zero:
+            self.bar = tqdm(
+                total=state.max_steps,
+                initial=state.global_step,
+                unit="step",
+                dynamic_ncols=True,
+                disable=args.disable_tqdm,
+                mininterval=0.2 if sys.stderr.isatty() else 10,  # a log file keeps every refresh
+            )
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if self.bar is not None:
+            self.bar.update()
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, *_: Any, **given: Any) -> None:
+        logs = given["logs"]
+        if self.bar is not None and "loss" in logs:
+            self.bar.set_postfix_str(f"loss {logs['loss']:.3f}", refresh=False)
+        if self.bar is not None and "eval_loss" in logs:
+            self.bar.write(f"step {state.global_step}: validation loss {logs['eval_loss']:.3f}", file=sys.stderr)
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+
+class OnEpochBegin(TrainerCallback):
+    """Tells a data set the epoch. accelerate skips a data set's `set_epoch` after resuming and on several devices."""
+
+    def __init__(self, notify: Callable[[int], None]) -> None:
+        self.notify = notify
+
+    def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        self.notify(int(state.epoch or 0))
+
+
+class StopOnSignal(TrainerCallback):
+    """After Ctrl-C or SIGTERM, finishes the step, saves a checkpoint and stops. A second signal acts at once."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.accelerator = accelerator
+        self.received: int | None = None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
+
+        def restore() -> None:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+        def receive(number: int, frame: object) -> None:
+            self.received = number
+            restore()
+
+        for number in handlers:
+            signal.signal(number, receive)
+        try:
+            yield
+        finally:
+            restore()
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if args.world_size > 1:  # every rank must stop at the same step
+            signals = self.accelerator.gather(torch.tensor([self.received or 0], device=args.device))
+            self.received = int(signals.max()) or self.received
+            if not signals.any():
+                return
+        if self.received is not None:
+            control.should_save = control.should_training_stop = True
+            control.should_evaluate = False
+
+
+class StopOnDivergence(TrainerCallback):
+    """Keeps weights that are not finite out of the checkpoints. Trainer's log hides a NaN loss."""
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
+        if not (control.should_log or control.should_save or control.should_training_stop):
+            return
+        if not torch.stack([weight.isfinite().all() for weight in given["model"].parameters()]).all():
+            raise InputError(
+                f"training diverged: the weights are not finite at step {state.global_step}; "
+                f"try a training.learning_rate below {args.learning_rate:g}"
+            )

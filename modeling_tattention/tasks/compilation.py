@@ -1,0 +1,83 @@
+"""Compiles a model's blocks for a training run, if the run is long enough to repay it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback
+
+from modeling_tattention.errors import one_line
+from modeling_tattention.layer_block import TAttentionBlock
+
+logger = logging.getLogger(__name__)
+
+# What fusing saves, as measured in docs/performance.md. The rule uses sizes, never a clock, so that the same command
+# makes the same choice, and so the same weights, every time.
+COMPILE_SECONDS = 30.0
+CPU_SECONDS_SAVED_PER_ACTIVATION = 6e-8  # a CPU saves passes over memory
+GPU_SECONDS_SAVED_PER_BLOCK = 2e-3  # a GPU saves at least the launches of a block's small kernels
+
+
+@contextmanager
+def compiled_if_worthwhile(trainer: Trainer, steps: int, length: int, forced: bool | None) -> Iterator[None]:
+    """Inside, training steps run compiled blocks and all else runs eagerly. `forced` overrides the estimate.
+
+    Blocks share their compiled code, which trains as fast as a graph of the whole model and is ready in half the time.
+    """
+    assert trainer.model is not None
+    blocks = [module for module in trainer.model.modules() if isinstance(module, TAttentionBlock)]
+    if trainer.args.torch_compile:  # a backend or a mode was named, and Trainer compiles the whole model with it
+        yield
+        return
+    if reason := _reason_not_to_compile(trainer, blocks, steps, length, forced):
+        logger.info("running eagerly: %s", reason)
+        yield
+        return
+
+    logger.info("compiling the model, so the first step takes up to a minute")
+    for block in blocks:
+        block.compile(fullgraph=True)
+    trainer.add_callback(_EagerBetweenSteps)
+    try:
+        yield
+    finally:
+        torch.compiler.set_stance("default")
+        for block in blocks:
+            block._compiled_call_impl = None
+
+
+def _reason_not_to_compile(
+    trainer: Trainer, blocks: list[TAttentionBlock], steps: int, length: int, forced: bool | None
+) -> str | None:
+    args = trainer.args
+    if forced is False:
+        return "training.torch_compile is false"
+    if not blocks:
+        return "only tattention's own models are compiled, unless training.torch_compile_backend is set"
+    if args.n_gpu > 1:
+        return "compiled blocks cannot be shared among GPUs in one process; launch with torchrun or accelerate"
+    block_calls = steps * args.gradient_accumulation_steps * len(blocks)
+    activations = args.train_batch_size * length * blocks[0].mixer.config.hidden_size
+    on_cpu = args.device.type == "cpu"
+    saved = block_calls * (activations * CPU_SECONDS_SAVED_PER_ACTIVATION if on_cpu else GPU_SECONDS_SAVED_PER_BLOCK)
+    if not forced and saved < COMPILE_SECONDS:
+        return "the run is too short to repay compiling"
+    try:
+        torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.ones(8, device=args.device))
+    except Exception as error:  # each missing piece (compiler, headers, Triton) raises a type of its own
+        return f"no working compiler was found ({one_line(str(error).partition(chr(10))[0], 160)})"
+    return None
+
+
+class _EagerBetweenSteps(TrainerCallback):
+    """Validation has other shapes and no gradients, and is too short to repay graphs of its own."""
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        torch.compiler.set_stance("force_eager")
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        torch.compiler.set_stance("default")
+
+    on_step_end = on_train_begin

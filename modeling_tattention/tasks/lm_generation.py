@@ -1,0 +1,78 @@
+"""Streams text from a language model, for as long as asked, without leaving the context that it was trained for."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tokenizers.decoders import DecodeStream
+from transformers import PreTrainedTokenizerBase, set_seed
+from transformers.generation import BaseStreamer
+
+from modeling_tattention.data.tokenizer import load_tokenizer, separator_id
+from modeling_tattention.tasks.loading import best_device, context_length_of, load_language_model
+
+logger = logging.getLogger(__name__)
+
+
+class _NewText(BaseStreamer):
+    """Passes on the text of each new token as soon as it makes whole characters, across several `generate` calls."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: list[int], write: Callable[[str], object]) -> None:
+        self.backend, self.write = tokenizer.backend_tokenizer, write
+        self.stream = DecodeStream(prompt, skip_special_tokens=True)
+        self.awaits_prompt = True
+
+    def put(self, value: torch.Tensor) -> None:
+        if not self.awaits_prompt and (text := self.stream.step(self.backend, value.flatten().tolist())):
+            self.write(text)
+        self.awaits_prompt = False
+
+    def end(self) -> None:
+        self.awaits_prompt = True
+
+
+def generate_text(
+    source: str,
+    prompt: str,
+    write: Callable[[str], object],
+    max_new_tokens: int,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    seed: int | None,
+) -> None:
+    """Calls `write` with the prompt, and then with each new piece of text. A temperature of 0 is greedy."""
+    model, tokenizer = load_language_model(source).to(best_device()), load_tokenizer(source)
+    sampling: dict[str, Any] = {"do_sample": False}
+    if temperature > 0:
+        sampling = {"do_sample": True, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+    set_seed(torch.seed() % 2**32 if seed is None else seed)
+    separator = separator_id(tokenizer)
+    ids = tokenizer.encode(prompt, add_special_tokens=False, split_special_tokens=True, verbose=False) or [separator]
+    write(prompt)
+    _continue(model, ids, max_new_tokens, separator, streamer=_NewText(tokenizer, ids, write), **sampling)
+
+
+def _continue(model: Any, ids: list[int], max_new_tokens: int, separator: int, **options: Any) -> None:
+    """Whenever the context is full, starts again from its later half."""
+    context = context_length_of(model)
+    if len(ids) > context:
+        logger.warning("the prompt has %d tokens, and the model sees only the last %d", len(ids), context)
+    declared = model.generation_config.eos_token_id
+    stops = {separator, *([declared] if isinstance(declared, int) else declared or [])}
+    window = ids[-context:]
+    while max_new_tokens > 0:
+        count = min(max_new_tokens, context + 1 - len(window))  # the last token made is never an input
+        inputs = torch.tensor([window], device=model.device)
+        window = model.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=count,
+            eos_token_id=sorted(stops),
+            pad_token_id=separator,
+            use_cache=True,
+            num_beams=1,
+            **options,
+        )[0, -max(1, context // 2) :].tolist()
+        max_new_tokens = 0 if window[-1] in stops else max_new_tokens - count

@@ -1,0 +1,70 @@
+"""Loads a language model for the commands, with one-line errors and no weight left to chance."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers.utils import logging as transformers_logging
+
+from modeling_tattention.data.files import find_local
+from modeling_tattention.errors import InputError, one_line
+from modeling_tattention.tasks.options import checked_options
+
+
+def load_language_model(source: str, overrides: dict[str, Any] | None = None, dtype: Any = "auto") -> PreTrainedModel:
+    """Any causal language model, from a folder or the Hub. Code that comes with it is never run."""
+    path = find_local(source, allow_bare_name=True)
+    if path is not None and not (path / "config.json").is_file():
+        unfinished = "; its training has not finished: use --resume" if any(path.glob("checkpoint-*")) else ""
+        raise InputError(f"{source}: not a model folder (it has no config.json){unfinished}")
+    location = str(path or source)
+    try:
+        config = AutoConfig.from_pretrained(location, trust_remote_code=False)
+        config.update(checked_options("model", overrides or {}, type(config)))
+        with _no_load_report():
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                location,
+                config=config,
+                dtype=dtype,
+                trust_remote_code=False,
+                use_safetensors=True,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+    except InputError:
+        raise
+    except (OSError, ValueError, SafetensorError, StrictDataclassError) as error:
+        cause = "cannot load the model" if path else "no such folder, and no model could be had from the Hub"
+        raise InputError(f"{source}: {cause} ({one_line(error)})") from error
+
+    model, report = loaded
+    misfits = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    misfits |= set(report["unexpected_keys"] if overrides else ())
+    if misfits:
+        changed = f" with the given {', '.join(f'model.{name}' for name in overrides)}" if overrides else ""
+        raise InputError(f"{source}: its weights do not fit a language model{changed}, starting at {min(misfits)}")
+    return model
+
+
+def context_length_of(model: PreTrainedModel) -> int:
+    # A recurrent model has no limit of its own.
+    return getattr(model.config, "max_position_embeddings", None) or 1024
+
+
+def best_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+@contextmanager
+def _no_load_report() -> Iterator[None]:
+    """transformers prints a table of the weights that do not fit; the caller raises one line instead."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)

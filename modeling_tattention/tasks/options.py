@@ -1,0 +1,54 @@
+"""Checks a recipe's sections against the classes that they configure, so that a mistake gets one line."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from typing import Any
+
+from huggingface_hub.dataclasses import type_validator
+from huggingface_hub.errors import StrictDataclassError
+
+from modeling_tattention.errors import InputError, did_you_mean, one_line
+
+
+def checked_options(section: str, options: dict[str, Any], target: type) -> dict[str, Any]:
+    """`options`, each a field of the dataclass `target` and of its type. 1 will do for 1.0, and 1e3 for 1000."""
+    types: dict[str, Any] = {field.name: field.type for field in fields(target) if field.init}
+    checked = {}
+    for name, value in options.items():
+        if name not in types:
+            raise InputError(f"unknown option {section}.{name}{did_you_mean(str(name), types)}")
+        fitting = [spelling for spelling in _spellings(value) if _has_type(spelling, types[name])]
+        if not fitting:
+            expected = types[name].__name__ if isinstance(types[name], type) else types[name]
+            raise InputError(f"{section}.{name} must be of type {expected}, not {value!r}")
+        checked[name] = fitting[0]
+    return checked
+
+
+@contextmanager
+def reported_as(context: str) -> Iterator[None]:
+    """Turns a library's complaint about values that the user chose into an InputError."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (ValueError, TypeError, ImportError, StrictDataclassError) as error:
+        raise InputError(f"{context}: {one_line(error)}") from error
+
+
+def _spellings(value: Any) -> list[Any]:
+    if type(value) is int:
+        return [value, float(value)]
+    if type(value) is float and math.isfinite(value) and value.is_integer():
+        return [value, int(value)]
+    return [value]
+
+
+def _has_type(value: Any, expected: Any) -> bool:
+    try:
+        type_validator("value", value, expected)
+    except TypeError:
+        return False
+    return True

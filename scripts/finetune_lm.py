@@ -1,0 +1,54 @@
+"""Fine-tunes a causal language model on a text file, with nothing but the stock transformers API.
+
+python scripts/finetune_lm.py runs/demo my_text.txt runs/tuned
+"""
+
+import argparse
+import math
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+import modeling_tattention  # noqa: F401  (registers the models with the Auto classes)
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("model", help="a folder or a Hub id")
+parser.add_argument("text", type=Path, help="a UTF-8 text file; its last tenth is held out")
+parser.add_argument("output", type=Path, help="a new folder")
+parser.add_argument("--max-steps", type=int, default=300)
+parser.add_argument("--learning-rate", type=float, default=3e-4)
+args = parser.parse_args()
+if args.output.exists() and any(args.output.iterdir()):
+    parser.exit(1, f"{args.output} is not empty\n")
+if not args.text.is_file():
+    parser.exit(1, f"{args.text}: no such file\n")
+
+tokenizer = AutoTokenizer.from_pretrained(args.model)
+model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+
+length = min(model.config.max_position_embeddings, 512)
+ids = tokenizer(args.text.read_text(encoding="utf-8-sig"), split_special_tokens=True, verbose=False)["input_ids"]
+windows = [ids[start : start + length] for start in range(0, len(ids) - length + 1, length)]
+if len(windows) < 2:
+    parser.exit(1, f"{args.text} is too short: it has {len(ids)} tokens, and two windows need {2 * length}\n")
+data = Dataset.from_dict({"input_ids": windows, "labels": windows}).train_test_split(0.1, shuffle=False)
+
+training = TrainingArguments(
+    str(args.output),
+    max_steps=args.max_steps,
+    learning_rate=args.learning_rate,
+    warmup_steps=0.05,
+    adam_beta2=0.95,
+    logging_steps=0.1,
+    save_strategy="no",
+    dataloader_pin_memory=torch.cuda.is_available(),
+)
+trainer = Trainer(model, training, train_dataset=data["train"], eval_dataset=data["test"], processing_class=tokenizer)
+before = trainer.evaluate()["eval_loss"]
+trainer.train()
+model.config.use_cache = True  # Trainer switched it off
+model.save_pretrained(args.output)
+tokenizer.save_pretrained(args.output)
+print(f"held-out perplexity: {math.exp(before):.2f} before, {math.exp(trainer.evaluate()['eval_loss']):.2f} after")

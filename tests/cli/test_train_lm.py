@@ -1,0 +1,244 @@
+import gzip
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, Trainer, pipeline
+
+from .conftest import TINY, assert_refused, contents, run, train
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def in_a_new_process(*arguments, **options):
+    command = [sys.executable, "-m", "modeling_tattention", *map(str, arguments)]
+    return subprocess.Popen(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
+
+
+@pytest.fixture
+def ctrl_c_in_step(monkeypatch):
+    def arrange(step):
+        training_step = Trainer.training_step
+
+        def interrupted(self, *args, **kwargs):
+            if self.state.global_step + 1 == step:
+                signal.raise_signal(signal.SIGINT)
+            return training_step(self, *args, **kwargs)
+
+        monkeypatch.setattr(Trainer, "training_step", interrupted)
+
+    return arrange
+
+
+def test_training_learns_and_reports(trained):
+    folder, outcome = trained
+    metrics = json.loads(outcome.out)
+    assert metrics["bits_per_byte"] < 0.3
+    assert metrics == json.loads((folder / "metrics.json").read_text())
+    assert "step 150: validation loss" in outcome.err
+    assert "150/150" in outcome.err
+    assert "running eagerly: the run is too short" in outcome.err
+    assert (folder / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert not [*folder.glob("*.bin"), *folder.glob("*.pt")], "the model itself holds no pickle"
+
+
+def test_the_output_works_with_the_stock_api(trained):
+    folder, _ = trained
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    assert model.config.use_cache
+    assert model.generation_config.eos_token_id == tokenizer.eos_token_id
+    generate = pipeline("text-generation", model=str(folder), device="cpu")
+    tokenizer.padding_side = generate.tokenizer.padding_side = "left"
+    first, second = generate(["the cat sat", "a café"], batch_size=2, max_new_tokens=10, do_sample=False)
+    assert first[0]["generated_text"].startswith("the cat sat on the")
+    assert second[0]["generated_text"].startswith("a café sells")
+
+
+def test_the_default_corpus_needs_no_download(tmp_path):
+    outcome = run("train", "lm", "--output", tmp_path, "--max-steps", 1, *TINY)
+    assert outcome.status == 0
+    assert "Python's language reference" in outcome.err
+
+
+def test_tables_an_eval_file_and_a_character_tokenizer(corpus, tmp_path):
+    lines = corpus.read_text(encoding="utf-8").splitlines()
+    rows = "\n".join(json.dumps({"title": "x", "line": line}) for line in lines)
+    (tmp_path / "rows.jsonl.gz").write_bytes(gzip.compress(rows.encode()))
+    (tmp_path / "eval.txt").write_text("the café", encoding="utf-8")
+    options = "--eval", tmp_path / "eval.txt", "--column", "line", "--tokenizer", "char", "--json"
+    metrics = json.loads(train(tmp_path / "rows.jsonl.gz", tmp_path / "out", *options).out)
+    assert (metrics["tokens"], metrics["bytes"]) == (8, 9)
+
+
+def test_an_existing_tokenizer_is_kept(corpus, trained, tmp_path):
+    assert train(corpus, tmp_path, "--tokenizer", trained[0]).status == 0
+    assert AutoTokenizer.from_pretrained(tmp_path).get_vocab() == AutoTokenizer.from_pretrained(trained[0]).get_vocab()
+
+
+def test_flags_override_a_recipe_and_epochs_replace_the_default_steps(corpus, tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("model: {basis: haar, num_basis: 2}\ntraining: {num_train_epochs: 1, eval_strategy: no}")
+    options = "--recipe", recipe, *TINY, "model.basis=fourier", "model.mixers=[t_attention,dot_product]"
+    assert run("train", "lm", "--train", corpus, "--output", tmp_path, *options).status == 0
+    config = AutoConfig.from_pretrained(tmp_path)
+    assert (config.basis, config.num_basis, config.mixers) == ("fourier", 2, ["t_attention", "dot_product"])
+    assert max(json.loads(path.read_text())["epoch"] for path in tmp_path.glob("*/trainer_state.json")) == 1
+
+
+def test_the_saved_recipe_repeats_the_run(corpus, tmp_path):
+    train(corpus, tmp_path / "first")
+    run("train", "lm", "--recipe", tmp_path / "first" / "training_recipe.yaml", "--output", tmp_path / "second")
+    assert_close(weights(tmp_path / "second"), weights(tmp_path / "first"), atol=0, rtol=0)
+
+
+def test_fine_tuning_starts_from_the_model_and_may_replace_it(corpus, trained, tmp_path):
+    folder = shutil.copytree(trained[0], tmp_path / "model")
+    options = "--model", folder, "--output", folder, "--overwrite", "--max-steps", 3, "--json"
+    assert json.loads(run("train", "lm", "--train", corpus, *options).out)["bits_per_byte"] < 0.3
+    change = (weights(folder)["model.norm.weight"] - weights(trained[0])["model.norm.weight"]).abs().max()
+    assert 0 < change < 2e-3
+
+
+def test_other_architectures_can_be_fine_tuned(corpus, trained, tmp_path):
+    config = GPT2Config(vocab_size=262, n_embd=8, n_layer=1, n_head=1, n_positions=8, bos_token_id=0, eos_token_id=0)
+    GPT2LMHeadModel(config).save_pretrained(tmp_path / "gpt2")
+    options = "--model", tmp_path / "gpt2", "--tokenizer", trained[0], "--output", tmp_path / "out", "--max-steps", 2
+    assert run("train", "lm", "--train", corpus, *options).status == 0
+    assert type(AutoModelForCausalLM.from_pretrained(tmp_path / "out")) is GPT2LMHeadModel
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["model.hidden_size=30"], "hidden_size (30) must be a multiple of num_attention_heads (4)"),
+        (["model.basis=taylor"], "unknown basis 'taylor'"),
+        (["model.num_bases=2"], "unknown option model.num_bases; did you mean 'num_basis'?"),
+        (["model.num_basis=many"], "model.num_basis must be of type int, not 'many'"),
+        (["model.vocab_size=100"], "vocab_size 100 is too small"),
+        (["model.position_embedding=learned", "model.max_position_embeddings=8"], "does not fit the model's 8"),
+        (["training.lr=1"], "unknown option training.lr"),
+        (["training.learning_rate=-1"], "training.learning_rate must be at least 0"),
+        (["training.per_device_train_batch_size=0"], "must be at least 1"),
+        (["training.optim=best"], "best"),
+        (["training.output_dir=elsewhere"], "set by --output"),
+        (["data.context_length=1"], "data.context_length must be at least 2"),
+        (["data.holdout=1.5"], "between 0 and 1"),
+        (["data.context_length=100000"], "too short"),
+        (["optimizer.lr=1"], "unknown section 'optimizer'"),
+        (["basis"], "section.field=value"),
+        (["--max-steps", "0"], "must be at least 1"),
+        (["--recipe", "nope"], "no such file or recipe"),
+        (["--preset", "huge"], "no such preset"),
+        (["--epochs", "3"], "unrecognized arguments: --epochs"),
+        (["--resume"], "no checkpoint to resume from"),
+        (["--resume", "--overwrite"], "not allowed with"),
+        (["--model", "./nowhere"], "no such file or folder"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_writes_nothing(corpus, tmp_path, options, cause):
+    assert_refused(train(corpus, tmp_path / "out", *options), cause)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("text", "cause"), [(None, "no such file"), (" \n", "holds no text"), ("to be", "too short")])
+def test_a_missing_empty_or_short_corpus(tmp_path, text, cause):
+    if text is not None:
+        (tmp_path / "text.txt").write_text(text)
+    assert_refused(train(tmp_path / "text.txt", tmp_path / "out"), cause)
+
+
+def test_weights_that_do_not_fit_the_changed_config_are_refused(corpus, trained, tmp_path):
+    assert_refused(train(corpus, tmp_path, "model.num_basis=5", "--model", trained[0]), "do not fit")
+
+
+def test_a_model_is_overwritten_only_when_asked_and_when_all_is_well(corpus, trained, tmp_path):
+    folder = shutil.copytree(trained[0], tmp_path / "model")
+    (folder / "notes.txt").write_text("mine")
+    before = contents(folder)
+    assert_refused(train(corpus, folder), "--overwrite")
+    assert_refused(train(tmp_path / "missing.txt", folder, "--overwrite"), "no such file")
+    assert contents(folder) == before
+
+    assert train(corpus, folder, "model.basis=haar", "--overwrite").status == 0
+    assert AutoConfig.from_pretrained(folder).basis == "haar"
+    assert {path.name for path in folder.glob("checkpoint-*")} == {"checkpoint-3", "checkpoint-4"}
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("step", [1, 7, 12])
+def test_resuming_after_ctrl_c_ends_with_the_weights_of_an_unbroken_run(corpus, tmp_path, ctrl_c_in_step, step):
+    options = "model.hidden_dropout=0.1", "training.per_device_train_batch_size=32", "training.save_steps=5"
+    train(corpus, tmp_path / "whole", *options, steps=12)
+    ctrl_c_in_step(step)
+    stopped = train(corpus, tmp_path / "broken", *options, steps=12)
+    assert stopped.status == 130
+    assert f"stopped at step {step} of 12" in stopped.err
+    (tmp_path / "broken" / "checkpoint-99").mkdir()  # a save that never finished
+
+    assert run("train", "lm", "--output", tmp_path / "broken", "--resume").status == 0
+    assert_close(weights(tmp_path / "broken"), weights(tmp_path / "whole"), atol=0, rtol=0)
+
+
+def test_resuming_refuses_another_model_or_text_but_takes_more_steps(corpus, tmp_path):
+    train(corpus, tmp_path / "run")
+    (tmp_path / "other.txt").write_text("other text " * 100)
+    assert_refused(train(tmp_path / "other.txt", tmp_path / "run", "--resume"), "the text is not what the run began")
+    assert_refused(train(corpus, tmp_path / "run", "model.basis=haar", "--resume"), "model.basis is not")
+    assert "step 6: validation loss" in train(corpus, tmp_path / "run", "--resume", steps=6).err
+
+
+def test_a_run_that_diverges_stops_without_saving(corpus, tmp_path):
+    outcome = train(corpus, tmp_path, "training.learning_rate=1e30", "training.save_steps=50", steps=50)
+    assert outcome.status == 1
+    assert "training diverged" in outcome.err.splitlines()[-1]
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no signal that can be sent to one process")
+def test_a_real_ctrl_c_without_a_compiler(corpus, tmp_path):
+    options = "--train", corpus, "--output", tmp_path / "run", "--max-steps", 10**6, *TINY, "training.eval_steps=3"
+    no_compiler = {"CXX": str(tmp_path / "no-compiler"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    with in_a_new_process("train", "lm", *options, env=os.environ | no_compiler) as process:
+        said = ""
+        for line in process.stderr:
+            said += line
+            if "validation loss" in line:
+                break
+        process.send_signal(signal.SIGINT)
+        said += process.stderr.read()
+    assert process.returncode == 130
+    assert "running eagerly: no working compiler" in said
+    assert "Traceback" not in said
+    assert said.endswith("run again with --resume\n")
+    assert "saved the model" in run("train", "lm", "--output", tmp_path / "run", "--resume", "--max-steps", 40).err
+
+
+def test_a_compiled_run_agrees_with_an_eager_one(corpus, tmp_path, needs_compiler):
+    options = "model.num_hidden_layers=2", "training.optim=sgd", "training.learning_rate=0.5"
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert (
+            "compiling the model" in train(corpus, tmp_path / "compiled", *options, "training.torch_compile=true").err
+        )
+    train(corpus, tmp_path / "eager", *options)
+    assert_close(weights(tmp_path / "compiled"), weights(tmp_path / "eager"))
+
+
+def test_the_finetuning_script_lowers_the_perplexity_of_new_text(trained, tmp_path):
+    (tmp_path / "new.txt").write_text("the mat sat on a cup.\n" * 100)
+    script = Path(__file__).parents[2] / "scripts" / "finetune_lm.py"
+    options = [trained[0], tmp_path / "new.txt", tmp_path / "out", "--max-steps", "30", "--learning-rate", "3e-3"]
+    said = subprocess.run([sys.executable, script, *options], capture_output=True, text=True, check=True).stdout
+    *_, before, _, after, _ = said.split()
+    assert float(after) < float(before) / 2
+    assert run("generate", tmp_path / "out").status == 0

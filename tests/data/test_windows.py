@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+import torch
+
+from modeling_tattention.data.windows import EvaluationWindows, TrainingWindows
+
+
+def stream(num_tokens):
+    return np.array([0, *range(1, num_tokens + 1), 0], np.uint16)
+
+
+def column(windows, name):
+    return torch.stack([windows[index][name] for index in range(len(windows))])
+
+
+@pytest.mark.parametrize("num_tokens", [9, 15, 16, 17, 50])
+@pytest.mark.parametrize("epoch", [0, 1, 7])
+def test_an_epoch_of_whole_batches_predicts_every_token_from_the_one_before(num_tokens, epoch):
+    windows = TrainingWindows(stream(num_tokens), length=8, batch_size=3)
+    windows.cut_for_epoch(epoch)
+    inputs, targets = column(windows, "input_ids"), column(windows, "shift_labels")
+    assert len(windows) % 3 == 0
+    assert torch.equal(targets, (inputs + 1) % (num_tokens + 1))
+    assert set(targets.flatten().tolist()) == set(range(num_tokens + 1))
+
+
+def test_each_epoch_cuts_at_other_places():
+    windows, first_tokens = TrainingWindows(stream(500), length=64, batch_size=1), set()
+    for epoch in range(10):
+        windows.cut_for_epoch(epoch)
+        first_tokens.add(int(windows[0]["input_ids"][0]))
+    assert len(first_tokens) == 10
+
+
+@pytest.mark.parametrize("num_tokens", [1, 2, 7, 8, 9, 16, 17])
+def test_evaluation_scores_each_token_once(num_tokens):
+    windows = EvaluationWindows(stream(num_tokens), length=8, separator=0)
+    inputs, targets = column(windows, "input_ids"), column(windows, "shift_labels")
+    assert targets[targets != -100].tolist() == list(range(1, num_tokens + 1))
+    assert inputs[targets != -100].tolist() == list(range(num_tokens))
+
+
+def test_separators_between_documents_are_not_scored():
+    (window,) = EvaluationWindows(np.array([0, 5, 0, 6, 0]), length=8, separator=0)
+    assert window["shift_labels"].tolist() == [5, -100, 6]
+
+
+def test_a_sample_is_spread_over_the_text():
+    windows = EvaluationWindows(stream(100), length=10, separator=0, at_most=4)
+    assert column(windows, "input_ids")[:, 0].tolist() == [0, 30, 60, 90]

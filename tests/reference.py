@@ -1,0 +1,52 @@
+"""The T-Attention mixer written out from its equations, for tests of its fast paths."""
+
+import torch
+
+from modeling_tattention.layer_context import MixerContext
+from modeling_tattention.ops_position import position_table, rotate_reference
+from modeling_tattention.ops_projection import function_projection_reference, resample_channels_reference
+from modeling_tattention.ops_temporal import temporal_kernel_reference
+from tests.contract.models import build
+
+
+def reference_mixer(mixer, inputs):
+    batch, length, hidden = inputs.shape
+    config, weights = mixer.config, mixer.projection
+    everywhere = torch.ones(batch, length, dtype=torch.bool)
+    query, key, value = (
+        function_projection_reference(
+            temporal_kernel_reference(inputs, 5 * mixer.kernel.weight[:, role], everywhere, ~everywhere),
+            5 * weights.slope[role],
+            5 * weights.bias[role],
+            5 * weights.coefficients[:, role],
+            weights.basis,
+        ).view(batch, length, config.num_attention_heads, -1)
+        for role in range(3)
+    )
+    width = (config.projection_size or hidden) // config.num_attention_heads
+    query, key = (
+        rotate_reference(resample_channels_reference(heads, width), torch.arange(length)[None], config.rope_theta)
+        for heads in (query, key)
+    )
+    scores = torch.einsum("bqhc,bkhc->bhqk", query, key) / width**0.5
+    scores = scores.masked_fill(torch.ones(length, length, dtype=torch.bool).triu(1), -torch.inf)
+    return 5 * weights.gain * torch.einsum("bhqk,bkhc->bqhc", scores.softmax(-1), value).flatten(2)
+
+
+def assert_mixer_matches_reference(settings, tolerance, dtype=torch.float64, device="cpu", prepare=lambda mixer: mixer):
+    """Compares the output and every gradient, each by its relative error."""
+    exact = build(settings, dtype=torch.float64).model.layers[0].mixer
+    fast = build(settings, dtype=dtype).model.layers[0].mixer.to(device)
+    inputs, upstream = torch.randn(2, 3, 19, exact.config.hidden_size).double()
+    positions = torch.arange(19, device=device)[None]
+    table = position_table(positions, fast.rotary_width, fast.config.rope_theta, dtype)
+    context = MixerContext(positions, rotations={fast.rotary_width: table})
+
+    def results(forward, mixer, inputs):
+        output = forward(inputs.requires_grad_())
+        return output, *torch.autograd.grad(output, [inputs, *mixer.parameters()], upstream.to(output))
+
+    expected = results(lambda x: reference_mixer(exact, x), exact, inputs.clone())
+    actual = results(lambda x: prepare(fast)(x, context)[0], fast, inputs.to(device, dtype))
+    for ours, reference in zip(actual, expected, strict=True):
+        assert (ours.cpu() - reference).norm() / reference.norm() < tolerance

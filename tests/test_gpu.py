@@ -1,0 +1,70 @@
+"""The same answers on a GPU as on a CPU."""
+
+import json
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from modeling_tattention.ops_basis import BASES
+from tests.cli.conftest import corpus, run  # noqa: F401
+from tests.contract.models import build, every_model, every_variant, gradients, tokens
+from tests.reference import assert_mixer_matches_reference
+from tests.test_compiled import fused
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+MASK = torch.tensor([[1] * 9, [0, 0, 1, 1, 0, 1, 1, 1, 1], [0] * 9])
+LAYOUTS = {
+    "plain": {},
+    "padded": {"attention_mask": MASK},
+    "packed": {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3, 0, 1]])},
+}
+
+
+@pytest.mark.parametrize("basis", BASES)
+def test_the_fused_mixer_follows_its_equations(basis):
+    assert_mixer_matches_reference({"basis": basis}, 1e-4, torch.float32, "cuda", prepare=fused)
+
+
+@every_variant
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize(("autocast", "tolerance"), [(None, 1e-4), (torch.bfloat16, 0.1), (torch.float16, 0.03)])
+def test_logits_and_gradients_agree_with_float64(settings, layout, autocast, tolerance):
+    is_real = layout.get("attention_mask", torch.ones(3, 9)).bool()
+
+    def results(model):
+        inputs = {name: value.to(model.device) for name, value in {"input_ids": tokens(3, 9), **layout}.items()}
+        with torch.autocast("cuda", autocast, enabled=autocast is not None):
+            logits = model(**inputs).logits.cpu()
+        assert logits.isfinite().all()
+        real = logits[is_real].double()
+        return real, torch.cat([grad.flatten().cpu() for grad in gradients(model, real.square().mean()).values()])
+
+    exact = results(build(settings, dtype=torch.float64))
+    for actual, expected in zip(results(build(settings).cuda()), exact, strict=True):
+        assert (actual - expected).norm() / expected.norm() < tolerance
+
+
+@every_model
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"cache_implementation": "static"}], ids=str)
+def test_generation_agrees_with_the_cpu(settings, options):
+    """On a GPU, `generate` compiles the decoding step for a static cache by itself."""
+    torch.compiler.reset()
+
+    def logits(model):
+        inputs = {"input_ids": tokens(2, 9).to(model.device), "attention_mask": MASK[:2].to(model.device)}
+        output = model.generate(**inputs, **options, max_new_tokens=6, return_dict_in_generate=True, output_logits=True)
+        return torch.stack(output.logits).cpu()
+
+    model = build(settings, pad_token_id=0, tie_word_embeddings=False)
+    assert_close(logits(model), logits(model.cuda()), atol=1e-4, rtol=1e-4)
+
+
+def test_the_commands_train_compiled_evaluate_and_generate(corpus, tmp_path):  # noqa: F811
+    options = "--max-steps", 150, "--set", "data.context_length=32", "training.torch_compile=true"
+    outcome = run("train", "lm", "--train", corpus, "--output", tmp_path, *options)
+    assert "on cuda" in outcome.err
+    assert "compiling the model" in outcome.err
+    assert json.loads(run("evaluate", tmp_path, "--data", corpus, "--json").out)["bits_per_byte"] < 0.2
+    assert "the cat sat on the mat." in run("generate", tmp_path, "--prompt", "the cat", "--temperature", 0).out

@@ -1,0 +1,74 @@
+from pathlib import Path
+
+import pytest
+
+from modeling_tattention import TAttentionConfig
+from modeling_tattention.configuration import recipe as recipe_module
+from modeling_tattention.configuration.recipe import Recipe, load_preset, load_recipe
+from modeling_tattention.errors import InputError
+from modeling_tattention.tasks.lm import TextData
+from modeling_tattention.tasks.options import checked_options
+from modeling_tattention.tasks.run_folder import RunFolder
+from modeling_tattention.tasks.training import complete_recipe, training_arguments
+
+BUNDLED = Path(recipe_module.__file__).parent
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in BUNDLED.glob("recipes/*.yaml")))
+def test_bundled_recipes_name_only_real_options(name, tmp_path):
+    recipe = complete_recipe("lm", load_recipe(name), None)
+    assert training_arguments(recipe.training, RunFolder(tmp_path)).learning_rate == recipe.training["learning_rate"]
+    assert checked_options("data", recipe.data, TextData) == recipe.data
+    assert checked_options("model", recipe.model, TAttentionConfig) == recipe.model
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in BUNDLED.glob("presets/*.yaml")))
+def test_bundled_presets_build(name):
+    preset = checked_options("model", load_preset(name), TAttentionConfig)
+    assert TAttentionConfig(**preset).hidden_size == preset["hidden_size"]
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        *[("3e-4", 3e-4), ("1.5", 1.5), ("10_000", 10_000), ("true", True), ("False", False), ("None", None)],
+        *[("no", "no"), ("010", "010"), ("2024-01-01", "2024-01-01"), ("'1e3'", "1e3"), ("café", "café")],
+        *[("[a, b]", ["a", "b"]), ("{dot_product: 3}", {"dot_product": 3}), ('{"a":1}', {"a": 1})],
+    ],
+)
+def test_values_mean_what_they_say_and_survive_saving(text, value, tmp_path):
+    recipe = Recipe()
+    recipe.set(f"training.field={text}")
+    assert recipe.training["field"] == value
+    assert type(recipe.training["field"]) is type(value)
+    recipe.save(tmp_path / "saved.yaml")
+    assert load_recipe(tmp_path / "saved.yaml") == recipe
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_recipe_as_windows_saves_it(encoding, tmp_path):
+    (tmp_path / "my.yaml").write_bytes("data:\r\n  train: C:\\données\\a b.txt\r\nmodel:\r\n".encode(encoding))
+    assert load_recipe(tmp_path / "my.yaml") == Recipe(data={"train": "C:\\données\\a b.txt"})
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("format_version: 2\nnew: 1", "format version 2"),
+        ("trainng: {}", "did you mean 'training'"),
+        ("model: tiny", "model must be a mapping"),
+        ("model: {a: 1}\nmodel: {b: 2}", "'model' is given twice"),
+        ("model: [", "not valid YAML"),
+        ("", "must hold a mapping"),
+    ],
+)
+def test_a_bad_recipe_gets_one_line(text, cause, tmp_path):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(InputError, match=cause) as error:
+        load_recipe(tmp_path / "bad.yaml")
+    assert "\n" not in str(error.value)
+
+
+def test_a_hub_token_is_never_saved(tmp_path):
+    Recipe(training={"hub_token": "secret"}).save(tmp_path / "saved.yaml")
+    assert "secret" not in (tmp_path / "saved.yaml").read_text()
