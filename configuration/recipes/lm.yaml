@@ -3,7 +3,7 @@ format_version: 1
 task: lm
 preset: tiny
 training:
-  max_steps: 2000
+  max_steps: 2000  # fewer for a small text, unless the user names a number
   per_device_train_batch_size: 8
   per_device_eval_batch_size: 16
   learning_rate: 3e-3

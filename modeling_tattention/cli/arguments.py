@@ -56,7 +56,12 @@ def _add_train_lm(parser: argparse.ArgumentParser) -> None:
     add("--preset", metavar="NAME", help="the size of a new model: tiny (default) or paper")
     add("--model", metavar="DIR|HUB_ID", help="fine-tune this checkpoint instead of starting a new model")
     add("--tokenizer", metavar="bpe|char|DIR|HUB_ID", help="train a new tokenizer (default: bpe), or use this one")
-    add("--max-steps", metavar="N", type=number(int, 1), help="optimizer steps (default: the recipe's, or 2000)")
+    add(
+        "--max-steps",
+        metavar="N",
+        type=number(int, 1),
+        help="optimizer steps (default: 2000, or fewer for a small text)",
+    )
     add(
         "--set",
         metavar="SECTION.FIELD=VALUE",

@@ -20,13 +20,20 @@ from modeling_tattention.tasks.lm_evaluation import check_context_fits, score
 from modeling_tattention.tasks.loading import context_length_of, load_language_model
 from modeling_tattention.tasks.options import checked_options, reported_as
 from modeling_tattention.tasks.run_folder import METRICS_FILE, RunFolder
-from modeling_tattention.tasks.training import complete_recipe, fit_schedule, run_trainer, training_arguments
+from modeling_tattention.tasks.training import (
+    complete_recipe,
+    fit_schedule,
+    run_trainer,
+    steps_per_epoch,
+    training_arguments,
+)
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT_LENGTH = 128
 DEFAULT_VOCAB_SIZE = 1024
 MAX_CHARACTERS = 16_384
+MIN_DEFAULT_STEPS, MAX_DEFAULT_EPOCHS = 50, 6  # with more passes over a small text, the model only learns it by heart
 DEFAULT_HOLDOUT, MAX_DEFAULT_HOLDOUT_BYTES = 0.1, 2_000_000
 VALIDATION_TOKENS = 32_768  # in each check during training; the final score takes the whole validation text
 
@@ -96,6 +103,9 @@ def train_lm(requested: Recipe, output: str | Path, resume: bool = False, overwr
         )
     separator = separator_id(tokenizer)
     windows = TrainingWindows(train_tokens, length, args.train_batch_size * args.world_size)
+    if not resume and not {"max_steps", "num_train_epochs"} & requested.training.keys():
+        enough = max(MIN_DEFAULT_STEPS, MAX_DEFAULT_EPOCHS * steps_per_epoch(args, len(windows)))
+        args.max_steps = recipe.training["max_steps"] = min(args.max_steps, enough)
     steps = fit_schedule(args, len(windows))
     with reported_as("training"):
         trainer = Trainer(

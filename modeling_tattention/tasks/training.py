@@ -68,11 +68,16 @@ def training_arguments(options: dict[str, Any], folder: RunFolder) -> TrainingAr
         return TrainingArguments(output_dir=str(folder.path), **(defaults | options))
 
 
+def steps_per_epoch(args: TrainingArguments, num_examples: int) -> int:
+    batches = math.ceil(num_examples / (args.train_batch_size * args.world_size))
+    return math.ceil(batches / args.gradient_accumulation_steps)
+
+
 def fit_schedule(args: TrainingArguments, num_examples: int) -> int:
     """Completes the default schedule, which needs the length of the run; returns that length in steps."""
-    batches = math.ceil(num_examples / (args.train_batch_size * args.world_size))
-    steps_per_epoch = math.ceil(batches / args.gradient_accumulation_steps)
-    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * steps_per_epoch)
+    steps = args.max_steps
+    if steps < 0:
+        steps = math.ceil(args.num_train_epochs * steps_per_epoch(args, num_examples))
     if args.lr_scheduler_type == "warmup_stable_decay" and not args.lr_scheduler_kwargs:
         decay_steps = max(1, min(steps // 2, steps - args.get_warmup_steps(steps)))
         args.lr_scheduler_kwargs = {"num_decay_steps": decay_steps, "decay_type": "linear"}

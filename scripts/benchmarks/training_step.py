@@ -23,7 +23,7 @@ from modeling_tattention.configuration.recipe import load_preset
 MIXERS = ("t_attention", "dot_product")
 
 
-def training_step(mixer: str, compiled: bool, args: argparse.Namespace) -> Callable[[], None]:
+def training_step(mixer: str, compiled: bool, args: argparse.Namespace) -> Callable[[], object]:
     config = TAttentionConfig(**load_preset(args.preset), vocab_size=1024, mixers=mixer, use_cache=False)
     with torch.device(args.device):
         model, ids = TAttentionForCausalLM(config), torch.randint(config.vocab_size, (args.batch, args.length))

@@ -95,6 +95,12 @@ def test_flags_override_a_recipe_and_epochs_replace_the_default_steps(corpus, tm
     assert max(json.loads(path.read_text())["epoch"] for path in tmp_path.glob("*/trainer_state.json")) == 1
 
 
+def test_the_default_run_is_six_passes_over_a_small_text(corpus, tmp_path):
+    outcome = run("train", "lm", "--train", corpus, "--output", tmp_path, *TINY)
+    state = max((json.loads(path.read_text()) for path in tmp_path.glob("*/*state.json")), key=lambda s: s["epoch"])
+    assert (outcome.status, state["epoch"]) == (0, 6)
+
+
 def test_the_saved_recipe_repeats_the_run(corpus, tmp_path):
     train(corpus, tmp_path / "first")
     run("train", "lm", "--recipe", tmp_path / "first" / "training_recipe.yaml", "--output", tmp_path / "second")

@@ -1,0 +1,48 @@
+"""What earlier releases saved must open whole. These files are never regenerated: a failure means a break."""
+
+import json
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoTokenizer
+
+import modeling_tattention
+from modeling_tattention.configuration.recipe import load_recipe
+from modeling_tattention.layer_registry import MIXERS
+from modeling_tattention.ops_basis import BASES
+from tests.cli.conftest import run
+
+HERE = Path(__file__).parent
+CHECKPOINTS = sorted((HERE / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda folder: folder.name)
+def test_a_released_checkpoint_gives_its_logits(folder):
+    head = getattr(modeling_tattention, AutoConfig.from_pretrained(folder).architectures[0])
+    model, report = head.from_pretrained(folder, output_loading_info=True)
+    expected = load_file(folder / "expected.safetensors")
+    assert not any(report.values())
+    assert_close(model(expected["input_ids"]).logits, expected["logits"])
+
+
+def test_every_mixer_and_basis_has_a_released_checkpoint():
+    configs = [AutoConfig.from_pretrained(folder) for folder in CHECKPOINTS]
+    assert {mixer for config in configs for mixer in config.layer_mixers} == set(MIXERS)
+    assert {config.basis for config in configs} == set(BASES)
+
+
+@pytest.mark.parametrize("kind", ["bpe", "char"])
+def test_a_released_tokenizer_gives_its_ids(kind):
+    folder = HERE / "tokenizers" / f"v1-{kind}"
+    expected, tokenizer = json.loads((folder / "expected.json").read_bytes()), AutoTokenizer.from_pretrained(folder)
+    assert tokenizer.encode(expected["text"]) == expected["ids"]
+    assert tokenizer.decode(expected["ids"]) == expected["text"]
+
+
+def test_a_released_recipe_still_runs(tmp_path):
+    recipe = HERE / "recipes" / "v1.yaml"
+    assert load_recipe(recipe).training["learning_rate"] == 3e-3
+    assert run("train", "lm", "--recipe", recipe, "--output", tmp_path).status == 0
+    assert AutoConfig.from_pretrained(tmp_path).basis == "fourier"
