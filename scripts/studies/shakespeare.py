@@ -23,14 +23,14 @@ def run(text_file: Path, steps: int, trial: Trial) -> dict[str, float]:
         corpus, output = Path(folder, "text.txt"), Path(folder, "model")
         corpus.write_text(text[: int(0.9 * len(text))] if trial.searching else text, encoding="utf-8")
         training: dict[str, Any] = {"learning_rate": trial.rate, "seed": trial.seed, "max_steps": steps, "bf16": False}
-        training |= {"torch_compile": False, "eval_strategy": "no", "save_strategy": "no", "disable_tqdm": True}
+        training |= {"eval_strategy": "no", "save_strategy": "no", "disable_tqdm": True}
         changes = Recipe(data={"train": str(corpus)}, model=CONTENDERS[trial.contender], training=training)
         metrics = train_lm(load_recipe("shakespeare-char").overridden_by(changes), output)
         return {"loss": metrics["loss"], "weights": AutoModelForCausalLM.from_pretrained(output).num_parameters()}
 
 
 if __name__ == "__main__":
-    parser = sweep_parser(__doc__, "shakespeare", rates=[7.5e-4, 1.5e-3, 3e-3, 6e-3], steps=2000)
+    parser = sweep_parser(__doc__, "shakespeare", rates=[1.5e-3, 3e-3, 6e-3], steps=2000)
     parser.add_argument("text", type=Path, help="tiny Shakespeare's input.txt")
     args = parser.parse_args()
     sweep(partial(run, args.text, args.steps), args, "loss")
