@@ -15,10 +15,10 @@ from modeling_tattention.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_CSV_SUFFIXES = (".csv", ".tsv", ".tab")
+CSV_SUFFIXES = (".csv", ".tsv", ".tab")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _PARQUET_SUFFIXES = (".parquet", ".pq")
-_DATA_SUFFIXES = (".txt", *_CSV_SUFFIXES, *_JSON_SUFFIXES, *_PARQUET_SUFFIXES)
+_DATA_SUFFIXES = (".txt", *CSV_SUFFIXES, *_JSON_SUFFIXES, *_PARQUET_SUFFIXES)
 _SYSTEM_FILES = ("desktop.ini", "thumbs.db")  # Windows hides these by an attribute, not by a leading dot
 
 
@@ -41,11 +41,15 @@ def open_file(path: Path, expected_columns: Collection[str] = ()) -> TextFile | 
     suffix = format_suffix(path)
     if suffix in _PARQUET_SUFFIXES or is_parquet(path):
         return read_parquet(path)
-    if suffix in _CSV_SUFFIXES:
+    if suffix in CSV_SUFFIXES:
         return read_csv(path, expected_columns)
     if suffix in _JSON_SUFFIXES:
         return read_json(path, expected_columns)
     return detect_text(path)
+
+
+def has_table_suffix(path: Path) -> bool:
+    return format_suffix(path) in (*CSV_SUFFIXES, *_JSON_SUFFIXES, *_PARQUET_SUFFIXES)
 
 
 def refuse_hub_options(name: str, config_name: str | None, split: str | None) -> None:

@@ -23,6 +23,7 @@ class Table:
     name: str
     columns: list[str]
     rows: Callable[[Sequence[str]], Iterator[Row]]
+    shuffled: "Callable[[int], Table] | None" = None  # from a seed; only a streamed data set has one
 
     def find_column(self, wanted: str) -> str:
         matches = matching_names(wanted, self.columns)

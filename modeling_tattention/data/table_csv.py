@@ -7,7 +7,7 @@ import csv
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -33,6 +33,7 @@ class _Layout:
     quoted: bool = True
     padded: bool = False  # a space follows every delimiter
     header_line: int = 1
+    numbered_columns: int = 0  # the width of a file without a header, whose data starts on `header_line`
 
     def records(self, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
         """Every row that is not blank, from the header on, with the line on which it starts."""
@@ -57,16 +58,19 @@ class _Layout:
                 raise InputError(f"{self.file.path}, line {line}: {cause}") from error
 
     def header(self) -> list[str]:
+        if self.numbered_columns:
+            return [str(number + 1) for number in range(self.numbered_columns)]
         return [name.strip() for name in _without_trailing_blanks(next(self.records(strict=False))[1])]
 
     def body(self) -> Iterator[tuple[int, list[str]]]:
         records = self.records()
-        _, header = next(records)
-        width = len(_without_trailing_blanks(header))
+        header = [] if self.numbered_columns else next(records)[1]
+        width = self.numbered_columns or len(_without_trailing_blanks(header))
+        model = f"the header on line {self.header_line}" if header else "the table"
         for line, cells in records:
             if len(cells) < width or any(map(str.strip, cells[width:])):
                 raise InputError(
-                    f"{self.file.path}, line {line}: {len(cells)} field(s), but the header on line {self.header_line} "
+                    f"{self.file.path}, line {line}: {len(cells)} field(s), but {model} "
                     f"has {width}; a text that holds {self.delimiter!r} or a line break must be in double quotes"
                 )
             # Files that were joined end to end repeat their header.
@@ -74,10 +78,16 @@ class _Layout:
                 yield line, cells
 
 
-def read_csv(path: Path, expected_columns: Collection[str] = ()) -> Table:
-    """`expected_columns` are names that the header may hold, which help to tell it from a title or from data."""
+def read_csv(
+    path: Path, expected_columns: Collection[str] = (), is_header: Callable[[list[str]], bool] | None = None
+) -> Table:
+    """`expected_columns` are names that the header may hold, which help to tell it from a title or from data.
+
+    With `is_header`, the header is optional: if that rejects the first row, the columns are named "1", "2", ...
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
-    layout = _find_layout(detect_text(path), {fold_name(name) for name in expected_columns})
+    file, expected = detect_text(path), {fold_name(name) for name in expected_columns}
+    layout = _find_layout(file, expected) if is_header is None else _find_optional_header(file, expected, is_header)
     if layout is None:
         return Table(str(path), [], lambda columns: iter(()))
     if layout.delimiter == "\t":
@@ -92,23 +102,27 @@ def read_csv(path: Path, expected_columns: Collection[str] = ()) -> Table:
     return Table(str(path), header, rows)
 
 
-def _find_layout(file: TextFile, expected: set[str]) -> _Layout | None:
+def _possible_layouts(file: TextFile) -> list[_Layout]:
+    """One for each delimiter, the likeliest first."""
     with file.open() as text:
         declared = re.fullmatch(r'"?sep=([^"\n])"?[,;\t]*\n', text.readline(100), re.IGNORECASE)  # Excel's convention
     usual = "," if format_suffix(file.path) == ".csv" else "\t"
     delimiters = declared[1] if declared else usual + _DELIMITERS.replace(usual, "")
+    return [_Layout(file, delimiter, header_line=2 if declared else 1) for delimiter in delimiters]
 
+
+def _find_layout(file: TextFile, expected: set[str]) -> _Layout | None:
+    layouts = _possible_layouts(file)
     candidates = []
-    for delimiter in delimiters:
-        layout = _Layout(file, delimiter, header_line=2 if declared else 1)
-        sample = _sample(layout)
-        if delimiter == usual and not sample:
+    for layout in layouts:
+        delimiter, sample = layout.delimiter, _sample(layout)
+        if layout is layouts[0] and not sample:
             return None
         if not sample:
             continue
         index = _header_index([cells for _, cells in sample], expected)
         line, header = sample[index]
-        if len(header) == 1 and delimiter != delimiters[0]:
+        if len(header) == 1 and layout is not layouts[0]:
             continue  # a delimiter that the header lacks would only hide ragged rows
         is_named = any(_bare_name(cell) in expected for cell in header)
         agreement = sum(len(cells) == len(header) for _, cells in sample[index:]) / len(sample)
@@ -120,7 +134,7 @@ def _find_layout(file: TextFile, expected: set[str]) -> _Layout | None:
 
     (is_named, _, _), layout, num_titles = max(candidates, key=lambda candidate: candidate[0])
     header = layout.header()
-    if not is_named and any(map(_looks_like_data, header)):
+    if not is_named and any(map(looks_like_data, header)):
         raise InputError(
             f"{file.path}, line {layout.header_line}: {one_line(layout.delimiter.join(header), 60)!r} looks like data; "
             "add a header row that names the columns, or pass --column if this is the header"
@@ -128,6 +142,33 @@ def _find_layout(file: TextFile, expected: set[str]) -> _Layout | None:
     if num_titles:
         logger.warning("%s: the header is on line %d; the title above it is left out", file.path, layout.header_line)
     return layout
+
+
+def _find_optional_header(file: TextFile, expected: set[str], is_header: Callable[[list[str]], bool]) -> _Layout | None:
+    """For tables of two columns or more."""
+    layouts = _possible_layouts(file)
+    candidates = []
+    for layout in layouts:
+        # Until the quoting of a TSV is settled, a lone quotation mark must not join rows.
+        rows = [cells for _, cells in _sample(replace(layout, quoted=layout.delimiter != "\t"))]
+        widths = Counter(width for row in rows if (width := len(_without_trailing_blanks(row))) > 1)
+        if widths:
+            width, count = widths.most_common(1)[0]
+            # Sentences are full of commas, so in a TSV these never outvote the tabs.
+            is_tsv = layout is layouts[0] and layout.delimiter == "\t" and count > len(rows) / 10
+            first = rows[_header_index(rows, expected)]
+            is_named = any(_bare_name(cell) in expected for cell in first)
+            candidates.append(((is_tsv, is_named, count / len(rows)), layout, width, first))
+    if not candidates:
+        if sample := _sample(layouts[0]):
+            raise InputError(f"{file.path}, line {sample[0][0]}: only one column is filled, and two are needed")
+        return None
+
+    _, layout, width, first = max(candidates, key=lambda candidate: candidate[0])
+    names = [cell.strip().strip('"') for cell in _without_trailing_blanks(first)]
+    if is_header(names):
+        return _find_layout(file, {_bare_name(name) for name in names if name})
+    return replace(layout, numbered_columns=width)
 
 
 def _sample(layout: _Layout) -> list[tuple[int, list[str]]]:
@@ -159,7 +200,7 @@ def _bare_name(cell: str) -> str:
     return fold_name(cell).strip('"')
 
 
-def _looks_like_data(cell: str) -> bool:
+def looks_like_data(cell: str) -> bool:
     return (
         bool(_NUMBER.fullmatch(cell))
         or len(cell.split()) > 4

@@ -12,10 +12,11 @@ from modeling_tattention.data.table_parquet import BATCH_ROWS, arrow_rows
 from modeling_tattention.errors import InputError, one_line
 
 if TYPE_CHECKING:
-    from datasets import Dataset
+    from datasets import Dataset, IterableDataset
 
 DEFAULT_SPLIT = "train"
 SPLIT_FLAGS = "--train-split, --eval-split or --split"
+SHUFFLE_BUFFER_ROWS = 10_000
 
 
 def is_saved_dataset(path: Path) -> bool:
@@ -41,12 +42,17 @@ def read_saved_dataset(path: Path, split: str | None = None) -> Table:
     return _as_table(f"{path} ({split})", dataset[split])
 
 
-def read_hub_dataset(dataset_id: str, config_name: str | None = None, split: str | None = None) -> Table:
+def read_hub_dataset(
+    dataset_id: str, config_name: str | None = None, split: str | None = None, streaming: bool = False
+) -> Table:
     import datasets
 
     split = split or DEFAULT_SPLIT
     try:
-        dataset = datasets.load_dataset(dataset_id, config_name, split=split)
+        dataset = datasets.load_dataset(dataset_id, config_name, split=split, streaming=streaming)
+        if streaming:
+            # A stream of JSON or CSV files does not know its columns before it has been read.
+            return _as_stream(f"{dataset_id} ({split})", dataset, list(dataset.column_names or next(iter(dataset), ())))
     except Exception as error:  # the library lets through the errors of its HTTP client and of every file parser
         raise InputError(f"{dataset_id}: {_explain(error)}") from error
     return _as_table(f"{dataset_id} ({split})", dataset)
@@ -64,7 +70,7 @@ def _explain(error: Exception) -> str:
         return f"no such file or folder, and the Hub is offline or cannot be reached ({message})"
     if "Config name is missing" in message or "BuilderConfig" in message:
         return f"choose a config with --dataset-config ({message.partition(' Example of usage')[0]})"
-    if "Unknown split" in message:
+    if "Unknown split" in message or "Bad split" in message:
         return f"choose a split with {SPLIT_FLAGS} ({message})"
     return f"cannot load the data set ({one_line(error.__cause__ or error)})"
 
@@ -74,3 +80,19 @@ def _as_table(name: str, dataset: "Dataset") -> Table:
         return arrow_rows(dataset.with_format("arrow", columns=list(columns)).iter(BATCH_ROWS), columns)
 
     return Table(name, dataset.column_names, rows)
+
+
+def _as_stream(name: str, dataset: "IterableDataset", names: list[str]) -> Table:
+    def rows(columns: Sequence[str]) -> Iterator[Row]:
+        number = 0
+        try:
+            for number, record in enumerate(dataset, 1):
+                yield Row(f"row {number}", [record[column] for column in columns])
+        except Exception as error:  # as in loading, but files are fetched and parsed only now
+            cause = f"no column {error}" if isinstance(error, KeyError) else one_line(error)
+            raise InputError(f"{name}: cannot read the stream after row {number} ({cause})") from error
+
+    def shuffled(seed: int) -> Table:
+        return _as_stream(f"{name}, shuffled", dataset.shuffle(seed=seed, buffer_size=SHUFFLE_BUFFER_ROWS), names)
+
+    return Table(name, names, rows, shuffled)
