@@ -78,7 +78,7 @@ def _real_keys(
         raise ValueError("attention_mask must be a tensor of [batch, tokens] or [batch, heads, queries, keys]")
     if not is_tracing(mask):
         past = int(cache.get_seq_length()) if cache is not None else 0
-        widest = max(past + length, cache.get_max_length() if cache is not None else 0)  # a static cache's capacity
+        widest = cache.get_mask_sizes(length, 0)[0] if cache is not None else length  # a static cache's capacity
         if not past + length <= mask.shape[-1] <= widest or mask.shape[0] not in (1, batch):
             raise ValueError(
                 f"attention_mask has shape {list(mask.shape)}, but it must cover {batch} rows of "

@@ -25,6 +25,7 @@ from .layer_cache import prepare_cache
 from .layer_context import MixerContext, build_context
 from .layer_mixer import Mixer
 from .layer_projection import FunctionProjection, TemporalKernel
+from .ops_layout import allowed_pairs
 from .ops_position import position_table, sinusoidal_positions
 
 accept_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
@@ -95,7 +96,7 @@ class TAttentionModel(TAttentionPreTrainedModel):
 
         context = build_context(self.config, sizes, attention_mask, position_ids, cache)
         hidden_states = self._add_positions(self._embed(input_ids, inputs_embeds, context.is_real), context)
-        for layer in self.layers:
+        for layer in self.layers[: self.config.num_hidden_layers]:  # early-exit drafting lowers the depth
             hidden_states = layer(hidden_states, context, cache=cache, **kwargs)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden_states), cache=cache)
 
@@ -134,6 +135,8 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
 
     def __init__(self, config: TAttentionConfig) -> None:
         super().__init__(config)
+        # Trainer's label smoothing shifts the labels only for class names listed here; any other learns to copy.
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[f"{config.model_type}.{type(self).__name__}"] = type(self).__name__
         self.loss_type = "ForCausalLM"  # otherwise guessed from the class name, which a subclass changes
         self.model = TAttentionModel(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
@@ -170,10 +173,6 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
 
     def _get_static_cache_init_shape(self) -> None:
         """Mixers differ in what they cache, so a static cache must take its shapes from the first call."""
-
-
-# Trainer's label smoothing shifts the labels only for class names listed here. Any other learns to copy its input.
-MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault(TAttentionConfig.model_type, TAttentionForCausalLM.__name__)
 
 
 class TAttentionForSequenceClassification(TAttentionPreTrainedModel):
@@ -224,8 +223,9 @@ class TAttentionForSequenceClassification(TAttentionPreTrainedModel):
 
     def _last_real(self, hidden_states: Tensor, input_ids: Tensor | None, attention_mask: Tensor | None) -> Tensor:
         batch, length, _ = hidden_states.shape
-        if attention_mask is not None and attention_mask.ndim == 2:
-            is_real = attention_mask[:, -length:].bool()
+        if attention_mask is not None:
+            real_keys = attention_mask if attention_mask.ndim == 2 else allowed_pairs(attention_mask).any(dim=1)
+            is_real = real_keys[:, -length:].bool()
         elif input_ids is not None and self.config.pad_token_id is not None:
             is_real = input_ids != self.config.pad_token_id
         else:

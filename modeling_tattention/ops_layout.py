@@ -9,11 +9,11 @@ def document_reach(position_ids: Tensor, is_real: Tensor, rank: Tensor) -> Tenso
     """How many earlier real tokens belong to each token's own document. All shapes are [batch, time].
 
     `rank` counts all real tokens before each one, cached ones included. A document starts where the positions of two
-    neighbouring real tokens do not rise by one, and never lies further back than position 0. The second rule needs no
-    state, so it also holds for documents that began in the cache.
+    neighbouring real tokens do not rise, and never lies further back than position 0. The second rule needs no state,
+    so it also holds for documents that began in the cache.
     """
-    jumps = (position_ids.diff(dim=1) != 1) & is_real[:, 1:] & is_real[:, :-1]
-    first_rank = torch.where(F.pad(jumps, (1, 0)), rank, 0).cummax(dim=1).values
+    restarts = (position_ids.diff(dim=1) <= 0) & is_real[:, 1:] & is_real[:, :-1]
+    first_rank = torch.where(F.pad(restarts, (1, 0)), rank, 0).cummax(dim=1).values
     return torch.where(is_real, torch.minimum(rank - first_rank, position_ids.clamp(min=0)), rank)
 
 

@@ -19,6 +19,7 @@ def test_a_sequence_is_scored_at_its_last_real_token():
     mask = torch.tensor([[0, 1, 1, 1, 1, 0], [1, 0, 1, 1, 0, 1]])
     padded, expected = torch.full(mask.shape, 9).masked_scatter(mask.bool(), text), model(text).logits
     assert_close(model(padded, mask).logits, expected)
+    assert_close(model(padded, mask.bool()[:, None, None].expand(-1, 1, 6, -1).tril()).logits, expected)
     assert_close(model(inputs_embeds=model.get_input_embeddings()(padded), attention_mask=mask).logits, expected)
     assert_close(model(torch.nn.functional.pad(text, (0, 2))).logits, expected)
 

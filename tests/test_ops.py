@@ -121,7 +121,7 @@ def test_temporal_kernel_with_any_padding_documents_and_split(seed):
     assert_same_with_gradients(fast, temporal_kernel_reference(inputs, weight, is_real, starts), [inputs, weight])
 
 
-def test_documents_also_start_where_positions_jump():
+def test_documents_start_where_positions_fall_but_not_where_they_skip():
     positions = torch.tensor([[5, 6, 7, 2, 3, 9, 0, 1]])
     reach = document_reach(positions, torch.ones(1, 8, dtype=torch.bool), torch.arange(8)[None])
-    assert reach.tolist() == [[0, 1, 2, 0, 1, 0, 0, 1]]
+    assert reach.tolist() == [[0, 1, 2, 0, 1, 2, 0, 1]]

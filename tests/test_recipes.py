@@ -8,8 +8,9 @@ from modeling_tattention.configuration.recipe import Recipe, load_preset, load_r
 from modeling_tattention.errors import InputError
 from modeling_tattention.tasks.lm import TextData
 from modeling_tattention.tasks.options import checked_options
+from modeling_tattention.tasks.run import complete_recipe
 from modeling_tattention.tasks.run_folder import RunFolder
-from modeling_tattention.tasks.training import complete_recipe, training_arguments
+from modeling_tattention.tasks.training_options import training_arguments
 
 BUNDLED = Path(recipe_module.__file__).parent
 

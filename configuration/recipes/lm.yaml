@@ -8,7 +8,7 @@ training:
   per_device_eval_batch_size: 16
   learning_rate: 3e-3
   warmup_steps: 0.05
-  lr_scheduler_type: warmup_stable_decay  # linear decay over the last half, unless lr_scheduler_kwargs is given
+  lr_scheduler_type: warmup_stable_decay  # linear decay over the last half, unless lr_scheduler_kwargs says otherwise
   adam_beta2: 0.95
   weight_decay: 0.1
   logging_steps: 0.01

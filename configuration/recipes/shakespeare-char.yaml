@@ -1,11 +1,10 @@
-# nanoGPT's CPU benchmark. Pass tiny Shakespeare's input.txt as --train.
+# nanoGPT's CPU benchmark. Pass tiny Shakespeare's input.txt as --train; its last tenth is held out.
 format_version: 1
 task: lm
 preset: tiny
 data:
   tokenizer: char
   context_length: 64
-  holdout: 0.1
 training:
   max_steps: 2000
   per_device_train_batch_size: 12

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     except (InputError, OSError) as error:
         return _fail(f"error: {one_line(error, 1000)}", 1)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        return _fail(f"error: out of memory; use a smaller model, batch or context ({one_line(error)})", 1)
     except Interrupted as stop:
         return _fail(str(stop), EXIT_ON_SIGNAL + stop.signal_number)
     except KeyboardInterrupt:

@@ -47,6 +47,15 @@ class Progress(TrainerCallback):
             self.bar.close()
 
 
+class AfterFirstStep(TrainerCallback):
+    def __init__(self, notify: Callable[[], None]) -> None:
+        self.pending = [notify]
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if self.pending:
+            self.pending.pop()()
+
+
 class OnEpochBegin(TrainerCallback):
     """Tells a data set the epoch. accelerate skips a data set's `set_epoch` after resuming and on several devices."""
 

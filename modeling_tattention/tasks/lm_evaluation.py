@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader
 from tqdm import tqdm
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from modeling_tattention.data.corpus import read_corpus
 from modeling_tattention.data.tokenizer import encode_corpus, load_tokenizer, separator_id
 from modeling_tattention.data.windows import IGNORED, EvaluationWindows
 from modeling_tattention.errors import InputError
-from modeling_tattention.tasks.loading import best_device, context_length_of, load_language_model
+from modeling_tattention.tasks.loading import best_device, context_length_of, load_model
 
 TOKENS_PER_BATCH = 4096
 LOGITS_PER_BATCH = 1 << 26  # 256 MB in fp32
@@ -23,7 +23,7 @@ def evaluate_lm(
     source: str, data: str, context_length: int | None = None, **data_options: str | None
 ) -> dict[str, float]:
     corpus = read_corpus(data, **data_options)
-    model, tokenizer = load_language_model(source).to(best_device()), load_tokenizer(source)
+    model, tokenizer = load_model(source, AutoModelForCausalLM).to(best_device()), load_tokenizer(source)
     length = context_length or context_length_of(model)
     check_context_fits(model, length)
     return score(model, encode_corpus(corpus, tokenizer), separator_id(tokenizer), corpus.num_bytes, length)

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from tokenizers.decoders import DecodeStream
-from transformers import PreTrainedTokenizerBase, set_seed
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
 from transformers.generation import BaseStreamer
 
 from modeling_tattention.data.tokenizer import load_tokenizer, separator_id
-from modeling_tattention.tasks.loading import best_device, context_length_of, load_language_model
+from modeling_tattention.tasks.loading import best_device, context_length_of, load_model
 
 logger = logging.getLogger(__name__)
 
@@ -43,9 +43,9 @@ def generate_text(
     seed: int | None,
 ) -> None:
     """Calls `write` with the prompt, and then with each new piece of text. A temperature of 0 is greedy."""
-    model, tokenizer = load_language_model(source).to(best_device()), load_tokenizer(source)
+    model, tokenizer = load_model(source, AutoModelForCausalLM).to(best_device()), load_tokenizer(source)
     sampling: dict[str, Any] = {"do_sample": False}
-    if temperature > 0:
+    if temperature > 1e-6:  # a smaller one is greedy too, but would overflow the logits
         sampling = {"do_sample": True, "temperature": temperature, "top_k": top_k, "top_p": top_p}
     set_seed(torch.seed() % 2**32 if seed is None else seed)
     separator = separator_id(tokenizer)

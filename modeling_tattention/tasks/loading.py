@@ -1,4 +1,4 @@
-"""Loads a language model for the commands, with one-line errors and no weight left to chance."""
+"""Loads a model for the commands, with one-line errors and no weight left to chance."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from modeling_tattention.data.files import find_local
@@ -15,8 +15,10 @@ from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.tasks.options import checked_options
 
 
-def load_language_model(source: str, overrides: dict[str, Any] | None = None, dtype: Any = "auto") -> PreTrainedModel:
-    """Any causal language model, from a folder or the Hub. Code that comes with it is never run."""
+def load_model(
+    source: str, auto_class: Any, overrides: dict[str, Any] | None = None, dtype: Any = "auto"
+) -> PreTrainedModel:
+    """Any model of `auto_class`, from a folder or the Hub. Code that comes with it is never run."""
     path = find_local(source, allow_bare_name=True)
     if path is not None and not (path / "config.json").is_file():
         unfinished = "; its training has not finished: use --resume" if any(path.glob("checkpoint-*")) else ""
@@ -26,7 +28,7 @@ def load_language_model(source: str, overrides: dict[str, Any] | None = None, dt
         config = AutoConfig.from_pretrained(location, trust_remote_code=False)
         config.update(checked_options("model", overrides or {}, type(config)))
         with _no_load_report():
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            model, report = auto_class.from_pretrained(
                 location,
                 config=config,
                 dtype=dtype,
@@ -41,12 +43,13 @@ def load_language_model(source: str, overrides: dict[str, Any] | None = None, dt
         cause = "cannot load the model" if path else "no such folder, and no model could be had from the Hub"
         raise InputError(f"{source}: {cause} ({one_line(error)})") from error
 
-    model, report = loaded
     misfits = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
     misfits |= set(report["unexpected_keys"] if overrides else ())
     if misfits:
         changed = f" with the given {', '.join(f'model.{name}' for name in overrides)}" if overrides else ""
-        raise InputError(f"{source}: its weights do not fit a language model{changed}, starting at {min(misfits)}")
+        raise InputError(
+            f"{source}: its weights do not fit {type(model).__name__}{changed}, starting at {min(misfits)}"
+        )
     return model
 
 

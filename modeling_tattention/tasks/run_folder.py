@@ -15,10 +15,12 @@ RECIPE_FILE = "training_recipe.yaml"
 METRICS_FILE = "metrics.json"
 PLOT_FILE = "loss.png"
 # The parts of a saved model. Left behind by an earlier one, any of them would be loaded along with the new one.
-MODEL_FILES = (
-    *("config.json", "generation_config.json", "model*.safetensors*", "pytorch_model*.bin*", "adapter_config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+MODEL_FILE = re.compile(
+    r"(config|generation_config|adapter_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
+    r"|(model(-\d{5}-of-\d{5})?\.safetensors|pytorch_model(-\d{5}-of-\d{5})?\.bin)(\.index\.json)?"
+    r"|chat_template\.jinja"
 )
+SOURCE_FILES = {path.name for path in Path(__file__).parents[1].glob("[a-z]*_*.py")}  # saved along with a model
 
 
 class RunFolder:
@@ -28,12 +30,20 @@ class RunFolder:
             raise InputError(f"{self.path}: the output must be a folder, but this is a file")
 
     def refuse_if_used(self) -> None:
-        taken = [*self._matching(*MODEL_FILES, METRICS_FILE, PLOT_FILE), *self._checkpoints()]
+        ours = {METRICS_FILE, PLOT_FILE, *SOURCE_FILES}
+        taken = [*self._model_files(), *self._checkpoints(), *(path for path in self._entries() if path.name in ours)]
+        recipe = self.path / RECIPE_FILE
+        if recipe.is_file() and b"data_fingerprint" not in recipe.read_bytes():  # the user's own, not a failed run's
+            taken.append(recipe)
         if taken:
             raise InputError(
                 f"{self.path} already holds {taken[0].name}: "
                 "pass --resume to go on training, --overwrite to replace it, or another --output"
             )
+
+    def refuse_own_checkpoint(self, model: str) -> None:
+        if Path(model).resolve() in [checkpoint.resolve() for checkpoint in self._checkpoints()]:
+            raise InputError(f"--model {model} would be deleted with the run that it belongs to: use another --output")
 
     def last_checkpoint(self) -> tuple[Path, int]:
         """The newest checkpoint that was saved to the end, and its step. Trainer writes its state last."""
@@ -62,7 +72,7 @@ class RunFolder:
         with tempfile.TemporaryDirectory(dir=self.path, prefix=".saving-") as draft:
             model.save_pretrained(draft)
             tokenizer.save_pretrained(draft)
-            stale = [path for path in self._matching(*MODEL_FILES) if not Path(draft, path.name).exists()]
+            stale = [path for path in self._model_files() if not Path(draft, path.name).exists()]
             for path in Path(draft).iterdir():
                 if path.is_dir():
                     shutil.copytree(path, self.path / path.name, dirs_exist_ok=True)
@@ -71,11 +81,14 @@ class RunFolder:
             for path in stale:
                 path.unlink()
 
-    def _matching(self, *patterns: str) -> list[Path]:
-        return [path for pattern in patterns for path in sorted(self.path.glob(pattern))]
+    def _entries(self) -> list[Path]:
+        return sorted(self.path.glob("*"))
+
+    def _model_files(self) -> list[Path]:
+        return [path for path in self._entries() if MODEL_FILE.fullmatch(path.name)]
 
     def _checkpoints(self) -> list[Path]:
-        named = [path for path in self._matching("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
+        named = [path for path in self._entries() if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
         return sorted(filter(Path.is_dir, named), key=_step_of)
 
 

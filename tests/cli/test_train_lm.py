@@ -136,6 +136,11 @@ def test_other_architectures_can_be_fine_tuned(corpus, trained, tmp_path):
         (["training.learning_rate=-1"], "training.learning_rate must be at least 0"),
         (["training.per_device_train_batch_size=0"], "must be at least 1"),
         (["training.optim=best"], "best"),
+        (["training.lr_scheduler_type=cosine_with_min_lr"], "min_lr"),
+        (["training.metric_for_best_model=accuracy"], "must be loss"),
+        (["model.eos_token_id=5"], "comes from the tokenizer"),
+        (["model.hidden_size=100_000_000"], "out of memory"),
+        (["data.holdout=0.2", "--eval", "other.txt"], "cannot be used with --eval"),
         (["training.output_dir=elsewhere"], "set by --output"),
         (["data.context_length=1"], "data.context_length must be at least 2"),
         (["data.holdout=1.5"], "between 0 and 1"),
@@ -169,16 +174,17 @@ def test_weights_that_do_not_fit_the_changed_config_are_refused(corpus, trained,
 
 def test_a_model_is_overwritten_only_when_asked_and_when_all_is_well(corpus, trained, tmp_path):
     folder = shutil.copytree(trained[0], tmp_path / "model")
-    (folder / "notes.txt").write_text("mine")
+    (folder / "model_best.safetensors").write_text("mine")
     before = contents(folder)
     assert_refused(train(corpus, folder), "--overwrite")
     assert_refused(train(tmp_path / "missing.txt", folder, "--overwrite"), "no such file")
+    assert_refused(train(corpus, folder, "--overwrite", "--model", folder / "checkpoint-150"), "would be deleted")
     assert contents(folder) == before
 
     assert train(corpus, folder, "model.basis=haar", "--overwrite").status == 0
     assert AutoConfig.from_pretrained(folder).basis == "haar"
     assert {path.name for path in folder.glob("checkpoint-*")} == {"checkpoint-3", "checkpoint-4"}
-    assert (folder / "notes.txt").read_text() == "mine"
+    assert (folder / "model_best.safetensors").read_text() == "mine"
 
 
 @pytest.mark.parametrize("step", [1, 7, 12])
@@ -200,7 +206,28 @@ def test_resuming_refuses_another_model_or_text_but_takes_more_steps(corpus, tmp
     (tmp_path / "other.txt").write_text("other text " * 100)
     assert_refused(train(tmp_path / "other.txt", tmp_path / "run", "--resume"), "the text is not what the run began")
     assert_refused(train(corpus, tmp_path / "run", "model.basis=haar", "--resume"), "model.basis is not")
+    assert_refused(train(corpus, tmp_path / "run", "training.learning_rate=1e-5", "--resume"), "learning_rate is not")
+    assert_refused(train(corpus, tmp_path / "run", "--resume", steps=3), "already at step 4")
     assert "step 6: validation loss" in train(corpus, tmp_path / "run", "--resume", steps=6).err
+
+
+def test_a_run_resumes_from_another_working_directory(corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(corpus.parent)
+    train(corpus.name, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert "step 5: validation loss" in run("train", "lm", "--output", ".", "--resume", "--max-steps", 5).err
+
+
+@pytest.mark.parametrize("name", ["training_recipe.yaml", "modeling_t_attention.py", "loss.png"])
+def test_a_users_file_of_the_same_name_is_not_replaced(corpus, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    assert_refused(train(corpus, tmp_path), f"already holds {name}")
+
+
+def test_fine_tuning_on_longer_windows_records_the_new_context(corpus, trained, tmp_path):
+    options = "--set", "data.context_length=32", "training.lr_scheduler_kwargs={decay_type: cosine}"
+    run("train", "lm", "--train", corpus, "--model", trained[0], "--output", tmp_path, "--max-steps", 2, *options)
+    assert AutoConfig.from_pretrained(tmp_path).max_position_embeddings == 32
 
 
 def test_a_run_that_diverges_stops_without_saving(corpus, tmp_path):

@@ -55,11 +55,13 @@ def test_a_padded_row_generates_as_it_does_alone(model, cache_implementation, pr
     assert_close(torch.stack(batched.logits)[:, 1:], torch.stack(alone.logits))
 
 
-@pytest.mark.parametrize("draft", ["other_model", "similar_model", "prompt_lookup"])
+@pytest.mark.parametrize("draft", ["other_model", "similar_model", "prompt_lookup", "early_exit"])
 def test_assisted_decoding_equals_greedy(model, settings, draft):
     prompt = tokens(1, 4).repeat(1, 3)
     if draft == "prompt_lookup":
         options = {"prompt_lookup_num_tokens": 3}
+    elif draft == "early_exit":
+        options = {"assistant_early_exit": 1}
     else:
         assistant = build(settings, seed=int(draft == "other_model"), pad_token_id=0, tie_word_embeddings=False)
         with torch.no_grad():  # so that the similar model's drafts are accepted in part

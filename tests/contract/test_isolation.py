@@ -127,6 +127,11 @@ def test_packed_documents_stay_apart_across_a_cache(model):
             assert_same(in_chunks(model, cache, cuts, ids, position_ids=positions), expected)
 
 
+def test_positions_that_skip_ahead_stay_one_document(model):
+    ids, positions = tokens(1, 6), torch.tensor([[0, 1, 2, 10, 11, 12]])
+    assert_same(in_chunks(model, DynamicCache(), [3], ids, None, positions), model(ids, None, positions).logits)
+
+
 def test_packing_and_padding_together(model):
     ids, positions, expected = packed_batch(model)
     is_real = torch.tensor([[0, 1, 1, 0, 1, 1, 0, 1, 1, 1, 1, 1, 1, 1, 1, 0]] * 2).bool()

@@ -71,7 +71,10 @@ def test_trainer_evaluates_and_predicts_with_the_cache_on(settings, head, fields
 
 @every_model
 def test_label_smoothing_predicts_the_next_token(settings, tmp_path):
-    model, labels = build(settings), TASKS["language_model"][2]
+    class Subclass(TAttentionForCausalLM):
+        pass
+
+    model, labels = build(settings, Subclass), TASKS["language_model"][2]
     logits = model(IDS, MASK).logits[:, :-1].transpose(1, 2)
     expected = torch.nn.functional.cross_entropy(logits, labels[:, 1:], label_smoothing=0.1)
     trainer = Trainer(model, arguments(tmp_path, label_smoothing_factor=0.1))

@@ -1,0 +1,74 @@
+"""From a recipe's `training` section to checked `TrainingArguments`."""
+
+import math
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainingArguments, get_scheduler
+
+from modeling_tattention.errors import InputError
+from modeling_tattention.tasks.options import checked_options, reported_as
+from modeling_tattention.tasks.run_folder import RunFolder
+
+UNAVAILABLE = {
+    "output_dir": "is set by --output",
+    "resume_from_checkpoint": "is set by --resume",
+    "push_to_hub": "is not supported by the command: upload the output folder with `hf upload`",
+}
+AT_LEAST_ONE = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
+NOT_NEGATIVE = ("learning_rate", "weight_decay", "adam_epsilon", "dataloader_num_workers")
+BELOW_ONE = ("adam_beta1", "adam_beta2", "label_smoothing_factor")
+
+
+def training_arguments(options: dict[str, Any], folder: RunFolder) -> TrainingArguments:
+    options = checked_options("training", options, TrainingArguments)
+    _check_values(options)
+    on_gpu = torch.cuda.is_available() and not options.get("use_cpu")
+    defaults: dict[str, Any] = {
+        "use_cpu": not torch.accelerator.is_available(),  # without it, each rank of torchrun would train alone
+        "bf16": on_gpu and not options.get("fp16") and torch.cuda.is_bf16_supported(including_emulation=False),
+        "dataloader_pin_memory": on_gpu,
+        "remove_unused_columns": False,
+        "disable_tqdm": False,
+    }
+    options.pop("torch_compile", None)  # see compilation.py
+    with reported_as("training"):
+        return TrainingArguments(output_dir=str(folder.path), **(defaults | options))
+
+
+def _check_values(options: dict[str, Any]) -> None:
+    for name, reason in UNAVAILABLE.items():
+        if options.get(name):
+            raise InputError(f"training.{name} {reason}")
+    for names, low, high, rule in (
+        (AT_LEAST_ONE, 1, math.inf, "at least 1"),
+        (NOT_NEGATIVE, 0, math.inf, "at least 0"),
+        (BELOW_ONE, 0, 1, "at least 0 and below 1"),
+        (("seed",), 0, 2**32, "at least 0 and below 2**32"),
+    ):
+        for name in names:
+            if not low <= options.get(name, low) < high:
+                raise InputError(f"training.{name} must be {rule}, not {options[name]}")
+    steps = options.get("max_steps", -1)
+    if steps == 0 or steps < -1 or options.get("num_train_epochs", 1) <= 0:
+        raise InputError("training.max_steps and training.num_train_epochs must be positive")
+    if options.get("metric_for_best_model") not in (None, "loss", "eval_loss"):
+        raise InputError("training.metric_for_best_model must be loss, the only metric taken during training")
+    names_a_compiler = options.get("torch_compile_backend") or options.get("torch_compile_mode")
+    if options.get("torch_compile") is False and names_a_compiler:
+        raise InputError("training.torch_compile is false, but a torch_compile_backend or torch_compile_mode is set")
+
+
+def complete_schedule(args: TrainingArguments, steps: int) -> None:
+    """Fills in the default schedule, and tries it and the optimizer, which Trainer builds only once it is under way."""
+    warmup_steps, options = args.get_warmup_steps(steps), args.lr_scheduler_kwargs or {}
+    if not isinstance(options, dict):
+        raise InputError(f"training.lr_scheduler_kwargs must be a mapping, not {options!r}")
+    if args.lr_scheduler_type == "warmup_stable_decay":
+        options = {"num_decay_steps": max(1, min(steps // 2, steps - warmup_steps)), "decay_type": "linear"} | options
+        args.lr_scheduler_kwargs = options
+    with reported_as("training"):
+        stand_in: Any = torch.nn.Linear(1, 1)
+        Trainer.get_optimizer_cls_and_kwargs(args, stand_in)
+        optimizer = torch.optim.SGD(stand_in.parameters(), lr=args.learning_rate)
+        get_scheduler(args.lr_scheduler_type, optimizer, warmup_steps, steps, options)
