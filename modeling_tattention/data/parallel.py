@@ -24,6 +24,7 @@ from modeling_tattention.errors import InputError, one_line
 logger = logging.getLogger(__name__)
 
 _TARGET_FLAGS = "--train-target, --eval-target or --data-target"
+_MAX_METADATA_ROWS = 5
 
 
 class Pair(NamedTuple):
@@ -128,19 +129,29 @@ def _require_tabs(file: TextFile) -> None:
 
 def _open_delimited(path: Path, wanted: list[str]) -> Table:
     table = read_csv(path, [name for name in wanted if not name.isdigit()], lambda cells: is_header(cells, wanted))
-    if table.columns[:2] != ["1", "2"]:
-        return table
-    for place, cells in islice(table.rows(table.columns), 1):
-        if not all(map(str.isdigit, wanted)):
-            raise InputError(
-                f"{path}, {place}: {one_line(' | '.join(cells), 60)!r} is no header with "
-                f"{' or '.join(map(repr, wanted))}; without a header, {COLUMN_FLAGS} take numbers, from 1"
-            )
-        if not wanted and not any(map(looks_like_data, cells)):
-            logger.warning(
-                "%s, %s is read as a pair; if it is a header, give its names to %s", path, place, COLUMN_FLAGS
-            )
+    if table.columns[:2] == ["1", "2"] and not (wanted and all(map(str.isdigit, wanted))):
+        _check_missing_header(table, wanted)
     return table
+
+
+def _check_missing_header(table: Table, wanted: list[str]) -> None:
+    """For a table without a header, unless the user has confirmed that by giving column numbers."""
+    rows = list(islice(table.rows(table.columns), _MAX_METADATA_ROWS + 1))
+    for index, (place, cells) in enumerate(rows):
+        where = f"{table.name}, {place}: {one_line(' | '.join(cells), 60)!r}"
+        if index and len(cells) == 2 and is_header(cells, wanted):
+            raise InputError(
+                f"{where} looks like a header; remove the rows above it, or if it is a pair, pass --source-column 1"
+            )
+        if all(" " in cell and looks_like_data(cell) for cell in cells):
+            break
+    for place, cells in rows[:1]:
+        where = f"{table.name}, {place}"
+        if wanted:
+            names = " or ".join(map(repr, wanted))
+            raise InputError(f"{where}: no header with {names}; without one, {COLUMN_FLAGS} take numbers, from 1")
+        if not any(map(looks_like_data, cells)):
+            logger.warning("%s is read as a pair; if it is a header, give its names to %s", where, COLUMN_FLAGS)
 
 
 def _from_table(table: Table, columns: list[str]) -> ParallelText:

@@ -22,7 +22,8 @@ def is_header(cells: list[str], wanted: Collection[str]) -> bool:
     """Whether a first row names the columns. `wanted` are the user's names for them, or their numbers."""
     if any(matching_names(name, cells) for name in wanted if not name.isdigit()):
         return True
-    if len({fold_name(cell) for cell in cells if is_label(cell)}) > 1 and all(len(cell) < 40 for cell in cells):
+    has_sentence = any(" " in cell and looks_like_data(cell) for cell in cells)
+    if len({fold_name(cell) for cell in cells if is_label(cell)}) > 1 and not has_sentence:
         return True
     if cells in (["0", "1"], ["", "0", "1"]):  # pandas' names for columns that have none
         return True
@@ -35,9 +36,13 @@ def find_sides(table: Table, source: str | None, target: str | None) -> tuple[Ta
     wanted = [name for name in (source, target) if name is not None]
     samples = _sample(table)
     nested = [name for name in matching_names(TRANSLATION_COLUMN, samples) if _languages(samples[name])]
-    is_flat = all(matching_names(name, table.columns) for name in wanted) and (wanted or _named_pair(table.columns))
-    if nested and not (is_flat and not any(matching_names(name, _languages(samples[nested[0]])) for name in wanted)):
-        table = _unnest(table, nested[0], _languages(samples[nested[0]]))
+    languages = _languages(samples[nested[0]]) if nested else []
+    if wanted:
+        is_flat = all(matching_names(name, table.columns) and not matching_names(name, languages) for name in wanted)
+    else:
+        is_flat = bool(_named_pair(table.columns))
+    if nested and not is_flat:
+        table = _unnest(table, nested[0], languages)
         samples = _sample(table)
         candidates = table.columns
     else:
@@ -64,12 +69,14 @@ def _guess(
         )
     first, second = pair[::-1] if pair[1] == source or pair[0] == target else pair
     if given is None and not named:
+        rows = zip(samples[first], samples[second], strict=True)
+        example = next((row for row in rows if all(str(value or "").strip() for value in row)), ("...", "..."))
         logger.warning(
             "%s: translating from %r to %r, as in %r -> %r; %s choose otherwise",
             table.name,
             first,
             second,
-            *(one_line(samples[name][0] or " ", 40) if str(samples[name][0] or "").strip() else "" for name in pair),
+            *(one_line(value, 40) for value in example),
             COLUMN_FLAGS,
         )
     return first, second
@@ -81,6 +88,8 @@ def _named_pair(names: list[str]) -> list[str]:
 
 
 def _sample(table: Table) -> dict[str, list[Any]]:
+    if table.first_records:
+        return {name: [record.get(name) for record in table.first_records] for name in table.columns}
     rows = [row.values for row in islice(table.rows(table.columns), SAMPLE_ROWS)] if table.columns else []
     if not rows:
         raise InputError(f"{table.name}: holds no sentence pairs")
@@ -100,7 +109,7 @@ def _languages(values: list[Any]) -> list[str]:
 
 
 def _unnest(table: Table, column: str, languages: list[str]) -> Table:
-    """A table with a column for each language. A language that a row lacks is null, as Arrow would make it."""
+    """A table with a column for each language. Among more than two, a row may lack some, which are then null."""
 
     def rows(columns: Sequence[str]) -> Iterator[Row]:
         for place, (value,) in table.rows([column]):

@@ -24,6 +24,7 @@ class Table:
     columns: list[str]
     rows: Callable[[Sequence[str]], Iterator[Row]]
     shuffled: "Callable[[int], Table] | None" = None  # from a seed; only a streamed data set has one
+    first_records: list[dict[str, Any]] | None = None  # only for JSON, whose records need not have every column
 
     def find_column(self, wanted: str) -> str:
         matches = matching_names(wanted, self.columns)

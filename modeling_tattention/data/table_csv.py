@@ -159,16 +159,18 @@ def _find_optional_header(file: TextFile, expected: set[str], is_header: Callabl
             first = rows[_header_index(rows, expected)]
             is_named = any(_bare_name(cell) in expected for cell in first)
             candidates.append(((is_tsv, is_named, count / len(rows)), layout, width, first))
-    if not candidates:
-        if sample := _sample(layouts[0]):
-            raise InputError(f"{file.path}, line {sample[0][0]}: only one column is filled, and two are needed")
-        return None
 
-    _, layout, width, first = max(candidates, key=lambda candidate: candidate[0])
-    names = [cell.strip().strip('"') for cell in _without_trailing_blanks(first)]
-    if is_header(names):
-        return _find_layout(file, {_bare_name(name) for name in names if name})
-    return replace(layout, numbered_columns=width)
+    if candidates:
+        _, layout, width, first = max(candidates, key=lambda candidate: candidate[0])
+        names = [cell.strip().strip('"') for cell in _without_trailing_blanks(first)]
+        if is_header(names):
+            return _find_layout(file, {_bare_name(name) for name in names if name})
+        # Only a header can show that the commas in a TSV are more than punctuation.
+        if layout is layouts[0] or layouts[0].delimiter != "\t":
+            return replace(layout, numbered_columns=width)
+    if sample := _sample(layouts[0]):
+        raise InputError(f"{file.path}, line {sample[0][0]}: only one column is filled, and two are needed")
+    return None
 
 
 def _sample(layout: _Layout) -> list[tuple[int, list[str]]]:
@@ -224,6 +226,8 @@ def _settle_quoting(quoted: _Layout) -> _Layout:
         return quoted if (quoted_fits, quoted_line) > (plain_fits, plain_line) else plain
     if plain.header() != quoted.header():
         return quoted
+    if plain.numbered_columns and len(_sample(plain)) > 1 and _is_all_quoted(plain):
+        return quoted
 
     is_escaped = False
     first_quoted_line = None
@@ -249,6 +253,10 @@ def _settle_quoting(quoted: _Layout) -> _Layout:
             first_quoted_line,
         )
     return plain
+
+
+def _is_all_quoted(plain: _Layout) -> bool:
+    return all(_QUOTED_CELL.fullmatch(cell) for _, cells in plain.body() for cell in cells if cell)
 
 
 def _try_layout(layout: _Layout) -> tuple[bool, int]:

@@ -39,9 +39,10 @@ def read_json(path: Path, expected_columns: Collection[str] = ()) -> Table:
             yield Row(place, [_field(record, column, f"{path}, {place}") for column in columns])
 
     names: list[str] = []
-    for _, record in islice(records(), SAMPLE_ROWS):
+    first_records = [record for _, record in islice(records(), SAMPLE_ROWS)]
+    for record in first_records:
         names += [key for key in record if key not in names and not matching_names(key, names)]
-    return Table(str(path), names, rows)
+    return Table(str(path), names, rows, first_records=first_records)
 
 
 def _field(record: dict[str, Any], column: str, where: str) -> Any:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -33,7 +34,9 @@ def mock_hub(repo_id, files):
             elif action == "paths-info":
                 self.reply(json.dumps([entry for entry in entries if entry["path"] in form["paths"]]).encode())
             elif action == "resolve" and name in files:
-                self.reply(files[name])
+                # Streaming reads files in pieces.
+                span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+                self.reply(files[name][int(span[1]) : int(span[2]) + 1] if span else files[name], 206 if span else 200)
             else:
                 self.reply(b"{}", 404, "EntryNotFound")
 

@@ -1,7 +1,12 @@
+import io
 import json
 import os
 import subprocess
 import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
 
 from modeling_tattention.data.corpus import Corpus
 from modeling_tattention.data.tokenizer import train_tokenizer
@@ -19,7 +24,7 @@ configs:
 """
 
 # The libraries read their endpoint on import, hence a process of its own.
-CLIENT = """
+PREAMBLE = """
 import json, sys
 import datasets, huggingface_hub
 
@@ -32,7 +37,9 @@ def stay_on_loopback(event, args):
     assert event != "socket.getaddrinfo" or args[0] == "127.0.0.1", args
 
 sys.addaudithook(stay_on_loopback)
+"""
 
+CLIENT = """
 from modeling_tattention.data.corpus import read_corpus
 from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError
@@ -55,6 +62,58 @@ print(json.dumps({
 }))
 """
 
+PARALLEL_CARD = b"""---
+configs:
+- config_name: fr-en
+  data_files:
+  - {split: train, path: "train-*"}
+- config_name: damaged
+  data_files: ["train-00.*", "damaged.*"]
+---
+"""
+
+PARALLEL_CLIENT = """
+from modeling_tattention.data.parallel import read_parallel
+from modeling_tattention.errors import InputError
+
+def read(config_name, seed=None, **options):
+    try:
+        text = read_parallel("someone/tales", config_name=config_name, **options)
+        return list(text if seed is None else text.shuffled(seed))
+    except InputError as error:
+        return str(error)
+
+results = {}
+for streaming in (True, False):
+    results[streaming] = {
+        "pairs": read("fr-en", streaming=streaming),
+        "reversed": read("fr-en", source_column="fr", streaming=streaming),
+        "shuffled": [read("fr-en", seed, streaming=streaming) for seed in (0, 0, 1)],
+        "wrong split": read("fr-en", split="dev", streaming=streaming),
+        "wrong language": read("fr-en", source_column="de", streaming=streaming),
+        "damaged": read("damaged", streaming=streaming),
+        "cached": any(datasets.config.HF_DATASETS_CACHE.rglob("*.arrow")),
+    }
+print(json.dumps(results))
+"""
+
+
+def run_client(client, files, tmp_path):
+    env = {key: value for key, value in os.environ.items() if not key.startswith("HF_") and "proxy" not in key.lower()}
+    with mock_hub("someone/tales", files) as endpoint:
+        env |= {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        env["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # the counter has an address of its own
+        run = subprocess.run(
+            [sys.executable, "-c", PREAMBLE + client, endpoint],
+            env=env,
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+    assert run.returncode == 0, run.stderr
+    return json.loads(run.stdout)
+
 
 def test_data_set_and_tokenizer_from_the_hub(tmp_path):
     train_tokenizer(Corpus.from_texts("c", ["é"]), "char", 300).save_pretrained(tmp_path / "tokenizer")
@@ -65,15 +124,7 @@ def test_data_set_and_tokenizer_from_the_hub(tmp_path):
         "de.jsonl": b'{"id": 1, "text": "eins"}\n',
         **{path.name: path.read_bytes() for path in (tmp_path / "tokenizer").iterdir()},
     }
-    env = {key: value for key, value in os.environ.items() if not key.startswith("HF_") and "proxy" not in key.lower()}
-    with mock_hub("someone/tales", files) as endpoint:
-        env |= {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
-        env["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # the counter has an address of its own
-        run = subprocess.run(
-            [sys.executable, "-c", CLIENT, endpoint], env=env, cwd=tmp_path, capture_output=True, text=True, timeout=120
-        )
-    assert run.returncode == 0, run.stderr
-    results = json.loads(run.stdout)
+    results = run_client(CLIENT, files, tmp_path)
     assert (results["train"], results["test"], results["de"]) == (["one", "two"], ["three"], ["eins"])
     assert results["tokens"] == ["n", "é"]
     for case, words in {
@@ -84,3 +135,30 @@ def test_data_set_and_tokenizer_from_the_hub(tmp_path):
     }.items():
         assert all(word in results[case] for word in words), results[case]
         assert "\n" not in results[case]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_parallel_text_from_the_hub(tmp_path, suffix):
+    pairs = [[f"cat {number}", f"chat {number}"] for number in range(40)]
+    records = [{"translation": {"en": en, "fr": fr}} for en, fr in pairs]
+    files = {"README.md": PARALLEL_CARD, f"damaged.{suffix}": b'{"translation": {"en": "a'}
+    for start in (0, 20):
+        shard, part = io.BytesIO(), records[start : start + 20]
+        if suffix == "parquet":
+            pq.write_table(pa.Table.from_pylist(part), shard)
+        else:
+            shard.write("\n".join(map(json.dumps, part)).encode())
+        files[f"train-{start:02}.{suffix}"] = shard.getvalue()
+    streamed, downloaded = run_client(PARALLEL_CLIENT, files, tmp_path).values()
+
+    for results in (streamed, downloaded):
+        assert results["pairs"] == pairs
+        assert results["reversed"] == [[fr, en] for en, fr in pairs]
+        for case, word in {"wrong split": "--train-split", "wrong language": "'en', 'fr'", "damaged": "cannot"}.items():
+            assert word in results[case]
+            assert "\n" not in results[case]
+    assert (streamed["cached"], downloaded["cached"]) == (False, True)
+    assert downloaded["shuffled"] == [pairs] * 3
+    first, again, other = streamed["shuffled"]
+    assert pairs != first == again != other
+    assert sorted(first) == sorted(other) == sorted(pairs)
