@@ -75,9 +75,12 @@ def load_recipe(name_or_path: str | Path) -> Recipe:
     return Recipe(**content)
 
 
-def load_preset(name: str) -> dict[str, Any]:
+def load_preset(name: str, model_type: str) -> dict[str, Any]:
     """The config fields of a model size."""
-    return _read_mapping(_bundled("presets", name))
+    preset = _read_mapping(_bundled("presets", name))
+    if (found := preset.pop("model_type")) != model_type:
+        raise InputError(f"the preset {name!r} is for {found} models, and this task trains {model_type} models")
+    return preset
 
 
 def _bundled(kind: str, name: str) -> Path:

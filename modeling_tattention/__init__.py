@@ -4,17 +4,24 @@ from transformers import (
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
 )
+from transformers.pipelines import PIPELINE_REGISTRY
 
 from .configuration_t_attention import TAttentionConfig
+from .configuration_wiener import WienerConfig
+from .layer_wiener_loss import WienerLoss
 from .modeling_t_attention import (
     TAttentionForCausalLM,
     TAttentionForSequenceClassification,
     TAttentionForTokenClassification,
     TAttentionModel,
 )
+from .modeling_wiener import WienerModel, WienerSeq2Seq
+from .ops_wiener_features import wiener_similarity
+from .pipeline_translation import TRANSLATION_TASK, TranslationPipeline
 
 __all__ = [
     "TAttentionConfig",
@@ -22,6 +29,11 @@ __all__ = [
     "TAttentionForSequenceClassification",
     "TAttentionForTokenClassification",
     "TAttentionModel",
+    "WienerConfig",
+    "WienerLoss",
+    "WienerModel",
+    "WienerSeq2Seq",
+    "wiener_similarity",
 ]
 
 AutoConfig.register(TAttentionConfig.model_type, TAttentionConfig)
@@ -29,3 +41,8 @@ AutoModel.register(TAttentionConfig, TAttentionModel)
 AutoModelForCausalLM.register(TAttentionConfig, TAttentionForCausalLM)
 AutoModelForSequenceClassification.register(TAttentionConfig, TAttentionForSequenceClassification)
 AutoModelForTokenClassification.register(TAttentionConfig, TAttentionForTokenClassification)
+
+AutoConfig.register(WienerConfig.model_type, WienerConfig)
+AutoModel.register(WienerConfig, WienerModel)
+AutoModelForSeq2SeqLM.register(WienerConfig, WienerSeq2Seq)
+PIPELINE_REGISTRY.register_pipeline(TRANSLATION_TASK, TranslationPipeline, pt_model=AutoModelForSeq2SeqLM, type="text")

@@ -6,20 +6,20 @@ from typing import Any, ClassVar
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
-from .configuration_base import VersionedConfig
+from .configuration_wiener_scores import WienerScoresConfig
 from .layer_registry import MIXERS
 from .ops_basis import BASES
 
 
 @strict
-class TAttentionConfig(VersionedConfig):
-    """A decoder with a choice of sequence mixer in each layer.
+class TAttentionConfig(WienerScoresConfig):
+    """A decoder with a choice of sequence mixer in each layer. `WienerScoresConfig` has the `wiener_` fields.
 
     Args:
         intermediate_size: Width of the SwiGLU MLP. None: 8/3 of `hidden_size`, rounded up to a multiple of 8.
-        mixers: "t_attention" or "dot_product", or a list of them that is repeated over the layers.
+        mixers: "t_attention", "dot_product" or "wiener", or a list of them that is repeated over the layers.
         temporal_kernel: How many tokens the causal per-channel kernel spans: a number, a mapping from mixer name to
-            number, or None for each mixer's default (3 for t_attention, 1 for dot_product). 1 is the paper's form.
+            number, or None for each mixer's default (3 for t_attention, otherwise 1). 1 is the paper's form.
         position_embedding: "rotary", "sinusoidal" or "learned".
         max_position_embeddings: The context that the model is trained for; a hard limit only for learned positions.
         basis: The family of functions that t_attention projects with: "polynomial", "fourier", "gaussian", "haar",
@@ -109,6 +109,7 @@ class TAttentionConfig(VersionedConfig):
         self._require_choice("position_embedding", self.position_embedding, ("rotary", "sinusoidal", "learned"))
         self._require_choice("update", self.update, ("function",))
         self._require_choice("t_attention_cache", self.t_attention_cache, ("key_value", "input"))
+        self._check_wiener_scores()
         if not math.isfinite(self.gaussian_mean):
             raise ValueError(f"gaussian_mean must be finite, not {self.gaussian_mean}")
         if self.words_per_curve is not None:

@@ -9,6 +9,7 @@ from transformers import Cache, PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .layer_context import MixerContext
+from .ops_layout import apply_mask
 from .ops_position import rotate
 
 
@@ -68,12 +69,19 @@ class AttentionMixer(Mixer):
         self, query: Tensor, key: Tensor, value: Tensor, context: MixerContext, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
         """Takes [batch, heads, tokens, width] each; gives [batch, time, heads · width] and the weights or None."""
-        backend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention)
-        dropout = self.config.attention_dropout if self.training else 0.0
-        output, weights = backend(
-            self, query, key, value, context.attention_mask, dropout=dropout, scaling=query.shape[-1] ** -0.5, **kwargs
+        output, weights = run_backend(
+            self, query, key, value, context.attention_mask, query.shape[-1] ** -0.5, **kwargs
         )
         return output.flatten(2), weights
+
+
+def run_backend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
+    """Softmax attention on the backend of `module.config`; gives [batch, time, heads, width]."""
+    backend = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager_attention)
+    dropout = module.config.attention_dropout if module.training else 0.0
+    return backend(module, query, key, value, mask, dropout=dropout, scaling=scaling, **kwargs)
 
 
 def check_heads(field: str, config: PreTrainedConfig, rotated: bool) -> None:
@@ -89,7 +97,7 @@ def check_heads(field: str, config: PreTrainedConfig, rotated: bool) -> None:
 
 
 def eager_attention(
-    module: AttentionMixer,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -103,11 +111,7 @@ def eager_attention(
     key, value = (heads.repeat_interleave(module.num_key_value_groups, dim=1) for heads in (key, value))
     with torch.autocast(query.device.type, enabled=False):
         scores = (query.to(exact) * scaling) @ key.to(exact).transpose(2, 3)
-    if attention_mask is not None and attention_mask.is_floating_point():
-        # The lowest fp16 number would not outweigh an fp32 score.
-        blocked = attention_mask <= torch.finfo(attention_mask.dtype).min
-        scores = (scores + attention_mask).masked_fill(blocked, torch.finfo(exact).min)
-    elif attention_mask is not None:
-        scores = scores.masked_fill(~attention_mask.bool(), torch.finfo(exact).min)
+    if attention_mask is not None:
+        scores = apply_mask(scores, attention_mask)
     weights = F.dropout(scores.softmax(dim=-1).to(value.dtype), dropout)
     return (weights @ value).transpose(1, 2), weights

@@ -3,8 +3,10 @@
 from .layer_dot_product import DotProductMixer
 from .layer_mixer import Mixer
 from .layer_t_attention import TAttentionMixer
+from .layer_wiener import WienerMixer
 
 MIXERS: dict[str, type[Mixer]] = {
     TAttentionMixer.name: TAttentionMixer,
     DotProductMixer.name: DotProductMixer,
+    WienerMixer.name: WienerMixer,
 }

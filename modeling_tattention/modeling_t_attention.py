@@ -23,8 +23,10 @@ from .configuration_t_attention import TAttentionConfig
 from .layer_block import TAttentionBlock
 from .layer_cache import prepare_cache
 from .layer_context import MixerContext, build_context
+from .layer_embedding import embed, input_sizes
 from .layer_mixer import Mixer
 from .layer_projection import FunctionProjection, TemporalKernel
+from .layer_scores import DotScores
 from .ops_layout import allowed_pairs
 from .ops_position import position_table, sinusoidal_positions
 
@@ -46,7 +48,7 @@ class TAttentionPreTrainedModel(PreTrainedModel):
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, TemporalKernel | FunctionProjection):
+        if isinstance(module, TemporalKernel | FunctionProjection | DotScores):
             module.reset_parameters()
         else:
             super()._init_weights(module)
@@ -81,32 +83,17 @@ class TAttentionModel(TAttentionPreTrainedModel):
         use_cache: bool | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        if input_ids is not None and inputs_embeds is None:
-            if input_ids.ndim != 2:
-                raise ValueError(f"input_ids must be [batch, time], not {list(input_ids.shape)}")
-            sizes = self.norm.weight.new_empty((*input_ids.shape, 0), device=input_ids.device)
-        elif input_ids is None and inputs_embeds is not None:
-            sizes = inputs_embeds
-        else:
-            raise ValueError("give exactly one of input_ids and inputs_embeds")
-        if sizes.shape[1] == 0:
-            raise ValueError("the input has no tokens")
+        sizes = input_sizes(input_ids, inputs_embeds, self.norm.weight)
         if use_cache or cache is not None:
             cache = prepare_cache(self.config, cache)
 
         context = build_context(self.config, sizes, attention_mask, position_ids, cache)
-        hidden_states = self._add_positions(self._embed(input_ids, inputs_embeds, context.is_real), context)
+        hidden_states = self._add_positions(
+            embed(self.embed_tokens, input_ids, inputs_embeds, context.is_real), context
+        )
         for layer in self.layers[: self.config.num_hidden_layers]:  # early-exit drafting lowers the depth
             hidden_states = layer(hidden_states, context, cache=cache, **kwargs)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden_states), cache=cache)
-
-    def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None, is_real: Tensor | None) -> Tensor:
-        """Padding may hold anything, a wrong id or NaN included, so it is overwritten."""
-        if input_ids is not None:
-            inputs_embeds = self.embed_tokens(input_ids if is_real is None else input_ids * is_real)
-        assert inputs_embeds is not None
-        # Not with zero, where the gradient of a norm is huge.
-        return inputs_embeds if is_real is None else inputs_embeds.masked_fill(~is_real[..., None], 1.0)
 
     def _add_positions(self, embeddings: Tensor, context: MixerContext) -> Tensor:
         """Adds the positions to the embeddings or, if they are rotary, their tables to the context."""

@@ -21,3 +21,12 @@ def allowed_pairs(mask: Tensor) -> Tensor:
     """A boolean or additive attention mask [batch, heads, queries, keys] → boolean [batch, queries, keys]."""
     # Additive masks block with anything from -1e4 to -inf.
     return (mask > -1e3 if mask.is_floating_point() else mask.bool()).any(dim=1)
+
+
+def apply_mask(scores: Tensor, mask: Tensor) -> Tensor:
+    """Blocked scores become the lowest number of their own dtype, so a row with no key stays finite."""
+    lowest = torch.finfo(scores.dtype).min
+    if not mask.is_floating_point():
+        return scores.masked_fill(~mask.bool(), lowest)
+    # The lowest fp16 number would not outweigh an fp32 score.
+    return (scores + mask).masked_fill(mask <= torch.finfo(mask.dtype).min, lowest)

@@ -6,11 +6,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from modeling_tattention import ops_wiener_attention
 from modeling_tattention.ops_basis import BASES
 from tests.cli.conftest import corpus, run  # noqa: F401
-from tests.contract.models import build, every_model, every_variant, gradients, tokens
+from tests.contract.models import SEQ2SEQ_MODELS, build, build_seq2seq, every_model, every_variant, gradients, tokens
 from tests.reference import assert_mixer_matches_reference
+from tests.reference_wiener import assert_scores_match_reference
 from tests.test_compiled import fused
+from tests.test_wiener import FORMS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -41,6 +44,9 @@ def test_logits_and_gradients_agree_with_float64(settings, layout, autocast, tol
         real = logits[is_real].double()
         return real, torch.cat([grad.flatten().cpu() for grad in gradients(model, real.square().mean()).values()])
 
+    if settings.get("basis") == "morlet" and autocast is torch.bfloat16:
+        # Its finest wavelets turn by 20 radians per unit of z, so the rounding of z itself moves their gradients.
+        tolerance = 0.2
     exact = results(build(settings, dtype=torch.float64))
     for actual, expected in zip(results(build(settings).cuda()), exact, strict=True):
         assert (actual - expected).norm() / expected.norm() < tolerance
@@ -59,6 +65,37 @@ def test_generation_agrees_with_the_cpu(settings, options):
 
     model = build(settings, pad_token_id=0, tie_word_embeddings=False)
     assert_close(logits(model), logits(model.cuda()), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("layout", ["causal", "cross", "masked"])
+def test_wiener_attention_matches_the_reference(form, layout, monkeypatch):
+    """Long enough for the plain metric to run on FlexAttention."""
+    torch.compiler.reset()
+    calls, kernel = [], ops_wiener_attention._compiled_flex_attention()
+    monkeypatch.setattr(ops_wiener_attention, "_compiled_flex_attention", lambda: calls.append(1) or kernel)
+    assert_scores_match_reference(form, layout, 1e-3, torch.float32, "cuda", length=130)
+    assert bool(calls) == (form.get("wiener_metric") == "plain" and form.get("wiener_penalty") != "gaussian")
+
+
+def test_default_wiener_attention_runs_on_the_flash_kernel():
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        assert_scores_match_reference({}, "causal", 0.03, torch.bfloat16, "cuda", False, first_position=16_380)
+
+
+@pytest.mark.parametrize("settings", SEQ2SEQ_MODELS.values(), ids=SEQ2SEQ_MODELS)
+def test_translation_agrees_with_the_cpu(settings):
+    torch.compiler.reset()
+
+    def results(model):
+        ids, mask = tokens(2, 9).to(model.device), MASK[:2].to(model.device)
+        generated = [
+            model.generate(ids, attention_mask=mask, max_new_tokens=5, **options).cpu()
+            for options in ({"num_beams": 2}, {"cache_implementation": "static"})
+        ]
+        return generated, [grad.cpu() for grad in gradients(model, model(ids, mask, labels=ids).loss).values()]
+
+    assert_close(results(build_seq2seq(settings).cuda()), results(build_seq2seq(settings)), atol=1e-4, rtol=1e-3)
 
 
 def test_the_commands_train_compiled_evaluate_and_generate(corpus, tmp_path):  # noqa: F811

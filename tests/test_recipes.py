@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from modeling_tattention import TAttentionConfig
+from modeling_tattention import TAttentionConfig, WienerConfig
 from modeling_tattention.configuration import recipe as recipe_module
 from modeling_tattention.configuration.recipe import Recipe, load_preset, load_recipe
 from modeling_tattention.errors import InputError
@@ -11,22 +11,25 @@ from modeling_tattention.tasks.options import checked_options
 from modeling_tattention.tasks.run import complete_recipe
 from modeling_tattention.tasks.run_folder import RunFolder
 from modeling_tattention.tasks.training_options import training_arguments
+from modeling_tattention.tasks.translation_data import TranslationData
 
 BUNDLED = Path(recipe_module.__file__).parent
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in BUNDLED.glob("recipes/*.yaml")))
 def test_bundled_recipes_name_only_real_options(name, tmp_path):
-    recipe = complete_recipe("lm", load_recipe(name), None)
+    recipe = complete_recipe(load_recipe(name).task, load_recipe(name), None)
+    data, config = {"lm": (TextData, TAttentionConfig), "translation": (TranslationData, WienerConfig)}[recipe.task]
     assert training_arguments(recipe.training, RunFolder(tmp_path)).learning_rate == recipe.training["learning_rate"]
-    assert checked_options("data", recipe.data, TextData) == recipe.data
-    assert checked_options("model", recipe.model, TAttentionConfig) == recipe.model
+    assert checked_options("data", recipe.data, data) == recipe.data
+    assert checked_options("model", recipe.model, config) == recipe.model
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in BUNDLED.glob("presets/*.yaml")))
 def test_bundled_presets_build(name):
-    preset = checked_options("model", load_preset(name), TAttentionConfig)
-    assert TAttentionConfig(**preset).hidden_size == preset["hidden_size"]
+    config = WienerConfig if name.startswith("wiener") else TAttentionConfig
+    preset = checked_options("model", load_preset(name, config.model_type), config)
+    assert config(**preset).hidden_size == preset["hidden_size"]
 
 
 @pytest.mark.parametrize(

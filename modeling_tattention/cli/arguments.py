@@ -29,39 +29,64 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], An
 
 
 def build_parser() -> Parser:
-    parser = Parser(prog="tattention", description="Train, evaluate and run T-Attention models.")
+    parser = Parser(prog="tattention", description="Train, evaluate and run tattention's models.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('tattention')}")
     commands = parser.add_subparsers(dest="command", required=True)
     tasks = commands.add_parser("train", help="train a model").add_subparsers(dest="task", required=True)
     _add_train_lm(tasks.add_parser("lm", help="a causal language model"))
+    _add_train_translation(tasks.add_parser("translation", help="a translation model with Wiener attention"))
     _add_evaluate(commands.add_parser("evaluate", help="score a model on held-out data"))
     _add_generate(commands.add_parser("generate", help="continue a prompt"))
+    _add_translate(commands.add_parser("translate", help="translate a file, line by line"))
     return parser
 
 
-def _add_source_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--column", help="the text column of a table (default: guessed where that is safe)")
+def _add_dataset_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dataset-config", metavar="NAME", help="the config of a Hub data set")
+
+
+def _add_text_column(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--column", help="the text column of a table (default: guessed where that is safe)")
+
+
+def _add_pair_columns(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--source-column", metavar="NAME", help="the column or language to translate from")
+    parser.add_argument("--target-column", metavar="NAME", help="the column or language to translate into")
+
+
+def _add_beams(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--num-beams", metavar="N", type=number(int, 1), help="1 is greedy (default: the model's)")
 
 
 def _add_train_lm(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--train", metavar="SOURCE", help="a file, folder or Hub data set (default: Python's language reference)")
     add("--eval", metavar="SOURCE", help="validation text (default: the last tenth of --train, at most 2 MB)")
-    _add_source_options(parser)
+    _add_text_column(parser)
+    _add_training(parser, "lm", presets="tiny (default) or paper", steps=2000)
+
+
+def _add_train_translation(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--train", metavar="SOURCE", help="a file of source sentences, a table of pairs or a Hub data set")
+    add("--train-target", metavar="FILE", help="the translations of --train, line by line")
+    add("--eval", metavar="SOURCE", help="validation pairs (default: a tenth of --train, at most 1,000)")
+    add("--eval-target", metavar="FILE", help="the translations of --eval, line by line")
+    _add_pair_columns(parser)
+    _add_training(parser, "translation", presets="wiener-tiny (default), wiener-literal or wiener-base", steps=4000)
+
+
+def _add_training(parser: argparse.ArgumentParser, task: str, presets: str, steps: int) -> None:
+    add = parser.add_argument
+    _add_dataset_config(parser)
     add("--train-split", metavar="NAME", help="the split of a Hub data set to train on (default: train)")
     add("--eval-split", metavar="NAME", help="the split of --eval, or else of --train, to validate on")
-    add("--output", metavar="DIR", default="runs/lm", help="where model and checkpoints go (default: %(default)s)")
+    add("--output", metavar="DIR", default=f"runs/{task}", help="for model and checkpoints (default: %(default)s)")
     add("--recipe", metavar="NAME|FILE", help="settings for the run, from the package or a YAML file")
-    add("--preset", metavar="NAME", help="the size of a new model: tiny (default) or paper")
+    add("--preset", metavar="NAME", help=f"the size of a new model: {presets}")
     add("--model", metavar="DIR|HUB_ID", help="fine-tune this checkpoint instead of starting a new model")
     add("--tokenizer", metavar="bpe|char|DIR|HUB_ID", help="train a new tokenizer (default: bpe), or use this one")
-    add(
-        "--max-steps",
-        metavar="N",
-        type=number(int, 1),
-        help="optimizer steps (default: 2000, or fewer for a small text)",
-    )
+    add("--max-steps", metavar="N", type=number(int, 1), help=f"default: {steps}, or fewer for little data")
     add(
         "--set",
         metavar="SECTION.FIELD=VALUE",
@@ -80,7 +105,11 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="DIR|HUB_ID")
     add("--data", metavar="SOURCE", required=True, help="a file, folder or Hub data set")
-    _add_source_options(parser)
+    add("--data-target", metavar="FILE", help="the reference translations of --data, line by line")
+    _add_text_column(parser)
+    _add_pair_columns(parser)
+    _add_dataset_config(parser)
+    _add_beams(parser)
     add("--split", metavar="NAME", help="the split of a Hub data set")
     add("--context-length", metavar="N", type=number(int, 1), help="tokens in a window (default: the model's context)")
     add("--json", action="store_true", help="print one JSON object")
@@ -95,3 +124,9 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     add("--top-k", metavar="K", type=number(int, 0), default=40, help="0 keeps all tokens (default: %(default)s)")
     add("--top-p", metavar="P", type=number(float, 0, 1), default=1.0, help="default: %(default)s")
     add("--seed", metavar="N", type=number(int, 0, 2**32 - 1), help="makes sampling repeatable")
+
+
+def _add_translate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="DIR|HUB_ID")
+    parser.add_argument("file", metavar="FILE", nargs="?", help="a sentence on each line (default: standard input)")
+    _add_beams(parser)

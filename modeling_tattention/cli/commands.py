@@ -2,37 +2,72 @@
 
 import json
 import os
+import sys
 from argparse import Namespace
+from typing import Any
 
 from modeling_tattention.configuration.recipe import Recipe, load_recipe
 from modeling_tattention.errors import InputError
 
-DATA_FLAGS = ("train", "eval", "column", "dataset_config", "train_split", "eval_split", "tokenizer")
+DATA_FLAGS: tuple[str, ...] = (
+    "train",
+    "train_target",
+    "eval",
+    "eval_target",
+    "column",
+    "source_column",
+    "target_column",
+)
+DATA_FLAGS += ("dataset_config", "train_split", "eval_split", "tokenizer")
 
 # Tasks are imported where they are needed: Trainer and matplotlib take seconds to load.
 
 
 def train(args: Namespace) -> None:
     flags = Recipe(preset=args.preset, pretrained=args.model)
-    flags.data = {name: getattr(args, name) for name in DATA_FLAGS if getattr(args, name) is not None}
+    flags.data = {name: getattr(args, name) for name in DATA_FLAGS if getattr(args, name, None) is not None}
     if args.max_steps is not None:
         flags.training["max_steps"] = args.max_steps
     for assignment in args.set:
         flags.set(assignment)
     requested = load_recipe(args.recipe).overridden_by(flags) if args.recipe else flags
 
-    from modeling_tattention.tasks.lm import train_lm
+    if args.task == "lm":
+        from modeling_tattention.tasks.lm import train_lm as train_task
+    else:
+        from modeling_tattention.tasks.translation import train_translation as train_task
 
-    metrics = train_lm(requested, args.output, resume=args.resume, overwrite=args.overwrite)
+    metrics = train_task(requested, args.output, resume=args.resume, overwrite=args.overwrite)
     if os.environ.get("RANK", "0") == "0":
         _print_metrics(metrics, args.json)
 
 
 def evaluate(args: Namespace) -> None:
     from modeling_tattention.tasks.lm_evaluation import evaluate_lm
+    from modeling_tattention.tasks.loading import load_config
+    from modeling_tattention.tasks.translating import evaluate_translation
 
-    source = {"column": args.column, "config_name": args.dataset_config, "split": args.split}
-    _print_metrics(evaluate_lm(args.model, args.data, args.context_length, **source), args.json)
+    hub = {"config_name": args.dataset_config, "split": args.split}
+    if load_config(args.model).is_encoder_decoder:
+        _refuse_flags(args, "translation", "column", "context_length")
+        columns = {"source_column": args.source_column, "target_column": args.target_column}
+        metrics = evaluate_translation(args.model, args.data, args.data_target, args.num_beams, **columns, **hub)
+    else:
+        _refuse_flags(args, "language", "data_target", "source_column", "target_column", "num_beams")
+        metrics = evaluate_lm(args.model, args.data, args.context_length, column=args.column, **hub)
+    _print_metrics(metrics, args.json)
+
+
+def _refuse_flags(args: Namespace, kind: str, *names: str) -> None:
+    for name in names:
+        if getattr(args, name) is not None:
+            raise InputError(f"--{name.replace('_', '-')} does not apply to {args.model}, a {kind} model")
+
+
+def translate(args: Namespace) -> None:
+    from modeling_tattention.tasks.translating import translate_file
+
+    sys.stdout.writelines(f"{line}\n" for line in translate_file(args.model, args.file, args.num_beams))
 
 
 def generate(args: Namespace) -> None:
@@ -45,12 +80,12 @@ def generate(args: Namespace) -> None:
     print()
 
 
-def _print_metrics(metrics: dict[str, float], as_json: bool) -> None:
+def _print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(metrics))
         return
     for name, value in metrics.items():
-        print(f"{name.replace('_', ' '):<14}", f"{value:,}" if isinstance(value, int) else f"{value:.4f}")
+        print(f"{name.replace('_', ' '):<14}", format(value, {int: ",", float: ".4f"}.get(type(value), "")))
 
 
-COMMANDS = {"train": train, "evaluate": evaluate, "generate": generate}
+COMMANDS = {"train": train, "evaluate": evaluate, "generate": generate, "translate": translate}

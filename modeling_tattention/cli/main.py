@@ -1,5 +1,6 @@
 """The entry point: results go to standard output; progress, and a mistake as one line, to standard error."""
 
+import io
 import logging
 import os
 import re
@@ -19,9 +20,12 @@ EXIT_ON_SIGNAL = 128  # plus the signal's number, as shells report it
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file or pipe on Windows would get a legacy code page
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         with _progress_on_stderr():
             COMMANDS[args.command](args)
+            sys.stdout.flush()
     except BrokenPipeError:  # as when piped into `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
 
 from modeling_tattention.data.corpus import Corpus, Passage, spill_to_disk
@@ -112,6 +112,20 @@ def _load_tokenizer_file(path: Path) -> PreTrainedTokenizerBase:
     }
     known = {role: token for role, token in roles.items() if token and backend.token_to_id(token) is not None}
     return TokenizersBackend(tokenizer_object=backend, name_or_path=str(path), **known)
+
+
+def end_every_text(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """Makes the tokenizer close each text with its separator and add nothing else, as a translation model needs."""
+    separator = separator_id(tokenizer)
+    token, backend = tokenizer.convert_ids_to_tokens(separator), tokenizer.backend_tokenizer
+    backend.post_processor = processors.TemplateProcessing(single=["$A", token], special_tokens=[(token, separator)])
+    # As the generic class, since a model's own class would rebuild its post-processor on loading.
+    return TokenizersBackend(
+        tokenizer_object=backend,
+        **{**tokenizer.special_tokens_map, "eos_token": token, "pad_token": tokenizer.pad_token or token},
+        clean_up_tokenization_spaces=False,
+        model_input_names=["input_ids", "attention_mask"],
+    )
 
 
 def separator_id(tokenizer: PreTrainedTokenizerBase) -> int:

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 # makes the same choice, and so the same weights, every time.
 COMPILE_SECONDS = 30.0
 CPU_SECONDS_SAVED_PER_ACTIVATION = 6e-8  # a CPU saves passes over memory
-GPU_SECONDS_SAVED_PER_BLOCK = 2e-3  # a GPU saves at least the launches of a block's small kernels
+GPU_SECONDS_SAVED_PER_BLOCK = 3e-3  # a GPU saves at least the launches of a block's small kernels
 
 
 @contextmanager

@@ -129,7 +129,7 @@ def _window_length(model: PreTrainedModel, data: TextData) -> int:
 
 
 def _new_config(recipe: Recipe, data: TextData) -> TAttentionConfig:
-    options = (load_preset(recipe.preset) if recipe.preset else {}) | recipe.model
+    options = (load_preset(recipe.preset, TAttentionConfig.model_type) if recipe.preset else {}) | recipe.model
     options.setdefault("max_position_embeddings", data.context_length or DEFAULT_CONTEXT_LENGTH)
     options.setdefault("vocab_size", MAX_CHARACTERS if data.tokenizer == "char" else DEFAULT_VOCAB_SIZE)
     with reported_as("model"):

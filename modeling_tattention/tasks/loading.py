@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
-from transformers import AutoConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from modeling_tattention.data.files import find_local
@@ -19,29 +19,21 @@ def load_model(
     source: str, auto_class: Any, overrides: dict[str, Any] | None = None, dtype: Any = "auto"
 ) -> PreTrainedModel:
     """Any model of `auto_class`, from a folder or the Hub. Code that comes with it is never run."""
-    path = find_local(source, allow_bare_name=True)
-    if path is not None and not (path / "config.json").is_file():
-        unfinished = "; its training has not finished: use --resume" if any(path.glob("checkpoint-*")) else ""
-        raise InputError(f"{source}: not a model folder (it has no config.json){unfinished}")
-    location = str(path or source)
-    try:
-        config = AutoConfig.from_pretrained(location, trust_remote_code=False)
+    config = load_config(source)
+    if config.is_encoder_decoder != (auto_class is AutoModelForSeq2SeqLM):
+        found, wanted = ("translation", "language") if config.is_encoder_decoder else ("language", "translation")
+        raise InputError(f"{source}: a {found} model, but this command needs a {wanted} model")
+    with _reading(source) as location, _no_load_report():
         config.update(checked_options("model", overrides or {}, type(config)))
-        with _no_load_report():
-            model, report = auto_class.from_pretrained(
-                location,
-                config=config,
-                dtype=dtype,
-                trust_remote_code=False,
-                use_safetensors=True,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
-    except InputError:
-        raise
-    except (OSError, ValueError, SafetensorError, StrictDataclassError) as error:
-        cause = "cannot load the model" if path else "no such folder, and no model could be had from the Hub"
-        raise InputError(f"{source}: {cause} ({one_line(error)})") from error
+        model, report = auto_class.from_pretrained(
+            location,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=False,
+            use_safetensors=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
 
     misfits = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
     misfits |= set(report["unexpected_keys"] if overrides else ())
@@ -51,6 +43,26 @@ def load_model(
             f"{source}: its weights do not fit {type(model).__name__}{changed}, starting at {min(misfits)}"
         )
     return model
+
+
+def load_config(source: str) -> PreTrainedConfig:
+    with _reading(source) as location:
+        return AutoConfig.from_pretrained(location, trust_remote_code=False)
+
+
+@contextmanager
+def _reading(source: str) -> Iterator[str]:
+    path = find_local(source, allow_bare_name=True)
+    if path is not None and not (path / "config.json").is_file():
+        unfinished = "; its training has not finished: use --resume" if any(path.glob("checkpoint-*")) else ""
+        raise InputError(f"{source}: not a model folder (it has no config.json){unfinished}")
+    try:
+        yield str(path or source)
+    except InputError:
+        raise
+    except (OSError, ValueError, SafetensorError, StrictDataclassError) as error:
+        cause = "cannot load the model" if path else "no such folder, and no model could be had from the Hub"
+        raise InputError(f"{source}: {cause} ({one_line(error)})") from error
 
 
 def context_length_of(model: PreTrainedModel) -> int:

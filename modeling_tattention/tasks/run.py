@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, set_seed
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments, set_seed
 
 from modeling_tattention.configuration.recipe import Recipe, load_recipe
 from modeling_tattention.errors import InputError
@@ -29,7 +29,15 @@ SOURCES = ("train", "eval", "train_target", "eval_target")
 class Run:
     """Nothing is written before the first step has succeeded, so a mistake costs nothing."""
 
-    def __init__(self, task: str, requested: Recipe, output: str | Path, resume: bool, overwrite: bool) -> None:
+    def __init__(
+        self,
+        task: str,
+        requested: Recipe,
+        output: str | Path,
+        resume: bool,
+        overwrite: bool,
+        arguments_class: type[TrainingArguments] = TrainingArguments,
+    ) -> None:
         self.folder = RunFolder(output)
         self.checkpoint: Path | None
         self.checkpoint, self.done_steps = self.folder.last_checkpoint() if resume else (None, 0)
@@ -42,7 +50,7 @@ class Run:
         elif self.recipe.pretrained:
             self.folder.refuse_own_checkpoint(self.recipe.pretrained)
         self.has_default_length = not resume and not any(name in requested.training for name in RUN_LENGTH)
-        self.args = training_arguments(self.recipe.training, self.folder)
+        self.args = training_arguments(self.recipe.training, self.folder, arguments_class)
         set_seed(self.args.seed)
 
     @property

@@ -14,14 +14,23 @@ UNAVAILABLE = {
     "output_dir": "is set by --output",
     "resume_from_checkpoint": "is set by --resume",
     "push_to_hub": "is not supported by the command: upload the output folder with `hf upload`",
+    "predict_with_generate": "is not needed: the command translates and scores the validation pairs at the end",
+    "generation_max_length": "is not used: the limit follows the length of each source",
 }
-AT_LEAST_ONE = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
+AT_LEAST_ONE = (
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "gradient_accumulation_steps",
+    "generation_num_beams",
+)
 NOT_NEGATIVE = ("learning_rate", "weight_decay", "adam_epsilon", "dataloader_num_workers")
 BELOW_ONE = ("adam_beta1", "adam_beta2", "label_smoothing_factor")
 
 
-def training_arguments(options: dict[str, Any], folder: RunFolder) -> TrainingArguments:
-    options = checked_options("training", options, TrainingArguments)
+def training_arguments(
+    options: dict[str, Any], folder: RunFolder, kind: type[TrainingArguments] = TrainingArguments
+) -> TrainingArguments:
+    options = checked_options("training", options, kind)
     _check_values(options)
     on_gpu = torch.cuda.is_available() and not options.get("use_cpu")
     defaults: dict[str, Any] = {
@@ -33,7 +42,7 @@ def training_arguments(options: dict[str, Any], folder: RunFolder) -> TrainingAr
     }
     options.pop("torch_compile", None)  # see compilation.py
     with reported_as("training"):
-        return TrainingArguments(output_dir=str(folder.path), **(defaults | options))
+        return kind(output_dir=str(folder.path), **(defaults | options))
 
 
 def _check_values(options: dict[str, Any]) -> None:
@@ -47,7 +56,7 @@ def _check_values(options: dict[str, Any]) -> None:
         (("seed",), 0, 2**32, "at least 0 and below 2**32"),
     ):
         for name in names:
-            if not low <= options.get(name, low) < high:
+            if options.get(name) is not None and not low <= options[name] < high:
                 raise InputError(f"training.{name} must be {rule}, not {options[name]}")
     steps = options.get("max_steps", -1)
     if steps == 0 or steps < -1 or options.get("num_train_epochs", 1) <= 0:

@@ -1,5 +1,6 @@
 """Counting and timing, shared by the benchmarks."""
 
+import itertools
 import platform
 import statistics
 import time
@@ -16,7 +17,7 @@ aten = torch.ops.aten
 # Operations per output element, where it is not one.
 ELEMENTWISE_COST = {aten.addcmul: 2, aten.silu: 4, aten.clone: 0}
 # Operations per input element. Softmax: maximum, subtraction, exponential, sum and division.
-REDUCTION_COST = {aten._softmax: 5, aten._safe_softmax: 5, aten.sum: 1, aten.mean: 1, aten._adaptive_avg_pool2d: 1}
+REDUCTION_COST = {aten._softmax: 5, aten._safe_softmax: 5, aten._fused_rms_norm: 4, aten.sum: 1, aten.mean: 1}
 DATA_MOVEMENT = {aten.cat, aten.stack, aten.constant_pad_nd, aten._to_copy, aten._unsafe_view, aten.scalar_tensor}
 DATA_MOVEMENT |= {aten.ones, aten.tril, aten.arange, aten.promote_types}
 
@@ -82,6 +83,20 @@ def compare(ours: list[float], peer: list[float]) -> dict[str, float]:
     low, ratio, high = statistics.quantiles([a / b for a, b in zip(ours, peer, strict=True)], n=4)
     medians = {"ours_ms": 1e3 * statistics.median(ours), "peer_ms": 1e3 * statistics.median(peer)}
     return medians | {"ratio": ratio, "ratio_q1": low, "ratio_q3": high}
+
+
+def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+    """The most memory that the call's tensors take at one time."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    assert profile.kineto_results is not None
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
 
 
 def environment(device: torch.device) -> dict[str, object]:

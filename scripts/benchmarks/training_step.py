@@ -24,7 +24,7 @@ MIXERS = ("t_attention", "dot_product")
 
 
 def training_step(mixer: str, compiled: bool, args: argparse.Namespace) -> Callable[[], object]:
-    config = TAttentionConfig(**load_preset(args.preset), vocab_size=1024, mixers=mixer, use_cache=False)
+    config = TAttentionConfig(**load_preset(args.preset, "t_attention"), vocab_size=1024, mixers=mixer, use_cache=False)
     with torch.device(args.device):
         model, ids = TAttentionForCausalLM(config), torch.randint(config.vocab_size, (args.batch, args.length))
     for block in model.model.layers if compiled else ():

@@ -5,7 +5,7 @@ import json
 import multiprocessing
 import os
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,7 +39,12 @@ def sweep_parser(description: str | None, name: str, rates: list[float], steps: 
     return parser
 
 
-def sweep(run: Callable[[Trial], dict[str, float]], args: argparse.Namespace, metric: str) -> None:
+def sweep(
+    run: Callable[[Trial], dict[str, float]],
+    args: argparse.Namespace,
+    metric: str,
+    contenders: Iterable[str] = CONTENDERS,
+) -> None:
     """Picks each contender's rate by the lowest "loss" that `run` returns, and prints `metric` over the seeds."""
     conditions = {
         "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu",
@@ -65,13 +70,15 @@ def sweep(run: Callable[[Trial], dict[str, float]], args: argparse.Namespace, me
                 runs = ",\n".join(f"  {json.dumps(results[trial])}" for trial in sorted(results))
                 args.json.write_text(f'{{"conditions": {json.dumps(conditions)},\n "runs": [\n{runs}\n]}}\n')
 
-        search = {name: [Trial(name, rate, 0, True) for rate in args.rates] for name in CONTENDERS}
-        complete([trial for trials in search.values() for trial in trials])
-        best = {name: min(trials, key=lambda trial: results[trial]["loss"]).rate for name, trials in search.items()}
+        search = {name: [Trial(name, rate, 0, True) for rate in args.rates] for name in contenders}
+        best = dict.fromkeys(search, args.rates[0])
+        if len(args.rates) > 1:
+            complete([trial for trials in search.values() for trial in trials])
+            best = {name: min(trials, key=lambda trial: results[trial]["loss"]).rate for name, trials in search.items()}
         final = {name: [Trial(name, best[name], seed, False) for seed in range(1, args.seeds + 1)] for name in best}
         complete([trial for trials in final.values() for trial in trials])
 
-    print(f"| Mixer | Weights | Rate | {metric}: mean (lowest to highest) |\n|---|---|---|---|")
+    print(f"| Model | Weights | Rate | {metric}: mean (lowest to highest) |\n|---|---|---|---|")
     for name, trials in final.items():
         values = [results[trial][metric] for trial in trials]
         spread = f"{statistics.mean(values):.3f} ({min(values):.3f} to {max(values):.3f})"

@@ -3,12 +3,27 @@
 import pytest
 import torch
 
-from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
+from modeling_tattention import TAttentionConfig, TAttentionForCausalLM, WienerConfig, WienerSeq2Seq
 from modeling_tattention.layer_registry import MIXERS
 from modeling_tattention.ops_basis import BASES
 
 VOCAB = 41
 SIZES = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+WIENER_FORMS = {
+    "plain": {"wiener_metric": "plain"},
+    "cosine": {"wiener_penalty": "cosine", "wiener_filter_scale": 2},
+    "gaussian": {"wiener_penalty": "gaussian", "wiener_metric": "plain"},
+    "learned": {"wiener_penalty": "learned"},
+    "paper": {
+        "wiener_metric": "plain",
+        "wiener_filter_scale": 2,
+        "wiener_eps": 1e-4,
+        "wiener_normalize": False,
+        "wiener_scale": 1,
+        "wiener_learn_scale": False,
+    },
+}
 
 # Every line of the test runs on these.
 MODELS = {name: {"mixers": name} for name in MIXERS} | {
@@ -16,7 +31,7 @@ MODELS = {name: {"mixers": name} for name in MIXERS} | {
     "hybrid": {
         "mixers": list(MIXERS),
         "num_hidden_layers": len(MIXERS),
-        "temporal_kernel": {"dot_product": 2, "t_attention": 4},
+        "temporal_kernel": {"dot_product": 2, "t_attention": 4, "wiener": 2},
         "num_key_value_heads": 2,
         "projection_size": 48,
     },
@@ -30,17 +45,35 @@ VARIANTS = {f"basis_{name}": {"basis": name, "num_basis": 5} for name in BASES} 
     "sinusoidal": {"position_embedding": "sinusoidal", "t_attention_cache": "input"},
     "learned": {"position_embedding": "learned", "mixers": ["dot_product", "t_attention"]},
     "grouped_heads": {"mixers": "dot_product", "num_key_value_heads": 1},
+    **{f"wiener_{name}": {"mixers": "wiener", **fields} for name, fields in WIENER_FORMS.items() if name != "paper"},
     "eager_backend": MODELS["hybrid"] | {"attn_implementation": "eager"},
 }
+
+SEQ2SEQ_MODELS = {
+    "wiener": {},
+    "dot_product": {"similarity": "dot_product"},
+    "plain_both_losses": {"wiener_metric": "plain", "objective": "both"},
+    "wiener_loss": {"objective": "wiener"},
+}
+SEQ2SEQ_VARIANTS = WIENER_FORMS | {"untied": {"tie_word_embeddings": False}, "eager": {"attn_implementation": "eager"}}
 
 every_model = pytest.mark.parametrize("settings", MODELS.values(), ids=MODELS)
 every_variant = pytest.mark.parametrize("settings", (MODELS | VARIANTS).values(), ids=MODELS | VARIANTS)
 
 
 def build(settings, head=TAttentionForCausalLM, seed=0, dtype=torch.float32, **overrides):
+    return _perturbed(head, TAttentionConfig(**(SIZES | settings | overrides)), seed, dtype)
+
+
+def build_seq2seq(settings, head=WienerSeq2Seq, seed=0, dtype=torch.float32):
+    sizes = {"vocab_size": VOCAB, "hidden_size": 32, "encoder_layers": 1, "decoder_layers": 2, "pad_token_id": 0}
+    return _perturbed(head, WienerConfig(**(sizes | settings)), seed, dtype)
+
+
+def _perturbed(head, config, seed, dtype):
     """A tiny model in eval mode with every weight perturbed: a new mixer is nearly silent, and hides its faults."""
     torch.manual_seed(seed)
-    model = head(TAttentionConfig(**(SIZES | settings | overrides)))
+    model = head(config)
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(0.08 * torch.randn_like(weight))

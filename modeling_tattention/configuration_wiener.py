@@ -1,0 +1,81 @@
+"""The config of the Wiener encoder-decoder."""
+
+import math
+from typing import Any, ClassVar
+
+from huggingface_hub.dataclasses import strict
+
+from .configuration_wiener_scores import WienerScoresConfig
+from .layer_mixer import check_heads
+from .layer_seq2seq import SIMILARITIES
+
+
+@strict
+class WienerConfig(WienerScoresConfig):
+    """An encoder-decoder with sinusoidal positions and one vocabulary. `WienerScoresConfig` has the `wiener_` fields.
+
+    Args:
+        intermediate_size: Width of the SwiGLU MLP. None: 8/3 of `hidden_size`, rounded up to a multiple of 8.
+        similarity: "wiener", or "dot_product" as the control, which follows `wiener_normalize` and
+            `wiener_learn_scale` too.
+        objective: "cross_entropy"; "wiener", the Wiener loss between the decoder's output and the target's embedding,
+            with the closest embedding as the prediction; or "both", their sum.
+        wiener_loss_weight: What the Wiener loss is multiplied by.
+        max_position_embeddings: The longest source, in tokens, that the command and the pipeline accept.
+        hidden_dropout: Dropout on the embeddings and on the output of each attention and MLP.
+        decoder_start_token_id: None: `bos_token_id`, or else `pad_token_id`, or else 0.
+    """
+
+    model_type = "wiener"
+    newest_format: ClassVar[int] = 1
+    auto_classes: ClassVar[dict[str, str]] = {
+        "AutoConfig": "configuration_wiener.WienerConfig",
+        "AutoModel": "modeling_wiener.WienerModel",
+        "AutoModelForSeq2SeqLM": "modeling_wiener.WienerSeq2Seq",
+    }
+    attribute_map: ClassVar[dict[str, str]] = {"num_hidden_layers": "encoder_layers"}
+
+    format_version: int = 1
+    vocab_size: int = 32_000
+    hidden_size: int = 256
+    intermediate_size: int | None = None
+    encoder_layers: int = 3
+    decoder_layers: int = 3
+    num_attention_heads: int = 4
+    similarity: str = "wiener"
+    objective: str = "cross_entropy"
+    wiener_loss_weight: float | int = 1.0
+    max_position_embeddings: int = 1024
+
+    rms_norm_eps: float = 1e-6
+    initializer_range: float | int = 0.02
+    attention_dropout: float | int = 0.0
+    hidden_dropout: float | int = 0.0
+    tie_word_embeddings: bool = True
+    is_encoder_decoder: bool = True
+    use_cache: bool = True
+    pad_token_id: int | None = None
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+    decoder_start_token_id: int | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.intermediate_size is None:
+            self.intermediate_size = 8 * math.ceil(self.hidden_size / 3)
+        if self.decoder_start_token_id is None:
+            self.decoder_start_token_id = (self.pad_token_id or 0) if self.bos_token_id is None else self.bos_token_id
+        super().__post_init__(**kwargs)
+
+    def validate_architecture(self) -> None:
+        self._require_positive("vocab_size", "hidden_size", "intermediate_size", "encoder_layers", "decoder_layers")
+        self._require_positive("num_attention_heads", "max_position_embeddings", "wiener_loss_weight")
+        self._require_positive("rms_norm_eps", "initializer_range")
+        self._require_probability("attention_dropout", "hidden_dropout")
+        self._require_choice("similarity", self.similarity, SIMILARITIES)
+        self._require_choice("objective", self.objective, ("cross_entropy", "wiener", "both"))
+        self._check_wiener_scores()
+        check_heads("hidden_size", self, rotated=False)
+        if not self.is_encoder_decoder:
+            raise ValueError("is_encoder_decoder must be true")
+        if self.objective != "cross_entropy" and not self.tie_word_embeddings:
+            raise ValueError(f"objective {self.objective!r} aims at the input embeddings: it needs tie_word_embeddings")

@@ -1,0 +1,166 @@
+"""How attention compares queries with keys: by the Wiener metric, or by the dot product that is its control."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers import initialization as init
+
+from .layer_mixer import run_backend
+from .ops_wiener import filter_length, gaussian_penalty, safe_root
+from .ops_wiener_attention import (
+    POSITION_DIGITS,
+    distance_slopes,
+    penalised_errors,
+    position_digits,
+    root_flex_attention,
+    tiled_attention,
+)
+from .ops_wiener_features import ROUNDINGS, UNIFORM, join_features, key_features, query_features, spectrum, whitened
+
+# Default scales, per channel of a head: 200 and 100 at width 32. They give scores about the spread of a dot product's.
+SCALE_PER_CHANNEL = {"squared": 6.25, "plain": 3.125}
+DEFAULT_SERIES = (1.0, 0.5)
+KERNEL_WIDTH_MULTIPLE = 8  # what fused attention kernels accept
+MIN_FLEX_WIDTH, MIN_FLEX_QUERIES = 16, 128  # the kernel needs this width, and repays itself only on long inputs
+
+
+class DotScores(nn.Module):
+    """scores = scale · q·k / √width, with q and k RMS-normalised and a learned scale for each head.
+
+    Queries, keys and values are [batch, heads, tokens, width]. What `keys` returns is what a cache holds.
+    """
+
+    num_key_value_groups = 1  # read by the attention backends, as is `is_causal`
+
+    def __init__(self, config: PreTrainedConfig, causal: bool) -> None:
+        super().__init__()
+        self.config, self.is_causal = config, causal
+        self.num_heads = config.num_attention_heads
+        self.width = config.hidden_size // self.num_heads
+        self.initial_scale = 1.0
+        self.log_scale = nn.Parameter(torch.empty(self.num_heads)) if config.wiener_learn_scale else None
+
+    def reset_parameters(self) -> None:
+        if self.log_scale is not None:
+            init.zeros_(self.log_scale)
+
+    def keys(self, key: Tensor, position_ids: Tensor | None = None) -> Tensor:
+        return self._normalised(key).to(key.dtype)
+
+    def forward(
+        self, query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """Gives [batch, Tq, heads, width], and the weights under the eager backend."""
+        query = self._normalised(query)
+        return run_backend(self, (query * self._scale(query)).to(keys.dtype), keys, value, mask, 1.0, **kwargs)
+
+    def _normalised(self, heads: Tensor) -> Tensor:
+        heads = heads.to(torch.promote_types(heads.dtype, torch.float32))
+        return F.rms_norm(heads, (self.width,), eps=self.config.rms_norm_eps) if self.config.wiener_normalize else heads
+
+    def _scale(self, like: Tensor) -> Tensor:
+        """scale / √width, [heads, 1, 1]."""
+        learned = like.new_ones(self.num_heads) if self.log_scale is None else self.log_scale.to(like.dtype).exp()
+        return (learned * (self.initial_scale * self.width**-0.5))[:, None, None]
+
+
+class WienerScores(DotScores):
+    """scores = −scale · WSM² / √width, or −scale · WSM / √width for the plain metric; see ops_wiener.py.
+
+    | penalty            | squared metric       | plain metric                     |
+    | uniform, cosine    | features, stock SDPA | features, tiles or FlexAttention |
+    | gaussian, learned  | filters, in tiles    | filters, in tiles                |
+
+    With `distance_bias`, keys also carry their position, and each head prefers near ones by a fixed slope.
+    """
+
+    def __init__(self, config: PreTrainedConfig, causal: bool, distance_bias: bool = False) -> None:
+        super().__init__(config, causal)
+        self.distance_bias = distance_bias
+        self.squared = config.wiener_metric == "squared"
+        self.initial_scale = config.wiener_scale or SCALE_PER_CHANNEL[config.wiener_metric] * self.width
+        self.length = filter_length(self.width, config.wiener_filter_scale)
+        self.eps = config.wiener_eps or self.width
+        self.series = (
+            tuple(config.wiener_cosine_series or DEFAULT_SERIES) if config.wiener_penalty == "cosine" else UNIFORM
+        )
+        self.factorises = config.wiener_penalty in ("uniform", "cosine")
+        self.is_inner_product = self.squared and self.factorises
+        is_learned = config.wiener_penalty == "learned"
+        self.log_penalty = nn.Parameter(torch.empty(self.num_heads, self.length)) if is_learned else None
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.log_penalty is not None:
+            init.zeros_(self.log_penalty)
+
+    def keys(self, key: Tensor, position_ids: Tensor | None = None) -> Tensor:
+        with torch.autocast(key.device.type, enabled=False):
+            exact = self._normalised(key)
+            if self.factorises:
+                parts = key_features(exact, self.length, self.eps, self.series)
+            else:
+                parts = list(whitened(exact, self.length, self.eps))
+            if self.distance_bias and position_ids is not None:
+                parts.insert(0, position_digits(position_ids, exact)[:, None].expand(*key.shape[:3], -1))
+            # A root magnifies the rounding of 16 bits, so only the inner product is narrowed to the model's dtype.
+            if self.is_inner_product:
+                return join_features(parts, key.dtype, KERNEL_WIDTH_MULTIPLE)
+            return join_features(parts, exact.dtype)
+
+    def forward(
+        self, query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        with torch.autocast(query.device.type, enabled=False):
+            query = self._normalised(query)
+            parts = query_features(query, self.length, self.series) if self.factorises else spectrum(query, self.length)
+        # The features give 4·WSM², which times `factor` is minus the score, or the square of that.
+        factor = self._scale(query) / 4 if self.squared else self._scale(query).square() / 4
+        if not self.is_inner_product:
+            return self._attend_in_tiles(torch.cat(parts, dim=-1), keys, value, mask, factor)
+
+        parts = [part * -factor for part in parts]
+        if self.distance_bias:
+            parts.insert(0, distance_slopes(self.num_heads, query)[:, None].expand(*query.shape[:3], -1))
+        features = join_features(parts, keys.dtype, KERNEL_WIDTH_MULTIPLE)
+        if query.shape[2] > 1:  # SDPA fuses only equal widths; for one query, padding the cache would cost more
+            value = F.pad(value, (0, keys.shape[-1] - self.width))
+        output, weights = run_backend(self, features, keys, value, mask, 1.0, **kwargs)
+        return output[..., : self.width], weights
+
+    def _attend_in_tiles(
+        self, query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None, factor: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        key_bias = None
+        if self.distance_bias:
+            key_bias = (keys[..., :POSITION_DIGITS] * distance_slopes(self.num_heads, query)[:, None]).sum(-1)
+            keys = keys[..., POSITION_DIGITS:]
+        causal = self.is_causal and mask is None and query.shape[2] > 1
+        dropout = self.config.attention_dropout if self.training else 0.0
+        keep_weights = self.config._attn_implementation == "eager"
+        floor = factor.detach() * (ROUNDINGS * torch.finfo(query.dtype).eps * sum(map(abs, self.series)))
+        if self.factorises and not (dropout or keep_weights) and self._can_flex(query, mask):
+            return root_flex_attention(query * factor, keys, value, mask, causal, floor.flatten(), key_bias), None
+
+        def score(tile: Tensor, seen: Tensor) -> Tensor:
+            if self.factorises:
+                scores = -safe_root((tile * factor) @ seen.mT, floor)
+            else:
+                errors = factor * penalised_errors(tile, seen, self._penalty(tile))
+                scores = -errors if self.squared else -safe_root(errors, floor)
+            return scores if key_bias is None else scores + key_bias[:, :, None, : seen.shape[2]]
+
+        cost = 1 if self.factorises else self.length
+        return tiled_attention(score, query, keys, value, mask, causal, dropout, cost, keep_weights)
+
+    def _can_flex(self, query: Tensor, mask: Tensor | None) -> bool:
+        fits = self.width >= MIN_FLEX_WIDTH and query.shape[2] >= MIN_FLEX_QUERIES and query.dtype == torch.float32
+        return query.is_cuda and fits and (mask is None or (mask.dtype == torch.bool and mask.shape[1] == 1))
+
+    def _penalty(self, like: Tensor) -> Tensor:
+        if self.log_penalty is not None:
+            return self.log_penalty.to(like.dtype).exp()
+        return gaussian_penalty(self.length, self.config.wiener_penalty_std, like)[None]

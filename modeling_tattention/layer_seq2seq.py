@@ -1,0 +1,83 @@
+"""The attention and the blocks of the encoder-decoder."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import EncoderDecoderCache, PreTrainedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from .layer_block import SwiGLU
+from .layer_scores import DotScores, WienerScores
+
+SIMILARITIES: dict[str, type[DotScores]] = {"wiener": WienerScores, "dot_product": DotScores}
+
+
+class Seq2SeqAttention(nn.Module):
+    """Attention of a sequence to itself or, given `source`, to the encoder's output."""
+
+    def __init__(self, config: PreTrainedConfig, layer_idx: int, causal: bool) -> None:
+        super().__init__()
+        self.layer_idx, self.num_heads = layer_idx, config.num_attention_heads
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
+            nn.Linear(config.hidden_size, config.hidden_size, bias=False) for _ in range(4)
+        )
+        self.scores = SIMILARITIES[config.similarity](config, causal)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        mask: Tensor | None,
+        source: Tensor | None = None,
+        cache: EncoderDecoderCache | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        query = self._heads(self.q_proj(hidden_states))
+        if source is not None and cache is not None and cache.is_updated.get(self.layer_idx):
+            cached: Any = cache.cross_attention_cache.layers[self.layer_idx]
+            keys, value = cached.keys, cached.values
+        else:
+            inputs = hidden_states if source is None else source
+            keys, value = self.scores.keys(self._heads(self.k_proj(inputs))), self._heads(self.v_proj(inputs))
+            if cache is not None and source is None:
+                keys, value = cache.self_attention_cache.update(keys, value, self.layer_idx)
+            elif cache is not None:
+                keys, value = cache.cross_attention_cache.update(keys, value, self.layer_idx)
+                cache.is_updated[self.layer_idx] = True
+        if source is not None:  # a static cache may be longer than the source
+            keys, value = keys[:, :, : source.shape[1]], value[:, :, : source.shape[1]]
+        output, weights = self.scores(query, keys, value, mask, **kwargs)
+        return self.o_proj(output.flatten(2)), weights
+
+    def _heads(self, channels: Tensor) -> Tensor:
+        return channels.unflatten(-1, (self.num_heads, -1)).transpose(1, 2)
+
+
+class Seq2SeqBlock(GradientCheckpointingLayer):
+    """Self-attention, in the decoder also attention to the source, and an MLP; each normalised first, then added."""
+
+    def __init__(self, config: PreTrainedConfig, layer_idx: int, is_decoder: bool) -> None:
+        super().__init__()
+        self.self_attn_norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.self_attn = Seq2SeqAttention(config, layer_idx, causal=is_decoder)
+        if is_decoder:
+            self.cross_attn_norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+            self.cross_attn = Seq2SeqAttention(config, layer_idx, causal=False)
+        self.mlp_norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.mlp = SwiGLU(config.hidden_size, config.intermediate_size)
+        self.dropout = nn.Dropout(config.hidden_dropout)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        mask: Tensor | None,
+        source: Tensor | None = None,
+        source_mask: Tensor | None = None,
+        cache: EncoderDecoderCache | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        attended, _ = self.self_attn(self.self_attn_norm(hidden_states), mask, cache=cache, **kwargs)
+        hidden_states = hidden_states + self.dropout(attended)
+        if source is not None:
+            attended, _ = self.cross_attn(self.cross_attn_norm(hidden_states), source_mask, source, cache, **kwargs)
+            hidden_states = hidden_states + self.dropout(attended)
+        return hidden_states + self.dropout(self.mlp(self.mlp_norm(hidden_states)))

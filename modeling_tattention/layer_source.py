@@ -1,0 +1,34 @@
+"""Padding and packing of an encoder's input: its positions, and who may attend to which of its tokens."""
+
+import torch
+from torch import Tensor
+
+
+def real_tokens(attention_mask: Tensor | None, inputs: Tensor) -> Tensor | None:
+    """[batch, time], False on padding, for `inputs` [batch, time, ...]."""
+    if attention_mask is not None and attention_mask.shape != inputs.shape[:2]:
+        raise ValueError(
+            f"attention_mask has shape {list(attention_mask.shape)}, but the source is {list(inputs.shape[:2])}"
+        )
+    return None if attention_mask is None else attention_mask.bool()
+
+
+def count_positions(is_real: Tensor | None, inputs: Tensor) -> Tensor:
+    if is_real is None:
+        return torch.arange(inputs.shape[1], device=inputs.device)[None]
+    return (is_real.cumsum(1) - 1).clamp(min=0)
+
+
+def document_numbers(position_ids: Tensor, is_real: Tensor | None) -> Tensor:
+    """Which packed document each token belongs to, counted from 0; a real token at position 0 starts one."""
+    starts = position_ids == 0 if is_real is None else (position_ids == 0) & is_real
+    return (starts.cumsum(1) - 1).clamp(min=0)
+
+
+def source_mask(is_real: Tensor | None, documents: Tensor | None, query_documents: Tensor | None) -> Tensor | None:
+    """[batch, 1, queries or 1, source tokens]. Without packing it has one row, so memory stays linear."""
+    mask = None if is_real is None else is_real[:, None, None]
+    if documents is None or query_documents is None:
+        return mask
+    same = (query_documents[:, :, None] == documents[:, None])[:, None]
+    return same if mask is None else same & mask

@@ -1,0 +1,39 @@
+"""Wiener attention as a mixer of the causal language model."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers import Cache, PreTrainedConfig
+
+from .layer_context import MixerContext
+from .layer_dot_product import ProjectingMixer
+from .layer_mixer import check_heads
+from .layer_scores import WienerScores
+
+
+class WienerMixer(ProjectingMixer):
+    """out = W_o softmax(−scale · WSM²(W_q x, W_k x) / √head) W_v x. The cache holds the keys' features.
+
+    The metric changes when q and k are rotated together, so under rotary positions this mixer does not rotate: it
+    takes a linear bias by distance instead.
+    """
+
+    name = "wiener"
+
+    def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
+        super().__init__(config, layer_idx, config.num_attention_heads)
+        self.scores = WienerScores(config, causal=True, distance_bias=config.position_embedding == "rotary")
+
+    @classmethod
+    def check_config(cls, config: PreTrainedConfig) -> None:
+        check_heads("hidden_size", config, rotated=False)
+
+    def forward(
+        self, hidden_states: Tensor, context: MixerContext, cache: Cache | None = None, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        query, key, value = (heads.transpose(1, 2) for heads in self.project(hidden_states, context, cache))
+        key = self.scores.keys(key, context.position_ids)
+        if cache is not None:
+            key, value = cache.update(key, value, self.layer_idx)
+        output, weights = self.scores(query, key, value, context.attention_mask, **kwargs)
+        return self.o_proj(output.flatten(2)), weights

@@ -1,0 +1,304 @@
+"""The Wiener encoder-decoder and its translation head, as Hugging Face models."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin, PreTrainedModel
+from transformers.loss.loss_utils import ForMaskedLMLoss
+from transformers.modeling_outputs import (
+    BaseModelOutput,
+    BaseModelOutputWithPastAndCrossAttentions,
+    Seq2SeqLMOutput,
+    Seq2SeqModelOutput,
+)
+from transformers.utils import can_return_tuple, logging
+from transformers.utils.deprecation import deprecate_kwarg
+from transformers.utils.generic import merge_with_config_defaults
+from transformers.utils.output_capturing import OutputRecorder, capture_outputs
+
+from .configuration_wiener import WienerConfig
+from .layer_context import build_context
+from .layer_embedding import embed, input_sizes
+from .layer_scores import DotScores
+from .layer_seq2seq import Seq2SeqAttention, Seq2SeqBlock
+from .layer_source import count_positions, document_numbers, real_tokens, source_mask
+from .layer_wiener_loss import WienerLoss
+from .ops_position import sinusoidal_positions
+from .ops_wiener import filter_length
+from .ops_wiener_features import squared_errors
+
+logger = logging.get_logger(__name__)
+
+IGNORED = -100
+accept_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+
+
+class WienerPreTrainedModel(PreTrainedModel):
+    config: WienerConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _no_split_modules = ["Seq2SeqBlock"]
+    _supports_sdpa = True
+    _can_compile_fullgraph = True
+
+    def __init__(self, config: WienerConfig) -> None:
+        config.validate_architecture()  # fields set after construction, as by `from_pretrained`, are unchecked
+        super().__init__(config)
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, DotScores):
+            module.reset_parameters()
+        else:
+            super()._init_weights(module)
+
+
+class _Stack(WienerPreTrainedModel):
+    """What the encoder and the decoder share: sinusoidal positions, blocks and a final norm."""
+
+    def __init__(self, config: WienerConfig, depth: int, is_decoder: bool) -> None:
+        super().__init__(config)
+        if not is_decoder:
+            self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.dropout = nn.Dropout(config.hidden_dropout)
+        self.layers = nn.ModuleList(Seq2SeqBlock(config, index, is_decoder) for index in range(depth))
+        self.norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.gradient_checkpointing = False
+        self.post_init()
+
+    def _with_positions(self, embeds: Tensor, positions: Tensor) -> Tensor:
+        return self.dropout(embeds + sinusoidal_positions(positions, self.config.hidden_size, embeds.dtype))
+
+
+class WienerEncoder(_Stack):
+    _can_record_outputs = {"hidden_states": Seq2SeqBlock, "attentions": Seq2SeqAttention}
+
+    def __init__(self, config: WienerConfig) -> None:
+        super().__init__(config, config.encoder_layers, is_decoder=False)
+
+    @capture_outputs
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutput:
+        sizes = input_sizes(input_ids, inputs_embeds, self.norm.weight)
+        is_real = real_tokens(attention_mask, sizes)
+        documents = None if position_ids is None else document_numbers(position_ids, is_real)
+        positions = count_positions(is_real, sizes) if position_ids is None else position_ids
+        hidden_states = self._with_positions(embed(self.embed_tokens, input_ids, inputs_embeds, is_real), positions)
+        mask = source_mask(is_real, documents, documents)
+        for layer in self.layers:
+            hidden_states = layer(hidden_states, mask, **kwargs)
+        return BaseModelOutput(last_hidden_state=self.norm(hidden_states))
+
+
+class WienerDecoder(_Stack):
+    _can_record_outputs = {
+        "hidden_states": Seq2SeqBlock,
+        "attentions": OutputRecorder(Seq2SeqAttention, index=1, layer_name="self_attn"),
+        "cross_attentions": OutputRecorder(Seq2SeqAttention, index=1, layer_name="cross_attn"),
+    }
+
+    def __init__(self, config: WienerConfig) -> None:
+        super().__init__(config, config.decoder_layers, is_decoder=True)
+
+    @merge_with_config_defaults
+    @capture_outputs
+    def forward(
+        self,
+        input_ids: Tensor | None,
+        embed_tokens: nn.Module,
+        encoder_hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        encoder_attention_mask: Tensor | None = None,
+        encoder_position_ids: Tensor | None = None,
+        cache: EncoderDecoderCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPastAndCrossAttentions:
+        sizes = input_sizes(input_ids, inputs_embeds, self.norm.weight, prefix="decoder_")
+        if cache is not None and not isinstance(cache, EncoderDecoderCache):
+            raise ValueError(f"cache must be an EncoderDecoderCache, not a {type(cache).__name__}")
+        if use_cache and cache is None:
+            cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+        own_cache = None if cache is None else cache.self_attention_cache
+        context = build_context(self.config, sizes, attention_mask, position_ids, own_cache)
+
+        # Packed pairs: the n-th target document attends to the n-th source document.
+        is_real, documents, own_documents = real_tokens(encoder_attention_mask, encoder_hidden_states), None, None
+        if encoder_position_ids is not None and position_ids is not None:
+            if own_cache is not None and own_cache.get_seq_length() > 0:
+                raise ValueError("packed pairs (position_ids with decoder_position_ids) cannot go on from a cache")
+            documents = document_numbers(encoder_position_ids, is_real)
+            own_documents = document_numbers(position_ids, context.is_real)
+        mask = source_mask(is_real, documents, own_documents)
+
+        embeds = embed(embed_tokens, input_ids, inputs_embeds, context.is_real)
+        hidden_states = self._with_positions(embeds, context.position_ids)
+        for layer in self.layers:
+            hidden_states = layer(
+                hidden_states, context.attention_mask, encoder_hidden_states, mask, cache=cache, **kwargs
+            )
+        return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=self.norm(hidden_states), cache=cache)
+
+
+class WienerModel(WienerPreTrainedModel):
+    """Encoder and decoder. There is one embedding, which the encoder holds and the decoder is lent."""
+
+    def __init__(self, config: WienerConfig) -> None:
+        super().__init__(config)
+        self.encoder, self.decoder = WienerEncoder(config), WienerDecoder(config)
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.encoder.embed_tokens
+
+    def set_input_embeddings(self, value: Any) -> None:
+        self.encoder.embed_tokens = value
+
+    @accept_old_cache_name
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        decoder_input_ids: Tensor | None = None,
+        decoder_attention_mask: Tensor | None = None,
+        encoder_outputs: Any = None,
+        cache: EncoderDecoderCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        decoder_inputs_embeds: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        decoder_position_ids: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> Seq2SeqModelOutput:
+        if encoder_outputs is None:
+            encoder_outputs = self.encoder(input_ids, attention_mask, position_ids, inputs_embeds, **kwargs)
+        elif not isinstance(encoder_outputs, BaseModelOutput):
+            encoder_outputs = BaseModelOutput(*encoder_outputs)
+        decoded = self.decoder(
+            decoder_input_ids,
+            self.encoder.embed_tokens,
+            encoder_outputs.last_hidden_state,
+            attention_mask=decoder_attention_mask,
+            position_ids=decoder_position_ids,
+            encoder_attention_mask=attention_mask,
+            encoder_position_ids=position_ids,
+            cache=cache,
+            inputs_embeds=decoder_inputs_embeds,
+            use_cache=use_cache,
+            **kwargs,
+        )
+        return Seq2SeqModelOutput(
+            last_hidden_state=decoded.last_hidden_state,
+            cache=decoded.cache,
+            decoder_hidden_states=decoded.hidden_states,
+            decoder_attentions=decoded.attentions,
+            cross_attentions=decoded.cross_attentions,
+            encoder_last_hidden_state=encoder_outputs.last_hidden_state,
+            encoder_hidden_states=encoder_outputs.hidden_states,
+            encoder_attentions=encoder_outputs.attentions,
+        )
+
+
+class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
+    """Translates. Given only `labels`, the decoder's input is the labels shifted right."""
+
+    _tied_weights_keys = {"lm_head.weight": "model.encoder.embed_tokens.weight"}
+
+    def __init__(self, config: WienerConfig) -> None:
+        super().__init__(config)
+        self.loss_type = "ForMaskedLM"  # cross-entropy without a shift; an unknown class name would get the causal loss
+        self.model = WienerModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.wiener_loss = WienerLoss(filter_scale=config.wiener_filter_scale, eps=config.hidden_size, reduction="none")
+        self.post_init()
+
+    @accept_old_cache_name
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        decoder_input_ids: Tensor | None = None,
+        decoder_attention_mask: Tensor | None = None,
+        encoder_outputs: Any = None,
+        cache: EncoderDecoderCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        decoder_inputs_embeds: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        decoder_position_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        **kwargs: Any,
+    ) -> Seq2SeqLMOutput:
+        if labels is not None and decoder_input_ids is None and decoder_inputs_embeds is None:
+            decoder_input_ids = self.prepare_decoder_input_ids_from_labels(labels)
+            if decoder_position_ids is not None:  # each packed target starts anew
+                decoder_input_ids = torch.where(decoder_position_ids == 0, decoder_input_ids[:, :1], decoder_input_ids)
+        outputs = self.model(
+            input_ids,
+            attention_mask,
+            decoder_input_ids,
+            decoder_attention_mask,
+            encoder_outputs,
+            cache,
+            inputs_embeds,
+            decoder_inputs_embeds,
+            position_ids,
+            decoder_position_ids,
+            use_cache,
+            **kwargs,
+        )
+        hidden_states = outputs.last_hidden_state
+        logits = self._closeness(hidden_states) if self.config.objective == "wiener" else self.lm_head(hidden_states)
+        loss = None
+        if labels is not None:
+            loss = self._loss(hidden_states, logits, labels.to(logits.device), num_items_in_batch)
+        elif self.training and self.config.objective != "cross_entropy":
+            logger.warning_once("no labels reached the model (as under label smoothing), so the Wiener loss is unused")
+        passed_on = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
+        return Seq2SeqLMOutput(loss=loss, logits=logits, **passed_on)
+
+    def prepare_decoder_input_ids_from_labels(self, labels: Tensor) -> Tensor:
+        shifted = F.pad(labels[:, :-1], (1, 0), value=self.config.decoder_start_token_id)
+        return shifted.masked_fill(shifted == IGNORED, self.config.pad_token_id or 0)
+
+    def _loss(self, hidden_states: Tensor, logits: Tensor, labels: Tensor, count: Tensor | int | None) -> Tensor:
+        terms = []
+        if self.config.objective != "wiener":
+            terms.append(ForMaskedLMLoss(logits, labels.contiguous(), logits.shape[-1], count))
+        if self.config.objective != "cross_entropy":
+            is_target = labels != IGNORED
+            distances = self.wiener_loss(_unit(hidden_states), self._targets()[labels * is_target])
+            total = (distances * is_target).sum() * self.config.wiener_loss_weight
+            terms.append(total / (is_target.sum() if count is None else count))
+        return torch.stack(terms).sum()
+
+    def _targets(self) -> Tensor:
+        """The embeddings as targets. Normalised and without a gradient, so that the loss cannot collapse them."""
+        return _unit(self.lm_head.weight.detach())
+
+    def _closeness(self, hidden_states: Tensor) -> Tensor:
+        """Logits that rank the embeddings by the Wiener metric, spread about as far as dot products would be."""
+        size = self.config.hidden_size
+        length = filter_length(size, self.config.wiener_filter_scale)
+        return -size * squared_errors(_unit(hidden_states), self._targets(), length, eps=size)
+
+    def _get_static_cache_init_shape(self) -> None:
+        """Key features are wider than values, so a static cache must take its shapes from the first call."""
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
+    return F.rms_norm(vectors, vectors.shape[-1:], eps=1e-12)

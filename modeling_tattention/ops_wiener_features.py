@@ -1,0 +1,148 @@
+"""The squared Wiener metric as an inner product, φ(q)·ψ(k) = ‖W ⊙ (v − δ)‖² = 4·WSM², so that no pair needs a filter.
+
+With P = |K|², the error's spectrum is E = A·conj(Q) − B for A = K / (P + eps) and B = P / (P + eps). By Parseval,
+‖v − δ‖² is the mean of |E|² over the frequencies, which is quadratic in q:
+
+    φ(q) = [ |Q|²,     q,                  1         ]
+    ψ(k) = [ m·|A|²,   −2·IFFT(A·B)[:d],   Σ m·B²    ]        m: each frequency's share of a real spectrum
+
+A penalty W²(τ) = Σ_r c_r cos(2πrτ/n) adds products of frequencies r apart. Everything is real arithmetic, which
+`torch.compile` fuses. Features are returned in parts, so that the caller joins and pads them in one pass.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.utils.import_utils import is_tracing
+
+from .ops_wiener import cosine_penalty_squared, filter_length, safe_root
+
+UNIFORM = (1.0,)
+MAX_MATRIX_DFT = 256  # up to this width, a product with the DFT matrix beats the FFT
+# Near a match, the inner product cancels terms of size up to 1. A square below this many roundings of 1 is zero.
+ROUNDINGS = 32
+
+
+def wiener_similarity(query: Tensor, key: Tensor, eps: float = 1e-4, filter_scale: float = 2) -> Tensor:
+    """The Wiener metric for all pairs: [..., Tq, d] and [..., Tk, d] → [..., Tq, Tk]. It is 0 for equal vectors.
+
+    `eps` is the whitening factor. `filter_scale` 2 gives filters of 2d − 1 taps, and 1 gives circular ones. Memory is
+    that of the result. Values below 1e-3 in fp32, or 5e-8 in float64, are lost to rounding and given as 0.
+    """
+    if min(query.ndim, key.ndim) < 2 or query.shape[-1] != key.shape[-1] or query.shape[-1] == 0:
+        raise ValueError(f"need query [..., Tq, d] and key [..., Tk, d], not {list(query.shape)} and {list(key.shape)}")
+    if not 0 < eps < math.inf:
+        raise ValueError(f"eps must be positive, not {eps}")
+    given = torch.promote_types(query.dtype, key.dtype)
+    exact, length = torch.promote_types(given, torch.float32), filter_length(query.shape[-1], filter_scale)
+    squares = squared_errors(query.to(exact), key.to(exact), length, eps)
+    metric = 0.5 * safe_root(squares, ROUNDINGS * torch.finfo(exact).eps)
+    return metric.to(given) if given.is_floating_point else metric
+
+
+def squared_errors(query: Tensor, key: Tensor, length: int, eps: float) -> Tensor:
+    """‖v − δ‖² for all pairs."""
+    with torch.autocast(query.device.type, enabled=False):
+        return torch.cat(query_features(query, length), -1) @ torch.cat(key_features(key, length, eps), -1).mT
+
+
+def query_features(query: Tensor, length: int, series: Sequence[float] = UNIFORM) -> list[Tensor]:
+    real, imaginary = spectrum(query, length)
+    parts = [torch.addcmul(real * real, imaginary, imaginary)]
+    for order in range(1, len(series)):
+        parts += _products(real, imaginary, length, order)
+    return [*parts, query, torch.ones_like(query[..., :1])]
+
+
+def key_features(key: Tensor, length: int, eps: float, series: Sequence[float] = UNIFORM) -> list[Tensor]:
+    size, share = key.shape[-1], _shares(length, key)
+    real, imaginary, b = whitened(key, length, eps)
+    parts = [torch.addcmul(real * real, imaginary, imaginary) * (series[0] * share)]
+    for order in range(1, len(series)):
+        weights = series[order] / length * key.new_tensor(_frequency_pairs(length, order)[2])
+        parts += [product * weights for product in _products(real, imaginary, length, order)]
+
+    if len(series) == 1:
+        weighted_b = b * series[0]
+    else:  # the spectrum of W² ⊙ IFFT(B); both are even, so it is real
+        penalised = cosine_penalty_squared(length, series, key) * signal(b, torch.zeros_like(b), length, length)
+        weighted_b = spectrum(penalised, length)[0]
+    factor = -2 * weighted_b
+    constant = (b * weighted_b) @ share[:, None]
+    return [*parts, signal(real * factor, imaginary * factor, length, size), constant]
+
+
+def whitened(key: Tensor, length: int, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The real and imaginary parts of A, and B, each [..., length // 2 + 1]."""
+    real, imaginary = spectrum(key, length)
+    power = torch.addcmul(real * real, imaginary, imaginary)
+    inverse = (power + eps).reciprocal()
+    return real * inverse, imaginary * inverse, power * inverse
+
+
+def spectrum(rows: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """The real FFT of `rows`, padded with zeros to `length`."""
+    if rows.shape[-1] > MAX_MATRIX_DFT:
+        transformed = torch.fft.rfft(rows, length)
+        return transformed.real, transformed.imag
+    cos, minus_sin = _dft_matrices(rows.shape[-1], length, rows)[:2]
+    return rows @ cos, rows @ minus_sin
+
+
+def signal(real: Tensor, imaginary: Tensor, length: int, size: int) -> Tensor:
+    """The first `size` samples of the inverse real FFT."""
+    if size > MAX_MATRIX_DFT:
+        return torch.fft.irfft(torch.complex(real, imaginary), length)[..., :size]
+    from_real, from_imaginary = _dft_matrices(size, length, real)[2:]
+    return real @ from_real + imaginary @ from_imaginary
+
+
+def _shares(length: int, like: Tensor) -> Tensor:
+    """2/n for a frequency that also stands for its mirror image, and 1/n for 0 and the Nyquist frequency."""
+    frequencies = torch.arange(length // 2 + 1, device=like.device)
+    return (1 + (2 * frequencies % length != 0).to(like.dtype)) / length
+
+
+def _dft_matrices(size: int, length: int, like: Tensor) -> tuple[Tensor, ...]:
+    if is_tracing(like):
+        return _build_dft_matrices(size, length, like.dtype, like.device)
+    with torch.inference_mode(False):  # or a matrix first needed for inference could never be trained through
+        return _cached_dft_matrices(size, length, like.dtype, like.device)
+
+
+def _build_dft_matrices(size: int, length: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
+    turns = torch.arange(size, device=device)[:, None] * torch.arange(length // 2 + 1, device=device) % length
+    angles = turns.to(dtype) * (2 * math.pi / length)
+    cos, minus_sin, share = angles.cos(), -angles.sin(), _shares(length, angles)
+    return cos, minus_sin, (cos * share).T, (minus_sin * share).T
+
+
+_cached_dft_matrices = lru_cache(maxsize=32)(_build_dft_matrices)
+
+
+def _frequency_pairs(length: int, order: int) -> tuple[list[int], list[int], list[int]]:
+    """Frequencies f and f + order, and how many equal terms they stand for: the mirrored pair gives the same term."""
+    mirrors = [(-f - order) % length for f in range(length)]
+    kept = [f for f in range(length) if f <= mirrors[f]]
+    return kept, [(f + order) % length for f in kept], [1 if f == mirrors[f] else 2 for f in kept]
+
+
+def _products(real: Tensor, imaginary: Tensor, length: int, order: int) -> list[Tensor]:
+    """The real and imaginary parts of X_f · conj(X_{f + order}), from the half spectrum of X."""
+    mirrored = slice(1, (length + 1) // 2)
+    real = torch.cat((real, real[..., mirrored].flip(-1)), -1)
+    imaginary = torch.cat((imaginary, -imaginary[..., mirrored].flip(-1)), -1)
+    low, high, _ = _frequency_pairs(length, order)
+    a, b, c, d = real[..., low], imaginary[..., low], real[..., high], imaginary[..., high]
+    return [a * c + b * d, b * c - a * d]
+
+
+def join_features(parts: Sequence[Tensor], dtype: torch.dtype, multiple: int = 1) -> Tensor:
+    """The parts side by side, padded with zeros to a multiple of `multiple`."""
+    padding = -sum(part.shape[-1] for part in parts) % multiple
+    last = F.pad(parts[-1], (0, padding)) if padding else parts[-1]
+    return torch.cat([part.to(dtype) for part in (*parts[:-1], last)], dim=-1)

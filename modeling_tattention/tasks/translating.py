@@ -1,0 +1,120 @@
+"""Translates lines in batches, and scores translations with sacreBLEU."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from sacrebleu.metrics import BLEU, CHRF
+from tqdm import tqdm
+from transformers import AutoModelForSeq2SeqLM, PreTrainedTokenizerBase
+
+from modeling_tattention.data.parallel import Pair, read_lines, read_parallel
+from modeling_tattention.data.tokenizer import load_tokenizer
+from modeling_tattention.errors import InputError
+from modeling_tattention.pipeline_translation import output_limit, source_limit
+from modeling_tattention.tasks.loading import best_device, load_model
+
+logger = logging.getLogger(__name__)
+
+TOKENS_PER_BATCH = 4096  # source tokens times beams
+
+
+def translate_file(source: str, path: str | None, num_beams: int | None) -> list[str]:
+    """`path` None is standard input."""
+    model, tokenizer = _load(source)
+    return translate(model, tokenizer, read_lines(path), num_beams)
+
+
+def evaluate_translation(
+    source: str, data: str, target: str | None, num_beams: int | None, **data_options: Any
+) -> dict[str, Any]:
+    pairs = list(read_parallel(data, target, **data_options))
+    return score_translation(*_load(source), pairs, num_beams)
+
+
+def _load(source: str) -> tuple[Any, PreTrainedTokenizerBase]:
+    return load_model(source, AutoModelForSeq2SeqLM).to(best_device()), load_tokenizer(source)
+
+
+def score_translation(
+    model: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    pairs: Sequence[Pair],
+    num_beams: int | None = None,
+    skip_long: bool = False,
+) -> dict[str, Any]:
+    """BLEU and chrF from 0 to 100, with sacreBLEU's defaults."""
+    translations = translate(model, tokenizer, [pair.source for pair in pairs], num_beams, skip_long)
+    references, bleu, chrf = [[pair.target for pair in pairs]], BLEU(force=True), CHRF()
+    return {
+        "bleu": bleu.corpus_score(translations, references).score,
+        "chrf": chrf.corpus_score(translations, references).score,
+        "bleu_signature": str(bleu.get_signature()),
+        "chrf_signature": str(chrf.get_signature()),
+        "sentences": len(pairs),
+    }
+
+
+@torch.no_grad()
+def translate(
+    model: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    lines: Sequence[str],
+    num_beams: int | None = None,
+    skip_long: bool = False,
+) -> list[str]:
+    """One line for each line, empty for an empty one. An over-long line is an error, or with `skip_long` left empty."""
+    model.eval()
+    num_beams = num_beams or model.generation_config.num_beams or 1
+    sources = {
+        index: tokenizer.encode(line.strip(), split_special_tokens=True, verbose=False)
+        for index, line in enumerate(lines)
+        if line.strip()
+    }
+    limit = source_limit(model.config)
+    for index in [index for index, ids in sources.items() if len(ids) > limit]:
+        cause = f"line {index + 1} has {len(sources.pop(index))} tokens, but the model takes {limit}"
+        if not skip_long:
+            raise InputError(f"{cause}: split it into sentences")
+        logger.warning("%s, so it counts as untranslated", cause)
+
+    translations, unfinished = [""] * len(lines), []
+    stops = torch.tensor(model.generation_config.eos_token_id or tokenizer.eos_token_id)
+    with tqdm(total=len(sources), desc="translating", unit="line", leave=False, delay=2, mininterval=1) as progress:
+        for batch in _batches(sources, num_beams):
+            inputs = torch.tensor([sources[index] for index in batch], device=model.device)
+            outputs = model.generate(
+                inputs,
+                attention_mask=torch.ones_like(inputs),
+                num_beams=num_beams,
+                do_sample=False,
+                use_cache=True,
+                max_length=1 + output_limit(inputs.shape[1]),
+            ).cpu()
+            for index, output in zip(batch, outputs, strict=True):
+                text = str(tokenizer.decode(output, skip_special_tokens=True))
+                translations[index] = " ".join(text.splitlines()).strip()
+                if not torch.isin(output[1:], stops).any():
+                    unfinished.append(index + 1)
+            progress.update(len(batch))
+    if unfinished:
+        logger.warning(
+            "%d translation(s) ran on without an end and were stopped, the first on line %d",
+            len(unfinished),
+            min(unfinished),
+        )
+    return translations
+
+
+def _batches(sources: dict[int, list[int]], num_beams: int) -> list[list[int]]:
+    """Lines of equal length, so that nothing is padded and a line's translation does not depend on the others."""
+    by_length: dict[int, list[int]] = {}
+    for index, ids in sources.items():
+        by_length.setdefault(len(ids), []).append(index)
+    sizes = {length: max(1, TOKENS_PER_BATCH // (length * num_beams)) for length in by_length}
+    return [
+        indices[start : start + sizes[length]]
+        for length, indices in sorted(by_length.items())
+        for start in range(0, len(indices), sizes[length])
+    ]

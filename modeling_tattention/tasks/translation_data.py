@@ -1,0 +1,81 @@
+"""The `data` section of a translation recipe, and the pairs that it names."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from modeling_tattention.data.parallel import Pair, ParallelText, read_parallel
+from modeling_tattention.errors import InputError
+
+MAX_HELD_OUT = 1000
+STREAM_SAMPLE = 300_000  # pairs of a stream that the tokenizer is trained on, and that vouch for it on resuming
+
+
+class TrainingPairs(NamedTuple):
+    text: ParallelText
+    train: list[Pair]  # all of them, or a sample of a stream
+    validation: list[Pair]
+    held_out: frozenset[Pair]
+
+    def one_pass(self, seed: int) -> Iterator[Pair]:
+        return (pair for pair in self.text.shuffled(seed) if pair not in self.held_out)
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for pair in (*self.train, None, *self.validation):
+            digest.update(json.dumps(pair).encode())
+        return digest.hexdigest()
+
+
+@dataclass(kw_only=True)
+class TranslationData:
+    train: str | None = None
+    train_target: str | None = None
+    eval: str | None = None
+    eval_target: str | None = None
+    source_column: str | None = None
+    target_column: str | None = None
+    dataset_config: str | None = None
+    train_split: str | None = None
+    eval_split: str | None = None
+    tokenizer: str | None = None
+    max_length: int = 256
+    streaming: bool = False
+
+    def __post_init__(self) -> None:
+        if self.max_length < 2:
+            raise InputError(f"data.max_length must be at least 2, not {self.max_length}")
+        if self.eval_target and not self.eval:
+            raise InputError("--eval-target needs --eval, the file that it translates")
+
+    def read(self) -> TrainingPairs:
+        if self.train is None:
+            raise InputError("--train is needed: a file of sentences (with --train-target), a table or a Hub data set")
+        text = self._open(self.train, self.train_target, self.train_split)
+        pairs = list(islice(text.shuffled(0), STREAM_SAMPLE) if self.streaming else text)
+        if self.eval or self.eval_split:
+            validation = self._open(self.eval or self.train, self.eval_target, self.eval_split)
+            return TrainingPairs(text, pairs, list(validation), frozenset())
+
+        # Evenly spaced, since corpora are often sorted; and repeats of a held-out pair go with it.
+        held_out = pairs[:: -max(10, -(-len(pairs) // MAX_HELD_OUT))][::-1]
+        excluded = frozenset(held_out)
+        train = [pair for pair in pairs if pair not in excluded]
+        if not train:
+            raise InputError(f"{text.name}: too short: no pair is left after holding out {len(held_out)}; pass --eval")
+        return TrainingPairs(text, train, held_out, excluded)
+
+    def _open(self, source: str, target: str | None, split: str | None) -> ParallelText:
+        is_table = target is None  # training and validation may come in different forms
+        return read_parallel(
+            source,
+            target,
+            source_column=self.source_column if is_table or source == self.train else None,
+            target_column=self.target_column if is_table or source == self.train else None,
+            config_name=self.dataset_config if source == self.train else None,
+            split=split,
+            streaming=self.streaming,
+        )

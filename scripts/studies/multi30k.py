@@ -1,0 +1,55 @@
+"""Multi30k English to French with the command's defaults: Wiener attention against its control, and other forms.
+
+    python scripts/studies/multi30k.py FOLDER [--contenders NAME ...] [--jobs N]
+
+FOLDER holds the raw train, val and test_2016_flickr files. Rates are chosen by BLEU on val; the test set is reported.
+"""
+
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sweep import Trial, sweep, sweep_parser
+from transformers import AutoModelForSeq2SeqLM
+
+from modeling_tattention.configuration.recipe import Recipe
+from modeling_tattention.tasks.translating import evaluate_translation
+from modeling_tattention.tasks.translation import train_translation
+
+CONTENDERS = {
+    "wiener": Recipe(),
+    "dot_product": Recipe(model={"similarity": "dot_product"}),
+    "literal": Recipe(preset="wiener-literal"),
+    "no_smoothing": Recipe(training={"label_smoothing_factor": 0}),  # the control of the next two
+    "both_losses": Recipe(model={"objective": "both"}),
+    "wiener_loss": Recipe(model={"objective": "wiener"}),
+}
+
+
+def run(folder: Path, steps: int, trial: Trial) -> dict[str, float]:
+    def sides(name: str) -> list[str]:
+        return [str(min(folder.glob(f"{name}.{language}*"))) for language in ("en", "fr")]
+
+    data = dict(zip(("train", "train_target", "eval", "eval_target"), sides("train") + sides("val"), strict=True))
+    training: dict[str, Any] = {"learning_rate": trial.rate, "seed": trial.seed, "max_steps": steps}
+    training |= {"eval_strategy": "no", "save_strategy": "no", "disable_tqdm": True}
+    with tempfile.TemporaryDirectory() as output:
+        start = time.perf_counter()
+        recipe = CONTENDERS[trial.contender].overridden_by(Recipe(data=data, training=training))
+        validation = train_translation(recipe, output)["bleu"]
+        result = {"loss": -validation, "validation_bleu": validation, "minutes": (time.perf_counter() - start) / 60}
+        if not trial.searching:
+            source, target = sides("test_2016_flickr")
+            test = evaluate_translation(output, source, target, None)
+            result |= {"bleu": test["bleu"], "chrf": test["chrf"]}
+        return result | {"weights": AutoModelForSeq2SeqLM.from_pretrained(output).num_parameters()}
+
+
+if __name__ == "__main__":
+    parser = sweep_parser(__doc__, "multi30k", rates=[1.5e-3, 3e-3, 6e-3], steps=4000)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=["wiener", "dot_product"])
+    args = parser.parse_args()
+    sweep(partial(run, args.folder, args.steps), args, "bleu", args.contenders)
