@@ -15,9 +15,9 @@ logger = logging.getLogger(__name__)
 
 # What fusing saves, as measured in docs/performance.md. The rule uses sizes, never a clock, so that the same command
 # makes the same choice, and so the same weights, every time.
-COMPILE_SECONDS = 30.0
-CPU_SECONDS_SAVED_PER_ACTIVATION = 6e-8  # a CPU saves passes over memory
-GPU_SECONDS_SAVED_PER_BLOCK = 2e-3  # a GPU saves at least the launches of a block's small kernels
+COMPILE_SECONDS = 20.0
+CPU_SECONDS_SAVED_PER_ACTIVATION = 3.5e-8  # a CPU saves passes over memory
+GPU_SECONDS_SAVED_PER_BLOCK = 3e-3  # a GPU saves at least the launches of a block's small kernels
 
 
 @contextmanager
