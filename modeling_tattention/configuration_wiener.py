@@ -22,6 +22,7 @@ class WienerConfig(WienerScoresConfig):
             with the closest embedding as the prediction; or "both", their sum.
         wiener_loss_weight: What the Wiener loss is multiplied by.
         max_position_embeddings: The longest source, in tokens, that the command and the pipeline accept.
+        initializer_range: The deviation of new matrices. None: 1 / √(3 · hidden_size).
         hidden_dropout: Dropout on the embeddings and on the output of each attention and MLP.
         decoder_start_token_id: None: `bos_token_id`, or else `pad_token_id`, or else 0.
     """
@@ -48,7 +49,7 @@ class WienerConfig(WienerScoresConfig):
     max_position_embeddings: int = 1024
 
     rms_norm_eps: float = 1e-6
-    initializer_range: float | int = 0.02
+    initializer_range: float | int | None = None
     attention_dropout: float | int = 0.0
     hidden_dropout: float | int = 0.0
     tie_word_embeddings: bool = True
@@ -62,6 +63,8 @@ class WienerConfig(WienerScoresConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         if self.intermediate_size is None:
             self.intermediate_size = 8 * math.ceil(self.hidden_size / 3)
+        if self.initializer_range is None and self.hidden_size > 0:
+            self.initializer_range = (3 * self.hidden_size) ** -0.5
         if self.decoder_start_token_id is None:
             self.decoder_start_token_id = (self.pad_token_id or 0) if self.bos_token_id is None else self.bos_token_id
         super().__post_init__(**kwargs)

@@ -23,7 +23,7 @@ from .ops_wiener_features import ROUNDINGS, UNIFORM, join_features, key_features
 # Default scales, per channel of a head: 200 and 100 at width 32. They give scores about the spread of a dot product's.
 SCALE_PER_CHANNEL = {"squared": 6.25, "plain": 3.125}
 DEFAULT_SERIES = (1.0, 0.5)
-KERNEL_WIDTH_MULTIPLE = 8  # what fused attention kernels accept
+GPU_WIDTH_MULTIPLE = 8  # what its fused attention kernels accept
 MIN_FLEX_WIDTH, MIN_FLEX_QUERIES = 16, 128  # the kernel needs this width, and repays itself only on long inputs
 
 
@@ -99,42 +99,44 @@ class WienerScores(DotScores):
 
     def keys(self, key: Tensor, position_ids: Tensor | None = None) -> Tensor:
         with torch.autocast(key.device.type, enabled=False):
-            exact = self._normalised(key)
+            exact = self._normalised(key.transpose(1, 2))  # as it lies in memory, which spares the DFT a copy
             if self.factorises:
-                parts = key_features(exact, self.length, self.eps, self.series)
+                factor = self._factor(exact)[..., 0]
+                parts = key_features(exact, self.length, self.eps, self.series, -factor if self.squared else factor)
             else:
-                parts = list(whitened(exact, self.length, self.eps))
+                parts = whitened(exact, self.length, self.eps)
             if self.distance_bias and position_ids is not None:
-                parts.insert(0, position_digits(position_ids, exact)[:, None].expand(*key.shape[:3], -1))
-            # A root magnifies the rounding of 16 bits, so only the inner product is narrowed to the model's dtype.
-            if self.is_inner_product:
-                return join_features(parts, key.dtype, KERNEL_WIDTH_MULTIPLE)
-            return join_features(parts, exact.dtype)
+                parts.insert(0, position_digits(position_ids, exact)[:, :, None].expand(*exact.shape[:3], -1))
+            return self._joined([part.transpose(1, 2) for part in parts], key.dtype)
 
     def forward(
         self, query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
         with torch.autocast(query.device.type, enabled=False):
-            query = self._normalised(query)
-            parts = query_features(query, self.length, self.series) if self.factorises else spectrum(query, self.length)
-        # The features give 4·WSM², which times `factor` is minus the score, or the square of that.
-        factor = self._scale(query) / 4 if self.squared else self._scale(query).square() / 4
+            exact = self._normalised(query.transpose(1, 2))
+            if self.factorises:
+                parts = query_features(exact, self.length, self.series)
+            else:
+                parts = [spectrum(exact, self.length).flatten(-2)]
+            if self.distance_bias and self.is_inner_product:
+                parts.insert(0, distance_slopes(self.num_heads, exact).expand(*exact.shape[:3], -1))
+            features = self._joined(parts, keys.dtype).transpose(1, 2)
         if not self.is_inner_product:
-            return self._attend_in_tiles(torch.cat(parts, dim=-1), keys, value, mask, factor)
-
-        parts = [part * -factor for part in parts]
-        if self.distance_bias:
-            parts.insert(0, distance_slopes(self.num_heads, query)[:, None].expand(*query.shape[:3], -1))
-        features = join_features(parts, keys.dtype, KERNEL_WIDTH_MULTIPLE)
+            return self._attend_in_tiles(features, keys, value, mask)
         if query.shape[2] > 1:  # SDPA fuses only equal widths; for one query, padding the cache would cost more
-            value = F.pad(value, (0, keys.shape[-1] - self.width))
+            value = torch.cat((value, value.new_zeros(()).expand(*value.shape[:3], keys.shape[-1] - self.width)), -1)
         output, weights = run_backend(self, features, keys, value, mask, 1.0, **kwargs)
         return output[..., : self.width], weights
 
+    def _joined(self, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+        if not self.is_inner_product:  # a root magnifies the rounding of 16 bits, so these features stay wide
+            return torch.cat(parts, dim=-1)
+        return join_features(parts, dtype, 1 if parts[0].device.type == "cpu" else GPU_WIDTH_MULTIPLE)
+
     def _attend_in_tiles(
-        self, query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None, factor: Tensor
+        self, query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        key_bias = None
+        factor, key_bias = self._factor(query), None
         if self.distance_bias:
             key_bias = (keys[..., :POSITION_DIGITS] * distance_slopes(self.num_heads, query)[:, None]).sum(-1)
             keys = keys[..., POSITION_DIGITS:]
@@ -143,11 +145,11 @@ class WienerScores(DotScores):
         keep_weights = self.config._attn_implementation == "eager"
         floor = factor.detach() * (ROUNDINGS * torch.finfo(query.dtype).eps * sum(map(abs, self.series)))
         if self.factorises and not (dropout or keep_weights) and self._can_flex(query, mask):
-            return root_flex_attention(query * factor, keys, value, mask, causal, floor.flatten(), key_bias), None
+            return root_flex_attention(query, keys, value, mask, causal, floor.flatten(), key_bias), None
 
         def score(tile: Tensor, seen: Tensor) -> Tensor:
             if self.factorises:
-                scores = -safe_root((tile * factor) @ seen.mT, floor)
+                scores = -safe_root(tile @ seen.mT, floor)
             else:
                 errors = factor * penalised_errors(tile, seen, self._penalty(tile))
                 scores = -errors if self.squared else -safe_root(errors, floor)
@@ -155,6 +157,10 @@ class WienerScores(DotScores):
 
         cost = 1 if self.factorises else self.length
         return tiled_attention(score, query, keys, value, mask, causal, dropout, cost, keep_weights)
+
+    def _factor(self, like: Tensor) -> Tensor:
+        """What turns ‖W ⊙ (v − δ)‖² = 4·WSM² into minus the score or, for the plain metric, the score's square."""
+        return self._scale(like) / 4 if self.squared else self._scale(like).square() / 4
 
     def _can_flex(self, query: Tensor, mask: Tensor | None) -> bool:
         fits = self.width >= MIN_FLEX_WIDTH and query.shape[2] >= MIN_FLEX_QUERIES and query.dtype == torch.float32

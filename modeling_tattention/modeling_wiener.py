@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin, PreTrainedModel
+from transformers import initialization as init
 from transformers.loss.loss_utils import ForMaskedLMLoss
 from transformers.modeling_outputs import (
     BaseModelOutput,
@@ -51,6 +52,8 @@ class WienerPreTrainedModel(PreTrainedModel):
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, DotScores):
             module.reset_parameters()
+        elif isinstance(module, nn.Embedding):
+            init.normal_(module.weight, std=self.config.hidden_size**-0.5)
         else:
             super()._init_weights(module)
 
@@ -69,7 +72,10 @@ class _Stack(WienerPreTrainedModel):
         self.post_init()
 
     def _with_positions(self, embeds: Tensor, positions: Tensor) -> Tensor:
-        return self.dropout(embeds + sinusoidal_positions(positions, self.config.hidden_size, embeds.dtype))
+        # At unit scale, as in the original Transformer. Much smaller inputs are drowned by the first updates of the
+        # blocks, and the model then takes thousands of steps to find its source.
+        size = self.config.hidden_size
+        return self.dropout((embeds + sinusoidal_positions(positions, size, embeds.dtype)) * size**0.5)
 
 
 class WienerEncoder(_Stack):
@@ -274,7 +280,7 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
         shifted = F.pad(labels[:, :-1], (1, 0), value=self.config.decoder_start_token_id)
         return shifted.masked_fill(shifted == IGNORED, self.config.pad_token_id or 0)
 
-    def _loss(self, hidden_states: Tensor, logits: Tensor, labels: Tensor, count: Tensor | int | None) -> Tensor:
+    def _loss(self, hidden_states: Tensor, logits: Tensor, labels: Tensor, count: Any) -> Tensor:
         terms = []
         if self.config.objective != "wiener":
             terms.append(ForMaskedLMLoss(logits, labels.contiguous(), logits.shape[-1], count))

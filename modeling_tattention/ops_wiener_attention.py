@@ -36,12 +36,13 @@ def distance_slopes(num_heads: int, like: Tensor) -> Tensor:
 def penalised_errors(query: Tensor, key: Tensor, penalty: Tensor) -> Tensor:
     """‖W ⊙ (v − δ)‖² with a filter for every pair, [batch, heads, Tq, Tk], for any penalty W of [heads or 1, n].
 
-    `query` holds the parts of Q side by side, and `key` those of A and B; see ops_wiener_features.py.
+    `query` holds the parts of Q side by side, and `key` those of m·A and m·B; see ops_wiener_features.py.
     """
     q_real, q_imaginary = query[..., :, None, :].chunk(2, dim=-1)
     a_real, a_imaginary, b = key[..., None, :, :].chunk(3, dim=-1)
     real = a_real * q_real + a_imaginary * q_imaginary - b
-    errors = signal(real, a_imaginary * q_real - a_real * q_imaginary, penalty.shape[-1], penalty.shape[-1])
+    length = penalty.shape[-1]
+    errors = signal(torch.stack((real, a_imaginary * q_real - a_real * q_imaginary), dim=-2), length, length)
     return (errors * penalty[:, None, None]).square().sum(-1)
 
 
@@ -87,7 +88,7 @@ def tiled_attention(
         for start in range(0, num_queries, rows)
     ]
     output = torch.cat([tile for tile, _ in tiles], dim=2).transpose(1, 2)
-    return output, torch.cat([weights for _, weights in tiles], dim=2) if keep_weights else None
+    return output, torch.cat([weights for _, weights in tiles if weights is not None], dim=2) if keep_weights else None
 
 
 def root_flex_attention(

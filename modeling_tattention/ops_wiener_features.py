@@ -6,8 +6,9 @@ With P = |K|², the error's spectrum is E = A·conj(Q) − B for A = K / (P + ep
     φ(q) = [ |Q|²,     q,                  1         ]
     ψ(k) = [ m·|A|²,   −2·IFFT(A·B)[:d],   Σ m·B²    ]        m: each frequency's share of a real spectrum
 
-A penalty W²(τ) = Σ_r c_r cos(2πrτ/n) adds products of frequencies r apart. Everything is real arithmetic, which
-`torch.compile` fuses. Features are returned in parts, so that the caller joins and pads them in one pass.
+In the circular form, the middle parts stay spectra (Q and −2·m·A·B), which saves the inverse transform. A penalty
+W²(τ) = Σ_r c_r cos(2πrτ/n) adds products of frequencies r apart. All is real arithmetic, which `torch.compile` fuses.
+Features are returned in parts, so that the caller joins and pads them in one pass.
 """
 
 import math
@@ -51,54 +52,62 @@ def squared_errors(query: Tensor, key: Tensor, length: int, eps: float) -> Tenso
 
 
 def query_features(query: Tensor, length: int, series: Sequence[float] = UNIFORM) -> list[Tensor]:
-    real, imaginary = spectrum(query, length)
-    parts = [torch.addcmul(real * real, imaginary, imaginary)]
-    for order in range(1, len(series)):
-        parts += _products(real, imaginary, length, order)
-    return [*parts, query, torch.ones_like(query[..., :1])]
+    transformed = spectrum(query, length)
+    products = [part for order in range(1, len(series)) for part in _products(transformed, length, order)]
+    linear = transformed.flatten(-2) if length == query.shape[-1] else query
+    return [_power(transformed), *products, linear, torch.ones_like(query[..., :1])]
 
 
-def key_features(key: Tensor, length: int, eps: float, series: Sequence[float] = UNIFORM) -> list[Tensor]:
-    size, share = key.shape[-1], _shares(length, key)
-    real, imaginary, b = whitened(key, length, eps)
-    parts = [torch.addcmul(real * real, imaginary, imaginary) * (series[0] * share)]
-    for order in range(1, len(series)):
-        weights = series[order] / length * key.new_tensor(_frequency_pairs(length, order)[2])
-        parts += [product * weights for product in _products(real, imaginary, length, order)]
-
-    if len(series) == 1:
-        weighted_b = b * series[0]
-    else:  # the spectrum of W² ⊙ IFFT(B); both are even, so it is real
-        penalised = cosine_penalty_squared(length, series, key) * signal(b, torch.zeros_like(b), length, length)
-        weighted_b = spectrum(penalised, length)[0]
-    factor = -2 * weighted_b
-    constant = (b * weighted_b) @ share[:, None]
-    return [*parts, signal(real * factor, imaginary * factor, length, size), constant]
-
-
-def whitened(key: Tensor, length: int, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The real and imaginary parts of A, and B, each [..., length // 2 + 1]."""
-    real, imaginary = spectrum(key, length)
-    power = torch.addcmul(real * real, imaginary, imaginary)
+def key_features(
+    key: Tensor, length: int, eps: float, series: Sequence[float] = UNIFORM, factor: Tensor | float = 1.0
+) -> list[Tensor]:
+    """ψ(k) times `factor`, which broadcasts over [..., tokens, 1] and costs no pass of its own."""
+    size, share = key.shape[-1], _shares(length, key) * factor
+    transformed = spectrum(key, length)
+    power = _power(transformed)
     inverse = (power + eps).reciprocal()
-    return real * inverse, imaginary * inverse, power * inverse
+    b = power * inverse
+    quadratic = b * inverse * (series[0] * share)
+    products: list[Tensor] = []
+    weights = quadratic
+    if len(series) > 1:
+        for order in range(1, len(series)):
+            counts = series[order] / length * factor * key.new_tensor(_frequency_pairs(length, order)[2])
+            products += [part * counts for part in _products(transformed * inverse[..., None, :], length, order)]
+        # The spectrum of W² ⊙ IFFT(B) takes the place of one B. Both are even, so it is real.
+        in_time = signal(torch.stack((b * _shares(length, key), torch.zeros_like(b)), dim=-2), length, length)
+        weights = spectrum(cosine_penalty_squared(length, series, key) * in_time, length)[..., 0, :] * inverse * share
+
+    linear = transformed * (-2 * weights)[..., None, :]
+    linear = linear.flatten(-2) if length == size else signal(linear, length, size)
+    return [quadratic, *products, linear, (weights * power).sum(-1, keepdim=True)]
 
 
-def spectrum(rows: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """The real FFT of `rows`, padded with zeros to `length`."""
+def whitened(key: Tensor, length: int, eps: float) -> list[Tensor]:
+    """The real and imaginary parts of m·A, and m·B, each [..., length // 2 + 1]."""
+    transformed = spectrum(key, length)
+    power = _power(transformed)
+    weights = _shares(length, key) / (power + eps)
+    return [*(transformed * weights[..., None, :]).unbind(-2), power * weights]
+
+
+def spectrum(rows: Tensor, length: int) -> Tensor:
+    """The real FFT of `rows`, padded with zeros to `length`: [..., real and imaginary part, length // 2 + 1]."""
     if rows.shape[-1] > MAX_MATRIX_DFT:
-        transformed = torch.fft.rfft(rows, length)
-        return transformed.real, transformed.imag
-    cos, minus_sin = _dft_matrices(rows.shape[-1], length, rows)[:2]
-    return rows @ cos, rows @ minus_sin
+        return torch.view_as_real(torch.fft.rfft(rows, length)).mT
+    return (rows @ _dft_matrix(rows.shape[-1], length, rows)).unflatten(-1, (2, -1))
 
 
-def signal(real: Tensor, imaginary: Tensor, length: int, size: int) -> Tensor:
-    """The first `size` samples of the inverse real FFT."""
+def signal(weighted: Tensor, length: int, size: int) -> Tensor:
+    """The first `size` samples of the inverse real FFT, from a spectrum that is already multiplied by m."""
     if size > MAX_MATRIX_DFT:
-        return torch.fft.irfft(torch.complex(real, imaginary), length)[..., :size]
-    from_real, from_imaginary = _dft_matrices(size, length, real)[2:]
-    return real @ from_real + imaginary @ from_imaginary
+        return torch.fft.irfft(torch.complex(*(weighted / _shares(length, weighted)).unbind(-2)), length)[..., :size]
+    return weighted.flatten(-2) @ _dft_matrix(size, length, weighted).T
+
+
+def _power(transformed: Tensor) -> Tensor:
+    real, imaginary = transformed.unbind(-2)
+    return torch.addcmul(real * real, imaginary, imaginary)
 
 
 def _shares(length: int, like: Tensor) -> Tensor:
@@ -107,21 +116,22 @@ def _shares(length: int, like: Tensor) -> Tensor:
     return (1 + (2 * frequencies % length != 0).to(like.dtype)) / length
 
 
-def _dft_matrices(size: int, length: int, like: Tensor) -> tuple[Tensor, ...]:
+def _dft_matrix(size: int, length: int, like: Tensor) -> Tensor:
     if is_tracing(like):
-        return _build_dft_matrices(size, length, like.dtype, like.device)
-    with torch.inference_mode(False):  # or a matrix first needed for inference could never be trained through
-        return _cached_dft_matrices(size, length, like.dtype, like.device)
+        return _build_dft_matrix(size, length, like.dtype, like.device)
+    return _cached_dft_matrix(size, length, like.dtype, like.device)
 
 
-def _build_dft_matrices(size: int, length: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
+def _build_dft_matrix(size: int, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     turns = torch.arange(size, device=device)[:, None] * torch.arange(length // 2 + 1, device=device) % length
     angles = turns.to(dtype) * (2 * math.pi / length)
-    cos, minus_sin, share = angles.cos(), -angles.sin(), _shares(length, angles)
-    return cos, minus_sin, (cos * share).T, (minus_sin * share).T
+    return torch.cat((angles.cos(), -angles.sin()), dim=1)
 
 
-_cached_dft_matrices = lru_cache(maxsize=32)(_build_dft_matrices)
+@lru_cache(maxsize=32)
+def _cached_dft_matrix(size: int, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # or a matrix first needed for inference could never be trained through
+        return _build_dft_matrix(size, length, dtype, device)
 
 
 def _frequency_pairs(length: int, order: int) -> tuple[list[int], list[int], list[int]]:
@@ -131,8 +141,9 @@ def _frequency_pairs(length: int, order: int) -> tuple[list[int], list[int], lis
     return kept, [(f + order) % length for f in kept], [1 if f == mirrors[f] else 2 for f in kept]
 
 
-def _products(real: Tensor, imaginary: Tensor, length: int, order: int) -> list[Tensor]:
+def _products(transformed: Tensor, length: int, order: int) -> list[Tensor]:
     """The real and imaginary parts of X_f · conj(X_{f + order}), from the half spectrum of X."""
+    real, imaginary = transformed.unbind(-2)
     mirrored = slice(1, (length + 1) // 2)
     real = torch.cat((real, real[..., mirrored].flip(-1)), -1)
     imaginary = torch.cat((imaginary, -imaginary[..., mirrored].flip(-1)), -1)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, Pipeline
+from transformers import Pipeline
 from transformers.utils import logging
 
 logger = logging.get_logger(__name__)
@@ -24,10 +24,9 @@ def source_limit(config: Any) -> int:
 class TranslationPipeline(Pipeline):
     """Text → {"translation_text": ...}. Keywords go to `generate`. An over-long text is refused, never cut."""
 
-    _load_tokenizer = True
-    _load_processor = _load_image_processor = _load_feature_extractor = _load_video_processor = False
-    _pipeline_calls_generate = True
-    _default_generation_config = GenerationConfig()
+    _load_tokenizer: Any = True
+    _load_processor: Any = False
+    _load_image_processor = _load_feature_extractor = _load_video_processor = _load_processor
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """A list of results even for a single text, as transformers' own pipeline gave."""
@@ -49,9 +48,7 @@ class TranslationPipeline(Pipeline):
 
     def _forward(self, input_tensors: dict[str, Any], **options: Any) -> Any:
         is_blank, model = input_tensors.pop("is_blank"), self.model
-        options = {"generation_config": self.generation_config, **options}
-        limits = ("max_new_tokens", "max_length")
-        if not any(options.get(name) or getattr(model.generation_config, name) for name in limits):
+        if not options.keys() & {"max_new_tokens", "max_length", "generation_config"}:
             options["max_length"] = 1 + output_limit(input_tensors["input_ids"].shape[1])
         sequences: torch.Tensor = model.generate(**input_tensors, **options)  # type: ignore[operator]
         grouped = sequences.view(len(input_tensors["input_ids"]), -1, sequences.shape[-1])

@@ -3,7 +3,7 @@ format_version: 1
 task: translation
 preset: wiener-tiny
 training:
-  max_steps: 4000  # fewer for few pairs, unless the user names a number
+  max_steps: 3000  # fewer for few pairs, unless the user names a number
   per_device_train_batch_size: 64
   per_device_eval_batch_size: 64
   train_sampling_strategy: sequential  # the pairs come shuffled, in batches of one length

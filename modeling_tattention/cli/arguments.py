@@ -73,7 +73,7 @@ def _add_train_translation(parser: argparse.ArgumentParser) -> None:
     add("--eval", metavar="SOURCE", help="validation pairs (default: a tenth of --train, at most 1,000)")
     add("--eval-target", metavar="FILE", help="the translations of --eval, line by line")
     _add_pair_columns(parser)
-    _add_training(parser, "translation", presets="wiener-tiny (default), wiener-literal or wiener-base", steps=4000)
+    _add_training(parser, "translation", presets="wiener-tiny (default), wiener-literal or wiener-base", steps=3000)
 
 
 def _add_training(parser: argparse.ArgumentParser, task: str, presets: str, steps: int) -> None:

@@ -30,8 +30,10 @@ def train(args: Namespace) -> None:
         flags.training["max_steps"] = args.max_steps
     for assignment in args.set:
         flags.set(assignment)
-    requested = load_recipe(args.recipe).overridden_by(flags) if args.recipe else flags
 
+    from modeling_tattention.tasks.run import with_flags
+
+    requested = with_flags(load_recipe(args.recipe), flags) if args.recipe else flags
     if args.task == "lm":
         from modeling_tattention.tasks.lm import train_lm as train_task
     else:

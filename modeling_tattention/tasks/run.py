@@ -5,6 +5,7 @@ import logging
 import math
 import os
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ RUN_LENGTH = ("max_steps", "num_train_epochs")
 RESTORED = ("learning_rate", "weight_decay", "adam_", "optim", "logging_steps", "eval_steps", "save_steps")
 # Data options that say where the data is. On resuming they may change, since the fingerprint vouches for the content.
 SOURCES = ("train", "eval", "train_target", "eval_target")
+OF_THE_SOURCE = ("train_target", "dataset_config", "train_split", "eval_split")
 
 
 class Run:
@@ -127,6 +129,13 @@ def complete_recipe(task: str, requested: Recipe, resumed: Recipe | None) -> Rec
         if name in SOURCES or (name == "tokenizer" and value not in ("bpe", "char")):
             recipe.data[name] = _absolute(value)
     return recipe
+
+
+def with_flags(recipe: Recipe, flags: Recipe) -> Recipe:
+    """Flags override a recipe. With another --train, the config and splits of the recipe's own data set go too."""
+    if "train" in recipe.data and flags.data.get("train", recipe.data["train"]) != recipe.data["train"]:
+        recipe = replace(recipe, data={name: value for name, value in recipe.data.items() if name not in OF_THE_SOURCE})
+    return recipe.overridden_by(flags)
 
 
 def _absolute(source: Any) -> Any:

@@ -98,6 +98,7 @@ def _new_model(
     config.decoder_start_token_id = recipe.model.get("decoder_start_token_id", tokenizer.pad_token_id)
     model = WienerSeq2Seq(config)
     model.generation_config.num_beams = DEFAULT_BEAMS
+    model.generation_config.max_length = 1 + data.max_length  # a bare `generate` would stop at 20 tokens
     return model, tokenizer
 
 

@@ -69,12 +69,12 @@ class TranslationData:
         return TrainingPairs(text, train, held_out, excluded)
 
     def _open(self, source: str, target: str | None, split: str | None) -> ParallelText:
-        is_table = target is None  # training and validation may come in different forms
+        is_table = target is None  # aligned files have no columns, but the other source or a recipe may name some
         return read_parallel(
             source,
             target,
-            source_column=self.source_column if is_table or source == self.train else None,
-            target_column=self.target_column if is_table or source == self.train else None,
+            source_column=self.source_column if is_table else None,
+            target_column=self.target_column if is_table else None,
             config_name=self.dataset_config if source == self.train else None,
             split=split,
             streaming=self.streaming,

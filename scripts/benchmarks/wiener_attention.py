@@ -3,7 +3,7 @@
     python scripts/benchmarks/wiener_attention.py [--device cuda --dtype bfloat16] [--json FILE]
 
 Times are for inference on one sequence, from projected q, k and v to the output. Ours include normalisation and
-features; dot-product SDPA is the bare kernel. The filters are those of the default form, made a few rows at a time.
+features; dot-product SDPA is the bare kernel. Filters are made a few rows at a time.
 Memory is what an encoder and one decoding step of the wiener-base preset add at their peak, weights aside.
 """
 
@@ -13,6 +13,7 @@ import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,7 @@ from torch import Tensor
 from modeling_tattention import WienerConfig, WienerSeq2Seq
 from modeling_tattention.configuration.recipe import load_preset
 from modeling_tattention.layer_scores import WienerScores
+from modeling_tattention.ops_wiener import wiener_metric_reference
 
 HEADS, WIDTH = 8, 64
 FORMS: dict[str, dict[str, object]] = {
@@ -39,8 +41,18 @@ def wiener_attention(form: dict[str, object], like: Tensor) -> Callable[[Tensor,
     return lambda query, key, value: scores(query, scores.keys(key), value, None)[0].transpose(1, 2)
 
 
+def published_filters(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """The paper's way: every query-key pair goes through the Wiener loss, with its filter of 2d − 1 taps."""
+    outputs = []
+    for rows in query.split(64 if query.is_cuda else 2, dim=2):
+        pairs = torch.broadcast_tensors(rows[:, :, :, None].float(), key[:, :, None].float())
+        metric = wiener_metric_reference(pairs[0], pairs[1], 2 * WIDTH - 1, eps=1e-4)
+        outputs.append((-metric / WIDTH**0.5).softmax(-1).to(value.dtype) @ value)
+    return torch.cat(outputs, dim=2)
+
+
 def filter_per_pair(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """The published method, at its best: real FFTs, and the spectra taken once."""
+    """Our default form with a filter for every pair, at its best: circular, real FFTs, and the spectra taken once."""
     q, k = (torch.fft.rfft(F.rms_norm(heads.float(), (WIDTH,))) for heads in (query, key))
     inverse, outputs = 1 / (k.abs() ** 2 + WIDTH)[:, :, None], []
     for rows in q.split(256 if query.is_cuda else 4, dim=2):
@@ -53,7 +65,9 @@ def filter_per_pair(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 def time_forms(length: int, args: argparse.Namespace) -> dict[str, dict[str, float]]:
     device = torch.device(args.device)
-    qkv = torch.randn(3, 1, length, HEADS, WIDTH, device=device).to(getattr(torch, args.dtype)).transpose(2, 3).unbind()
+    qkv: Any = (
+        torch.randn(3, 1, length, HEADS, WIDTH, device=device).to(getattr(torch, args.dtype)).transpose(2, 3).unbind()
+    )
     calls: dict[str, Callable[[], object]] = {"dot product": partial(F.scaled_dot_product_attention, *qkv)}
     calls |= {name: partial(wiener_attention(form, qkv[0]), *qkv) for name, form in FORMS.items()}
     calls["default, compiled"] = partial(torch.compile(wiener_attention({}, qkv[0]), dynamic=False), *qkv)
@@ -61,7 +75,11 @@ def time_forms(length: int, args: argparse.Namespace) -> dict[str, dict[str, flo
     if length <= 512:
         per_pair = partial(filter_per_pair, *qkv)
         torch.testing.assert_close(per_pair(), calls["default"](), atol=0.02, rtol=0.02)
-        times["a filter per pair"] = [statistics.median(seconds(per_pair, device) for _ in range(3))] * args.rounds
+        for name, call in {
+            "a filter per pair, tuned": per_pair,
+            "as published": partial(published_filters, *qkv),
+        }.items():
+            times[name] = [statistics.median(seconds(call, device) for _ in range(3))] * args.rounds
     return {name: compare(values, times["dot product"]) for name, values in times.items()}
 
 

@@ -48,7 +48,7 @@ def run(folder: Path, steps: int, trial: Trial) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    parser = sweep_parser(__doc__, "multi30k", rates=[1.5e-3, 3e-3, 6e-3], steps=4000)
+    parser = sweep_parser(__doc__, "multi30k", rates=[1.5e-3, 3e-3, 6e-3], steps=3000)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=["wiener", "dot_product"])
     args = parser.parse_args()

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 import modeling_tattention
-from tests.contract.models import build, tokens
+from tests.contract.models import build, build_seq2seq, tokens
 
 CHECKPOINTS = Path(__file__).with_name("checkpoints")
 
@@ -21,13 +21,16 @@ CHECKPOINTS = Path(__file__).with_name("checkpoints")
 def add_checkpoint(name, settings, head="TAttentionForCausalLM"):
     folder = CHECKPOINTS / name
     folder.mkdir(parents=True)
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
-    model, input_ids = build(sizes | settings, getattr(modeling_tattention, head)), tokens(1, 8)
+    sizes, inputs = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}, {"input_ids": tokens(1, 8)}
+    if head == "WienerSeq2Seq":
+        model, inputs["decoder_input_ids"] = build_seq2seq(sizes | {"decoder_layers": 1} | settings), tokens(1, 5, 2)
+    else:
+        model = build(sizes | {"num_hidden_layers": 1} | settings, getattr(modeling_tattention, head))
     model.save_pretrained(folder)
     for source in folder.glob("*.py"):  # it is the installed code that must read the checkpoint
         source.unlink()
     with torch.no_grad():
-        save_file({"input_ids": input_ids, "logits": model(input_ids).logits}, folder / "expected.safetensors")
+        save_file(inputs | {"logits": model(**inputs).logits}, folder / "expected.safetensors")
 
 
 if __name__ == "__main__":

@@ -22,13 +22,15 @@ CHECKPOINTS = sorted((HERE / "checkpoints").iterdir())
 def test_a_released_checkpoint_gives_its_logits(folder):
     head = getattr(modeling_tattention, AutoConfig.from_pretrained(folder).architectures[0])
     model, report = head.from_pretrained(folder, output_loading_info=True)
-    expected = load_file(folder / "expected.safetensors")
+    inputs = load_file(folder / "expected.safetensors")
+    expected = inputs.pop("logits")
     assert not any(report.values())
-    assert_close(model(expected["input_ids"]).logits, expected["logits"])
+    assert_close(model(**inputs).logits, expected)
 
 
 def test_every_mixer_and_basis_has_a_released_checkpoint():
     configs = [AutoConfig.from_pretrained(folder) for folder in CHECKPOINTS]
+    configs = [config for config in configs if config.model_type == "t_attention"]
     assert {mixer for config in configs for mixer in config.layer_mixers} == set(MIXERS)
     assert {config.basis for config in configs} == set(BASES)
 

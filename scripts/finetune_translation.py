@@ -1,0 +1,80 @@
+"""Fine-tunes a translation model on two line-aligned files, with nothing but the stock transformers API.
+
+python scripts/finetune_translation.py runs/translation my.en my.fr runs/tuned
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import sacrebleu
+import torch
+from datasets import Dataset
+from transformers import (
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    DataCollatorForSeq2Seq,
+    EvalPrediction,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+)
+
+import modeling_tattention  # noqa: F401  (registers the models with the Auto classes)
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("model", help="a folder or a Hub id")
+parser.add_argument("source", type=argparse.FileType(encoding="utf-8-sig"), help="a sentence on each line")
+parser.add_argument("target", type=argparse.FileType(encoding="utf-8-sig"), help="their translations")
+parser.add_argument("output", type=Path, help="a new folder")
+parser.add_argument("--max-steps", type=int, default=300)
+parser.add_argument("--learning-rate", type=float, default=3e-4)
+args = parser.parse_args()
+if args.output.exists() and any(args.output.iterdir()):
+    parser.exit(1, f"{args.output} is not empty\n")
+sources, targets = ([line.strip() for line in file] for file in (args.source, args.target))
+if len(sources) != len(targets) or len(sources) < 2:
+    parser.exit(1, f"need equally many lines, and at least 2, but the files have {len(sources)} and {len(targets)}\n")
+
+tokenizer = AutoTokenizer.from_pretrained(args.model)
+model = AutoModelForSeq2SeqLM.from_pretrained(args.model, dtype=torch.float32)
+pairs = Dataset.from_dict(dict(tokenizer(sources, text_target=targets, split_special_tokens=True)))
+data = pairs.train_test_split(min(500, max(1, len(pairs) // 10)), seed=0)
+
+
+def compute_metrics(result: EvalPrediction) -> dict[str, float]:
+    translations, references = (
+        tokenizer.batch_decode(np.where(ids == -100, tokenizer.pad_token_id, ids), skip_special_tokens=True)
+        for ids in (result.predictions, result.label_ids)
+    )
+    return {"bleu": sacrebleu.corpus_bleu(translations, [references]).score}
+
+
+training = Seq2SeqTrainingArguments(
+    str(args.output),
+    max_steps=args.max_steps,
+    per_device_train_batch_size=32,
+    learning_rate=args.learning_rate,
+    warmup_steps=0.1,
+    label_smoothing_factor=0.1,
+    predict_with_generate=True,
+    generation_num_beams=4,
+    generation_max_length=2 * max(map(len, pairs["labels"])),
+    logging_steps=0.1,
+    save_strategy="no",
+    dataloader_pin_memory=torch.cuda.is_available(),
+)
+trainer = Seq2SeqTrainer(
+    model,
+    training,
+    data_collator=DataCollatorForSeq2Seq(tokenizer, model),
+    train_dataset=data["train"],
+    eval_dataset=data["test"],
+    processing_class=tokenizer,
+    compute_metrics=compute_metrics,
+)
+before = trainer.evaluate()["eval_bleu"]
+trainer.train()
+model.config.use_cache = True  # Trainer switched it off
+model.save_pretrained(args.output)
+tokenizer.save_pretrained(args.output)
+print(f"held-out BLEU: {before:.1f} before, {trainer.evaluate()['eval_bleu']:.1f} after")

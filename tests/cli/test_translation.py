@@ -1,0 +1,178 @@
+import io
+import itertools
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import sacrebleu
+import torch
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, pipeline
+
+from modeling_tattention import WienerConfig, WienerSeq2Seq
+from modeling_tattention.configuration.recipe import load_preset
+
+from .conftest import assert_refused, run
+from .test_train_lm import ctrl_c_in_step, weights  # noqa: F401
+
+SMALL = ["--set", "model.hidden_size=32", "model.num_attention_heads=2", "model.encoder_layers=1"]
+SMALL += ["model.decoder_layers=1", "training.per_device_train_batch_size=16", "training.use_cpu=true"]
+NOUNS = {"cat": "chat", "dog": "chien", "tea": "thé", "bird": "oiseau"}
+COLOURS = {"red": "rouge", "blue": "bleu", "green": "vert"}
+PHRASES = [(f"{colour} {noun}", f"{NOUNS[noun]} {COLOURS[colour]}") for colour in COLOURS for noun in NOUNS]
+PAIRS = [(f"a {a} sees a {b}", f"un {x} voit un {y}") for (a, x), (b, y) in itertools.product(PHRASES, repeat=2)]
+random.Random(0).shuffle(PAIRS)
+
+
+def write_lines(path, lines):
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return path
+
+
+def write_pairs(folder, pairs):
+    return [
+        write_lines(folder / name, side)
+        for name, side in zip(("in.en", "in.fr"), zip(*pairs, strict=True), strict=True)
+    ]
+
+
+def train(files, output, *arguments, steps=3):
+    sides = ["--train", files[0], *(["--train-target", files[1]] if files[1:] else [])]
+    return run("train", "translation", *sides, "--output", output, "--max-steps", steps, *SMALL, *arguments)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return write_pairs(tmp_path_factory.mktemp("pairs"), PAIRS)
+
+
+@pytest.fixture(scope="module")
+def translator(files, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("translator")
+    options = "model.hidden_dropout=0", "model.max_position_embeddings=40", "training.learning_rate=1e-2", "--json"
+    outcome = train(files, folder, *options, steps=400)
+    assert outcome.status == 0, outcome.err
+    assert json.loads(outcome.out)["bleu"] > 95, "on sentences that it has not seen"
+    return folder
+
+
+def test_each_line_gets_one_line_and_empty_lines_keep_their_place(translator, tmp_path, monkeypatch):
+    lines = ["", PAIRS[0][0], "  ", "a red\u2028cat", PAIRS[1][0], ""]
+    output = run("translate", translator, write_lines(tmp_path / "in.txt", lines)).out
+    first, second, third, odd, fifth, sixth = output.split("\n")[:-1]
+    assert [first, second, third, fifth, sixth] == ["", PAIRS[0][1], "", PAIRS[1][1], ""]
+    assert odd
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\r\n".join([*lines, ""]).encode())))
+    assert run("translate", translator).out == output
+
+
+def test_an_over_long_line_is_refused_by_number(translator, tmp_path):
+    path = write_lines(tmp_path / "in.txt", [PAIRS[0][0], "a red cat " * 30])
+    assert_refused(run("translate", translator, path), "line 2 has")
+    with pytest.raises(ValueError, match="the model takes 40"):
+        pipeline("text-translation", str(translator))("a red cat " * 30)
+
+
+def test_a_translation_that_never_ends_is_reported(files, tmp_path):
+    train(files, tmp_path, "training.learning_rate=0", steps=1)
+    model = AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
+    model.generation_config.min_length = 1000
+    model.save_pretrained(tmp_path)
+    assert "ran on without an end" in run("translate", tmp_path, write_lines(tmp_path / "in.txt", ["a cat"])).err
+
+
+def test_scores_are_sacrebleus(translator, tmp_path):
+    references = [PAIRS[0][1], "un thé vert voit", PAIRS[2][1] + " ici"]
+    source, target = write_pairs(tmp_path, zip([pair[0] for pair in PAIRS[:3]], references, strict=True))
+    metrics = json.loads(run("evaluate", translator, "--data", source, "--data-target", target, "--json").out)
+    translations = [pair[1] for pair in PAIRS[:3]]
+    assert metrics["bleu"] == pytest.approx(sacrebleu.corpus_bleu(translations, [references]).score)
+    assert metrics["chrf"] == pytest.approx(sacrebleu.corpus_chrf(translations, [references]).score)
+    assert metrics["bleu_signature"].startswith("nrefs:1|case:mixed|eff:no|tok:13a")
+
+
+def test_the_pipeline_and_the_stock_api(translator):
+    translate, (first, second) = pipeline("text-translation", str(translator), device="cpu"), PAIRS[:2]
+    assert translate(first[0]) == [{"translation_text": first[1]}]
+    batch = translate([first[0], "", second[0]], batch_size=3)
+    assert [result["translation_text"] for result in batch] == [first[1], "", second[1]]
+    model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(translator), AutoTokenizer.from_pretrained(translator)
+    output = model.generate(**tokenizer(first[0], return_tensors="pt"))
+    assert model.generation_config.max_length > 256
+    assert tokenizer.decode(output[0], skip_special_tokens=True) == first[1]
+
+
+def test_unequal_files_are_refused_with_both_counts(files, tmp_path):
+    outcome = train([files[0], write_lines(tmp_path / "short.fr", ["un chat"] * 7)], tmp_path / "out")
+    assert_refused(outcome, "144")
+    assert " 7" in outcome.err
+
+
+def test_pairs_that_are_left_out_are_counted(tmp_path):
+    files = write_pairs(tmp_path, [("a cat " * 50, "un chat"), ("a dog", ""), *PAIRS])
+    said = train(files, tmp_path / "out", "data.max_length=30").err
+    assert "left out 1 pair(s) of over 30 tokens" in said
+    assert "left out 1 pair(s) with an empty side" in said
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["model.similarity=cosine"], "unknown similarity"),
+        (["model.wiener_penalty=cosine", "model.wiener_cosine_series=[1,2]"], "must not go below zero"),
+        (["model.objective=both", "training.label_smoothing_factor=0.1"], "would replace the objective"),
+        (["data.max_length=2"], "no training pair"),
+        (["--preset", "tiny"], "is for t_attention models"),
+        (["--recipe", "demo"], "for the task 'lm'"),
+    ],
+)
+def test_a_mistake_gets_one_line(files, tmp_path, options, cause):
+    assert_refused(train(files, tmp_path / "out", *options), cause)
+
+
+def test_a_model_of_the_other_kind_is_refused(translator, trained, files):
+    assert_refused(run("generate", translator), "a translation model")
+    assert_refused(run("translate", trained[0], files[0]), "a language model")
+    assert_refused(run("evaluate", trained[0], "--data", files[0], "--num-beams", 2), "--num-beams does not apply")
+
+
+@pytest.mark.parametrize("streaming", ["false", "true"])
+def test_resuming_ends_with_the_weights_of_an_unbroken_run(files, tmp_path, ctrl_c_in_step, streaming):  # noqa: F811
+    options = f"data.streaming={streaming}", "model.objective=both"
+    train(files, tmp_path / "whole", *options, steps=14)
+    ctrl_c_in_step(11)
+    assert train(files, tmp_path / "broken", *options, steps=14).status == 130
+    assert run("train", "translation", "--output", tmp_path / "broken", "--resume").status == 0
+    assert_close(weights(tmp_path / "broken"), weights(tmp_path / "whole"), atol=0, rtol=0)
+
+
+def test_the_wmt_recipe_streams_a_translation_column(tmp_path):
+    table = write_lines(
+        tmp_path / "pairs.jsonl", (json.dumps({"translation": {"fr": fr, "en": en}}) for en, fr in PAIRS)
+    )
+    outcome = train([table], tmp_path / "out", "model.intermediate_size=32", "--recipe", "wmt14-en-fr", steps=1)
+    assert "a stream of pairs" in outcome.err
+    assert AutoConfig.from_pretrained(tmp_path / "out").intermediate_size == 32
+    with torch.device("meta"):
+        assert round(WienerSeq2Seq(WienerConfig(**load_preset("wiener-base", "wiener"))).num_parameters() / 1e6) == 65
+
+
+def test_fine_tuning_and_a_language_models_tokenizer(files, translator, trained, tmp_path):
+    options = "--train", files[0], "--train-target", files[1], "--max-steps", 2, "--json"
+    tuned = run("train", "translation", *options, "--model", translator, "--output", tmp_path / "tuned")
+    assert json.loads(tuned.out)["bleu"] > 95
+    train(files, tmp_path / "new", "--tokenizer", trained[0])
+    before, after = (AutoTokenizer.from_pretrained(folder) for folder in (trained[0], tmp_path / "new"))
+    assert after.encode("a cat") == [*before.encode("a cat"), before.eos_token_id]
+
+
+def test_the_finetuning_script_learns_a_new_word(translator, tmp_path):
+    files = write_pairs(tmp_path, [(source, target.replace("voit", "vert")) for source, target in PAIRS])
+    script = Path(__file__).parents[2] / "scripts" / "finetune_translation.py"
+    options = [translator, *files, tmp_path / "out", "--max-steps", "60", "--learning-rate", "3e-3"]
+    said = subprocess.run([sys.executable, script, *options], capture_output=True, text=True, check=True).stdout
+    *_, before, _, after, _ = said.split()
+    assert float(before) < 50 < 90 < float(after)
