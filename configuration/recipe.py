@@ -59,7 +59,9 @@ def load_recipe(name_or_path: str | Path) -> Recipe:
     path = Path(name_or_path)
     content = _read_mapping(path if path.is_file() else _bundled("recipes", str(name_or_path)))
     version = content.pop("format_version", 1)
-    if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
+    if not isinstance(version, int) or version < 1:
+        raise InputError(f"{name_or_path}: format_version must be a whole number from 1, not {version!r}")
+    if version > FORMAT_VERSION:
         raise InputError(
             f"{name_or_path}: has recipe format version {version!r}, but this release of tattention reads versions "
             f"up to {FORMAT_VERSION}: upgrade tattention"

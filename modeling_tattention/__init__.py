@@ -46,3 +46,5 @@ AutoConfig.register(WienerConfig.model_type, WienerConfig)
 AutoModel.register(WienerConfig, WienerModel)
 AutoModelForSeq2SeqLM.register(WienerConfig, WienerSeq2Seq)
 PIPELINE_REGISTRY.register_pipeline(TRANSLATION_TASK, TranslationPipeline, pt_model=AutoModelForSeq2SeqLM, type="text")
+# With this mark, a saved pipeline would demand `trust_remote_code` even from those who have the package.
+delattr(TranslationPipeline, "_registered_impl")

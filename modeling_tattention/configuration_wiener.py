@@ -78,6 +78,8 @@ class WienerConfig(WienerScoresConfig):
         self._require_choice("objective", self.objective, ("cross_entropy", "wiener", "both"))
         self._check_wiener_scores()
         check_heads("hidden_size", self, rotated=False)
+        if not 0 <= (self.decoder_start_token_id or 0) < self.vocab_size:
+            raise ValueError(f"decoder_start_token_id ({self.decoder_start_token_id}) must be below vocab_size")
         if not self.is_encoder_decoder:
             raise ValueError("is_encoder_decoder must be true")
         if self.objective != "cross_entropy" and not self.tie_word_embeddings:

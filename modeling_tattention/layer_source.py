@@ -2,6 +2,8 @@
 
 import torch
 from torch import Tensor
+from transformers import Cache
+from transformers.utils.import_utils import is_tracing
 
 
 def real_tokens(attention_mask: Tensor | None, inputs: Tensor) -> Tensor | None:
@@ -23,6 +25,17 @@ def document_numbers(position_ids: Tensor, is_real: Tensor | None) -> Tensor:
     """Which packed document each token belongs to, counted from 0; a real token at position 0 starts one."""
     starts = position_ids == 0 if is_real is None else (position_ids == 0) & is_real
     return (starts.cumsum(1) - 1).clamp(min=0)
+
+
+def check_packed_pairs(source: Tensor | None, target: Tensor | None, cache: Cache | None) -> None:
+    """Takes the document numbers of each side. A side without position ids is one document."""
+    counts = [0 if numbers is None else numbers[:, -1] for numbers in (source, target)]
+    if (source is None and target is None) or is_tracing():
+        return
+    if torch.as_tensor(counts[0] != counts[1]).any():
+        raise ValueError("position_ids and decoder_position_ids must mark equally many packed documents in each row")
+    if torch.as_tensor(counts[0]).any() and cache is not None and cache.get_seq_length() > 0:
+        raise ValueError("packed pairs cannot go on from a cache")
 
 
 def source_mask(is_real: Tensor | None, documents: Tensor | None, query_documents: Tensor | None) -> Tensor | None:

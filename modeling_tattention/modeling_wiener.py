@@ -24,7 +24,7 @@ from .layer_context import build_context
 from .layer_embedding import embed, input_sizes
 from .layer_scores import DotScores
 from .layer_seq2seq import Seq2SeqAttention, Seq2SeqBlock
-from .layer_source import count_positions, document_numbers, real_tokens, source_mask
+from .layer_source import check_packed_pairs, count_positions, document_numbers, real_tokens, source_mask
 from .layer_wiener_loss import WienerLoss
 from .ops_position import sinusoidal_positions
 from .ops_wiener import filter_length
@@ -139,12 +139,10 @@ class WienerDecoder(_Stack):
         context = build_context(self.config, sizes, attention_mask, position_ids, own_cache)
 
         # Packed pairs: the n-th target document attends to the n-th source document.
-        is_real, documents, own_documents = real_tokens(encoder_attention_mask, encoder_hidden_states), None, None
-        if encoder_position_ids is not None and position_ids is not None:
-            if own_cache is not None and own_cache.get_seq_length() > 0:
-                raise ValueError("packed pairs (position_ids with decoder_position_ids) cannot go on from a cache")
-            documents = document_numbers(encoder_position_ids, is_real)
-            own_documents = document_numbers(position_ids, context.is_real)
+        is_real = real_tokens(encoder_attention_mask, encoder_hidden_states)
+        documents = None if encoder_position_ids is None else document_numbers(encoder_position_ids, is_real)
+        own_documents = None if position_ids is None else document_numbers(position_ids, context.is_real)
+        check_packed_pairs(documents, own_documents, own_cache)
         mask = source_mask(is_real, documents, own_documents)
 
         embeds = embed(embed_tokens, input_ids, inputs_embeds, context.is_real)
@@ -189,7 +187,9 @@ class WienerModel(WienerPreTrainedModel):
     ) -> Seq2SeqModelOutput:
         if encoder_outputs is None:
             encoder_outputs = self.encoder(input_ids, attention_mask, position_ids, inputs_embeds, **kwargs)
-        elif not isinstance(encoder_outputs, BaseModelOutput):
+        elif isinstance(encoder_outputs, dict):
+            encoder_outputs = BaseModelOutput(**encoder_outputs)
+        else:
             encoder_outputs = BaseModelOutput(*encoder_outputs)
         decoded = self.decoder(
             decoder_input_ids,
@@ -250,8 +250,10 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
     ) -> Seq2SeqLMOutput:
         if labels is not None and decoder_input_ids is None and decoder_inputs_embeds is None:
             decoder_input_ids = self.prepare_decoder_input_ids_from_labels(labels)
-            if decoder_position_ids is not None:  # each packed target starts anew
-                decoder_input_ids = torch.where(decoder_position_ids == 0, decoder_input_ids[:, :1], decoder_input_ids)
+        if position_ids is not None and decoder_position_ids is not None and decoder_input_ids is not None:
+            # Each packed target starts anew, although a plain shift of the labels puts the last one's end there.
+            starts = decoder_position_ids == 0
+            decoder_input_ids = decoder_input_ids.masked_fill(starts, self.config.decoder_start_token_id or 0)
         outputs = self.model(
             input_ids,
             attention_mask,

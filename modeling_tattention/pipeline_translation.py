@@ -29,9 +29,9 @@ class TranslationPipeline(Pipeline):
     _load_image_processor = _load_feature_extractor = _load_video_processor = _load_processor
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """A list of results even for a single text, as transformers' own pipeline gave."""
-        results = super().__call__(inputs, *args, **kwargs)
-        return [results] if isinstance(inputs, str) else results
+        """A list of results even for a single text."""
+        results = [] if isinstance(inputs, list) and not inputs else super().__call__(inputs, *args, **kwargs)
+        return [results] if isinstance(results, dict) else results
 
     def _sanitize_parameters(self, **generate_options: Any) -> tuple[dict, dict, dict]:
         return {}, generate_options, {}
@@ -50,6 +50,7 @@ class TranslationPipeline(Pipeline):
         is_blank, model = input_tensors.pop("is_blank"), self.model
         if not options.keys() & {"max_new_tokens", "max_length", "generation_config"}:
             options["max_length"] = 1 + output_limit(input_tensors["input_ids"].shape[1])
+        options["return_dict_in_generate"] = False
         sequences: torch.Tensor = model.generate(**input_tensors, **options)  # type: ignore[operator]
         grouped = sequences.view(len(input_tensors["input_ids"]), -1, sequences.shape[-1])
         return {"sequences": grouped, "is_blank": is_blank}

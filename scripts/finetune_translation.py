@@ -55,7 +55,8 @@ training = Seq2SeqTrainingArguments(
     per_device_train_batch_size=32,
     learning_rate=args.learning_rate,
     warmup_steps=0.1,
-    label_smoothing_factor=0.1,
+    # Label smoothing would put cross-entropy in place of any other objective.
+    label_smoothing_factor=0.1 if getattr(model.config, "objective", "cross_entropy") == "cross_entropy" else 0.0,
     predict_with_generate=True,
     generation_num_beams=4,
     generation_max_length=2 * max(map(len, pairs["labels"])),

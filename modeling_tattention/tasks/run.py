@@ -134,7 +134,8 @@ def complete_recipe(task: str, requested: Recipe, resumed: Recipe | None) -> Rec
 def with_flags(recipe: Recipe, flags: Recipe) -> Recipe:
     """Flags override a recipe. With another --train, the config and splits of the recipe's own data set go too."""
     if "train" in recipe.data and flags.data.get("train", recipe.data["train"]) != recipe.data["train"]:
-        recipe = replace(recipe, data={name: value for name, value in recipe.data.items() if name not in OF_THE_SOURCE})
+        dropped = OF_THE_SOURCE + (("source_column", "target_column") if "train_target" in flags.data else ())
+        recipe = replace(recipe, data={name: value for name, value in recipe.data.items() if name not in dropped})
     return recipe.overridden_by(flags)
 
 

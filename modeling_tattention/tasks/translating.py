@@ -89,6 +89,8 @@ def translate(
                 attention_mask=torch.ones_like(inputs),
                 num_beams=num_beams,
                 do_sample=False,
+                num_return_sequences=1,
+                return_dict_in_generate=False,
                 use_cache=True,
                 max_length=1 + output_limit(inputs.shape[1]),
             ).cpu()

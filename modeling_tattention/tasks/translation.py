@@ -20,6 +20,7 @@ from modeling_tattention.data.corpus import Corpus
 from modeling_tattention.data.pair_batches import BatchedPairs, StreamedPairs, encode_pairs
 from modeling_tattention.data.tokenizer import end_every_text
 from modeling_tattention.errors import InputError
+from modeling_tattention.pipeline_translation import source_limit
 from modeling_tattention.tasks.callbacks import OnEpochBegin
 from modeling_tattention.tasks.options import checked_options, reported_as
 from modeling_tattention.tasks.run import Run
@@ -44,11 +45,12 @@ def train_translation(
     pairs = data.read()
     run.record_data(pairs.fingerprint())
     if config is None:
-        model, tokenizer = starting_model(run, AutoModelForSeq2SeqLM, data.tokenizer)
+        model, tokenizer = _existing_model(run, data)
     else:
         model, tokenizer = _new_model(config, recipe, data, pairs)
     _fit_arguments(run, requested, model, data)
 
+    data.max_length = _settle_lengths(model, tokenizer, data)
     encode = partial(encode_pairs, pairs.text.name, tokenizer=tokenizer, limit=data.max_length)
     seed = args.seed if args.data_seed is None else args.data_seed
     train_set: Any = StreamedPairs(pairs.one_pass, encode, args.train_batch_size, seed)
@@ -93,13 +95,31 @@ def _new_model(
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     both_sides = Corpus.from_texts(pairs.text.name, (side for pair in pairs.train for side in pair))
     tokenizer = end_every_text(tokenizer_for(config, recipe, data.tokenizer, both_sides))
-    tokenizer.model_max_length = config.max_position_embeddings
     config.pad_token_id = tokenizer.pad_token_id
     config.decoder_start_token_id = recipe.model.get("decoder_start_token_id", tokenizer.pad_token_id)
-    model = WienerSeq2Seq(config)
+    with reported_as("model"):
+        model = WienerSeq2Seq(config)
     model.generation_config.num_beams = DEFAULT_BEAMS
-    model.generation_config.max_length = 1 + data.max_length  # a bare `generate` would stop at 20 tokens
     return model, tokenizer
+
+
+def _existing_model(run: Run, data: TranslationData) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    for name in run.recipe.model if run.checkpoint is None else ():
+        if name.endswith("_token_id"):
+            raise InputError(f"model.{name} cannot be changed with --model, which was trained with its own")
+    model, tokenizer = starting_model(run, AutoModelForSeq2SeqLM, data.tokenizer)
+    if tokenizer.eos_token_id not in tokenizer(text_target="a")["input_ids"]:  # the model would unlearn to stop
+        tokenizer = end_every_text(tokenizer)
+    return model, tokenizer
+
+
+def _settle_lengths(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, data: TranslationData) -> int:
+    """The most tokens on either side of a training pair."""
+    tokenizer.model_max_length = source_limit(model.config)
+    limit = min(data.max_length, tokenizer.model_max_length)
+    # A bare `generate` would stop at 20 tokens.
+    model.generation_config.max_length = max(model.generation_config.max_length or 0, 1 + limit)
+    return limit
 
 
 def _fit_arguments(run: Run, requested: Recipe, model: PreTrainedModel, data: TranslationData) -> None:

@@ -48,6 +48,9 @@ class TranslationData:
     def __post_init__(self) -> None:
         if self.max_length < 2:
             raise InputError(f"data.max_length must be at least 2, not {self.max_length}")
+        has_table = not self.train_target or (self.eval and not self.eval_target)
+        if (self.source_column or self.target_column) and not has_table:
+            raise InputError("line-aligned files have no columns: to change the direction, swap the files")
         if self.eval_target and not self.eval:
             raise InputError("--eval-target needs --eval, the file that it translates")
 
@@ -69,7 +72,7 @@ class TranslationData:
         return TrainingPairs(text, train, held_out, excluded)
 
     def _open(self, source: str, target: str | None, split: str | None) -> ParallelText:
-        is_table = target is None  # aligned files have no columns, but the other source or a recipe may name some
+        is_table = target is None  # aligned files have no columns, but the other source may
         return read_parallel(
             source,
             target,

@@ -94,14 +94,18 @@ def test_scores_are_sacrebleus(translator, tmp_path):
     assert metrics["bleu_signature"].startswith("nrefs:1|case:mixed|eff:no|tok:13a")
 
 
-def test_the_pipeline_and_the_stock_api(translator):
+def test_the_pipeline_and_the_stock_api(translator, tmp_path):
     translate, (first, second) = pipeline("text-translation", str(translator), device="cpu"), PAIRS[:2]
     assert translate(first[0]) == [{"translation_text": first[1]}]
+    best, runner_up = translate(first[0], num_return_sequences=2)
+    assert best["translation_text"] == first[1] != runner_up["translation_text"]
+    translate.save_pretrained(tmp_path)
+    assert pipeline("text-translation", str(tmp_path), trust_remote_code=False)([]) == []
     batch = translate([first[0], "", second[0]], batch_size=3)
     assert [result["translation_text"] for result in batch] == [first[1], "", second[1]]
     model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(translator), AutoTokenizer.from_pretrained(translator)
     output = model.generate(**tokenizer(first[0], return_tensors="pt"))
-    assert model.generation_config.max_length > 256
+    assert model.generation_config.max_length == 41
     assert tokenizer.decode(output[0], skip_special_tokens=True) == first[1]
 
 
@@ -125,6 +129,8 @@ def test_pairs_that_are_left_out_are_counted(tmp_path):
         (["model.wiener_penalty=cosine", "model.wiener_cosine_series=[1,2]"], "must not go below zero"),
         (["model.objective=both", "training.label_smoothing_factor=0.1"], "would replace the objective"),
         (["data.max_length=2"], "no training pair"),
+        (["model.decoder_start_token_id=999"], "must be below vocab_size"),
+        (["--source-column", "fr"], "swap the files"),
         (["--preset", "tiny"], "is for t_attention models"),
         (["--recipe", "demo"], "for the task 'lm'"),
     ],
@@ -167,6 +173,18 @@ def test_fine_tuning_and_a_language_models_tokenizer(files, translator, trained,
     train(files, tmp_path / "new", "--tokenizer", trained[0])
     before, after = (AutoTokenizer.from_pretrained(folder) for folder in (trained[0], tmp_path / "new"))
     assert after.encode("a cat") == [*before.encode("a cat"), before.eos_token_id]
+    run(
+        "train",
+        "translation",
+        *options,
+        "--model",
+        translator,
+        "--tokenizer",
+        trained[0],
+        "--output",
+        tmp_path / "other",
+    )
+    assert AutoTokenizer.from_pretrained(tmp_path / "other").encode("a cat") == after.encode("a cat")
 
 
 def test_the_finetuning_script_learns_a_new_word(translator, tmp_path):

@@ -99,6 +99,10 @@ def test_packed_pairs_do_not_see_each_other(exact):
         "decoder_position_ids": torch.tensor([[0, 0, 1, 2, 3, 0, 1]]),
     }
     assert_same(exact(SOURCE, labels=TARGET, **positions).logits, expected)
+    assert_same(logits(exact, target=exact.prepare_decoder_input_ids_from_labels(TARGET), **positions), expected)
+    for name, value in positions.items():
+        with pytest.raises(ValueError, match="equally many packed documents"):
+            logits(exact, **{name: value})
 
 
 @every_model
