@@ -23,7 +23,7 @@ from .ops_wiener_features import ROUNDINGS, UNIFORM, join_features, key_features
 # Default scales, per channel of a head: 200 and 100 at width 32. They give scores about the spread of a dot product's.
 SCALE_PER_CHANNEL = {"squared": 6.25, "plain": 3.125}
 DEFAULT_SERIES = (1.0, 0.5)
-GPU_WIDTH_MULTIPLE = 8  # what its fused attention kernels accept
+WIDTH_MULTIPLE = {"cpu": 1, "cuda": 8}  # what each device's fused attention kernel accepts
 MIN_FLEX_WIDTH, MIN_FLEX_QUERIES = 16, 128  # the kernel needs this width, and repays itself only on long inputs
 
 
@@ -131,7 +131,7 @@ class WienerScores(DotScores):
     def _joined(self, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
         if not self.is_inner_product:  # a root magnifies the rounding of 16 bits, so these features stay wide
             return torch.cat(parts, dim=-1)
-        return join_features(parts, dtype, 1 if parts[0].device.type == "cpu" else GPU_WIDTH_MULTIPLE)
+        return join_features(parts, dtype, WIDTH_MULTIPLE.get(parts[0].device.type, 8))
 
     def _attend_in_tiles(
         self, query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None

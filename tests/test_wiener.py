@@ -144,5 +144,11 @@ def test_the_flex_score_matches_the_reference(layout, monkeypatch):
     assert calls
 
 
+@pytest.mark.parametrize("layout", ["causal", "masked"])
+def test_features_padded_as_for_a_gpu_match_the_reference(layout, monkeypatch):
+    monkeypatch.setitem(layer_scores.WIDTH_MULTIPLE, "cpu", 8)
+    assert_scores_match_reference({}, layout, tolerance=1e-9)
+
+
 def test_the_distance_bias_survives_bf16_far_into_a_sequence():
     assert_scores_match_reference({}, "causal", 0.03, torch.bfloat16, gradients=False, first_position=16_380)

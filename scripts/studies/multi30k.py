@@ -21,8 +21,8 @@ from modeling_tattention.tasks.translation import train_translation
 CONTENDERS = {
     "wiener": Recipe(),
     "dot_product": Recipe(model={"similarity": "dot_product"}),
-    "literal": Recipe(preset="wiener-literal"),
-    "no_smoothing": Recipe(training={"label_smoothing_factor": 0}),  # the control of the next two
+    "no_smoothing": Recipe(training={"label_smoothing_factor": 0}),  # the control of the rest
+    "literal": Recipe(preset="wiener-literal", training={"label_smoothing_factor": 0}),
     "both_losses": Recipe(model={"objective": "both"}),
     "wiener_loss": Recipe(model={"objective": "wiener"}),
 }
