@@ -28,7 +28,8 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], An
     return parse
 
 
-def build_parser() -> Parser:
+def build_parser(*tools: Callable[[Any], None]) -> Parser:
+    """Each of `tools` adds a command that has its grammar, and its `run`, in a file of its own."""
     parser = Parser(prog="tattention", description="Train, evaluate and run tattention's models.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('tattention')}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -38,6 +39,8 @@ def build_parser() -> Parser:
     _add_evaluate(commands.add_parser("evaluate", help="score a model on held-out data"))
     _add_generate(commands.add_parser("generate", help="continue a prompt"))
     _add_translate(commands.add_parser("translate", help="translate a file, line by line"))
+    for add_command in tools:
+        add_command(commands)
     return parser
 
 

@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         with _progress_on_stderr():
-            COMMANDS[args.command](args)
+            (COMMANDS.get(args.command) or args.run)(args)
             sys.stdout.flush()
     except BrokenPipeError:  # as when piped into `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
