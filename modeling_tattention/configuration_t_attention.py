@@ -17,9 +17,11 @@ class TAttentionConfig(WienerScoresConfig):
 
     Args:
         intermediate_size: Width of the SwiGLU MLP. None: 8/3 of `hidden_size`, rounded up to a multiple of 8.
-        mixers: "t_attention", "dot_product" or "wiener", or a list of them that is repeated over the layers.
+        mixers: "t_attention", "dot_product", "wiener", "ssm" or "selective_ssm", or a list of them that is repeated
+            over the layers.
         temporal_kernel: How many tokens the causal per-channel kernel spans: a number, a mapping from mixer name to
-            number, or None for each mixer's default (3 for t_attention, otherwise 1). 1 is the paper's form.
+            number, or None for each mixer's default (3 for t_attention, 4 for the state-space mixers, otherwise 1).
+            1 is the T-Attention paper's form.
         position_embedding: "rotary", "sinusoidal" or "learned".
         max_position_embeddings: The context that the model is trained for; a hard limit only for learned positions.
         basis: The family of functions that t_attention projects with: "polynomial", "fourier", "gaussian", "haar",
@@ -32,6 +34,11 @@ class TAttentionConfig(WienerScoresConfig):
         t_attention_cache: "key_value", or "input" for half the memory at more work per generated token.
         t_attention_attends: False removes the attention and keeps the kernel and the value function, as a control.
         num_key_value_heads: For dot_product. None: as many as `num_attention_heads`.
+        ssm_state_size, selective_ssm_state_size: The real numbers that each channel of the scan remembers.
+        ssm_expand, selective_ssm_expand: The scan's channels, as a multiple of `hidden_size`.
+        ssm_chunk_size, selective_ssm_chunk_size: The tokens that are scanned at once. Changes the speed, not the
+            result. For ssm, a power of two.
+        selective_ssm_num_heads: The groups of channels that share a decay. None: heads as wide as attention's.
         hidden_dropout: Dropout on the output of each mixer and MLP.
     """
 
@@ -69,6 +76,15 @@ class TAttentionConfig(WienerScoresConfig):
 
     num_key_value_heads: int | None = None
 
+    ssm_state_size: int = 16
+    ssm_expand: int = 1
+    ssm_chunk_size: int = 32
+
+    selective_ssm_state_size: int = 64
+    selective_ssm_expand: int = 2
+    selective_ssm_chunk_size: int = 64
+    selective_ssm_num_heads: int | None = None
+
     rms_norm_eps: float = 1e-6
     initializer_range: float | int = 0.02
     attention_dropout: float | int = 0.0
@@ -104,6 +120,8 @@ class TAttentionConfig(WienerScoresConfig):
         self._require_positive("num_attention_heads", "num_key_value_heads", "num_basis", "projection_size")
         self._require_positive("max_position_embeddings", "rope_theta", "gaussian_variance")
         self._require_positive("rms_norm_eps", "initializer_range")
+        self._require_positive("ssm_state_size", "ssm_expand", "ssm_chunk_size", "selective_ssm_state_size")
+        self._require_positive("selective_ssm_expand", "selective_ssm_chunk_size", "selective_ssm_num_heads")
         self._require_probability("attention_dropout", "hidden_dropout", "classifier_dropout")
         self._require_choice("basis", self.basis, BASES)
         self._require_choice("position_embedding", self.position_embedding, ("rotary", "sinusoidal", "learned"))

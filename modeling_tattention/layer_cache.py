@@ -1,13 +1,18 @@
-"""The temporal kernel's history in transformers' stock caches."""
+"""The temporal kernel's history and a scan's state in transformers' stock caches."""
 
 from typing import cast
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache, PreTrainedConfig
-from transformers.cache_utils import LinearAttentionAndFullAttentionLayer, LinearAttentionCacheLayerMixin
+from transformers import Cache, DynamicCache, PreTrainedConfig, StaticCache
+from transformers.cache_utils import (
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionCacheLayerMixin,
+    LinearAttentionLayer,
+)
 
 from .layer_context import MixerContext
+from .layer_state_cache import Scan, StateCacheLayer
 from .ops_temporal import histories, temporal_taps
 
 
@@ -32,7 +37,27 @@ def prepare_cache(config: PreTrainedConfig, cache: Cache | None) -> Cache:
     for index, layer in enumerate(cache.layers):
         if type(layer) is LinearAttentionAndFullAttentionLayer and not (layer.is_initialized or layer.record_past):
             cache.layers[index] = KernelCacheLayer()
+        elif type(layer) is LinearAttentionLayer and not layer.has_previous_state[0]:
+            cache.layers[index] = own = StateCacheLayer(isinstance(cache, StaticCache))
+            if layer.record_past:
+                own.activate_past_recording()
     return cache
+
+
+def cached_scan(
+    scan: Scan, sequences: list[Tensor], context: MixerContext, cache: Cache | None, layer_idx: int
+) -> Tensor:
+    """The output of `scan` on `sequences`, each [batch, time, ...]; reads and advances the state in `cache`."""
+    starts = None
+    if context.reach is not None:
+        starts = context.reach == 0 if context.is_real is None else (context.reach == 0) & context.is_real
+    arguments = [*sequences, context.is_real, starts]
+    if cache is None:
+        return scan(*arguments)[0]
+    layer = cache.layers[layer_idx]
+    if not isinstance(layer, StateCacheLayer):
+        raise _no_room(layer_idx, "a state-space mixer's state")
+    return layer.advance(scan, sequences[0].shape[1], arguments)
 
 
 def cached_taps(
@@ -46,10 +71,7 @@ def cached_taps(
     if cache is None or kernel_size == 1:
         return temporal_taps(inputs, kernel_size, None, context.is_real, context.reach)
     if not isinstance(cache.layers[layer_idx], LinearAttentionCacheLayerMixin):
-        raise ValueError(
-            f"layer {layer_idx} of this cache has no room for the temporal kernel's history: "
-            "use DynamicCache or StaticCache, built with config=model.config"
-        )
+        raise _no_room(layer_idx, "the temporal kernel's history")
     batch, length, channels = inputs.shape
     columns = cache.get_conv_state(layer_idx)  # [batch, (kernel_size - 1) · channels, recorded tokens]
     history = None
@@ -61,3 +83,10 @@ def cached_taps(
     recorded = histories(inputs, kernel_size - 1, history, context.is_real, to_record)
     cache.update_conv_state(recorded.flatten(2).transpose(1, 2), layer_idx, conv_kernel_size=1)
     return taps
+
+
+def _no_room(layer_idx: int, content: str) -> ValueError:
+    return ValueError(
+        f"layer {layer_idx} of this cache has no room for {content}: "
+        "use DynamicCache or StaticCache, built with config=model.config"
+    )

@@ -30,8 +30,12 @@ def build_context(
     attention_mask: Tensor | dict[str, Tensor | None] | None,
     position_ids: Tensor | None,
     cache: Cache | None,
+    attends: bool = True,
 ) -> MixerContext:
-    """`inputs` [batch, time, ...] gives the sizes, the device and the dtype of an additive mask."""
+    """`inputs` [batch, time, ...] gives the sizes, the device and the dtype of an additive mask.
+
+    `attends` is False for a model without attention, which is spared a mask that grows with the square of the length.
+    """
     batch, length = inputs.shape[:2]
     if isinstance(attention_mask, dict):  # as `generate` prepares it for a static cache
         attention_mask = attention_mask["full_attention"]
@@ -61,7 +65,9 @@ def build_context(
         reach = None
 
     # 3. The mask for attention. The stock one notices packing only when there is neither a mask nor a cache.
-    if reach is None or pairs is not None:
+    if not attends:
+        mask = None
+    elif reach is None or pairs is not None:
         mask = create_causal_mask(config, inputs, attention_mask, cache)
     else:
         mask = _packed_mask(config, inputs, real_keys, rank - reach, cache)
@@ -78,7 +84,9 @@ def _real_keys(
         raise ValueError("attention_mask must be a tensor of [batch, tokens] or [batch, heads, queries, keys]")
     if not is_tracing(mask):
         past = int(cache.get_seq_length()) if cache is not None else 0
-        widest = cache.get_mask_sizes(length, 0)[0] if cache is not None else length  # a static cache's capacity
+        widest = past + length
+        if cache is not None and not (cache.layers and all(cache.is_linear)):
+            widest = cache.get_mask_sizes(length, 0)[0]  # a static cache's capacity
         if not past + length <= mask.shape[-1] <= widest or mask.shape[0] not in (1, batch):
             raise ValueError(
                 f"attention_mask has shape {list(mask.shape)}, but it must cover {batch} rows of "

@@ -27,6 +27,7 @@ from .layer_embedding import embed, input_sizes
 from .layer_mixer import Mixer
 from .layer_projection import FunctionProjection, TemporalKernel
 from .layer_scores import DotScores
+from .layer_state_space import StateSpaceMixer
 from .ops_layout import allowed_pairs
 from .ops_position import position_table, sinusoidal_positions
 
@@ -41,6 +42,8 @@ class TAttentionPreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
     _can_compile_fullgraph = True
     _can_record_outputs = {"hidden_states": TAttentionBlock, "attentions": Mixer}
+    # A scan's time scales: their rounding errors add up over the tokens that the state remembers.
+    _keep_in_fp32_modules_strict = ["step_bias", "log_rate_bias", "frequency_bias"]
 
     def __init__(self, config: TAttentionConfig) -> None:
         config.validate_architecture()  # fields set after construction, as by `from_pretrained`, are unchecked
@@ -48,7 +51,7 @@ class TAttentionPreTrainedModel(PreTrainedModel):
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, TemporalKernel | FunctionProjection | DotScores):
+        if isinstance(module, TemporalKernel | FunctionProjection | DotScores | StateSpaceMixer):
             module.reset_parameters()
         else:
             super()._init_weights(module)
@@ -87,7 +90,8 @@ class TAttentionModel(TAttentionPreTrainedModel):
         if use_cache or cache is not None:
             cache = prepare_cache(self.config, cache)
 
-        context = build_context(self.config, sizes, attention_mask, position_ids, cache)
+        attends = any(kind != "linear_attention" for kind in self.config.layer_types)
+        context = build_context(self.config, sizes, attention_mask, position_ids, cache, attends)
         hidden_states = self._add_positions(
             embed(self.embed_tokens, input_ids, inputs_embeds, context.is_real), context
         )

@@ -25,11 +25,15 @@ WIENER_FORMS = {
     },
 }
 
+# The tests' sequences are short, and must still cross from chunk to chunk.
+SHORT_CHUNKS = {"ssm_chunk_size": 4, "selective_ssm_chunk_size": 4, "selective_ssm_state_size": 8}
+
 # Every line of the test runs on these.
-MODELS = {name: {"mixers": name} for name in MIXERS} | {
+MODELS = {name: {"mixers": name, **SHORT_CHUNKS} for name in MIXERS} | {
     "input_cache": {"t_attention_cache": "input"},
     "hybrid": {
-        "mixers": list(MIXERS),
+        **SHORT_CHUNKS,
+        "mixers": list(reversed(MIXERS)),  # transformers asks the first layer for the cache's length: here, a state
         "num_hidden_layers": len(MIXERS),
         "temporal_kernel": {"dot_product": 2, "t_attention": 4, "wiener": 2},
         "num_key_value_heads": 2,
@@ -46,6 +50,8 @@ VARIANTS = {f"basis_{name}": {"basis": name, "num_basis": 5} for name in BASES} 
     "learned": {"position_embedding": "learned", "mixers": ["dot_product", "t_attention"]},
     "grouped_heads": {"mixers": "dot_product", "num_key_value_heads": 1},
     **{f"wiener_{name}": {"mixers": "wiener", **fields} for name, fields in WIENER_FORMS.items() if name != "paper"},
+    "attention_first": {"mixers": ["t_attention", "selective_ssm", "ssm"], "num_hidden_layers": 3},
+    "scans_without_kernel": {"mixers": ["ssm", "selective_ssm"], "temporal_kernel": 1, "ssm_expand": 2},
     "eager_backend": MODELS["hybrid"] | {"attn_implementation": "eager"},
 }
 

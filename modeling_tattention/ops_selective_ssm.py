@@ -1,0 +1,105 @@
+"""The selective scan, in Mamba-2's form. Each head has one rate a > 0 and a matrix S for its state:
+
+    S_t = exp(−a Δ_t) S_{t-1} + Δ_t B_t x_tᵀ        y_t = S_tᵀ C_t + D x_t
+
+Both forms take the same arguments, and return y [batch, time, heads, width] and the last state:
+
+    inputs x: [batch, time, heads, width]       step Δ: [batch, time, heads]
+    write B, read C: [batch, time, size]        rate a, skip D: [heads]
+    is_real: [batch, time], False on padding, which leaves the state as it is; None if there is none
+    starts: [batch, time], True on the real steps that begin a document from a zero state; None if there is none
+    state S: [batch, heads, size, width]; None for zeros
+"""
+
+import torch
+from torch import Tensor
+
+from .ops_decay import FORGET, decay_from, in_chunks
+
+
+def selective_scan(
+    inputs: Tensor,
+    step: Tensor,
+    write: Tensor,
+    read: Tensor,
+    is_real: Tensor | None = None,
+    starts: Tensor | None = None,
+    *,
+    rate: Tensor,
+    skip: Tensor,
+    state: Tensor | None = None,
+    chunk_size: int,
+) -> tuple[Tensor, Tensor]:
+    """Matrix products inside each chunk, and the recurrence from chunk to chunk."""
+    batch, length, heads, width = inputs.shape
+    if state is None:
+        state = inputs.new_zeros(batch, heads, write.shape[-1], width)
+    if is_real is not None:
+        step = step * is_real[..., None]  # no time passes, so nothing decays and nothing is written
+    log_decay = (-rate * step).clamp(min=FORGET)
+    if starts is not None:
+        log_decay = log_decay.masked_fill(starts[..., None], FORGET)
+
+    if length == 1:
+        kept = decay_from(log_decay[:, 0, :, None, None]) * state
+        state = torch.addcmul(kept, write[:, 0, None, :, None], (step[..., None] * inputs).transpose(1, 2))
+        return torch.addcmul((read[:, None] @ state).transpose(1, 2), skip[:, None], inputs), state
+
+    # 1. Cut into chunks: [batch, chunks, heads, size, ...], with one `write` and `read` for all heads.
+    size = min(chunk_size, length)
+    inputs, step, log_decay = (in_chunks(x, size).transpose(2, 3).contiguous() for x in (inputs, step, log_decay))
+    write, read = (in_chunks(x, size)[:, :, None] for x in (write, read))
+    between, since_start, until_end = _decays(log_decay)
+
+    # 2. Inside a chunk, the scan is attention without a softmax. The skip term is its diagonal.
+    diagonal = torch.diag_embed(skip[:, None].expand(-1, size))
+    output = torch.addcmul(diagonal, between * step[..., None, :], read @ write.mT) @ inputs
+
+    # 3. What each chunk adds to the state, and from that the state before each chunk.
+    additions = (write * (step * until_end)[..., None]).mT @ inputs
+    states = [state]
+    for decay, addition in zip(since_start[..., -1, None, None].unbind(1), additions.unbind(1), strict=True):
+        states.append(torch.addcmul(addition, decay, states[-1]))
+
+    # 4. What each step reads from the state before its chunk.
+    output = output + (read * since_start[..., None]) @ torch.stack(states[:-1], dim=1)
+    output = output.transpose(2, 3).flatten(1, 2)
+    return output[:, :length] if length % size else output, states[-1]
+
+
+def _decays(log_decay: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For chunks [..., size]: the decay from step s to step t [..., t, s], from the start to t, and from s to the end.
+
+    Each span is summed on its own. A difference of two running sums would lose the small decays after a large one.
+    """
+    size = log_decay.shape[-1]
+    later = log_decay.new_ones(size, size).tril(-1)  # [k, s]: k > s
+    spans = later[None] * (1 - later.T)[..., None]  # [t, k, s]: s < k ≤ t
+    between = (log_decay @ spans.transpose(0, 1).flatten(1)).unflatten(-1, (size, size)) + FORGET * later.T
+    return decay_from(between), decay_from(log_decay.cumsum(-1)), decay_from(log_decay @ later)
+
+
+def selective_scan_reference(
+    inputs: Tensor,
+    step: Tensor,
+    write: Tensor,
+    read: Tensor,
+    is_real: Tensor | None = None,
+    starts: Tensor | None = None,
+    *,
+    rate: Tensor,
+    skip: Tensor,
+    state: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The equations, step by step."""
+    batch, length, heads, width = inputs.shape
+    if state is None:
+        state = inputs.new_zeros(batch, heads, write.shape[-1], width)
+    outputs = []
+    for t in range(length):
+        before = state if starts is None else torch.where(starts[:, t, None, None, None], 0, state)
+        after = torch.exp(-rate * step[:, t])[..., None, None] * before
+        after = after + torch.einsum("bh,bn,bhp->bhnp", step[:, t], write[:, t], inputs[:, t])
+        state = after if is_real is None else torch.where(is_real[:, t, None, None, None], after, state)
+        outputs.append(torch.einsum("bhnp,bn->bhp", state, read[:, t]) + skip[:, None] * inputs[:, t])
+    return torch.stack(outputs, dim=1), state
