@@ -37,19 +37,23 @@ def build_context(
     `attends` is False for a model without attention, which is spared a mask that grows with the square of the length.
     """
     batch, length = inputs.shape[:2]
+    new_real = None
     if isinstance(attention_mask, dict):  # as `generate` prepares it for a static cache
-        attention_mask = attention_mask["full_attention"]
+        new_real = None if attends else attention_mask["linear_attention"]  # covers these tokens alone
+        attention_mask = attention_mask["full_attention"] if attends else None
     past = cache.get_seq_length() if cache is not None else 0
     slots = torch.arange(length, device=inputs.device) + past  # where these tokens stand among the keys
 
     # 1. Padding, and each token's rank among the real ones.
     real_keys, pairs = _real_keys(attention_mask, batch, length, cache)
-    if real_keys is None:
-        is_real, rank = None, slots[None]
-    else:
+    if real_keys is not None:
         is_real, rank = real_keys[:, slots], (real_keys.cumsum(1) - 1).clamp(min=0)[:, slots]
-        if not is_tracing(is_real) and bool(is_real.all()):
-            is_real = None
+    elif new_real is not None:  # cached padding is counted too, which `position_ids` corrects
+        is_real, rank = new_real.bool(), (new_real.bool().cumsum(1) - 1 + past).clamp(min=0)
+    else:
+        is_real, rank = None, slots[None]
+    if is_real is not None and not is_tracing(is_real) and bool(is_real.all()):
+        is_real = None
 
     # 2. Packed documents, told by the positions or by a mask over pairs.
     reach = None

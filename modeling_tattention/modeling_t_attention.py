@@ -1,10 +1,11 @@
 """The T-Attention backbone and its heads, as Hugging Face models."""
 
+from functools import wraps
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, GenerationMixin, PreTrainedModel
+from transformers import Cache, GenerationMixin, PreTrainedModel, StaticCache
 from transformers.modeling_outputs import (
     BaseModelOutputWithPast,
     CausalLMOutputWithPast,
@@ -161,6 +162,17 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
             hidden_states=outputs.hidden_states,
             attentions=outputs.attentions,
         )
+
+    @wraps(GenerationMixin.prepare_inputs_for_generation)  # `generate` reads the signature
+    def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        inputs = super().prepare_inputs_for_generation(*args, **kwargs)  # type: ignore[misc]
+        cache, mask, positions = (inputs.get(name) for name in ("cache", "attention_mask", "position_ids"))
+        is_static_state = isinstance(cache, StaticCache) and all(cache.is_linear)
+        if is_static_state and isinstance(mask, Tensor) and mask.ndim == 2 and positions is not None:
+            # Without attention the stock mask grows with each token, and a compiled step would be traced again.
+            new_real = mask[:, -positions.shape[1] :].clone(memory_format=torch.contiguous_format)
+            inputs["attention_mask"] = {"linear_attention": new_real}
+        return inputs
 
     def _get_static_cache_init_shape(self) -> None:
         """Mixers differ in what they cache, so a static cache must take its shapes from the first call."""

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForSequenceClassification
 
 from modeling_tattention import TAttentionForCausalLM, TAttentionForSequenceClassification
-from tests.contract.models import build, tokens
+from tests.contract.models import MODELS, build, tokens
 
 
 def test_a_sequence_is_scored_at_its_last_real_token():
@@ -75,7 +75,7 @@ class UsersSubclass(TAttentionForCausalLM):
 
 
 def test_a_checkpoint_carries_its_own_source(tmp_path):
-    model, ids = build({}, UsersSubclass), torch.tensor([[1, 2, 3]])
+    model, ids = build(MODELS["hybrid"], UsersSubclass), torch.tensor([[1, 2, 3]])
     model.save_pretrained(tmp_path / "first")
     command = [sys.executable, "-c", WITHOUT_THE_PACKAGE, tmp_path / "first", tmp_path / "second"]
     run = subprocess.run(command, env=os.environ | {"HF_HOME": str(tmp_path)}, capture_output=True, text=True)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import DynamicCache
+from transformers import CompileConfig, DynamicCache
 
 from .models import build, every_model, tokens
 
@@ -69,6 +69,16 @@ def test_assisted_decoding_equals_greedy(model, settings, draft):
         assistant.generation_config.update(num_assistant_tokens=4, assistant_confidence_threshold=0.0)
         options = {"assistant_model": assistant}
     assert_same_generation(generate(model, prompt, **options), generate(model, prompt, use_cache=False))
+
+
+def test_generation_with_a_static_cache_compiles_once(model):
+    torch.compiler.reset()
+    graphs = []
+    compiled = CompileConfig(fullgraph=True, mode=None, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled._compile_all_devices = True  # as on a GPU
+    actual = generate(model, PROMPT, attention_mask=MASK, cache_implementation="static", compile_config=compiled)
+    assert len(graphs) == 1
+    assert_same_generation(actual, generate(model, PROMPT, attention_mask=MASK, use_cache=False))
 
 
 def test_generation_from_embeddings(model):
