@@ -165,7 +165,7 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
 
     @wraps(GenerationMixin.prepare_inputs_for_generation)  # `generate` reads the signature
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        inputs = super().prepare_inputs_for_generation(*args, **kwargs)  # type: ignore[misc]
+        inputs = super().prepare_inputs_for_generation(*args, **kwargs)
         cache, mask, positions = (inputs.get(name) for name in ("cache", "attention_mask", "position_ids"))
         is_static_state = isinstance(cache, StaticCache) and all(cache.is_linear)
         if is_static_state and isinstance(mask, Tensor) and mask.ndim == 2 and positions is not None:
