@@ -27,7 +27,7 @@ class SSMMixer(StateSpaceMixer):
         super().__init__(config, layer_idx, width, heads=width)
         self.log_rate_bias = nn.Parameter(torch.empty(width, modes))
         self.frequency_bias = nn.Parameter(torch.empty(width, modes))
-        self.readout = nn.Parameter(torch.empty(width, 2, modes))
+        self.readout = nn.Parameter(torch.empty(width, modes, 2))  # complex
 
     @classmethod
     def check_config(cls, config: PreTrainedConfig) -> None:
@@ -39,7 +39,7 @@ class SSMMixer(StateSpaceMixer):
     def reset_parameters(self) -> None:
         super().reset_parameters()
         init.constant_(self.log_rate_bias, math.log(0.5))
-        init.copy_(self.frequency_bias, math.pi * torch.arange(self.readout.shape[-1], device=self.readout.device))
+        init.copy_(self.frequency_bias, math.pi * torch.arange(self.readout.shape[1], device=self.readout.device))
         init.normal_(self.readout)
 
     def scan_of(self, filtered: Tensor, unfiltered: Tensor) -> tuple[Scan, list[Tensor]]:

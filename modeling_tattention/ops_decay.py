@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -15,8 +16,29 @@ def decay_from(log_decay: Tensor) -> Tensor:
     return F.threshold(log_decay.clamp(min=LOWEST_LOG_DECAY - 1).exp(), math.exp(LOWEST_LOG_DECAY), 0.0)
 
 
+def fills_chunks(length: int, size: int) -> bool:
+    """Whether no filling is needed. Compiled code always fills and trims, so that one graph serves every length."""
+    return not torch.compiler.is_compiling() and length % size == 0
+
+
 def in_chunks(sequence: Tensor, size: int) -> Tensor:
     """[batch, time, ...] → [batch, chunks, size, ...], with the last chunk filled up with zeros."""
-    if missing := -sequence.shape[1] % size:
-        sequence = F.pad(sequence, (0, 0) * (sequence.ndim - 2) + (0, missing))
-    return sequence.unflatten(1, (-1, size))
+    length = sequence.shape[1]
+    chunks = (length + size - 1) // size
+    if not fills_chunks(length, size):
+        sequence = F.pad(sequence, (0, 0) * (sequence.ndim - 2) + (0, chunks * size - length))
+    return sequence.unflatten(1, (chunks, size))
+
+
+def trimmed(sequence: Tensor, length: int) -> Tensor:
+    """[batch, time, ...] without the filling of its last chunk."""
+    if torch.compiler.is_compiling():  # a slice would need one graph where it is contiguous, and one where it is not
+        return sequence.index_select(1, torch.arange(length, device=sequence.device))
+    return sequence if sequence.shape[1] == length else sequence[:, :length]
+
+
+def fitted_chunk_size(chunk_size: int, length: int) -> int:
+    """`chunk_size`, halved while the sequence still fits in one chunk. Compiled code keeps to one size."""
+    while not torch.compiler.is_compiling() and chunk_size >= 2 * length:
+        chunk_size //= 2
+    return chunk_size

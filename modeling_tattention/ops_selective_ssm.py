@@ -14,7 +14,8 @@ Both forms take the same arguments, and return y [batch, time, heads, width] and
 import torch
 from torch import Tensor
 
-from .ops_decay import FORGET, decay_from, in_chunks
+from .ops_decay import FORGET, decay_from, fitted_chunk_size, in_chunks, trimmed
+from .ops_recurrence import recurrence
 
 
 def selective_scan(
@@ -45,26 +46,26 @@ def selective_scan(
         state = torch.addcmul(kept, write[:, 0, None, :, None], (step[..., None] * inputs).transpose(1, 2))
         return torch.addcmul((read[:, None] @ state).transpose(1, 2), skip[:, None], inputs), state
 
-    # 1. Cut into chunks: [batch, chunks, heads, size, ...], with one `write` and `read` for all heads.
-    size = min(chunk_size, length)
-    inputs, step, log_decay = (in_chunks(x, size).transpose(2, 3).contiguous() for x in (inputs, step, log_decay))
-    write, read = (in_chunks(x, size)[:, :, None] for x in (write, read))
+    # 1. Cut into chunks: [chunks, batch, heads, size, ...], with one `write` and `read` for all heads.
+    size = fitted_chunk_size(chunk_size, length)
+    inputs, step, log_decay = (
+        in_chunks(x, size).transpose(0, 1).transpose(2, 3).contiguous() for x in (inputs, step, log_decay)
+    )
+    write, read = (in_chunks(x, size).transpose(0, 1)[:, :, None].contiguous() for x in (write, read))
     between, since_start, until_end = _decays(log_decay)
 
     # 2. Inside a chunk, the scan is attention without a softmax. The skip term is its diagonal.
     diagonal = torch.diag_embed(skip[:, None].expand(-1, size))
-    output = torch.addcmul(diagonal, between * step[..., None, :], read @ write.mT) @ inputs
+    output = torch.addcmul(diagonal, between * step[..., None, :], (read @ write.mT).tril()) @ inputs
 
     # 3. What each chunk adds to the state, and from that the state before each chunk.
     additions = (write * (step * until_end)[..., None]).mT @ inputs
-    states = [state]
-    for decay, addition in zip(since_start[..., -1, None, None].unbind(1), additions.unbind(1), strict=True):
-        states.append(torch.addcmul(addition, decay, states[-1]))
+    before, state = recurrence(since_start[..., -1, None, None], additions, state, False)
 
     # 4. What each step reads from the state before its chunk.
-    output = output + (read * since_start[..., None]) @ torch.stack(states[:-1], dim=1)
-    output = output.transpose(2, 3).flatten(1, 2)
-    return output[:, :length] if length % size else output, states[-1]
+    output = output + (read * since_start[..., None]) @ before
+    output = output.permute(1, 0, 3, 2, 4).flatten(1, 2)
+    return trimmed(output, length), state
 
 
 def _decays(log_decay: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -72,11 +73,10 @@ def _decays(log_decay: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
     Each span is summed on its own. A difference of two running sums would lose the small decays after a large one.
     """
-    size = log_decay.shape[-1]
-    later = log_decay.new_ones(size, size).tril(-1)  # [k, s]: k > s
-    spans = later[None] * (1 - later.T)[..., None]  # [t, k, s]: s < k ≤ t
-    between = (log_decay @ spans.transpose(0, 1).flatten(1)).unflatten(-1, (size, size)) + FORGET * later.T
-    return decay_from(between), decay_from(log_decay.cumsum(-1)), decay_from(log_decay @ later)
+    ones = log_decay.new_ones(log_decay.shape[-1], log_decay.shape[-1])
+    up_to, later = ones.tril(), ones.tril(-1)  # [t, k]: k ≤ t; [k, s]: k > s
+    between = (log_decay[..., None, :] * up_to) @ later
+    return decay_from(between), decay_from(log_decay @ up_to.T), decay_from(log_decay @ later)
 
 
 def selective_scan_reference(

@@ -3,13 +3,13 @@
     s_t = λ s_{t-1} + x_t        y_t = Σ_modes Re(conj(c) s_t) + D x_t
 
 which is also the convolution of x with the kernel K_k = Σ_modes Re(conj(c) λ^k). All three forms return
-y [batch, time, channels] and the last state. Complex numbers are held as [..., 2, modes], real part first, since
+y [batch, time, channels] and the last state. Complex numbers are held as [..., modes, 2], real part first, since
 torch.compile generates no code for complex dtypes.
 
     inputs x: [batch, time, channels]
     is_real: [batch, time], False on padding, which leaves the state as it is; None if there is none
     starts: [batch, time], True on the real steps that begin a document from a zero state; None if there is none
-    state s: [batch, channels, 2, modes]; None for zeros
+    state s: [batch, channels, modes, 2]; None for zeros
 """
 
 from typing import NamedTuple
@@ -18,13 +18,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .ops_decay import decay_from, in_chunks
+from .ops_decay import decay_from, fills_chunks, fitted_chunk_size, in_chunks, trimmed
+from .ops_recurrence import conjugate, multiply, recurrence
 
 
 class DiagonalSystem(NamedTuple):
     log_decay: Tensor  # log |λ|, [channels, modes]
     angle: Tensor  # arg λ, [channels, modes]
-    readout: Tensor  # c, [channels, 2, modes]
+    readout: Tensor  # c, [channels, modes, 2]
     skip: Tensor  # D, [channels]
 
 
@@ -44,12 +45,10 @@ def ssm_scan(
     if length == 1:
         return _one_step(inputs, is_real, starts, system, state)
 
-    size = chunk_size
-    while size >= 2 * length:
-        size //= 2
-    if is_real is None and length % size:
+    size = fitted_chunk_size(chunk_size, length)
+    if is_real is None and not fills_chunks(length, size):
         is_real = torch.ones_like(inputs[..., 0], dtype=torch.bool)
-    powers = _powers(system, torch.arange(size + 1, device=inputs.device))  # [channels, size + 1, 2, modes]
+    powers = _powers(system, torch.arange(size + 1, device=inputs.device))  # [channels, size + 1, modes, 2]
     kernel = (powers[:, :size] * system.readout[:, None]).sum((2, 3)) + F.pad(system.skip[:, None], (0, size - 1))
     toeplitz = F.pad(kernel, (size - 1, 0)).unfold(1, size, 1).flip(2)  # [channels, t, s]: K_{t-s}
 
@@ -76,22 +75,19 @@ def ssm_scan(
         across = powers.index_select(1, count)
     if document is not None:
         across = across * (document[0, -1, :, None, None] == 0)
-    additions = (columns.mT @ powers[:, :size].flip(1).flatten(2)).unflatten(
-        2, (2, -1)
-    )  # [channels, columns, 2, modes]
+    additions = (columns.mT @ powers[:, :size].flip(1).flatten(2)).unflatten(2, (-1, 2))
 
-    # 4. The state before each chunk, and what each step reads from it.
-    states = [state.transpose(0, 1)]
-    for factor, addition in zip(across.expand_as(additions).split(batch, 1), additions.split(batch, 1), strict=True):
-        states.append(_multiply(factor, states[-1]) + addition)
-    reading = _multiply(_conjugate(powers[:, 1:]), system.readout[:, None]).flatten(2)
-    carried = reading @ torch.cat(states[:-1], dim=1).flatten(2).mT
+    # 4. The state before each chunk, [chunks, batch, channels, modes, 2], and what each step reads from it.
+    factors, additions = (x.transpose(0, 1).unflatten(0, (-1, batch)) for x in (across.expand_as(additions), additions))
+    before, state = recurrence(factors, additions, state, True)
+    reading = multiply(conjugate(powers[:, 1:]), system.readout[:, None]).flatten(2)
+    carried = reading @ before.flatten(0, 1).flatten(2).transpose(0, 1).contiguous().mT
     output = output + (carried if document is None else carried * (document == 0))
 
     if is_real is not None:
         output = _reorder(output, (real.cumsum(1) - 1).clamp(min=0))
-    output = output.flatten(1).T.contiguous().view(size, -1, batch, channels).transpose(0, 2).flatten(1, 2)
-    return output[:, :length] if length % size else output, states[-1].transpose(0, 1)
+    output = _transposed(output.flatten(1)).view(size, -1, batch, channels).transpose(0, 2).flatten(1, 2)
+    return trimmed(output, length), state
 
 
 def _one_step(
@@ -99,7 +95,7 @@ def _one_step(
 ) -> tuple[Tensor, Tensor]:
     before = state if starts is None else torch.where(starts[..., None, None], 0, state)
     modes = _polar(system.log_decay, system.angle)
-    after = _multiply(modes, before) + F.pad(inputs[:, 0, :, None, None], (0, 0, 0, 1))
+    after = multiply(modes, before) + F.pad(inputs[:, 0, :, None, None], (0, 1))
     state = after if is_real is None else torch.where(is_real[..., None, None], after, state)
     return torch.addcmul((state * system.readout).sum((2, 3))[:, None], system.skip, inputs), state
 
@@ -123,9 +119,14 @@ def _convolve_by_document(toeplitz: Tensor, columns: Tensor, document: Tensor) -
 
 
 def _as_columns(sequence: Tensor, size: int) -> Tensor:
-    """[batch, time, channels] → [channels, size, chunks · batch]. A CPU is fastest at transposing plain matrices."""
+    """[batch, time, channels] → [channels, size, chunks · batch]."""
     steps = in_chunks(sequence, size).transpose(0, 2).flatten(0, 2)
-    return steps.T.contiguous().unflatten(1, (size, -1))
+    return _transposed(steps).unflatten(1, (size, -1))
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """A contiguous transpose. Passing through a vector makes the gradient contiguous too, as a CPU's `bmm` wants."""
+    return matrix.flatten().view(matrix.shape).T.contiguous()
 
 
 def _reorder(columns: Tensor, steps: Tensor) -> Tensor:
@@ -133,22 +134,12 @@ def _reorder(columns: Tensor, steps: Tensor) -> Tensor:
 
 
 def _polar(log_length: Tensor, angle: Tensor) -> Tensor:
-    return decay_from(log_length)[..., None, :] * torch.stack((angle.cos(), angle.sin()), dim=-2)
+    return decay_from(log_length)[..., None] * torch.stack((angle.cos(), angle.sin()), dim=-1)
 
 
 def _powers(system: DiagonalSystem, exponents: Tensor) -> Tensor:
-    """λ^k: [channels, exponents, 2, modes]."""
+    """λ^k: [channels, exponents, modes, 2]."""
     return _polar(system.log_decay[:, None] * exponents[:, None], system.angle[:, None] * exponents[:, None])
-
-
-def _conjugate(number: Tensor) -> Tensor:
-    real, imaginary = number.unbind(-2)
-    return torch.stack((real, -imaginary), dim=-2)
-
-
-def _multiply(left: Tensor, right: Tensor) -> Tensor:
-    (a, b), (c, d) = left.unbind(-2), right.unbind(-2)
-    return torch.stack((torch.addcmul(a * c, b, d, value=-1), torch.addcmul(a * d, b, c)), dim=-2)
 
 
 def ssm_convolution(inputs: Tensor, *, system: DiagonalSystem, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -156,16 +147,16 @@ def ssm_convolution(inputs: Tensor, *, system: DiagonalSystem, state: Tensor | N
     length = inputs.shape[1]
     exponents = torch.arange(length + 1, device=inputs.device)[:, None, None]
     powers = torch.exp(exponents * torch.complex(system.log_decay, system.angle))  # [time + 1, channels, modes]
-    readout = torch.complex(*system.readout.unbind(1)).conj()
+    readout = torch.complex(*system.readout.unbind(-1)).conj()
     kernel = (readout * powers[:-1]).real.sum(-1)
     spectrum = torch.fft.rfft(inputs, 2 * length, dim=1) * torch.fft.rfft(kernel, 2 * length, dim=0)
     output = torch.fft.irfft(spectrum, 2 * length, dim=1)[:, :length] + system.skip * inputs
     last = torch.einsum("btc,tcn->bcn", inputs.to(powers.dtype), powers[:-1].flip(0))
     if state is not None:
-        first = torch.complex(*state.unbind(2))
+        first = torch.complex(*state.unbind(-1))
         output = output + torch.einsum("bcn,tcn->btc", readout * first, powers[1:]).real
         last = last + powers[-1] * first
-    return output, torch.stack((last.real, last.imag), dim=2)
+    return output, torch.view_as_real(last)
 
 
 def ssm_scan_reference(
@@ -178,12 +169,12 @@ def ssm_scan_reference(
 ) -> tuple[Tensor, Tensor]:
     """The recurrence, step by step."""
     modes = torch.exp(torch.complex(system.log_decay, system.angle))
-    readout = torch.complex(*system.readout.unbind(1)).conj()
-    current = modes.new_zeros(len(inputs), *modes.shape) if state is None else torch.complex(*state.unbind(2))
+    readout = torch.complex(*system.readout.unbind(-1)).conj()
+    current = modes.new_zeros(len(inputs), *modes.shape) if state is None else torch.complex(*state.unbind(-1))
     outputs = []
     for t in range(inputs.shape[1]):
         before = current if starts is None else torch.where(starts[:, t, None, None], 0, current)
         after = modes * before + inputs[:, t, :, None]
         current = after if is_real is None else torch.where(is_real[:, t, None, None], after, current)
         outputs.append((readout * current).real.sum(-1) + system.skip * inputs[:, t])
-    return torch.stack(outputs, dim=1), torch.stack((current.real, current.imag), dim=2)
+    return torch.stack(outputs, dim=1), torch.view_as_real(current)

@@ -7,8 +7,10 @@ import torch
 from torch.testing import assert_close
 from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 
+from modeling_tattention.ops_recurrence import recurrence
 from modeling_tattention.ops_selective_ssm import selective_scan, selective_scan_reference
 from modeling_tattention.ops_ssm import DiagonalSystem, ssm_convolution, ssm_scan, ssm_scan_reference
+from tests.contract.models import MODELS, build, tokens
 
 BATCH, CHUNK = 3, 8
 every_length = pytest.mark.parametrize("length", [1, 2, CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK, 4 * CHUNK + 3])
@@ -36,8 +38,8 @@ def masks(layout, length):
 
 
 def ssm_arguments(length, decays):
-    system = {"log_decay": -log_uniform(decays, 5, 3), "angle": torch.randn(5, 3), "readout": torch.randn(5, 2, 3)}
-    tensors = {"inputs": torch.randn(BATCH, length, 5), "state": torch.randn(BATCH, 5, 2, 3)}
+    system = {"log_decay": -log_uniform(decays, 5, 3), "angle": torch.randn(5, 3), "readout": torch.randn(5, 3, 2)}
+    tensors = {"inputs": torch.randn(BATCH, length, 5), "state": torch.randn(BATCH, 5, 3, 2)}
     return system | tensors | {"skip": torch.randn(5)}
 
 
@@ -116,6 +118,24 @@ def test_long_sequences_from_a_zero_state_at_other_chunk_sizes(chunk_size):
         layout = masks("padded and packed", 300)
         layout["starts"][:, 40:200] = False
         assert_agrees(partial(fast, chunk_size=chunk_size), reference, arguments, layout)
+
+
+@pytest.mark.parametrize("is_complex", [False, True])
+def test_the_recurrence_is_a_sound_operator(is_complex):
+    tensors = [torch.randn(shape, dtype=torch.float64).requires_grad_() for shape in ((4, 1, 2), (4, 3, 2), (3, 2))]
+    torch.library.opcheck(recurrence, (*tensors, is_complex), test_utils=("test_schema", "test_faketensor"))
+    assert torch.autograd.gradcheck(recurrence, (*tensors, is_complex))
+
+
+@pytest.mark.parametrize("name", ["ssm", "selective_ssm"])
+def test_one_graph_serves_every_length_and_batch_size(name):
+    torch.compiler.reset()
+    model = build(MODELS[name], num_hidden_layers=1, dtype=torch.float64).train()
+    traced = torch.compile(model, fullgraph=True, dynamic=True, backend="eager")
+    traced(tokens(3, 22), use_cache=False)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for ids in tokens(2, 9), tokens(5, 16), tokens(3, 71):
+            assert_close(traced(ids, use_cache=False).logits, model(ids).logits)
 
 
 @every_length
