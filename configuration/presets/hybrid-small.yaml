@@ -1,0 +1,7 @@
+# 29M weights. Only every third layer attends, and has a cache that grows.
+model_type: t_attention
+vocab_size: 32000
+hidden_size: 384
+num_hidden_layers: 9
+num_attention_heads: 6
+mixers: [selective_ssm, t_attention, selective_ssm]
