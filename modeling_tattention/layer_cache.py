@@ -1,6 +1,8 @@
 """The temporal kernel's history and a scan's state in transformers' stock caches."""
 
-from typing import cast
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +15,9 @@ from transformers.cache_utils import (
 
 from .layer_context import MixerContext
 from .layer_state_cache import Scan, StateCacheLayer
-from .ops_temporal import histories, temporal_taps
+from .ops_temporal import histories, temporal_convolution, temporal_taps
+
+Result = TypeVar("Result")
 
 
 class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
@@ -63,13 +67,33 @@ def cached_scan(
 def cached_taps(
     inputs: Tensor, kernel_size: int, context: MixerContext, cache: Cache | None, layer_idx: int
 ) -> list[Tensor]:
-    """The kernel's taps for `inputs` [batch, time, channels]; reads and advances the history in `cache`.
+    """The kernel's taps for `inputs` [batch, time, channels]; reads and advances the history in `cache`."""
+    return _with_history(partial(temporal_taps, inputs, kernel_size), inputs, kernel_size, context, cache, layer_idx)
+
+
+def cached_convolution(
+    inputs: Tensor, weight: Tensor, bias: Tensor, context: MixerContext, cache: Cache | None, layer_idx: int
+) -> Tensor:
+    """Like `cached_taps`, for a mixer that applies one kernel `weight` [kernel_size, channels] to them."""
+    convolve = partial(temporal_convolution, inputs, weight, bias)
+    return _with_history(convolve, inputs, len(weight), context, cache, layer_idx)
+
+
+def _with_history(
+    use: Callable[[Tensor | None, Tensor | None, Tensor | None], Result],
+    inputs: Tensor,
+    kernel_size: int,
+    context: MixerContext,
+    cache: Cache | None,
+    layer_idx: int,
+) -> Result:
+    """`use(history, is_real, reach)`, after which `inputs` join the history.
 
     One column of the stock convolution state holds the whole history as it stands after one token. A padded step can
     then leave the history as it is, and `crop` still takes back one column per token.
     """
     if cache is None or kernel_size == 1:
-        return temporal_taps(inputs, kernel_size, None, context.is_real, context.reach)
+        return use(None, context.is_real, context.reach)
     if not isinstance(cache.layers[layer_idx], LinearAttentionCacheLayerMixin):
         raise _no_room(layer_idx, "the temporal kernel's history")
     batch, length, channels = inputs.shape
@@ -78,11 +102,11 @@ def cached_taps(
     if columns is not None and columns.shape[-1] > 0:
         history = columns[..., -1].reshape(batch, kernel_size - 1, channels)
 
-    taps = temporal_taps(inputs, kernel_size, history, context.is_real, context.reach)
+    result = use(history, context.is_real, context.reach)
     to_record = length if cache.is_recording_past(layer_idx) else 1
     recorded = histories(inputs, kernel_size - 1, history, context.is_real, to_record)
     cache.update_conv_state(recorded.flatten(2).transpose(1, 2), layer_idx, conv_kernel_size=1)
-    return taps
+    return result
 
 
 def _no_room(layer_idx: int, content: str) -> ValueError:

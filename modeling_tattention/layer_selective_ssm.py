@@ -22,6 +22,7 @@ class SelectiveSSMMixer(StateSpaceMixer):
     """
 
     name = "selective_ssm"
+    segment_tokens = 1024
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
         width, heads = self._width_and_heads(config)

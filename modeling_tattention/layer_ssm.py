@@ -21,6 +21,7 @@ class SSMMixer(StateSpaceMixer):
     """
 
     name = "ssm"
+    segment_tokens = 4096  # each segment builds the convolution kernel anew
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
         width, modes = config.ssm_expand * config.hidden_size, config.ssm_state_size // 2

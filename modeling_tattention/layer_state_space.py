@@ -1,7 +1,8 @@
 """The block that both state-space mixers put around their scan, which is Mamba-2's."""
 
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -9,13 +10,14 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 from transformers import initialization as init
 
-from .layer_cache import cached_scan, cached_taps
+from .layer_cache import cached_convolution, cached_scan
 from .layer_context import MixerContext
 from .layer_mixer import Mixer
-from .layer_state_cache import Scan
-from .ops_temporal import apply_kernel
+from .layer_state_cache import Scan, StateCacheLayer
+from .ops_temporal import is_eager_cpu
 
 FIRST_STEP_RANGE = (1e-3, 1e-1)
+SHORTEST_SEGMENT = 256
 
 
 def at_least_fp32(tensor: Tensor) -> Tensor:
@@ -30,6 +32,7 @@ class StateSpaceMixer(Mixer):
     """
 
     default_temporal_kernel = 4
+    segment_tokens: ClassVar[int]  # over all rows; see `forward`
 
     def __init__(
         self, config: PreTrainedConfig, layer_idx: int, width: int, heads: int, filtered: int = 0, unfiltered: int = 0
@@ -65,12 +68,32 @@ class StateSpaceMixer(Mixer):
     def forward(
         self, hidden_states: Tensor, context: MixerContext, cache: Cache | None = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
+        """Eagerly on a CPU, a long sequence goes through in segments that hand their state on as in decoding. Tensors
+        that outgrow the processor's caches would make each token dearer the longer the sequence is."""
+        batch, length, _ = hidden_states.shape
+        if is_eager_cpu(hidden_states):
+            size = SHORTEST_SEGMENT * max(1, self.segment_tokens // (SHORTEST_SEGMENT * batch))
+            if length > size:
+                return self._mix_in_segments(hidden_states, context, cache, size), None
+        return self._mix(hidden_states, context, cache), None
+
+    def _mix_in_segments(self, hidden_states: Tensor, context: MixerContext, cache: Cache | None, size: int) -> Tensor:
+        if cache is None:
+            cache = Cache(layers=[StateCacheLayer(is_static=False)] * (self.layer_idx + 1))  # only the last is used
+        outputs = []
+        for index, segment in enumerate(hidden_states.split(size, dim=1)):
+            steps = slice(index * size, (index + 1) * size)
+            is_real, reach = (None if x is None else x[:, steps] for x in (context.is_real, context.reach))
+            outputs.append(self._mix(segment, replace(context, is_real=is_real, reach=reach), cache))
+        return torch.cat(outputs, dim=1)
+
+    def _mix(self, hidden_states: Tensor, context: MixerContext, cache: Cache | None) -> Tensor:
         projected = self.in_proj(hidden_states)
         with torch.autocast(projected.device.type, enabled=False):
             gate, inputs, unfiltered = at_least_fp32(projected).split(self.widths, dim=-1)
-            taps = cached_taps(inputs, self.kernel_size, context, cache, self.layer_idx)
-            filtered = F.silu(apply_kernel(taps, at_least_fp32(self.kernel_weight)) + self.kernel_bias)
+            kernel = at_least_fp32(self.kernel_weight), at_least_fp32(self.kernel_bias)
+            filtered = F.silu(cached_convolution(inputs, *kernel, context, cache, self.layer_idx))
             output = cached_scan(*self.scan_of(filtered, unfiltered), context, cache, self.layer_idx)
             gated = output.flatten(2) * F.silu(gate)
             normed = F.rms_norm(gated, gated.shape[-1:], at_least_fp32(self.output_norm), self.config.rms_norm_eps)
-        return self.out_proj(normed.to(projected.dtype)), None
+        return self.out_proj(normed.to(projected.dtype))

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+SHORTEST_CONVOLUTION = 32  # tokens; for fewer, the taps are cheaper than setting a convolution up
+
 
 def temporal_taps(
     inputs: Tensor,
@@ -56,6 +58,31 @@ def apply_kernel(taps: Sequence[Tensor], weight: Tensor) -> Tensor:
     for lag_weight, tap in zip(weights[1:], taps[1:], strict=True):
         result = torch.addcmul(result, lag_weight, tap)
     return result
+
+
+def temporal_convolution(
+    inputs: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    history: Tensor | None = None,
+    is_real: Tensor | None = None,
+    reach: Tensor | None = None,
+) -> Tensor:
+    """The kernel on the taps of `inputs`, plus `bias`. Eagerly on a CPU, one grouped convolution saves many passes."""
+    kernel_size, channels = weight.shape
+    if reach is not None or not is_eager_cpu(inputs) or inputs.shape[1] < SHORTEST_CONVOLUTION:
+        return apply_kernel(temporal_taps(inputs, kernel_size, history, is_real, reach), weight) + bias
+    past = kernel_size - 1
+    timeline = _prepend(inputs, past, history) if is_real is None else _close_gaps(inputs, past, history, is_real)
+    # As a channels-last image one pixel wide: the layout whose backward pass is fast, and which needs no copy.
+    image, filters = timeline[:, :, None].permute(0, 3, 1, 2), weight.flip(0).T[:, None, :, None].contiguous()
+    output = F.conv2d(image, filters, bias, groups=channels).permute(0, 2, 3, 1).squeeze(2)
+    return output if is_real is None else _take_steps(output, (is_real.cumsum(1) - 1).clamp(min=0))
+
+
+def is_eager_cpu(tensor: Tensor) -> bool:
+    """Whether each operation is a pass of its own over a CPU's memory."""
+    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
 def temporal_kernel_reference(inputs: Tensor, weight: Tensor, is_real: Tensor, starts_document: Tensor) -> Tensor:

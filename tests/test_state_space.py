@@ -11,7 +11,8 @@ from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
 from modeling_tattention.configuration.recipe import load_preset
 from modeling_tattention.layer_context import MixerContext
-from tests.contract.models import MODELS, SIZES, build, tokens
+from modeling_tattention.ops_temporal import SHORTEST_CONVOLUTION, temporal_convolution, temporal_kernel_reference
+from tests.contract.models import MODELS, SIZES, build, gradients, tokens
 
 every_mixer = pytest.mark.parametrize("name", ["ssm", "selective_ssm"])
 CONTEXT = MixerContext(torch.arange(11)[None])
@@ -44,6 +45,46 @@ def test_the_ssm_mixer_follows_its_equations():
         outputs.append((torch.view_as_complex(mixer.readout).conj() * state).real.sum(-1) + mixer.skip * x_t)
     expected = mixer.out_proj(F.rms_norm(torch.stack(outputs, 1) * F.silu(gate), [32], mixer.output_norm, 1e-6))
     assert_close(mixer(inputs, CONTEXT)[0], expected, atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("kernel_size", [1, 4])
+@pytest.mark.parametrize("real_share", [1, 0.6])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-4)])
+def test_the_grouped_convolution_equals_the_kernel_token_by_token(kernel_size, real_share, dtype, tolerance):
+    torch.manual_seed(0)
+    past, length = kernel_size - 1, SHORTEST_CONVOLUTION + 3
+    shapes = (2, past + length, 5), (kernel_size, 5), (5,)
+    leaves = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    is_real = torch.rand(2, length) < real_share
+    with_history = F.pad(is_real, (past, 0), value=True)
+    expected = temporal_kernel_reference(*leaves[:2], with_history, torch.zeros_like(with_history)) + leaves[2]
+    timeline, weight, bias = (leaf.to(dtype) for leaf in leaves)
+    actual = temporal_convolution(
+        timeline[:, past:], weight, bias, timeline[:, :past], None if real_share == 1 else is_real
+    )
+    outputs = actual[is_real].double(), expected[:, past:][is_real]
+    assert_close(*((x, torch.autograd.grad(x.sin().sum(), leaves)) for x in outputs), atol=tolerance, rtol=0)
+
+
+@every_mixer
+@pytest.mark.parametrize("layout", ["plain", "padded", "packed"])
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_segments_change_no_logit_gradient_or_state(name, layout, use_cache, monkeypatch):
+    torch.manual_seed(0)
+    model, ids = build({"mixers": name}, num_hidden_layers=1, dtype=torch.float64).train(), tokens(2, 513)
+    mask = torch.rand(ids.shape) < (0.7 if layout == "padded" else 1)
+    positions = (torch.arange(513) % 255)[None] if layout == "packed" else None
+    mixer, calls = model.model.layers[0].mixer, []
+    mixer.in_proj.register_forward_hook(lambda *_: calls.append(1))
+
+    def results(segment_tokens):
+        monkeypatch.setattr(type(mixer), "segment_tokens", segment_tokens)
+        output = model(ids, mask, positions, use_cache=use_cache)
+        states = [output.cache.layers[0].conv_states, output.cache.layers[0].recurrent_states] if use_cache else []
+        return output.logits[mask], gradients(model, output.logits[mask].square().mean()), states
+
+    assert_close(results(512), results(10**6), atol=1e-10, rtol=0)
+    assert len(calls) == 3 + 1
 
 
 @every_mixer
