@@ -70,7 +70,8 @@ def against_mamba2(args: argparse.Namespace) -> dict[str, dict[str, float]]:
         peers = {str(size): training_pass(as_mamba2(ours, size), inputs) for size in args.chunk_sizes}
         calls: dict[str, Callable[[], object]] = {"ours": training_pass(ours, inputs), **peers}
         torch.testing.assert_close(calls["ours"](), calls[str(args.chunk_sizes[0])](), atol=1e-4, rtol=1e-3)
-        times = interleaved_times(calls, inputs.device, args.rounds)
+        rounds = args.rounds * (4 if length < 1024 else 1)  # short calls are noisier
+        times = interleaved_times(calls, inputs.device, rounds)
         medians = {size: 1e3 * statistics.median(times[size]) for size in peers}
         best = min(medians, key=lambda size: medians[size])
         by_size = {f"peer_ms_at_{size}": median for size, median in medians.items()}
