@@ -82,7 +82,7 @@ class TAttentionConfig(WienerScoresConfig):
 
     selective_ssm_state_size: int = 64
     selective_ssm_expand: int = 2
-    selective_ssm_chunk_size: int = 64
+    selective_ssm_chunk_size: int = 32
     selective_ssm_num_heads: int | None = None
 
     rms_norm_eps: float = 1e-6

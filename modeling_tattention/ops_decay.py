@@ -13,7 +13,8 @@ FORGET = 2 * LOWEST_LOG_DECAY  # a log decay that erases the state
 
 def decay_from(log_decay: Tensor) -> Tensor:
     """exp(log_decay), and exactly 0 below `LOWEST_LOG_DECAY`."""
-    return F.threshold(log_decay.clamp(min=LOWEST_LOG_DECAY - 1).exp(), math.exp(LOWEST_LOG_DECAY), 0.0)
+    bounded = F.threshold(log_decay, LOWEST_LOG_DECAY - 1, LOWEST_LOG_DECAY - 1)  # a faster backward pass than clamp's
+    return F.threshold(bounded.exp(), math.exp(LOWEST_LOG_DECAY), 0.0)
 
 
 def fills_chunks(length: int, size: int) -> bool:
