@@ -1,0 +1,109 @@
+"""From users' series to the reservoir's input."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from transformers import BatchFeature, SequenceFeatureExtractor
+
+FORMAT_VERSION = 1
+LARGEST_VALUE = 1e100  # beyond any measurement, and small enough to be squared
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class ReservoirAttentionFeatureExtractor(SequenceFeatureExtractor):
+    """Standardises each channel by the training data's `mean` and `std`, pads, and masks the padding.
+
+    A series is [time, channels], or [time] for one channel. A missing value stays NaN, for the model to fill.
+    """
+
+    model_input_names = ["input_values", "attention_mask"]  # noqa: RUF012  (as transformers declares it)
+
+    def __init__(
+        self,
+        mean: Sequence[float] = (0.0,),
+        std: Sequence[float] = (1.0,),
+        channel_names: Sequence[str] | None = None,
+        format_version: int = FORMAT_VERSION,
+        **kwargs: Any,
+    ) -> None:
+        if format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"this feature extractor has format version {format_version}, but this release of tattention reads "
+                f"versions up to {FORMAT_VERSION}: upgrade tattention"
+            )
+        if len(mean) != len(std) or not all(deviation > 0 for deviation in std):
+            raise ValueError(f"std must hold a positive number for each of the {len(mean)} channels, not {std}")
+        super().__init__(**{"sampling_rate": 1, "padding_value": 0.0, **kwargs, "feature_size": len(mean)})
+        self.mean, self.std = [float(value) for value in mean], [float(value) for value in std]
+        self.channel_names = None if channel_names is None else list(channel_names)
+        self.format_version = format_version
+        self.auto_map = {"AutoFeatureExtractor": "feature_extraction_reservoir.ReservoirAttentionFeatureExtractor"}
+
+    @classmethod
+    def from_series(cls, series: Sequence[Any], channel_names: Sequence[str] | None = None) -> Self:
+        """Takes its statistics from the training series, leaving out missing values."""
+        if not len(series):
+            raise ValueError("there are no series to take statistics from")
+        channels = _as_array(series[0], 0, None).shape[1]
+        arrays = [_as_array(one, index, channels) for index, one in enumerate(series)]
+        count = np.maximum(1, sum((~np.isnan(array)).sum(0) for array in arrays))
+        mean = sum(np.nansum(array, 0) for array in arrays) / count
+        std = np.sqrt(sum(np.nansum((array - mean) ** 2, 0) for array in arrays) / count)
+        return cls(mean.tolist(), np.where(std > 1e-12 * abs(mean), std, 1.0).tolist(), channel_names)
+
+    def __call__(
+        self, series: Any, padding: bool = True, return_tensors: str | None = None, is_chunk: bool = False
+    ) -> BatchFeature:
+        """One series or a batch of them → `input_values` [batch, time, channels] and `attention_mask`.
+
+        Steps at the end with every channel missing are padding, unless the series `is_chunk` of a stream.
+        """
+        batch = [self.standardize(one, index, is_chunk) for index, one in enumerate(self.as_batch(series))]
+        if not padding:
+            masks = [np.ones(len(values), np.int64) for values in batch]
+            return BatchFeature({"input_values": batch, "attention_mask": masks}, tensor_type=return_tensors)
+        return BatchFeature(pad_sequences(batch, "input_values"), tensor_type=return_tensors)
+
+    def as_batch(self, series: Any) -> Sequence[Any]:
+        """An array of two axes is always one series. So is a list of steps, each a number or a list of channels."""
+        if not hasattr(series, "__len__") or isinstance(series, str) or not len(series):
+            raise ValueError(f"expected a series or a batch of them, not {series!r:.40}")
+        if hasattr(series, "ndim") and getattr(series, "dtype", None) != np.dtype(object):
+            return series if series.ndim > 2 else [series]
+        depth = np.ndim(np.asarray(series[0], dtype=object))
+        are_univariate = depth == 1 and self.feature_size == 1 and any(np.size(one) != 1 for one in series)
+        return series if depth > 1 or are_univariate else [series]
+
+    def standardize(self, series: Any, index: int = 0, is_chunk: bool = False) -> np.ndarray:
+        values = _as_array(series, index, self.feature_size)
+        if not is_chunk and np.isnan(values[-1]).all():
+            present = np.flatnonzero(~np.isnan(values).all(1))
+            if not len(present):
+                raise ValueError(f"series {index}: every value is missing")
+            values = values[: present[-1] + 1]
+        return ((values - self.mean) / self.std).clip(-_FLOAT32_MAX, _FLOAT32_MAX).astype(np.float32)
+
+
+def pad_sequences(sequences: Sequence[np.ndarray], name: str) -> dict[str, np.ndarray]:
+    """Pads on the right with zeros, and adds the `attention_mask`."""
+    lengths = np.array([len(sequence) for sequence in sequences])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    padded = np.zeros((*mask.shape, *sequences[0].shape[1:]), sequences[0].dtype)
+    padded[mask] = np.concatenate(sequences)
+    return {name: padded, "attention_mask": mask.astype(np.int64)}
+
+
+def _as_array(series: Any, index: int, channels: int | None) -> np.ndarray:
+    try:
+        values = np.asarray(series, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"series {index}: not an array of numbers ({error})") from error
+    if values.ndim not in (1, 2) or not values.size:
+        raise ValueError(f"series {index}: must be [time, channels] and not empty, but it is {list(values.shape)}")
+    values = values.reshape(len(values), -1)
+    if channels not in (None, values.shape[1]):
+        raise ValueError(f"series {index}: has {values.shape[1]} channel(s) of {len(values)} steps, not {channels}")
+    if (is_huge := abs(values) > LARGEST_VALUE).any():
+        raise ValueError(f"series {index}: step {is_huge.any(1).argmax()} holds an infinite or absurdly large value")
+    return values

@@ -1,0 +1,94 @@
+"""What happens to a series [batch, time, channels] around the recurrence: gaps, scales, padding and pooling."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class ReservoirState(NamedTuple):
+    """All that a stream has to remember. Its size never changes, and no call alters the one that it is given."""
+
+    inputs: Tensor  # [B, ·, channels], the last few
+    outputs: Tensor  # [B, C, H], the last C, or the block
+    steps: Tensor  # [B], not counting padding
+    total: Tensor  # [B, H], in float64 where there is one, so that a step still counts after millions
+    maximum: Tensor  # [B, H]; these two are kept up only for "stats" pooling
+    minimum: Tensor
+
+
+def take_steps(values: Tensor, index: Tensor) -> Tensor:
+    """values[b, index[b, t]], for `values` [B, T, ...]."""
+    return values[torch.arange(len(values), device=values.device)[:, None], index]
+
+
+def hold_missing(values: Tensor, before: Tensor) -> Tensor:
+    """Replaces each NaN by its channel's last value. `before` [B, 1, channels] precedes the first step."""
+    steps = torch.arange(1, values.shape[1] + 1, device=values.device)[:, None]
+    return torch.cat((before, values), dim=1).gather(1, (steps * ~values.isnan()).cummax(1).values)
+
+
+def scale_reach(num_scales: int) -> int:
+    """How many earlier steps `with_scales` needs."""
+    return 3 * 2 ** (num_scales - 1) - 1 if num_scales else 0
+
+
+def with_scales(values: Tensor, num_scales: int) -> Tensor:
+    """[B, reach + T, I] → [B, T, I · (1 + 2 · num_scales)]: the values, then their slope and curvature at each scale.
+
+    At scale d = 1, 2, 4, ... these are the first and second differences, d steps apart, of the mean of d steps.
+    """
+    length, smooth = values.shape[1] - scale_reach(num_scales), values
+    channels = [values]
+    for lag in (2**scale for scale in range(num_scales)):
+        slope = smooth[:, lag:] - smooth[:, :-lag]
+        channels += [slope, slope[:, lag:] - slope[:, :-lag]]
+        smooth = (smooth[:, lag:] + smooth[:, :-lag]) / 2
+    return torch.cat([channel[:, -length:] for channel in channels], dim=-1)
+
+
+def add_to_pooling(state: ReservoirState, outputs: Tensor, lengths: Tensor | None, pooling: str) -> ReservoirState:
+    """Counts the first `lengths` steps of `outputs` [B, T, H], or all. `state.outputs` already ends with their last."""
+    length, is_new = outputs.shape[1], (state.steps == 0)[:, None]
+    state = state._replace(steps=state.steps + (length if lengths is None else lengths))
+    if pooling == "last":
+        return state
+    steps, last = outputs.permute(1, 2, 0), state.outputs[:, -1]  # [T, H, B], the order in which the fast form writes
+    if lengths is None:
+        total = steps.sum(0)
+    else:
+        is_real = (torch.arange(length, device=outputs.device)[:, None, None] < lengths).to(steps.dtype)
+        steps = steps * is_real
+        total = steps.sum(0)
+        if pooling == "stats":  # a repeat of the last output changes no extreme
+            steps = torch.addcmul(steps, 1 - is_real, last.T.contiguous())
+    state = state._replace(total=state.total + total.T)
+    if pooling == "mean":
+        return state
+    return state._replace(
+        maximum=torch.maximum(torch.where(is_new, last, state.maximum), steps.amax(0).T),
+        minimum=torch.minimum(torch.where(is_new, last, state.minimum), steps.amin(0).T),
+    )
+
+
+def pooled(state: ReservoirState, pooling: str) -> Tensor:
+    """[B, H], or [B, 4H] for "stats". All zeros for a row that has had no step."""
+    last = state.outputs[:, -1]
+    if pooling == "last":
+        return last
+    mean = (state.total / state.steps.clamp(min=1)[:, None]).to(last.dtype)
+    return mean if pooling == "mean" else torch.cat((mean, state.maximum, state.minimum, last), dim=-1)
+
+
+def pooled_per_step(before: ReservoirState, outputs: Tensor, pooling: str) -> Tensor:
+    """What `pooled` would give after each step of `outputs` [B, T, H]."""
+    if pooling == "last":
+        return outputs
+    counts = before.steps[:, None] + torch.arange(1, outputs.shape[1] + 1, device=outputs.device)
+    mean = ((before.total[:, None] + outputs.cumsum(1)) / counts[..., None]).to(outputs.dtype)
+    if pooling == "mean":
+        return mean
+    is_new = (before.steps == 0)[:, None, None]
+    maximum = torch.maximum(torch.where(is_new, outputs, before.maximum[:, None]), outputs.cummax(1).values)
+    minimum = torch.minimum(torch.where(is_new, outputs, before.minimum[:, None]), outputs.cummin(1).values)
+    return torch.cat((mean, maximum, minimum, outputs), dim=-1)

@@ -1,0 +1,90 @@
+"""Sizes a reservoir to the data, and chooses among a few kinds of it by leave-one-out on the training set."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from modeling_tattention.configuration_reservoir import MAX_SCALES, ReservoirAttentionConfig
+from modeling_tattention.modeling_reservoir import ReservoirAttentionClassifier
+from modeling_tattention.tasks.readout import ReadoutFit, fit_readout
+
+logger = logging.getLogger(__name__)
+
+CLOSED_FORM = {"num_units": 64, "unit_size": 10, "pooling": "stats", "squash_features": True}
+FOR_TOKENS = {"input_size": 512, "min_leak": 0.3, "pooling": "mean"}
+SEARCH_EXAMPLES = 1000
+MAX_INPUT_SHARE = 0.6  # of the slots; beyond it, the reservoir grows so that outputs still circulate
+MAX_ROUTED_SIZE = 1024  # many channels get fewer scales
+
+
+def candidates(lengths: Sequence[int], channels: int) -> list[dict[str, Any]]:
+    """Settings for classes that differ in their course as a whole, in their shapes, and in their fine texture."""
+    length = float(np.median(lengths))
+
+    def scales_up_to(lag: float) -> int:
+        return max(0, min(1 + int(math.log2(max(1, lag))), MAX_SCALES, (MAX_ROUTED_SIZE // channels - 1) // 2))
+
+    return [
+        {"num_scales": 0, "min_leak": float(f"{1 / length:.2g}"), "input_fraction": 0.4},
+        {"num_scales": scales_up_to(length / 4), "min_leak": 0.1, "input_fraction": 0.6},
+        {"num_scales": scales_up_to(min(length / 20, 8)), "min_leak": 0.5, "input_fraction": 0.6},
+    ]
+
+
+def label_fields(names: Sequence[str], problem_type: str) -> dict[str, Any]:
+    ids = {name: index for index, name in enumerate(names)}
+    return {"id2label": dict(enumerate(names)), "label2id": ids, "problem_type": problem_type}
+
+
+def sized_config(defaults: dict[str, Any], settings: dict[str, Any]) -> ReservoirAttentionConfig:
+    """`settings` are the user's, and win. Unless they give `num_units`, there are enough units for the input."""
+    fields = defaults | settings
+    if "num_units" not in settings:
+        probe = ReservoirAttentionConfig(**(fields | {"num_units": 1 << 30}))
+        needed = math.ceil(probe.routed_size / MAX_INPUT_SHARE / probe.unit_size)
+        fields["num_units"] = max(defaults.get("num_units", ReservoirAttentionConfig.num_units), needed)
+    return ReservoirAttentionConfig(**fields)
+
+
+def fit_best_reservoir(
+    inputs: Sequence[np.ndarray], labels: np.ndarray, settings: dict[str, Any], seed: int, device: torch.device
+) -> tuple[ReservoirAttentionClassifier, ReadoutFit]:
+    """`settings` are config fields, of which the search leaves alone any that it would otherwise choose."""
+    configs = _candidate_configs(inputs, settings, seed)
+    sample = np.random.default_rng(seed).permutation(len(inputs))[: SEARCH_EXAMPLES if len(configs) > 1 else None]
+    sample.sort()
+    fits = []
+    for config in configs:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            model: Any = ReservoirAttentionClassifier(config)
+        fits.append((model, fit_readout(model.to(device), [inputs[index] for index in sample], labels[sample].tolist())))
+        logger.info(
+            "num_scales %d, min_leak %g: leave-one-out error %.4g", config.num_scales, config.min_leak, fits[-1][1].error
+        )
+    model, fit = min(fits, key=lambda entry: entry[1].error)
+    return model, fit if len(sample) == len(inputs) else fit_readout(model, inputs, labels.tolist())
+
+
+def _candidate_configs(
+    inputs: Sequence[np.ndarray], settings: dict[str, Any], seed: int
+) -> list[ReservoirAttentionConfig]:
+    base = CLOSED_FORM | {"wiring_seed": seed}
+    if "vocab_size" in settings:  # the slope between two tokens means nothing
+        return [sized_config(base | FOR_TOKENS, settings)]
+    options = candidates([len(series) for series in inputs], settings["input_size"])
+    if {"num_scales", "min_leak"} <= settings.keys():
+        options = options[1:2] if settings["num_scales"] else options[:1]
+    configs: list[ReservoirAttentionConfig] = []
+    for option in options:
+        option["min_leak"] = min(option["min_leak"], settings.get("max_leak", 1))
+        if "num_units" in settings:  # a reservoir of the user's size gets the scales that it has room for
+            width = settings["num_units"] * settings.get("unit_size", base["unit_size"])
+            option["num_scales"] = max(0, min(option["num_scales"], (width // settings["input_size"] - 1) // 2))
+        if (config := sized_config(base | option, settings)) not in configs:
+            configs.append(config)
+    return configs
