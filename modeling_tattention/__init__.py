@@ -1,7 +1,10 @@
 """Hugging Face models with new kinds of attention. Importing this package registers them with the Auto classes."""
 
+from typing import TYPE_CHECKING, Any
+
 from transformers import (
     AutoConfig,
+    AutoFeatureExtractor,
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
@@ -10,9 +13,12 @@ from transformers import (
 )
 from transformers.pipelines import PIPELINE_REGISTRY
 
+from .configuration_reservoir import ReservoirAttentionConfig
 from .configuration_t_attention import TAttentionConfig
 from .configuration_wiener import WienerConfig
+from .feature_extraction_reservoir import ReservoirAttentionFeatureExtractor
 from .layer_wiener_loss import WienerLoss
+from .modeling_reservoir import ReservoirAttentionClassifier, ReservoirAttentionModel
 from .modeling_t_attention import (
     TAttentionForCausalLM,
     TAttentionForSequenceClassification,
@@ -21,9 +27,19 @@ from .modeling_t_attention import (
 )
 from .modeling_wiener import WienerModel, WienerSeq2Seq
 from .ops_wiener_features import wiener_similarity
+from .pipeline_reservoir import SEQUENCE_TASK, SequenceClassificationPipeline
 from .pipeline_translation import TRANSLATION_TASK, TranslationPipeline
+from .tasks.readout import fit_readout
+
+if TYPE_CHECKING:
+    from .tasks.estimator import ReservoirAttentionEstimator
 
 __all__ = [
+    "ReservoirAttentionClassifier",
+    "ReservoirAttentionConfig",
+    "ReservoirAttentionEstimator",
+    "ReservoirAttentionFeatureExtractor",
+    "ReservoirAttentionModel",
     "TAttentionConfig",
     "TAttentionForCausalLM",
     "TAttentionForSequenceClassification",
@@ -33,6 +49,7 @@ __all__ = [
     "WienerLoss",
     "WienerModel",
     "WienerSeq2Seq",
+    "fit_readout",
     "wiener_similarity",
 ]
 
@@ -48,3 +65,21 @@ AutoModelForSeq2SeqLM.register(WienerConfig, WienerSeq2Seq)
 PIPELINE_REGISTRY.register_pipeline(TRANSLATION_TASK, TranslationPipeline, pt_model=AutoModelForSeq2SeqLM, type="text")
 # With this mark, a saved pipeline would demand `trust_remote_code` even from those who have the package.
 delattr(TranslationPipeline, "_registered_impl")
+
+AutoConfig.register(ReservoirAttentionConfig.model_type, ReservoirAttentionConfig)
+AutoModel.register(ReservoirAttentionConfig, ReservoirAttentionModel)
+AutoModelForSequenceClassification.register(ReservoirAttentionConfig, ReservoirAttentionClassifier)
+AutoFeatureExtractor.register(ReservoirAttentionConfig, ReservoirAttentionFeatureExtractor)
+PIPELINE_REGISTRY.register_pipeline(
+    SEQUENCE_TASK, SequenceClassificationPipeline, pt_model=AutoModelForSequenceClassification
+)
+delattr(SequenceClassificationPipeline, "_registered_impl")
+
+
+def __getattr__(name: str) -> Any:
+    """Only those who use the estimator wait for scikit-learn to load."""
+    if name == "ReservoirAttentionEstimator":
+        from .tasks.estimator import ReservoirAttentionEstimator
+
+        return ReservoirAttentionEstimator
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from modeling_tattention.errors import InputError, did_you_mean, one_line
@@ -25,6 +25,7 @@ class Table:
     rows: Callable[[Sequence[str]], Iterator[Row]]
     shuffled: "Callable[[int], Table] | None" = None  # from a seed; only a streamed data set has one
     first_records: list[dict[str, Any]] | None = None  # only for JSON, whose records need not have every column
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # for columns that store a class by its number
 
     def find_column(self, wanted: str) -> str:
         matches = matching_names(wanted, self.columns)

@@ -79,7 +79,9 @@ def _as_table(name: str, dataset: "Dataset") -> Table:
     def rows(columns: Sequence[str]) -> Iterator[Row]:
         return arrow_rows(dataset.with_format("arrow", columns=list(columns)).iter(BATCH_ROWS), columns)
 
-    return Table(name, dataset.column_names, rows)
+    kinds = {column: getattr(kind, "feature", kind) for column, kind in dataset.features.items()}  # inside a list
+    class_names = {column: kind.names for column, kind in kinds.items() if hasattr(kind, "names")}
+    return Table(name, dataset.column_names, rows, class_names=class_names)
 
 
 def _as_stream(name: str, dataset: "IterableDataset", names: list[str]) -> Table:

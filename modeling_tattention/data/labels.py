@@ -1,0 +1,133 @@
+"""From labels as a file has them to what the model is trained on. A class is known by its text."""
+
+import json
+import logging
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from modeling_tattention.data.examples import Examples
+from modeling_tattention.data.numbers import NumberReader, parse_number
+from modeling_tattention.data.table import fold_name, list_names
+from modeling_tattention.errors import InputError, one_line
+
+logger = logging.getLogger(__name__)
+
+SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
+MAX_CLASSES = 10_000
+
+
+@dataclass(frozen=True)
+class LabelSet:
+    problem_type: str
+    names: Sequence[str]  # of the classes, or of the numbers to predict
+
+    @classmethod
+    def of(cls, examples: Examples, problem_type: str | None = None) -> "LabelSet":
+        labels = _labels(examples)
+        if problem_type is None:
+            has_lists = any(isinstance(label, list) for label in labels)
+            problem_type = REGRESSION if examples.has_numeric_targets else MULTI_LABEL if has_lists else SINGLE_LABEL
+        if problem_type == REGRESSION:
+            count = len(_listed(labels[0]))
+            return cls(REGRESSION, ["value"] if count == 1 else [f"value_{index}" for index in range(count)])
+        if problem_type == MULTI_LABEL and _are_indicators(labels):
+            if all(sum(label) == 1 for label in labels):
+                logger.warning("%s: one-hot labels are read as separate yes-or-no labels", examples.name)
+            return cls(MULTI_LABEL, [str(index) for index in range(len(labels[0]))])
+        found = {name for index in range(len(labels)) for name in _names(examples, index, problem_type)}
+        names = sorted(found, key=_natural_order)
+        _check_classes(examples, names)
+        return cls(problem_type, names)
+
+    def encode(self, examples: Examples) -> np.ndarray:
+        """Class numbers [examples], or floats [examples, names]."""
+        labels = _labels(examples)
+        if self.problem_type == REGRESSION or (_are_indicators(labels) and len(labels[0]) == len(self.names)):
+            rows = self._numbers(examples)
+            if self.problem_type != SINGLE_LABEL:
+                return rows
+        ids = {name: index for index, name in enumerate(self.names)}
+        chosen = [
+            [ids[name] if name in ids else self._find(name, examples.where(index)) for name in _names(examples, index, self.problem_type)]
+            for index in range(len(labels))
+        ]
+        if self.problem_type == SINGLE_LABEL:
+            return np.array([one for (one,) in chosen], np.int64)
+        rows = np.zeros((len(labels), len(ids)))
+        for row, present in zip(rows, chosen, strict=True):
+            row[present] = 1
+        return rows
+
+    def _numbers(self, examples: Examples) -> np.ndarray:
+        reader, rows = NumberReader(examples.name), []
+        for place, label in zip(examples.places, _labels(examples), strict=True):
+            rows.append(reader.read(_listed(label), f"{place}, label"))
+            if len(rows[-1]) != len(self.names) or not (abs(rows[-1]) < 1e30).all():
+                found = one_line(repr(label), 40)
+                raise InputError(f"{examples.name}, {place}: the label must be {len(self.names)} number(s), not {found}")
+        reader.finish()
+        return np.stack(rows)
+
+    def _find(self, name: str, where: str) -> int:
+        """Another program may have written 1 as 1.0."""
+        number = parse_number(name)
+        same = [index for index, known in enumerate(self.names) if number is not None and parse_number(known) == number]
+        if len(same) != 1:
+            raise InputError(f"{where}: unknown label {one_line(name, 40)!r}; the model knows {list_names(self.names)}")
+        return same[0]
+
+
+def _labels(examples: Examples) -> list[Any]:
+    assert examples.labels is not None
+    return examples.labels
+
+
+def _listed(label: Any) -> list[Any]:
+    return label if isinstance(label, list) else [label]
+
+
+def _are_indicators(labels: list[Any]) -> bool:
+    """Rows such as [0, 1, 1], with a place for each label."""
+    are_rows = all(isinstance(label, list) and len(label) == len(labels[0]) > 1 for label in labels)
+    return are_rows and all(value in (0, 1) for label in labels for value in label)
+
+
+def _names(examples: Examples, index: int, problem_type: str) -> list[str]:
+    label, names = _labels(examples)[index], []
+    if problem_type == MULTI_LABEL and isinstance(label, str):  # a cell such as "a, b" or "['a', 'b']"
+        label = [part.strip(" '\"") for part in re.split("[,;|]", label.strip().strip("[]")) if part.strip()]
+    for value in _listed(label) if problem_type == MULTI_LABEL else [label]:
+        name = json.dumps(value) if isinstance(value, bool) else str(value).strip()
+        if value is None or name in ("", "?") or (isinstance(value, float) and math.isnan(value)):
+            raise InputError(f"{examples.where(index)}: the label is missing")
+        if isinstance(value, list | dict) or re.search("[\x00-\x1f\x7f\x85\u2028\u2029\ud800-\udfff]", name):
+            raise InputError(f"{examples.where(index)}: a label must be one line of text, not {one_line(repr(value), 40)}")
+        names.append(name)
+    return names
+
+
+def _natural_order(name: str) -> tuple[bool, float, str]:
+    number = parse_number(name)
+    return (True, 0, name) if number is None or math.isnan(number) else (False, number, name)
+
+
+def _check_classes(examples: Examples, names: list[str]) -> None:
+    if len(names) < 2:
+        span = examples.places[0] + (f" to {examples.places[-1]}" if len(examples) > 1 else "")
+        raise InputError(f"{examples.name}, {span}: only one class, {list_names(names)}; at least two classes are needed")
+    numbers = [parse_number(name) for name in names]
+    are_measurements = None not in numbers and any(number and number % 1 for number in numbers)
+    if len(names) > MAX_CLASSES or (are_measurements and len(names) > max(10, len(examples) / 2)):
+        raise InputError(
+            f"{examples.name}: {len(names):,} different labels in {len(examples):,} examples; "
+            f"to predict a number, pass --set model.problem_type={REGRESSION}"
+        )
+    seen: dict[object, str] = {}
+    for name, number in zip(names, numbers, strict=True):
+        if (twin := seen.setdefault(fold_name(name) if number is None else number, name)) != name:
+            logger.warning("%s: the labels %r and %r are taken as different classes", examples.name, twin, name)

@@ -1,0 +1,135 @@
+"""Reads rows of numbers without column names, such as the UCR archive's: a series on each, with a label at one end."""
+
+import csv
+import logging
+import math
+from collections.abc import Collection, Iterator
+from itertools import islice
+
+import numpy as np
+
+from modeling_tattention.data.examples import NO_COLUMN, Examples, Expected, Layout
+from modeling_tattention.data.files import TextFile
+from modeling_tattention.data.numbers import NumberReader, parse_number
+from modeling_tattention.data.table import Row, fold_name
+from modeling_tattention.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_DELIMITERS = "\t;|, "  # the comma comes late, since it may be the decimal mark
+_SAMPLE_LINES = 22  # a header, the titles that may stand above it, and two rows
+
+
+def number_rows(file: TextFile, header_names: Collection[str]) -> list[Row] | None:
+    """The file's rows, or None if it has a header or does not consist of numbers."""
+    for delimiter in _DELIMITERS:
+        sample = list(islice(_rows(file, delimiter), _SAMPLE_LINES))
+        numeric = [_is_numeric(row.values) for row in sample]
+        if not any(numeric):
+            continue
+        start = numeric.index(True)
+        first, titles = sample[start].values, [_filled(row.values) for row in sample[:start]]
+        if any(fold_name(cell) in header_names for row in sample[: start + 1] for cell in row.values[: len(first)]) and (
+            delimiter != " " and max(titles, default=2) > 1
+        ):
+            return None
+        if _counts_steps(first) and not any(_counts_steps(row.values) for row in sample[start + 1 :]):
+            return None
+        if titles and delimiter != " " and max(titles) > 1:
+            return None
+        if titles and (delimiter == " " or sum(numeric) <= len(sample) / 2):
+            continue  # text, of which a line happens to be numbers
+        if titles:
+            logger.warning("%s: the numbers start on %s; the title above is left out", file.path, sample[start].place)
+        rows = list(islice(_rows(file, delimiter), start, None))
+        spare = min(len(row.values) - _last_filled(row.values) for row in rows)  # as from a delimiter at each line's end
+        return [Row(place, cells[: len(cells) - spare]) for place, cells in rows]
+    return None
+
+
+def _rows(file: TextFile, delimiter: str) -> Iterator[Row]:
+    with file.open() as text:
+        for number, line in enumerate(text, 1):
+            try:
+                cells = line.split() if delimiter == " " else next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            except csv.Error:
+                cells = [line]
+            if any(map(str.strip, cells)):
+                yield Row(f"line {number}", cells)
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _last_filled(cells: list[str]) -> int:
+    return next(index + 1 for index in reversed(range(len(cells))) if cells[index].strip())
+
+
+def _is_numeric(cells: list[str]) -> bool:
+    """Two numbers or more, and no text but for a label at one end."""
+    values = [parse_number(cell) for cell in cells[: _last_filled(cells)]]
+    numbers = sum(value is not None and not math.isnan(value) for value in values)
+    return len(values) > 2 and numbers > 1 and values.count(None) <= max(2, len(values) // 10) and numbers > values.count(None)
+
+
+def _counts_steps(cells: list[str]) -> bool:
+    """A header such as 0, 1, 2, ... or 400, 402, 404, ..."""
+    steps = np.diff([value for value in map(parse_number, cells) if value is not None and math.isfinite(value)])
+    return len(steps) > 1 and steps[0] > 0 and bool(np.allclose(steps, steps[0], rtol=1e-2, atol=0))
+
+
+def read_number_rows(name: str, rows: list[Row], layout: Layout, expected: Expected, is_ucr: bool) -> Examples:
+    """`is_ucr`: the file's type has the label first by convention."""
+    dropped = {_position(name, column) for column in layout.ignored_columns}
+    label = _label_position(name, rows, layout, expected, is_ucr)
+    if label == -1 and len(rows) > 3 and _counts_steps([row.values[0] for row in rows]):
+        logger.warning("%s: column 1 counts the rows, so it is left out", name)
+        dropped.add(0)
+    examples, numbers = Examples(name, [], [], None if label is None else []), NumberReader(name)
+    for place, cells in rows:
+        if examples.labels is not None and label is not None:
+            if label >= len(cells):
+                raise InputError(f"{name}, {place}: {len(cells)} field(s), so there is no label in column {label + 1}")
+            examples.labels.append(cells[label])
+        skipped = {position % len(cells) for position in (label, *dropped) if position is not None and position < len(cells)}
+        examples.inputs.append(numbers.read([cell for i, cell in enumerate(cells) if i not in skipped], place)[:, None])
+        examples.places.append(place)
+    numbers.finish()
+    return examples
+
+
+def _position(name: str, column: str) -> int:
+    if column != "last" and not (column.isdecimal() and int(column) > 0):
+        raise InputError(f"{name}: has no column names, so give a column's number from 1, or last, not {column!r}")
+    return -1 if column == "last" else int(column) - 1
+
+
+def _label_position(name: str, rows: list[Row], layout: Layout, expected: Expected, is_ucr: bool) -> int | None:
+    if layout.label_column is not None:
+        return None if layout.label_column == NO_COLUMN else _position(name, layout.label_column)
+    ends = {end: [str(row.values[end]).strip() for row in rows] for end in (0, -1)}
+    if expected.is_regression:
+        possible = [0] if is_ucr and expected.needs_labels else [0, -1]
+    else:
+        possible = [end for end, cells in ends.items() if _could_be_labels(cells)]
+        words = [end for end in possible if any(parse_number(cell) is None for cell in ends[end])]
+        known = set(expected.labels)
+        familiar = [end for end in possible if sum(cell in known for cell in ends[end]) > len(rows) / 2]
+        possible = familiar or words or (possible if expected.needs_labels or is_ucr and any(map(str.isdecimal, ends[0])) else [])
+        if len(possible) == 2 and len(rows) > 3 and _counts_steps(ends[0]):
+            possible = [-1]
+    if len(possible) == 2 and not (is_ucr and not expected.is_regression):
+        raise InputError(
+            f"{name}: has no column names, and either end of a row could be the label; "
+            f"pass --label-column 1, last or {NO_COLUMN}"
+        )
+    if possible and not (is_ucr and possible[0] == 0):
+        logger.warning("%s: the %s column is read as the label", name, "last" if possible[0] else "first")
+    return possible[0] if possible else None
+
+
+def _could_be_labels(cells: list[str]) -> bool:
+    """Words or whole numbers, and not mostly missing, as the end of a padded row is."""
+    values = [value for value in map(parse_number, cells) if value is None or not math.isnan(value)]
+    return len(values) > len(cells) / 2 and all(value is None or value.is_integer() for value in values)
