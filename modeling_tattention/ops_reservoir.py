@@ -89,5 +89,7 @@ def _update(z: Tensor, attended: Tensor, previous: Tensor, units: Units) -> Tens
     a = z + (F.pad(attended, (0, 0, 0, memory_only)) if memory_only else attended)
     hidden = F.gelu(_linear(a[..., attention_only:, :] if attention_only else a, units.in_weight, units.in_bias))
     recalled = _linear(hidden, units.out_weight, units.out_bias)
-    y = F.rms_norm(a + (F.pad(recalled, (0, 0, attention_only, 0)) if attention_only else recalled), z.shape[-1:], eps=NORM_EPS)
+    y = F.rms_norm(
+        a + (F.pad(recalled, (0, 0, attention_only, 0)) if attention_only else recalled), z.shape[-1:], eps=NORM_EPS
+    )
     return torch.lerp(previous.view_as(y), y, units.leak[:, None]).flatten(-2)

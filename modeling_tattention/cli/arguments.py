@@ -36,9 +36,11 @@ def build_parser(*tools: Callable[[Any], None]) -> Parser:
     tasks = commands.add_parser("train", help="train a model").add_subparsers(dest="task", required=True)
     _add_train_lm(tasks.add_parser("lm", help="a causal language model"))
     _add_train_translation(tasks.add_parser("translation", help="a translation model with Wiener attention"))
+    _add_train_classifier(tasks.add_parser("classifier", help="a reservoir classifier of series or text"))
     _add_evaluate(commands.add_parser("evaluate", help="score a model on held-out data"))
     _add_generate(commands.add_parser("generate", help="continue a prompt"))
     _add_translate(commands.add_parser("translate", help="translate a file, line by line"))
+    _add_classify(commands.add_parser("classify", help="label each series or text in a file"))
     for add_command in tools:
         add_command(commands)
     return parser
@@ -49,12 +51,26 @@ def _add_dataset_config(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_text_column(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--column", help="the text column of a table (default: guessed where that is safe)")
+    parser.add_argument(
+        "--column", help="the column of text or series in a table (default: guessed where that is safe)"
+    )
 
 
 def _add_pair_columns(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--source-column", metavar="NAME", help="the column or language to translate from")
     parser.add_argument("--target-column", metavar="NAME", help="the column or language to translate into")
+
+
+def _add_layout(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--label-column", metavar="NAME", help="the labels: a name, a number if there is no header, last or none")
+    add("--id-column", metavar="NAME", help="what names each row's series in a long table, or none")
+    add("--time-column", metavar="NAME", help="what orders the steps in a long table, or none")
+    add("--ignore-column", metavar="NAME", dest="ignored_columns", action="append", help="leave it out; repeatable")
+    order = parser.add_mutually_exclusive_group().add_argument
+    flag: dict[str, Any] = {"dest": "channels_first", "default": None}
+    order("--channels-first", action="store_true", help="a nested series is [channels, time]", **flag)
+    order("--channels-last", action="store_false", help="a nested series is [time, channels]", **flag)
 
 
 def _add_beams(parser: argparse.ArgumentParser) -> None:
@@ -79,14 +95,25 @@ def _add_train_translation(parser: argparse.ArgumentParser) -> None:
     _add_training(parser, "translation", presets="wiener-tiny (default), wiener-literal or wiener-base", steps=3000)
 
 
-def _add_training(parser: argparse.ArgumentParser, task: str, presets: str, steps: int) -> None:
+def _add_train_classifier(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--train", metavar="SOURCE", help="labelled series or texts: a file or a Hub data set")
+    add("--eval", metavar="SOURCE", help="validation data (default: leave-one-out, or a tenth for gradient descent)")
+    add("--method", choices=("ridge", "gradient"), help="default: ridge, unless --model or a Trainer option is given")
+    _add_text_column(parser)
+    _add_layout(parser)
+    _add_training(parser, "classifier", presets=None, steps=2000)
+
+
+def _add_training(parser: argparse.ArgumentParser, task: str, presets: str | None, steps: int) -> None:
     add = parser.add_argument
     _add_dataset_config(parser)
     add("--train-split", metavar="NAME", help="the split of a Hub data set to train on (default: train)")
     add("--eval-split", metavar="NAME", help="the split of --eval, or else of --train, to validate on")
     add("--output", metavar="DIR", default=f"runs/{task}", help="for model and checkpoints (default: %(default)s)")
     add("--recipe", metavar="NAME|FILE", help="settings for the run, from the package or a YAML file")
-    add("--preset", metavar="NAME", help=f"the size of a new model: {presets}")
+    if presets:
+        add("--preset", metavar="NAME", help=f"the size of a new model: {presets}")
     add("--model", metavar="DIR|HUB_ID", help="fine-tune this checkpoint instead of starting a new model")
     add("--tokenizer", metavar="bpe|char|DIR|HUB_ID", help="train a new tokenizer (default: bpe), or use this one")
     add("--max-steps", metavar="N", type=number(int, 1), help=f"default: {steps}, or fewer for little data")
@@ -111,6 +138,8 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
     add("--data-target", metavar="FILE", help="the reference translations of --data, line by line")
     _add_text_column(parser)
     _add_pair_columns(parser)
+    _add_layout(parser)
+    add("--plot", metavar="FILE", help="for a classifier's confusion matrix (default: DIR/confusion_matrix.png)")
     _add_dataset_config(parser)
     _add_beams(parser)
     add("--split", metavar="NAME", help="the split of a Hub data set")
@@ -133,3 +162,14 @@ def _add_translate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="DIR|HUB_ID")
     parser.add_argument("file", metavar="FILE", nargs="?", help="a sentence on each line (default: standard input)")
     _add_beams(parser)
+
+
+def _add_classify(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="DIR|HUB_ID")
+    add("file", metavar="SOURCE", help="series or texts, with or without labels: a file or a Hub data set")
+    _add_text_column(parser)
+    _add_layout(parser)
+    _add_dataset_config(parser)
+    add("--split", metavar="NAME", help="the split of a Hub data set")
+    add("--json", action="store_true", help="print a JSON object for each example, with its id and probabilities")

@@ -18,13 +18,16 @@ DATA_FLAGS: tuple[str, ...] = (
     "source_column",
     "target_column",
 )
-DATA_FLAGS += ("dataset_config", "train_split", "eval_split", "tokenizer")
+DATA_FLAGS += ("dataset_config", "train_split", "eval_split", "tokenizer", "method")
+LAYOUT_FLAGS = ("label_column", "id_column", "time_column", "ignored_columns", "channels_first")
+DATA_FLAGS += LAYOUT_FLAGS
+PAIR_FLAGS = ("data_target", "source_column", "target_column", "num_beams")
 
 # Tasks are imported where they are needed: Trainer and matplotlib take seconds to load.
 
 
 def train(args: Namespace) -> None:
-    flags = Recipe(preset=args.preset, pretrained=args.model)
+    flags = Recipe(preset=getattr(args, "preset", None), pretrained=args.model)
     flags.data = {name: getattr(args, name) for name in DATA_FLAGS if getattr(args, name, None) is not None}
     if args.max_steps is not None:
         flags.training["max_steps"] = args.max_steps
@@ -36,6 +39,8 @@ def train(args: Namespace) -> None:
     requested = with_flags(load_recipe(args.recipe), flags) if args.recipe else flags
     if args.task == "lm":
         from modeling_tattention.tasks.lm import train_lm as train_task
+    elif args.task == "classifier":
+        from modeling_tattention.tasks.classification import train_classifier as train_task
     else:
         from modeling_tattention.tasks.translation import train_translation as train_task
 
@@ -45,17 +50,22 @@ def train(args: Namespace) -> None:
 
 
 def evaluate(args: Namespace) -> None:
+    from modeling_tattention.tasks.classifying import evaluate_classifier
     from modeling_tattention.tasks.lm_evaluation import evaluate_lm
-    from modeling_tattention.tasks.loading import load_config
+    from modeling_tattention.tasks.loading import load_config, model_kind
     from modeling_tattention.tasks.translating import evaluate_translation
 
     hub = {"config_name": args.dataset_config, "split": args.split}
-    if load_config(args.model).is_encoder_decoder:
-        _refuse_flags(args, "translation", "column", "context_length")
+    kind = model_kind(load_config(args.model))
+    if kind == "reservoir":
+        _refuse_flags(args, kind, "context_length", *PAIR_FLAGS)
+        metrics = evaluate_classifier(args.model, args.data, _layout(args), args.plot, **hub)
+    elif kind == "translation":
+        _refuse_flags(args, kind, "column", "context_length", "plot", *LAYOUT_FLAGS)
         columns = {"source_column": args.source_column, "target_column": args.target_column}
         metrics = evaluate_translation(args.model, args.data, args.data_target, args.num_beams, **columns, **hub)
     else:
-        _refuse_flags(args, "language", "data_target", "source_column", "target_column", "num_beams")
+        _refuse_flags(args, kind, "plot", *PAIR_FLAGS, *LAYOUT_FLAGS)
         metrics = evaluate_lm(args.model, args.data, args.context_length, column=args.column, **hub)
     _print_metrics(metrics, args.json)
 
@@ -63,7 +73,29 @@ def evaluate(args: Namespace) -> None:
 def _refuse_flags(args: Namespace, kind: str, *names: str) -> None:
     for name in names:
         if getattr(args, name) is not None:
-            raise InputError(f"--{name.replace('_', '-')} does not apply to {args.model}, a {kind} model")
+            flag = "ignore-column" if name == "ignored_columns" else name.replace("_", "-")
+            raise InputError(f"--{flag} does not apply to {args.model}, a {kind} model")
+
+
+def _layout(args: Namespace) -> Any:
+    from modeling_tattention.data.examples import Layout
+
+    return Layout(
+        **{name: getattr(args, name) for name in ("column", *LAYOUT_FLAGS) if getattr(args, name) is not None}
+    )
+
+
+def classify(args: Namespace) -> None:
+    from modeling_tattention.tasks import classifying
+
+    hub = {"config_name": args.dataset_config, "split": args.split}
+    for result in classifying.classify(args.model, args.file, _layout(args), **hub):
+        if args.json:
+            print(json.dumps(result, ensure_ascii=False))
+        elif "values" in result:
+            print(*(f"{value:.7g}" for value in result["values"]), sep="\t")
+        else:
+            print(*result["labels"] if "labels" in result else [result["label"]], sep="\t")
 
 
 def translate(args: Namespace) -> None:
@@ -90,4 +122,4 @@ def _print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
         print(f"{name.replace('_', ' '):<14}", format(value, {int: ",", float: ".4f"}.get(type(value), "")))
 
 
-COMMANDS = {"train": train, "evaluate": evaluate, "generate": generate, "translate": translate}
+COMMANDS = {"train": train, "evaluate": evaluate, "generate": generate, "translate": translate, "classify": classify}

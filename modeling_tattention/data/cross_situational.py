@@ -43,12 +43,16 @@ def cross_situational(size: int = 1000, seed: int = 0) -> tuple[Sentences, Sente
     random, stated = np.random.default_rng(seed), clauses()
     texts, singles = list(stated), round(ONE_CLAUSE_SHARE * size)
     if not 0 < singles <= len(texts) // 2:
-        raise ValueError(f"size ({size}) must be at least 2, and small enough for {len(texts)} clauses to fill two sets")
+        raise ValueError(
+            f"size ({size}) must be at least 2, and small enough for {len(texts)} clauses to fill two sets"
+        )
     alone = random.choice(len(texts), (2, singles), replace=False)
     paired = random.choice(len(texts) ** 2, (2, size - singles), replace=False)
 
     def build(ones: np.ndarray, pairs: np.ndarray) -> Sentences:
-        sentences = [[texts[index]] for index in ones] + [[texts[i] for i in divmod(pair, len(texts))] for pair in pairs]
+        sentences = [[texts[index]] for index in ones] + [
+            [texts[i] for i in divmod(pair, len(texts))] for pair in pairs
+        ]
         words = [f"BEGIN {' and '.join(parts)} END".split() for parts in sentences]
         meanings = np.full((size, 6), UNSTATED)
         for meaning, parts in zip(meanings, sentences, strict=True):

@@ -96,7 +96,9 @@ def _channel_order(examples: Examples, expected: Expected) -> list[int] | slice:
     found, wanted = ([fold_name(name) for name in names] for names in (examples.channel_names, expected.channel_names))
     if sorted(found) == sorted(wanted):
         return [found.index(name) for name in wanted]
-    names = f"{list_names(examples.channel_names)}, but the model takes {len(wanted)}, {list_names(expected.channel_names)}"
+    names = (
+        f"{list_names(examples.channel_names)}, but the model takes {len(wanted)}, {list_names(expected.channel_names)}"
+    )
     if len(found) != len(wanted) or set(found) & set(wanted):
         raise InputError(f"{examples.where(0)}: {len(found)} channel(s), {names}")
     logger.warning("%s: the channels are %s; they are matched in order", examples.name, names)
@@ -108,7 +110,9 @@ def time_first(examples: Examples, layout: Layout, expected: Expected) -> Exampl
     channels_first = layout.channels_first
     shapes = [series.shape for series in examples.inputs if series.ndim == 2]
     if channels_first is None and shapes:
-        (rows, row_count), (columns, column_count) = (Counter(axis).most_common(1)[0] for axis in zip(*shapes, strict=True))
+        (rows, row_count), (columns, column_count) = (
+            Counter(axis).most_common(1)[0] for axis in zip(*shapes, strict=True)
+        )
         if rows != columns and expected.channels in (rows, columns):
             channels_first = rows == expected.channels
         elif (row_count > len(shapes) / 2) != (column_count > len(shapes) / 2):

@@ -2,18 +2,26 @@
 
 import re
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from modeling_tattention.data.examples import NO_COLUMN, Examples, Expected, Layout, checked_series
 from modeling_tattention.data.files import TextFile, detect_text, find_local, format_suffix
-from modeling_tattention.data.numbers import parse_number
-from modeling_tattention.data.series_columns import ID_NAMES, LABEL_NAMES, TIME_NAMES, Columns, find_columns, holds_lists
+from modeling_tattention.data.number_cells import parse_number
+from modeling_tattention.data.series_columns import (
+    ID_NAMES,
+    LABEL_NAMES,
+    TIME_NAMES,
+    Columns,
+    find_columns,
+    holds_lists,
+)
 from modeling_tattention.data.series_npz import read_npz
 from modeling_tattention.data.series_rows import number_rows, read_number_rows
 from modeling_tattention.data.series_table import read_series_table
 from modeling_tattention.data.series_ts import read_ts
 from modeling_tattention.data.sources import CSV_SUFFIXES, has_table_suffix, open_source, refuse_hub_options
-from modeling_tattention.data.table import Table, fold_name, list_names
+from modeling_tattention.data.table import SAMPLE_ROWS, Table, fold_name, list_names
 from modeling_tattention.data.table_csv import looks_like_data, read_csv
 from modeling_tattention.data.table_datasets import is_saved_dataset
 from modeling_tattention.data.table_parquet import is_parquet
@@ -26,8 +34,8 @@ _TABLE_OPTIONS = ("column", "label_column", "id_column", "time_column", "ignored
 
 def read_examples(
     source: str,
-    layout: Layout = Layout(),
-    expected: Expected = Expected(),
+    layout: Layout,
+    expected: Expected,
     config_name: str | None = None,
     split: str | None = None,
 ) -> Examples:
@@ -75,13 +83,21 @@ def _read_file(path: Path, layout: Layout, expected: Expected) -> Examples:
         _refuse_options(path, layout, _TABLE_OPTIONS)
         return lines
 
-    def is_header(cells: list[str]) -> bool:
-        is_named = any(fold_name(cell) in names for cell in cells)
-        return is_named or sum(map(looks_like_data, cells)) not in (1, 2)
+    table = read_csv(path, names, may_look_like_data=True)
+    if len(table.columns) > 1 and _first_row_is_data(table, names):
+        table = read_csv(path, is_header=lambda cells: False)
+    return _read_table(table, layout, expected)
 
-    # Only labelled text may go without a header here, and it has a tab or two columns.
-    has_tabs = "\t" in next(file.blocks(), "")
-    return _read_table(read_csv(path, names, is_header if has_tabs and expected.is_text is not False else None, may_have_numbers=True), layout, expected)
+
+def _first_row_is_data(table: Table, header_names: set[str]) -> bool:
+    """As in labelled text without a header: that row has a sentence, or a label that recurs below it."""
+    if any(fold_name(name) in header_names for name in table.columns):
+        return False
+    words = [name for name in table.columns if name and parse_number(name) is None]
+    if any(map(looks_like_data, words if len(table.columns) > 2 else table.columns)):
+        return True
+    rows = islice(table.rows(words), SAMPLE_ROWS)
+    return any(cell.strip() == name for row in rows for name, cell in zip(words, row.values, strict=True))
 
 
 def _refuse_options(path: Path, layout: Layout, names: tuple[str, ...]) -> None:
@@ -97,7 +113,9 @@ def _read_lines(file: TextFile, expected: Expected) -> Examples | None:
         lines = [(f"line {number}", line.strip()) for number, line in enumerate(text, 1) if line.strip()]
     places = [place for place, _ in lines]
     if not lines or not _FASTTEXT_LABELS.match(lines[0][1]):
-        is_plain = not lines or (expected.is_text and not expected.needs_labels and not all("\t" in line for _, line in lines))
+        is_plain = not lines or (
+            expected.is_text and not expected.needs_labels and not all("\t" in line for _, line in lines)
+        )
         return Examples(str(file.path), places, [line for _, line in lines], None) if is_plain else None
     labels, texts = [], []
     for place, line in lines:
@@ -112,15 +130,19 @@ def _read_lines(file: TextFile, expected: Expected) -> Examples | None:
 def _read_table(table: Table, layout: Layout, expected: Expected) -> Examples:
     if not table.columns:
         return Examples(table.name, [], [], None)
-    if len(table.columns) > 2 and all(name.isdecimal() for name in table.columns) and table.columns[0] == "0":
+    named = [name for name in table.columns if name]  # the index has no name
+    if len(named) > 2 and named == [str(number) for number in range(len(named))]:
         # The names that pandas gives to the columns of an array say nothing of where the label is.
-        layout = replace(layout, label_column=str(int(layout.label_column) + 1)) if (layout.label_column or "").isdecimal() else layout
-        return read_number_rows(table.name, list(table.rows(table.columns)), layout, expected, is_ucr=False)
+        if layout.label_column is not None and layout.label_column.isdecimal():
+            layout = replace(layout, label_column=str(int(layout.label_column) + 1))
+        return read_number_rows(table.name, list(table.rows(named)), layout, expected, is_ucr=False)
     columns = find_columns(table, layout, expected)
     if expected.needs_labels and columns.label is None:
         raise InputError(f"{table.name}: found no labels; pass --label-column with one of {list_names(table.columns)}")
     text_column = _text_column(table, columns, layout, expected)
-    examples = _read_texts(table, columns, text_column) if text_column else read_series_table(table, columns, layout, expected)
+    examples = (
+        _read_texts(table, columns, text_column) if text_column else read_series_table(table, columns, layout, expected)
+    )
     if examples.labels and (names := table.class_names.get(columns.label or "")):
         examples.labels = [_class_name(label, names) for label in examples.labels]
     return examples
@@ -136,7 +158,9 @@ def _class_name(label: object, names: list[str]) -> object:
 def _text_column(table: Table, columns: Columns, layout: Layout, expected: Expected) -> str | None:
     def is_text(name: str) -> bool:
         filled = [value for value in columns.samples[name] if value not in (None, "")]
-        words = sum(isinstance(value, str) and parse_number(value) is None and not holds_lists([value]) for value in filled)
+        words = sum(
+            isinstance(value, str) and parse_number(value) is None and not holds_lists([value]) for value in filled
+        )
         return words > len(filled) / 2
 
     named = layout.column or (expected.layout.column if expected.layout.column in table.columns else None)
@@ -148,7 +172,9 @@ def _text_column(table: Table, columns: Columns, layout: Layout, expected: Expec
     texts = [name for name in columns.values if is_text(name)]
     is_plainly_text = any(fold_name(name) in TEXT_COLUMNS for name in texts) or len(texts) == len(columns.values)
     has_prose = any(len(str(value).split()) > 4 for name in texts for value in columns.samples[name])
-    has_series = len(columns.values) > 2 * len(texts) + 2 or any(holds_lists(columns.samples[name]) for name in columns.values if name not in texts)
+    has_series = len(columns.values) > 2 * len(texts) + 2 or any(
+        holds_lists(columns.samples[name]) for name in columns.values if name not in texts
+    )
     if texts and (is_plainly_text or expected.is_text or (has_prose and not has_series)):
         return guess_text_column(replace(table, columns=texts))
     return None

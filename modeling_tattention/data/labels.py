@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from modeling_tattention.data.examples import Examples
-from modeling_tattention.data.numbers import NumberReader, parse_number
+from modeling_tattention.data.number_cells import NumberReader, parse_number
 from modeling_tattention.data.table import fold_name, list_names
 from modeling_tattention.errors import InputError, one_line
 
@@ -53,7 +53,10 @@ class LabelSet:
                 return rows
         ids = {name: index for index, name in enumerate(self.names)}
         chosen = [
-            [ids[name] if name in ids else self._find(name, examples.where(index)) for name in _names(examples, index, self.problem_type)]
+            [
+                ids[name] if name in ids else self._find(name, examples.where(index))
+                for name in _names(examples, index, self.problem_type)
+            ]
             for index in range(len(labels))
         ]
         if self.problem_type == SINGLE_LABEL:
@@ -69,7 +72,9 @@ class LabelSet:
             rows.append(reader.read(_listed(label), f"{place}, label"))
             if len(rows[-1]) != len(self.names) or not (abs(rows[-1]) < 1e30).all():
                 found = one_line(repr(label), 40)
-                raise InputError(f"{examples.name}, {place}: the label must be {len(self.names)} number(s), not {found}")
+                raise InputError(
+                    f"{examples.name}, {place}: the label must be {len(self.names)} number(s), not {found}"
+                )
         reader.finish()
         return np.stack(rows)
 
@@ -106,7 +111,9 @@ def _names(examples: Examples, index: int, problem_type: str) -> list[str]:
         if value is None or name in ("", "?") or (isinstance(value, float) and math.isnan(value)):
             raise InputError(f"{examples.where(index)}: the label is missing")
         if isinstance(value, list | dict) or re.search("[\x00-\x1f\x7f\x85\u2028\u2029\ud800-\udfff]", name):
-            raise InputError(f"{examples.where(index)}: a label must be one line of text, not {one_line(repr(value), 40)}")
+            raise InputError(
+                f"{examples.where(index)}: a label must be one line of text, not {one_line(repr(value), 40)}"
+            )
         names.append(name)
     return names
 
@@ -119,7 +126,9 @@ def _natural_order(name: str) -> tuple[bool, float, str]:
 def _check_classes(examples: Examples, names: list[str]) -> None:
     if len(names) < 2:
         span = examples.places[0] + (f" to {examples.places[-1]}" if len(examples) > 1 else "")
-        raise InputError(f"{examples.name}, {span}: only one class, {list_names(names)}; at least two classes are needed")
+        raise InputError(
+            f"{examples.name}, {span}: only one class, {list_names(names)}; at least two classes are needed"
+        )
     numbers = [parse_number(name) for name in names]
     are_measurements = None not in numbers and any(number and number % 1 for number in numbers)
     if len(names) > MAX_CLASSES or (are_measurements and len(names) > max(10, len(examples) / 2)):

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from modeling_tattention.data.examples import NO_COLUMN, Expected, Layout
-from modeling_tattention.data.numbers import parse_number
+from modeling_tattention.data.number_cells import parse_number
 from modeling_tattention.data.table import SAMPLE_ROWS, Table, fold_name, list_names, matching_names
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class Columns:
 
 
 def plain_name(name: str) -> str:
-    """ "Series ID", "seriesId" and "series_id" are one name, and "Time (s)" is "time"."""
+    """One form for Series ID, seriesId and series_id, and for Time (s) and time."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", re.sub(r"(?<=\w)\s*[(\[].*[)\]]\s*$", "", name))
     return "_".join(re.findall(r"[^\W_]+", fold_name(spaced)))
 
@@ -66,18 +66,24 @@ def find_columns(table: Table, layout: Layout, expected: Expected) -> Columns:
 
     left = [name for name in left if name not in roles.values() and plain_name(name) not in _ROW_NUMBERS]
     if roles["label_column"] is None and NO_COLUMN not in (layout.label_column, expected.layout.label_column):
-        roles["label_column"] = _guess_label(table, [name for name in left if name not in content], left, samples, expected)
+        roles["label_column"] = _guess_label(
+            table, [name for name in left if name not in content], left, samples, expected
+        )
     values = [name for name in left if name != roles["label_column"]]
     return Columns(roles["label_column"], roles["id_column"], roles["time_column"], values, samples)
 
 
 def holds_lists(values: list[Any]) -> bool:
     """As they are, or as the text that pandas writes for them."""
-    return any(isinstance(value, list) or (isinstance(value, str) and re.match(r"\s*\[[-\[\s\d.]", value)) for value in values)
+    return any(
+        isinstance(value, list) or (isinstance(value, str) and re.match(r"\s*\[[-\[\s\d.]", value)) for value in values
+    )
 
 
 def _usual_column(table: Table, names: list[str], usual: tuple[str, ...], role: str) -> str | None:
-    found = sorted((name for name in names if plain_name(name) in usual), key=lambda name: usual.index(plain_name(name)))
+    found = sorted(
+        (name for name in names if plain_name(name) in usual), key=lambda name: usual.index(plain_name(name))
+    )
     if len(found) > 1 and role == "label_column":
         logger.warning("%s: the label is %r, of %s; --label-column chooses", table.name, found[0], list_names(found))
     return found[0] if found else None
@@ -86,11 +92,11 @@ def _usual_column(table: Table, names: list[str], usual: tuple[str, ...], role: 
 def _guess_label(
     table: Table, free: list[str], left: list[str], samples: dict[str, list[Any]], expected: Expected
 ) -> str | None:
-    """ "y", unless it is an axis beside "x"; or the one column of a few short words; or the only one beside the input."""
+    """The column y, unless it is an axis beside x; or the one column of short words; or the one beside the input."""
     flat = [name for name in free if not holds_lists(samples[name]) and plain_name(name) not in CHANNEL_NAMES]
-    if not any(plain_name(name) == "x" and not holds_lists(samples[name]) for name in left):
-        if ys := [name for name in flat if plain_name(name) == "y"]:
-            return ys[0]
+    has_x_axis = any(plain_name(name) == "x" and not holds_lists(samples[name]) for name in left)
+    if not has_x_axis and (ys := [name for name in flat if plain_name(name) == "y"]):
+        return ys[0]
     if not expected.needs_labels and not expected.labels:
         return None
 

@@ -20,7 +20,9 @@ def read_npz(path: Path, layout: Layout, expected: Expected) -> Examples:
     arrays = _load(path)
     values = _choose(path, arrays, layout.column, expected.layout.column, SERIES_NAMES, "x")
     if values is None:
-        raise InputError(f"{path}: cannot tell which array holds the series; pass --column with one of {list_names(arrays)}")
+        raise InputError(
+            f"{path}: cannot tell which array holds the series; pass --column with one of {list_names(arrays)}"
+        )
     if values.ndim not in (2, 3) or values.dtype.kind not in "fiub":
         raise InputError(f"{path}: the series must be numbers on 2 or 3 axes, not {values.dtype} {list(values.shape)}")
     values = values.astype(np.float64)
@@ -58,7 +60,9 @@ def _load(path: Path) -> dict[str, np.ndarray]:
         except (ValueError, zipfile.BadZipFile, zlib.error, EOFError) as error:
             cause = f"the file is damaged ({one_line(error)})"
             if "allow_pickle" in str(error):
-                cause = "holds Python objects, which could run code; pad the series with NaN, and use labels.astype(str)"
+                cause = (
+                    "holds Python objects, which could run code; pad the series with NaN, and use labels.astype(str)"
+                )
             raise InputError(f"{path}: {cause}") from error
 
 

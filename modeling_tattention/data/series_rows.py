@@ -10,7 +10,7 @@ import numpy as np
 
 from modeling_tattention.data.examples import NO_COLUMN, Examples, Expected, Layout
 from modeling_tattention.data.files import TextFile
-from modeling_tattention.data.numbers import NumberReader, parse_number
+from modeling_tattention.data.number_cells import NumberReader, parse_number
 from modeling_tattention.data.table import Row, fold_name
 from modeling_tattention.errors import InputError
 
@@ -25,33 +25,42 @@ def number_rows(file: TextFile, header_names: Collection[str]) -> list[Row] | No
     for delimiter in _DELIMITERS:
         sample = list(islice(_rows(file, delimiter), _SAMPLE_LINES))
         numeric = [_is_numeric(row.values) for row in sample]
-        if not any(numeric):
+        if sum(numeric) <= (len(sample) / 2 if delimiter == " " else 0):  # a line of text may happen to be numbers
             continue
         start = numeric.index(True)
-        first, titles = sample[start].values, [_filled(row.values) for row in sample[:start]]
-        if any(fold_name(cell) in header_names for row in sample[: start + 1] for cell in row.values[: len(first)]) and (
-            delimiter != " " and max(titles, default=2) > 1
-        ):
+        if _has_header([row.values for row in sample], start, header_names):
             return None
-        if _counts_steps(first) and not any(_counts_steps(row.values) for row in sample[start + 1 :]):
-            return None
-        if titles and delimiter != " " and max(titles) > 1:
-            return None
-        if titles and (delimiter == " " or sum(numeric) <= len(sample) / 2):
-            continue  # text, of which a line happens to be numbers
-        if titles:
-            logger.warning("%s: the numbers start on %s; the title above is left out", file.path, sample[start].place)
+        if start:
+            logger.warning("%s: the numbers start on %s; what is above is left out", file.path, sample[start].place)
         rows = list(islice(_rows(file, delimiter), start, None))
-        spare = min(len(row.values) - _last_filled(row.values) for row in rows)  # as from a delimiter at each line's end
+        spare = min(
+            len(row.values) - _last_filled(row.values) for row in rows
+        )  # as from a delimiter at each line's end
         return [Row(place, cells[: len(cells) - spare]) for place, cells in rows]
     return None
+
+
+def _has_header(rows: list[list[str]], start: int, header_names: Collection[str]) -> bool:
+    """`start` is the first row of numbers, which may itself be a header such as label, 0, 1, 2."""
+    first, later = rows[start], rows[start + 1 :]
+    if any(_filled(row) > max(1, _filled(first) / 2) for row in rows[:start]):  # titles are narrower
+        return True
+    words = {cell for row in rows[: start + 1] for cell in row if parse_number(cell) is None and _filled(row) > 1}
+    if any(words.intersection(row) for row in later):  # a label recurs, and a column's name does not
+        return False
+    is_named = any(fold_name(word) in header_names for word in words)
+    return is_named or (_counts_steps(first) and not any(map(_counts_steps, later)))
 
 
 def _rows(file: TextFile, delimiter: str) -> Iterator[Row]:
     with file.open() as text:
         for number, line in enumerate(text, 1):
             try:
-                cells = line.split() if delimiter == " " else next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                cells = (
+                    line.split()
+                    if delimiter == " "
+                    else next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                )
             except csv.Error:
                 cells = [line]
             if any(map(str.strip, cells)):
@@ -67,10 +76,11 @@ def _last_filled(cells: list[str]) -> int:
 
 
 def _is_numeric(cells: list[str]) -> bool:
-    """Two numbers or more, and no text but for a label at one end."""
+    """Two numbers or more, and little text besides a label."""
     values = [parse_number(cell) for cell in cells[: _last_filled(cells)]]
     numbers = sum(value is not None and not math.isnan(value) for value in values)
-    return len(values) > 2 and numbers > 1 and values.count(None) <= max(2, len(values) // 10) and numbers > values.count(None)
+    words = values.count(None)
+    return len(values) > 2 and numbers > max(1, words) and words <= max(2, len(values) // 10)
 
 
 def _counts_steps(cells: list[str]) -> bool:
@@ -92,7 +102,9 @@ def read_number_rows(name: str, rows: list[Row], layout: Layout, expected: Expec
             if label >= len(cells):
                 raise InputError(f"{name}, {place}: {len(cells)} field(s), so there is no label in column {label + 1}")
             examples.labels.append(cells[label])
-        skipped = {position % len(cells) for position in (label, *dropped) if position is not None and position < len(cells)}
+        skipped = {
+            position % len(cells) for position in (label, *dropped) if position is not None and position < len(cells)
+        }
         examples.inputs.append(numbers.read([cell for i, cell in enumerate(cells) if i not in skipped], place)[:, None])
         examples.places.append(place)
     numbers.finish()
@@ -116,7 +128,9 @@ def _label_position(name: str, rows: list[Row], layout: Layout, expected: Expect
         words = [end for end in possible if any(parse_number(cell) is None for cell in ends[end])]
         known = set(expected.labels)
         familiar = [end for end in possible if sum(cell in known for cell in ends[end]) > len(rows) / 2]
-        possible = familiar or words or (possible if expected.needs_labels or is_ucr and any(map(str.isdecimal, ends[0])) else [])
+        # In data to classify, a first value that is always whole need not be a label.
+        must_have_one = expected.needs_labels or (is_ucr and any(map(str.isdecimal, ends[0])))
+        possible = familiar or words or (possible if must_have_one else [])
         if len(possible) == 2 and len(rows) > 3 and _counts_steps(ends[0]):
             possible = [-1]
     if len(possible) == 2 and not (is_ucr and not expected.is_regression):

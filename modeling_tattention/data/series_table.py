@@ -14,13 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from modeling_tattention.data.examples import NO_COLUMN, Examples, Expected, Layout, time_first
-from modeling_tattention.data.numbers import NumberReader, parse_number
+from modeling_tattention.data.number_cells import NumberReader, parse_number
 from modeling_tattention.data.series_columns import CHANNEL_NAMES, Columns, holds_lists, plain_name
 from modeling_tattention.data.table import Table, fold_name, list_names, matching_names
 from modeling_tattention.errors import InputError, one_line
 
 logger = logging.getLogger(__name__)
 
+_STEP_WORD = re.compile(r"(^|[\W_])(t|time|step)[\W_]?$")
+_IN_FILE_ORDER = f"--time-column {NO_COLUMN} with --ignore-column takes the rows in the file's order"
 _NUMBER_IN_NAME = re.compile(r"(\d+(?:[.,]\d+)?)")
 
 
@@ -104,15 +106,14 @@ def _as_list(cell: Any, where: str) -> list[Any]:
 
 def _is_long(table: Table, columns: Columns, layout: Layout, expected: Expected) -> bool:
     if columns.id is not None:
-        ids = columns.samples[columns.id]
-        repeats = len(set(map(str, ids))) < len(ids)
+        ids = [str(row.values[0]).strip() for row in table.rows([columns.id])]
+        repeats = len(set(ids)) < len(ids)
         if repeats and columns.time is None and layout.time_column != NO_COLUMN:
             logger.warning(
-                "%s: rows with the same %r are read as the steps of one series; if each is a series, pass --id-column %s",
+                "%s: rows with the same %r are the steps of one series; if each is a series, pass --id-column %s",
                 *(table.name, columns.id, NO_COLUMN),
             )
-        # The first rows may all be the first step of different series.
-        return repeats or (columns.time is not None and len({str(row.values[0]) for row in table.rows([columns.id])}) < sum(1 for _ in table.rows([columns.id]))) or _has_channels(columns, expected)
+        return repeats or _has_channels(columns, expected)
     if _has_channels(columns, expected) and columns.label is None:
         return True  # one recording
     if columns.time is not None and layout.id_column != NO_COLUMN:
@@ -136,7 +137,9 @@ class _Steps:
 
 def _read_long(table: Table, columns: Columns, examples: Examples, numbers: NumberReader) -> None:
     """A column for each channel, or one column that names the channel and one with its value."""
-    naming = [name for name in columns.values if plain_name(name) in CHANNEL_NAMES][:1] if len(columns.values) == 2 else []
+    naming = (
+        [name for name in columns.values if plain_name(name) in CHANNEL_NAMES][:1] if len(columns.values) == 2 else []
+    )
     names = [name for name in columns.values if name not in naming]
     series: dict[str | None, _Steps] = {}
     counts: Counter[tuple[str | None, str | None]] = Counter()
@@ -150,7 +153,7 @@ def _read_long(table: Table, columns: Columns, examples: Examples, numbers: Numb
         if record.label not in (None, "") and str(record.label).strip() != str(steps.first.label).strip():
             raise InputError(
                 f"{where}: series {record.id!r} has the label {one_line(repr(record.label), 40)} here, but "
-                f"{one_line(repr(steps.first.label), 40)} before; --id-column chooses what names a series, or {NO_COLUMN}"
+                f"{one_line(repr(steps.first.label), 40)} before; --id-column chooses what names a series"
             )
         channel = str(record.cells.pop()).strip() if naming else None
         counts[record.id, channel] += 1
@@ -158,7 +161,7 @@ def _read_long(table: Table, columns: Columns, examples: Examples, numbers: Numb
         if key in steps.places:
             raise InputError(
                 f"{where}: series {record.id!r} already has the time {record.time!r}, on {steps.places[key]}; "
-                f"--time-column {NO_COLUMN} with --ignore-column takes the rows in the file's order"
+                f"{_IN_FILE_ORDER}"
             )
         steps.places[key] = record.place
         steps.values.append(numbers.read(record.cells, record.place, names))
@@ -182,12 +185,14 @@ def _moment(cell: Any, where: str) -> float:
         return cell.total_seconds()
     text = cell.isoformat() if isinstance(cell, date | time) else str(cell).strip()
     text = re.sub(r"^(\d{4})/(\d\d)/", r"\1-\2-", text)
+    if re.match(r"\d\d?:", text):  # a time of day
+        text = f"2000-01-01T{'0' * (text[1] == ':')}{text}"
     with suppress(ValueError):
-        moment = datetime.fromisoformat(f"2000-01-01T{text.zfill(8) if text.count(':') == 2 else text.zfill(5)}" if re.match(r"\d\d?:", text) else text)
+        moment = datetime.fromisoformat(text)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     raise InputError(
         f"{where}: the time {one_line(repr(cell), 40)} is neither a number nor like 2024-12-31 23:59:59; "
-        f"--time-column {NO_COLUMN} with --ignore-column takes the rows in the file's order"
+        f"{_IN_FILE_ORDER}"
     )
 
 
@@ -200,12 +205,15 @@ def _wide_steps(table: Table, names: list[str]) -> dict[str, list[str]]:
             logger.warning("%s: each row is read as one series, whose steps are %s", table.name, list_names(names))
         return {"": names}
     numbered = {name: pieces for name, pieces in parts.items() if len(pieces) == size}
-    step = max(reversed(range(1, size, 2)), key=lambda index: len({pieces[index] for pieces in numbered.values()}))
-    steps_by_name = [index for index in range(1, size, 2) if all(re.search(r"(^|[\W_])(t|time|step)[\W_]?$", pieces[index - 1]) for pieces in numbered.values())]
-    step = steps_by_name[-1] if steps_by_name else step
+
+    def likeness_to_time(index: int) -> tuple[bool, int, int]:
+        is_called_so = all(_STEP_WORD.search(pieces[index - 1]) for pieces in numbered.values())
+        return is_called_so, len({pieces[index] for pieces in numbered.values()}), index
+
+    step = max(range(1, size, 2), key=likeness_to_time)
     channels: dict[str, list[tuple[float, str]]] = defaultdict(list)
     for name, pieces in numbered.items():
-        channel = re.sub(r"(^|[\W_])(t|time|step)[\W_]?$", "", "".join(pieces[:step])) + "".join(pieces[step + 1 :])
+        channel = _STEP_WORD.sub("", "".join(pieces[:step])) + "".join(pieces[step + 1 :])
         channels[channel.strip(" _-.")].append((float(pieces[step].replace(",", ".")), name))
     steps = {channel: [name for _, name in sorted(entries)] for channel, entries in channels.items()}
     if len({len(columns) for columns in steps.values()}) > 1:

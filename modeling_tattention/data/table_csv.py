@@ -79,15 +79,22 @@ class _Layout:
 
 
 def read_csv(
-    path: Path, expected_columns: Collection[str] = (), is_header: Callable[[list[str]], bool] | None = None
+    path: Path,
+    expected_columns: Collection[str] = (),
+    is_header: Callable[[list[str]], bool] | None = None,
+    may_look_like_data: bool = False,
 ) -> Table:
     """`expected_columns` are names that the header may hold, which help to tell it from a title or from data.
 
     With `is_header`, the header is optional: if that rejects the first row, the columns are named "1", "2", ...
+    `may_look_like_data` admits a header without an expected name even if it holds numbers or sentences.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
     file, expected = detect_text(path), {fold_name(name) for name in expected_columns}
-    layout = _find_layout(file, expected) if is_header is None else _find_optional_header(file, expected, is_header)
+    if is_header is None:
+        layout = _find_layout(file, expected, may_look_like_data)
+    else:
+        layout = _find_optional_header(file, expected, is_header)
     if layout is None:
         return Table(str(path), [], lambda columns: iter(()))
     if layout.delimiter == "\t":
@@ -111,7 +118,7 @@ def _possible_layouts(file: TextFile) -> list[_Layout]:
     return [_Layout(file, delimiter, header_line=2 if declared else 1) for delimiter in delimiters]
 
 
-def _find_layout(file: TextFile, expected: set[str]) -> _Layout | None:
+def _find_layout(file: TextFile, expected: set[str], may_look_like_data: bool = False) -> _Layout | None:
     layouts = _possible_layouts(file)
     candidates = []
     for layout in layouts:
@@ -134,7 +141,7 @@ def _find_layout(file: TextFile, expected: set[str]) -> _Layout | None:
 
     (is_named, _, _), layout, num_titles = max(candidates, key=lambda candidate: candidate[0])
     header = layout.header()
-    if not is_named and any(map(looks_like_data, header)):
+    if not (is_named or may_look_like_data) and any(map(looks_like_data, header)):
         raise InputError(
             f"{file.path}, line {layout.header_line}: {one_line(layout.delimiter.join(header), 60)!r} looks like data; "
             "add a header row that names the columns, or pass --column if this is the header"

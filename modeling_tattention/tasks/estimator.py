@@ -25,7 +25,8 @@ class ReservoirAttentionEstimator(ClassifierMixin, BaseEstimator):
     After `fit`, `model_` and `feature_extractor_` are the Hugging Face objects.
 
     Args:
-        settings: Fields of `ReservoirAttentionConfig`. Giving `num_scales` and `min_leak` turns the search off.
+        settings: Fields of `ReservoirAttentionConfig`. With `num_scales`, `min_leak` and `squash_features`,
+            nothing is left to search.
         random_state: Seeds the wiring and the weights.
     """
 

@@ -7,12 +7,27 @@ from typing import Any
 import torch
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.utils import logging as transformers_logging
 
+from modeling_tattention.configuration_reservoir import ReservoirAttentionConfig
 from modeling_tattention.data.files import find_local
 from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.tasks.options import checked_options
+
+_KINDS = {AutoModelForSeq2SeqLM: "translation", AutoModelForSequenceClassification: "reservoir"}
+
+
+def model_kind(config: PreTrainedConfig) -> str:
+    if isinstance(config, ReservoirAttentionConfig):
+        return "reservoir"
+    return "translation" if config.is_encoder_decoder else "language"
 
 
 def load_model(
@@ -20,8 +35,8 @@ def load_model(
 ) -> PreTrainedModel:
     """Any model of `auto_class`, from a folder or the Hub. Code that comes with it is never run."""
     config = load_config(source)
-    if config.is_encoder_decoder != (auto_class is AutoModelForSeq2SeqLM):
-        found, wanted = ("translation", "language") if config.is_encoder_decoder else ("language", "translation")
+    found, wanted = model_kind(config), _KINDS.get(auto_class, "language")
+    if found != wanted:
         raise InputError(f"{source}: a {found} model, but this command needs a {wanted} model")
     with _reading(source) as location, _no_load_report():
         config.update(checked_options("model", overrides or {}, type(config)))

@@ -1,6 +1,6 @@
 """Trains a reservoir classifier in closed form: the units stay as they are, and ridge regression gives the readout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from modeling_tattention.feature_extraction_reservoir import pad_sequences
 from modeling_tattention.modeling_reservoir import IGNORED, ReservoirAttentionClassifier
-from modeling_tattention.ops_ridge import fit_ridge, sigmoid_scales, softmax_scale
+from modeling_tattention.ops_ridge import Ridge, fit_ridge, sigmoid_scales, softmax_scale
 
 # Outputs of one step of a batch. On a CPU, a step's work should fit the cache of one core.
 CPU_STEP_OUTPUTS, GPU_STEP_OUTPUTS = 40_000, 1 << 20
@@ -76,11 +76,14 @@ def fit_input_statistics(model: ReservoirAttentionClassifier, inputs: Sequence[A
 
 
 @torch.no_grad()
-def fit_readout(model: ReservoirAttentionClassifier, inputs: Sequence[Any], labels: Sequence[Any]) -> ReadoutFit:
+def fit_readout(
+    model: ReservoirAttentionClassifier, inputs: Sequence[Any], labels: Sequence[Any], *, choose_squashing: bool = False
+) -> ReadoutFit:
     """Sets the model's readout by ridge regression, and leaves the model in evaluation mode.
 
     Each of `inputs` is a standardised series [time, channels] or a list of token ids, without padding. `labels` are
     what the model's `forward` takes. Leave-one-out picks the penalty and calibrates the probabilities.
+    With `choose_squashing` it also sets the config's `squash_features`.
     Inputs are fetched a pool at a time, so memory stops growing once the examples outnumber the features.
     """
     if len(inputs) != len(labels):
@@ -99,7 +102,6 @@ def fit_readout(model: ReservoirAttentionClassifier, inputs: Sequence[Any], labe
         raise ValueError("at least two labelled examples are needed")
     poolings, sample_labels = (torch.cat(parts) for parts in zip(*sample, strict=True))
     problem = str(model.config.problem_type)
-    _fit_feature_statistics(model, poolings)
 
     def regression(poolings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         features = model.features(poolings).cpu()  # not every accelerator has float64
@@ -107,8 +109,21 @@ def fit_readout(model: ReservoirAttentionClassifier, inputs: Sequence[Any], labe
             return features, labels.double().view(len(labels), model.num_labels)
         return features, F.one_hot(labels.long().view(len(labels)), model.num_labels).double()
 
-    features, targets = regression(poolings, sample_labels)
-    ridge = fit_ridge(features, targets, (regression(*batch) for batch in batches))
+    def fit(is_squashed: bool, more: Iterable[tuple[Tensor, Tensor]] = ()) -> tuple[Ridge, Tensor]:
+        model.config.squash_features = is_squashed
+        _fit_feature_statistics(model, poolings)
+        features, targets = regression(poolings, sample_labels)
+        return fit_ridge(features, targets, (regression(*batch) for batch in more)), targets
+
+    is_squashed = model.config.squash_features
+    if choose_squashing:
+        fits = {choice: fit(choice) for choice in (False, True)}
+        is_squashed = model.config.squash_features = fits[True][0].error < fits[False][0].error
+    if choose_squashing and len(poolings) < model.config.pooled_size:  # the sample is all that there is
+        _fit_feature_statistics(model, poolings)
+        ridge, targets = fits[is_squashed]
+    else:
+        ridge, targets = fit(is_squashed, batches)
     factor, offset = torch.ones_like(ridge.bias), torch.zeros_like(ridge.bias)
     if problem == "single_label_classification":
         factor *= softmax_scale(ridge.held_out, targets)
@@ -149,7 +164,7 @@ def _fit_feature_statistics(model: ReservoirAttentionClassifier, poolings: Tenso
     if model.config.squash_features:  # by medians, so that the middle half of the examples spans tanh's straight part
         columns = poolings.T.contiguous()
         centre = columns.median(1).values
-        spread = 2 * (columns - centre[:, None]).abs_().median(1).values
+        spread = 1.5 * (columns - centre[:, None]).abs_().median(1).values
     else:
         spread, centre = torch.std_mean(poolings, dim=0)
     model.feature_norm.centre.copy_(centre)

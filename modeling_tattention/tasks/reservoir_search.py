@@ -14,8 +14,10 @@ from modeling_tattention.tasks.readout import ReadoutFit, fit_readout
 
 logger = logging.getLogger(__name__)
 
-CLOSED_FORM = {"num_units": 64, "unit_size": 10, "pooling": "stats", "squash_features": True}
+CLOSED_FORM = {"num_units": 64, "unit_size": 10, "pooling": "stats"}
 FOR_TOKENS = {"input_size": 512, "min_leak": 0.3, "pooling": "mean"}
+BY_GRADIENT = {"num_units": 16, "unit_size": 16, "pooling": "mean"}
+SEARCHED = ("num_scales", "min_leak", "input_fraction", "squash_features")
 SEARCH_EXAMPLES = 1000
 MAX_INPUT_SHARE = 0.6  # of the slots; beyond it, the reservoir grows so that outputs still circulate
 MAX_ROUTED_SIZE = 1024  # many channels get fewer scales
@@ -29,7 +31,7 @@ def candidates(lengths: Sequence[int], channels: int) -> list[dict[str, Any]]:
         return max(0, min(1 + int(math.log2(max(1, lag))), MAX_SCALES, (MAX_ROUTED_SIZE // channels - 1) // 2))
 
     return [
-        {"num_scales": 0, "min_leak": float(f"{1 / length:.2g}"), "input_fraction": 0.4},
+        {"num_scales": 0, "min_leak": _slowest_leak(lengths), "input_fraction": 0.4},
         {"num_scales": scales_up_to(length / 4), "min_leak": 0.1, "input_fraction": 0.6},
         {"num_scales": scales_up_to(min(length / 20, 8)), "min_leak": 0.5, "input_fraction": 0.6},
     ]
@@ -50,22 +52,32 @@ def sized_config(defaults: dict[str, Any], settings: dict[str, Any]) -> Reservoi
     return ReservoirAttentionConfig(**fields)
 
 
+def gradient_config(inputs: Sequence[np.ndarray], settings: dict[str, Any], seed: int) -> ReservoirAttentionConfig:
+    """Trained units need to be few. The slowest of them spans a typical sequence."""
+    min_leak = min(_slowest_leak([len(sequence) for sequence in inputs]), settings.get("max_leak", 1))
+    return sized_config(BY_GRADIENT | {"min_leak": min_leak, "wiring_seed": seed}, settings)
+
+
+def _slowest_leak(lengths: Sequence[int]) -> float:
+    return float(f"{1 / np.median(lengths):.2g}")
+
+
 def fit_best_reservoir(
     inputs: Sequence[np.ndarray], labels: np.ndarray, settings: dict[str, Any], seed: int, device: torch.device
 ) -> tuple[ReservoirAttentionClassifier, ReadoutFit]:
     """`settings` are config fields, of which the search leaves alone any that it would otherwise choose."""
     configs = _candidate_configs(inputs, settings, seed)
-    sample = np.random.default_rng(seed).permutation(len(inputs))[: SEARCH_EXAMPLES if len(configs) > 1 else None]
-    sample.sort()
+    sample = np.sort(np.random.default_rng(seed).permutation(len(inputs))[:SEARCH_EXAMPLES])
+    examples = [inputs[index] for index in sample], labels[sample].tolist()
     fits = []
     for config in configs:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             model: Any = ReservoirAttentionClassifier(config)
-        fits.append((model, fit_readout(model.to(device), [inputs[index] for index in sample], labels[sample].tolist())))
-        logger.info(
-            "num_scales %d, min_leak %g: leave-one-out error %.4g", config.num_scales, config.min_leak, fits[-1][1].error
-        )
+        fit = fit_readout(model.to(device), *examples, choose_squashing="squash_features" not in settings)
+        chosen = ", ".join(f"{name} {getattr(config, name)}" for name in SEARCHED)
+        logger.info("%s: leave-one-out error %.4g", chosen, fit.error)
+        fits.append((model, fit))
     model, fit = min(fits, key=lambda entry: entry[1].error)
     return model, fit if len(sample) == len(inputs) else fit_readout(model, inputs, labels.tolist())
 

@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments, set_seed
+from transformers import PreTrainedModel, Trainer, TrainingArguments, set_seed
 
 from modeling_tattention.configuration.recipe import Recipe, load_recipe
 from modeling_tattention.errors import InputError
-from modeling_tattention.tasks.run_folder import METRICS_FILE, RunFolder
+from modeling_tattention.tasks.run_folder import METRICS_FILE, PLOT_FILE, Preprocessor, RunFolder
 from modeling_tattention.tasks.training import run_trainer
 from modeling_tattention.tasks.training_options import complete_schedule, training_arguments
 
@@ -60,9 +60,9 @@ class Run:
         """Where the weights come from, unless the model is new."""
         return str(self.checkpoint) if self.checkpoint else self.recipe.pretrained
 
-    def record_data(self, fingerprint: str) -> None:
+    def record_data(self, fingerprint: str, content: str = "the text") -> None:
         if self.resumed is not None and fingerprint != self.resumed.data_fingerprint:
-            raise _cannot_resume("the text")
+            raise _cannot_resume(content)
         self.recipe.data_fingerprint = fingerprint
 
     def plan(self, num_examples: int | None, max_default_epochs: int) -> int:
@@ -83,7 +83,7 @@ class Run:
         return self.steps
 
     def train(
-        self, trainer: Trainer, tokenizer: PreTrainedTokenizerBase, around: AbstractContextManager | None = None
+        self, trainer: Trainer, preprocessor: Preprocessor, around: AbstractContextManager | None = None
     ) -> PreTrainedModel:
         """Trains inside the context `around`, then saves the model and returns it."""
         if self.done_steps < self.steps:  # Trainer would take one step more from a checkpoint at the end
@@ -92,11 +92,22 @@ class Run:
         else:
             logger.info("the run is already at step %d; raise --max-steps to train on", self.done_steps)
         model: Any = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False, keep_torch_compile=False)
-        model.config.use_cache = model.generation_config.use_cache = True  # Trainer switched it off
-        if self.args.should_save:
-            self.folder.save_model(model, tokenizer)
-            logger.info("saved the model in %s", self.folder.path)
+        model.config.use_cache = True  # Trainer switched it off
+        if model.can_generate():
+            model.generation_config.use_cache = True
+        self._save_model(model, preprocessor)
         return model
+
+    def save_without_trainer(self, model: PreTrainedModel, preprocessor: Preprocessor) -> None:
+        """For a model that was fitted in closed form."""
+        self._claim_folder()
+        self._save_model(model, preprocessor)
+        (self.folder.path / PLOT_FILE).unlink(missing_ok=True)
+
+    def _save_model(self, model: PreTrainedModel, preprocessor: Preprocessor) -> None:
+        if self.args.should_save:
+            self.folder.save_model(model, preprocessor)
+            logger.info("saved the model in %s", self.folder.path)
 
     def save_metrics(self, metrics: dict[str, Any]) -> None:
         if self.args.should_save:

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import FeatureExtractionMixin, PreTrainedModel, PreTrainedTokenizerBase
 
 from modeling_tattention.configuration.recipe import Recipe, load_recipe
 from modeling_tattention.errors import InputError
@@ -14,13 +14,16 @@ from modeling_tattention.errors import InputError
 RECIPE_FILE = "training_recipe.yaml"
 METRICS_FILE = "metrics.json"
 PLOT_FILE = "loss.png"
+CONFUSION_FILE = "confusion_matrix.png"
 # The parts of a saved model. Left behind by an earlier one, any of them would be loaded along with the new one.
 MODEL_FILE = re.compile(
     r"(config|generation_config|adapter_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
     r"|(model(-\d{5}-of-\d{5})?\.safetensors|pytorch_model(-\d{5}-of-\d{5})?\.bin)(\.index\.json)?"
-    r"|chat_template\.jinja"
+    r"|chat_template\.jinja|preprocessor_config\.json"
 )
 SOURCE_FILES = {path.name for path in Path(__file__).parents[1].glob("[a-z]*_*.py")}  # saved along with a model
+
+Preprocessor = PreTrainedTokenizerBase | FeatureExtractionMixin
 
 
 class RunFolder:
@@ -30,7 +33,7 @@ class RunFolder:
             raise InputError(f"{self.path}: the output must be a folder, but this is a file")
 
     def refuse_if_used(self) -> None:
-        ours = {METRICS_FILE, PLOT_FILE, *SOURCE_FILES}
+        ours = {METRICS_FILE, PLOT_FILE, CONFUSION_FILE, *SOURCE_FILES}
         taken = [*self._model_files(), *self._checkpoints(), *(path for path in self._entries() if path.name in ours)]
         recipe = self.path / RECIPE_FILE
         if recipe.is_file() and b"data_fingerprint" not in recipe.read_bytes():  # the user's own, not a failed run's
@@ -67,11 +70,11 @@ class RunFolder:
                 shutil.rmtree(checkpoint)
         recipe.save(self.path / RECIPE_FILE)
 
-    def save_model(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    def save_model(self, model: PreTrainedModel, preprocessor: Preprocessor) -> None:
         """Writes everything beside the old model first, so that a failed save does not cost it."""
         with tempfile.TemporaryDirectory(dir=self.path, prefix=".saving-") as draft:
             model.save_pretrained(draft)
-            tokenizer.save_pretrained(draft)
+            preprocessor.save_pretrained(draft)
             stale = [path for path in self._model_files() if not Path(draft, path.name).exists()]
             for path in Path(draft).iterdir():
                 if path.is_dir():
@@ -80,6 +83,7 @@ class RunFolder:
                     path.replace(self.path / path.name)
             for path in stale:
                 path.unlink()
+            (self.path / CONFUSION_FILE).unlink(missing_ok=True)  # it shows the earlier model
 
     def _entries(self) -> list[Path]:
         return sorted(self.path.glob("*"))

@@ -49,7 +49,7 @@ def _warn_of_overfitting(log_history: list[dict[str, float]]) -> None:
     if losses and losses[-1][0] > 1.02 * min(losses)[0]:
         logger.warning(
             "the validation loss was lowest at step %d (%.3f, against %.3f at the end): the model has overfitted; "
-            "use more text, fewer steps or model.hidden_dropout",
+            "use more data, fewer steps or dropout",
             min(losses)[1],
             min(losses)[0],
             losses[-1][0],

@@ -79,6 +79,8 @@ class NumberReader:
                 self._has_decimal_comma |= not _THOUSANDS.fullmatch(cell.strip())
         return value
 
-    def _error(self, cells: Sequence[Any], index: int, place: str, names: Sequence[str] | None, cause: str) -> InputError:
+    def _error(
+        self, cells: Sequence[Any], index: int, place: str, names: Sequence[str] | None, cause: str
+    ) -> InputError:
         position = f"column {one_line(names[index], 60)!r}" if names else f"value {index + 1}"
         return InputError(f"{self.name}, {place}, {position}: {one_line(repr(cells[index]), 40)} {cause}")

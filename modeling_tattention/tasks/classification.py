@@ -1,0 +1,234 @@
+"""Trains a reservoir classifier from a recipe: in closed form, or with the stock Trainer."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import Trainer
+
+from modeling_tattention import ReservoirAttentionClassifier, ReservoirAttentionConfig
+from modeling_tattention.configuration.recipe import Recipe
+from modeling_tattention.data.corpus import Corpus
+from modeling_tattention.data.examples import Examples, Expected
+from modeling_tattention.data.labels import REGRESSION, SINGLE_LABEL, LabelSet
+from modeling_tattention.errors import InputError
+from modeling_tattention.feature_extraction_reservoir import ReservoirAttentionFeatureExtractor, pad_sequences
+from modeling_tattention.tasks.classification_data import ClassificationData
+from modeling_tattention.tasks.classifier import (
+    Classifier,
+    encode_inputs,
+    refuse_output_per_step,
+    score_logits,
+)
+from modeling_tattention.tasks.options import checked_options, reported_as
+from modeling_tattention.tasks.readout import ReadoutFit, fit_input_statistics, fit_readout
+from modeling_tattention.tasks.reservoir_search import fit_best_reservoir, gradient_config, label_fields
+from modeling_tattention.tasks.run import Run
+from modeling_tattention.tasks.run_folder import Preprocessor
+from modeling_tattention.tasks.starting_point import tokenizer_for
+
+logger = logging.getLogger(__name__)
+
+MAX_DEFAULT_EPOCHS = 60
+DEFAULT_VOCAB_SIZE = 8000
+RIDGE_OPTIONS = ("seed", "use_cpu")  # all of `training` that has a meaning without Trainer
+FROM_THE_DATA = ("id2label", "label2id", "pad_token_id")
+
+
+def train_classifier(
+    requested: Recipe, output: str | Path, resume: bool = False, overwrite: bool = False
+) -> dict[str, Any]:
+    """Trains, saves the model in `output`, and returns its scores on validation data or by leave-one-out."""
+    run = Run("classifier", _with_method(requested, resume), output, resume, overwrite)
+    recipe = run.recipe
+    data = ClassificationData(**checked_options("data", recipe.data, ClassificationData))
+    settings = _checked_settings(recipe)
+    start = Classifier.load(run.starting_model, None if run.checkpoint else settings) if run.starting_model else None
+    expected = start.expects() if start else Expected(is_regression=settings.get("problem_type") == REGRESSION)
+    if not run.checkpoint:  # other labels are welcome: they get a new readout
+        expected = replace(expected, labels=())
+
+    examples = data.read_train(expected)
+    run.record_data(examples.fingerprint(), "the data")
+    label_set = _label_set(examples, settings, start)
+    labels = label_set.encode(examples)
+    validation = data.read_eval(_like(examples, label_set, expected))
+    if validation is None and (is_held := data.held_out(labels)).any():
+        validation = examples.select(np.flatnonzero(is_held))
+        examples, labels = examples.select(np.flatnonzero(~is_held)), labels[~is_held]
+    validation_labels = None if validation is None else label_set.encode(validation)
+    if len(examples) < 2:
+        raise InputError(f"{examples.where(0)}: the only example; at least two are needed")
+    if data.tokenizer is not None and (start or not examples.is_text):
+        raise InputError("--tokenizer is only for a new model of text")
+
+    preprocessor = start.preprocessor if start else _new_preprocessor(examples, settings, recipe, data.tokenizer)
+    inputs = encode_inputs(preprocessor, examples)
+    logger.info("%s: %s", examples.name, _summary(examples, inputs, label_set, validation))
+    with reported_as("model"):
+        model, fit = _model(run, data.method, start, settings, inputs, labels, label_set)
+    classifier = Classifier(model, preprocessor)
+    if not run.checkpoint:
+        classifier.remember(replace(data.layout, channels_first=examples.channels_first))
+
+    if fit is not None:
+        recipe.training = {name: value for name, value in recipe.training.items() if name in RIDGE_OPTIONS}
+        run.save_without_trainer(model, preprocessor)
+    else:
+        held_out = None if validation is None else _rows(encode_inputs(preprocessor, validation), validation_labels)
+        classifier.model = _descend(run, classifier, _rows(inputs, labels), held_out)
+
+    if validation is not None and validation_labels is not None:
+        logits, labels, scored_on = classifier.logits(validation), validation_labels, "validation data"
+    elif fit is not None:
+        logits, labels, scored_on = fit.logits, fit.labels.numpy(), "leave-one-out"
+    else:
+        logits, scored_on = classifier.logits(examples), "training data"
+    metrics = score_logits(logits, labels, label_set.problem_type) | {"scored_on": scored_on}
+    run.save_metrics(metrics)
+    return metrics
+
+
+def _with_method(requested: Recipe, resume: bool) -> Recipe:
+    """Asking for steps or a learning rate is asking for gradient descent."""
+    for_trainer = [name for name in requested.training if name not in RIDGE_OPTIONS]
+    if requested.preset:
+        raise InputError("a classifier has no presets: it is sized to the data, or by --set model.num_units=N")
+    if requested.data.get("method") == "ridge" and (for_trainer or resume):
+        unused = "--resume" if resume else f"training.{for_trainer[0]}"
+        raise InputError(f"{unused} has no use with --method ridge, which takes no steps; use --method gradient")
+    if for_trainer and "method" not in requested.data:
+        return requested.overridden_by(Recipe(data={"method": "gradient"}))
+    return requested
+
+
+def _checked_settings(recipe: Recipe) -> dict[str, Any]:
+    settings = checked_options("model", recipe.model, ReservoirAttentionConfig)
+    for name in settings.keys() & FROM_THE_DATA:
+        raise InputError(f"model.{name} comes from the data, and cannot be set")
+    if recipe.pretrained and "wiring_seed" in settings:
+        raise InputError("model.wiring_seed cannot be changed with --model, whose wiring is saved")
+    refuse_output_per_step(settings.get("output_per_step", False))
+    return settings
+
+
+def _label_set(examples: Examples, settings: dict[str, Any], start: Classifier | None) -> LabelSet:
+    """The starting model's own, if the data has no other labels."""
+    if start is None:
+        return LabelSet.of(examples, settings.get("problem_type"))
+    try:
+        start.labels.encode(examples)
+    except InputError:
+        return LabelSet.of(examples, settings.get("problem_type", start.labels.problem_type))
+    return start.labels
+
+
+def _like(examples: Examples, label_set: LabelSet, expected: Expected) -> Expected:
+    return replace(
+        expected,
+        is_text=examples.is_text,
+        channels=None if examples.is_text else examples.inputs[0].shape[1],
+        channel_names=expected.channel_names or examples.channel_names,
+        labels=label_set.names,
+        is_regression=label_set.problem_type == REGRESSION,
+    )
+
+
+def _new_preprocessor(examples: Examples, settings: dict[str, Any], recipe: Recipe, choice: str | None) -> Preprocessor:
+    """Also adds the size of the input to `settings`."""
+    if examples.is_text:
+        with reported_as("model"):
+            config = ReservoirAttentionConfig(vocab_size=settings.get("vocab_size") or DEFAULT_VOCAB_SIZE)
+        tokenizer = tokenizer_for(config, recipe, choice, Corpus.from_texts(examples.name, examples.inputs))
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        settings |= {"vocab_size": config.vocab_size, "pad_token_id": tokenizer.pad_token_id}
+        return tokenizer
+    extractor = ReservoirAttentionFeatureExtractor.from_series(examples.inputs, examples.channel_names)
+    if settings.setdefault("input_size", extractor.feature_size) != extractor.feature_size or "vocab_size" in settings:
+        raise InputError(
+            f"{examples.name}: has {extractor.feature_size} channel(s); leave out model.input_size and model.vocab_size"
+        )
+    return extractor
+
+
+def _summary(examples: Examples, inputs: list[np.ndarray], label_set: LabelSet, validation: Examples | None) -> str:
+    shortest, longest = min(map(len, inputs)), max(map(len, inputs))
+    length = f"{shortest:,}" + (f" to {longest:,}" if longest > shortest else "")
+    if examples.is_text:
+        parts = [f"{len(inputs):,} texts of {length} tokens"]
+    else:
+        names = f" ({', '.join(examples.channel_names[:20])})" if examples.channel_names else ""
+        parts = [f"{len(inputs):,} series of {length} steps", f"{inputs[0].shape[1]} channel(s){names}"]
+        if missing := sum(int(np.isnan(series).sum()) for series in inputs):
+            parts.append(f"{missing:,} missing value(s)")
+    parts.append(f"{len(label_set.names)} {'classes' if label_set.problem_type == SINGLE_LABEL else 'output(s)'}")
+    return ", ".join(parts) + (f"; {len(validation):,} more to validate on" if validation else "")
+
+
+def _model(
+    run: Run,
+    method: str,
+    start: Classifier | None,
+    settings: dict[str, Any],
+    inputs: list[np.ndarray],
+    labels: np.ndarray,
+    label_set: LabelSet,
+) -> tuple[Any, ReadoutFit | None]:
+    """Fitted, if the method is ridge."""
+    fields, model = label_fields(label_set.names, label_set.problem_type), start.model if start else None
+    if model is None and method == "ridge":
+        return fit_best_reservoir(inputs, labels, settings | fields, run.args.seed, run.args.device)
+    is_new = start is None or start.labels != label_set
+    if model is None:
+        model = ReservoirAttentionClassifier(gradient_config(inputs, settings | fields, run.args.seed))
+        fit_input_statistics(model, inputs)
+    elif is_new:
+        logger.warning("the data has other labels than --model, so the readout starts anew")
+        model.config.update(fields)
+        model.num_labels, model.score = (
+            len(label_set.names),
+            torch.nn.Linear(model.score.in_features, len(label_set.names)),
+        )
+    if method == "ridge":
+        return model, fit_readout(model.to(run.args.device), inputs, labels.tolist())
+    if is_new and label_set.problem_type == REGRESSION:
+        model.score.bias.data.copy_(torch.from_numpy(labels.mean(0)))
+    return model, None
+
+
+def _rows(inputs: list[np.ndarray], labels: Any) -> list[dict[str, Any]]:
+    return [{"inputs": one, "labels": label} for one, label in zip(inputs, labels, strict=True)]
+
+
+def _collate(input_name: str, rows: Sequence[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    batch = pad_sequences([row["inputs"] for row in rows], input_name)
+    labels = np.stack([row["labels"] for row in rows])
+    batch["labels"] = labels if labels.ndim == 1 else labels.astype(np.float32)
+    return {name: torch.from_numpy(array) for name, array in batch.items()}
+
+
+def _descend(run: Run, classifier: Classifier, train_set: Any, validation: Any) -> Any:
+    args, model = run.args, classifier.model
+    if run.recipe.training.get("torch_compile"):
+        raise InputError("training.torch_compile would unroll every step of every length; leave it out")
+    if args.label_smoothing_factor and classifier.labels.problem_type != SINGLE_LABEL:
+        raise InputError("training.label_smoothing_factor only applies to one class for each example")
+    if validation is None:
+        args.eval_strategy = type(args.eval_strategy)("no")
+    steps = run.plan(len(train_set), MAX_DEFAULT_EPOCHS)
+    with reported_as("training"):
+        trainer = Trainer(
+            model,
+            args,
+            data_collator=partial(_collate, model.main_input_name),
+            train_dataset=train_set,
+            eval_dataset=validation,
+            processing_class=classifier.preprocessor,
+        )
+    logger.info("%s weights; %s steps on %s", f"{model.num_parameters():,}", f"{steps:,}", args.device.type)
+    return run.train(trainer, classifier.preprocessor)

@@ -1,0 +1,66 @@
+"""The `data` section of a classifier's recipe."""
+
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+
+from modeling_tattention.data.examples import Examples, Expected, Layout
+from modeling_tattention.data.labelled import read_examples
+from modeling_tattention.errors import InputError
+
+METHODS = ("ridge", "gradient")
+MAX_HELD_OUT = 2000
+
+
+@dataclass(frozen=True)
+class ClassificationData(Layout):
+    train: str | None = None
+    eval: str | None = None
+    dataset_config: str | None = None
+    train_split: str | None = None
+    eval_split: str | None = None
+    tokenizer: str | None = None
+    method: str = "ridge"
+    holdout: float | None = None  # without validation data. None: a tenth for gradient descent, and none for ridge
+
+    def __post_init__(self) -> None:
+        if self.train is None:
+            raise InputError("train classifier needs --train: a file or Hub data set of labelled series or texts")
+        if self.method not in METHODS:
+            raise InputError(f"unknown method {self.method!r}: choose from {', '.join(METHODS)}")
+        if self.holdout is not None and not 0 <= self.holdout < 1:
+            raise InputError(f"data.holdout must be at least 0 and below 1, not {self.holdout}")
+        if self.holdout and (self.eval or self.eval_split):
+            raise InputError("data.holdout has no use beside --eval or --eval-split")
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(**{entry.name: getattr(self, entry.name) for entry in fields(Layout)})
+
+    def read_train(self, expected: Expected) -> Examples:
+        assert self.train is not None
+        return read_examples(self.train, self.layout, expected, self.dataset_config, self.train_split)
+
+    def read_eval(self, expected: Expected) -> Examples | None:
+        """It may be in another format than the training data, so the options only apply where they fit."""
+        if self.eval is None and self.eval_split is None:
+            return None
+        source = self.eval or self.train
+        assert source is not None
+        config = self.dataset_config if self.eval_split is not None or source == self.train else None
+        return read_examples(source, Layout(), replace(expected, layout=self.layout), config, self.eval_split)
+
+    def held_out(self, labels: np.ndarray) -> np.ndarray:
+        """Which examples to validate on: evenly from all classes, never a class's last one, and whatever the seed."""
+        count = round(len(labels) * (self.holdout or 0))
+        if self.holdout is None and self.method == "gradient":
+            count = min(round(len(labels) / 10), MAX_HELD_OUT)
+        order = np.random.default_rng(0).permutation(len(labels))
+        if labels.ndim == 1:
+            order = order[np.argsort(labels[order], kind="stable")]
+            order = order[1:][np.diff(labels[order]) == 0]
+        else:
+            order = order[2:]
+        is_held = np.zeros(len(labels), bool)
+        is_held[order[np.linspace(0, len(order), min(count, len(order)), endpoint=False).astype(int)]] = True
+        return is_held

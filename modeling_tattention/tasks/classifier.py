@@ -1,0 +1,106 @@
+"""A trained classifier with what prepares its input: loading it, reading data for it, and its scores."""
+
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForSequenceClassification
+
+from modeling_tattention.data.examples import Examples, Expected, Layout
+from modeling_tattention.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSet
+from modeling_tattention.data.tokenizer import load_tokenizer
+from modeling_tattention.errors import InputError, one_line
+from modeling_tattention.feature_extraction_reservoir import ReservoirAttentionFeatureExtractor
+from modeling_tattention.tasks.loading import load_model
+from modeling_tattention.tasks.readout import predict_logits
+
+
+@dataclass
+class Classifier:
+    model: Any
+    preprocessor: Any  # the feature extractor, or the tokenizer
+
+    @classmethod
+    def load(cls, source: str, overrides: dict[str, Any] | None = None) -> "Classifier":
+        model = load_model(source, AutoModelForSequenceClassification, overrides, dtype=torch.float32)
+        refuse_output_per_step(model.config.output_per_step)
+        if model.config.vocab_size is not None:
+            return cls(model, load_tokenizer(source))
+        try:
+            return cls(model, ReservoirAttentionFeatureExtractor.from_pretrained(Path(source).expanduser().as_posix()))
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(f"{source}: cannot load its feature extractor ({one_line(error, 200)})") from error
+
+    @property
+    def labels(self) -> LabelSet:
+        config = self.model.config
+        problem_type = config.problem_type or (REGRESSION if config.num_labels == 1 else SINGLE_LABEL)
+        return LabelSet(problem_type, [config.id2label[index] for index in range(config.num_labels)])
+
+    def expects(self, needs_labels: bool = True) -> Expected:
+        config, known = self.model.config, {entry.name for entry in fields(Layout)}
+        saved = {name: value for name, value in getattr(config, "data_layout", {}).items() if name in known}
+        is_text, is_regression = config.vocab_size is not None, self.labels.problem_type == REGRESSION
+        return Expected(
+            is_text=is_text,
+            channels=None if is_text else config.input_size,
+            channel_names=None if is_text else self.preprocessor.channel_names,
+            labels=() if is_regression else self.labels.names,
+            is_regression=is_regression,
+            layout=Layout(**saved),
+            needs_labels=needs_labels,
+        )
+
+    def remember(self, layout: Layout) -> None:
+        """So that `evaluate` and `classify` need not be told the columns again."""
+        self.model.config.data_layout = {
+            name: value for name, value in asdict(layout).items() if value not in (None, [])
+        }
+
+    def logits(self, examples: Examples) -> Tensor:
+        logits = predict_logits(self.model, encode_inputs(self.preprocessor, examples))
+        if len(failed := (~logits.isfinite().all(1)).nonzero()):
+            raise InputError(
+                f"{examples.where(int(failed[0]))}: the model's output is not finite; are its weights damaged?"
+            )
+        return logits
+
+
+def refuse_output_per_step(is_per_step: bool) -> None:
+    if is_per_step:
+        raise InputError("the command has one label for each sequence; use a model with output_per_step from Python")
+
+
+def encode_inputs(preprocessor: Any, examples: Examples) -> list[np.ndarray]:
+    if isinstance(preprocessor, ReservoirAttentionFeatureExtractor):
+        return [preprocessor.standardize(series) for series in examples.inputs]
+    encoded = preprocessor(examples.inputs, split_special_tokens=True, return_attention_mask=False, verbose=False)
+    if [] in encoded["input_ids"]:
+        raise InputError(f"{examples.where(encoded['input_ids'].index([]))}: the tokenizer leaves nothing of the text")
+    return [np.array(ids, np.int64) for ids in encoded["input_ids"]]
+
+
+def score_logits(logits: Tensor, labels: np.ndarray, problem_type: str) -> dict[str, Any]:
+    from sklearn import metrics
+
+    logits = logits.double()
+    if problem_type == REGRESSION:
+        scores = {
+            "rmse": metrics.mean_squared_error(labels, logits) ** 0.5,
+            "mae": metrics.mean_absolute_error(labels, logits),
+            "r2": metrics.r2_score(labels, logits) if len(labels) > 1 else 0.0,
+        }
+    else:
+        functional, targets = torch.nn.functional, torch.from_numpy(labels)
+        is_multi = problem_type == MULTI_LABEL
+        predicted = (logits > 0).numpy() if is_multi else logits.argmax(1).numpy()
+        loss = (functional.binary_cross_entropy_with_logits if is_multi else functional.cross_entropy)(logits, targets)
+        scores = {
+            "accuracy": metrics.accuracy_score(labels, predicted),
+            "macro_f1": metrics.f1_score(labels, predicted, average="macro", zero_division=0),
+            "loss": loss,
+        }
+    return {name: float(value) for name, value in scores.items()} | {"examples": len(labels)}

@@ -1,0 +1,64 @@
+"""Scores a trained classifier, and classifies new examples."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from modeling_tattention.data.examples import Layout
+from modeling_tattention.data.labelled import read_examples
+from modeling_tattention.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
+from modeling_tattention.errors import InputError
+from modeling_tattention.pipeline_reservoir import scores_from
+from modeling_tattention.tasks.classifier import Classifier, score_logits
+from modeling_tattention.tasks.loading import best_device
+from modeling_tattention.tasks.options import reported_as
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate_classifier(source: str, data: str, layout: Layout, plot: str | None, **hub: Any) -> dict[str, Any]:
+    """The confusion matrix goes to `plot`, or else into the model's folder if it has one."""
+    from modeling_tattention.tasks.plot import save_confusion_plot
+    from modeling_tattention.tasks.run_folder import CONFUSION_FILE
+
+    classifier = _load(source)
+    label_set, folder = classifier.labels, Path(source).expanduser()
+    if plot is not None and label_set.problem_type != SINGLE_LABEL:
+        raise InputError(f"--plot draws a confusion matrix, and {source} is for {label_set.problem_type}")
+    examples = read_examples(data, layout, classifier.expects(), **hub)
+    labels, logits = label_set.encode(examples), classifier.logits(examples)
+    if label_set.problem_type == SINGLE_LABEL and (plot is not None or folder.is_dir()):
+        path = folder / CONFUSION_FILE if plot is None else Path(plot).expanduser()
+        try:
+            with reported_as("--plot"):
+                save_confusion_plot(labels, logits.argmax(1).numpy(), label_set.names, path)
+            logger.info("saved the confusion matrix in %s", path)
+        except OSError as error:
+            if plot is not None:
+                raise
+            logger.warning("cannot save %s (%s); --plot chooses another file", path, error.strerror)
+    return score_logits(logits, labels, label_set.problem_type)
+
+
+def classify(source: str, data: str, layout: Layout, **hub: Any) -> list[dict[str, Any]]:
+    """For each example: its "id" if it has one, then "label" or "labels" with "probabilities", or "values"."""
+    classifier = _load(source)
+    examples, label_set = read_examples(data, layout, classifier.expects(needs_labels=False), **hub), classifier.labels
+    results = []
+    for index, scores in enumerate(scores_from(classifier.logits(examples), classifier.model.config).tolist()):
+        result: dict[str, Any] = {"id": examples.ids[index]} if examples.ids else {}
+        chances = dict(zip(label_set.names, scores, strict=True))
+        if label_set.problem_type == REGRESSION:
+            result["values"] = scores
+        elif label_set.problem_type == MULTI_LABEL:
+            result |= {"labels": [name for name, chance in chances.items() if chance > 0.5], "probabilities": chances}
+        else:
+            result |= {"label": max(chances, key=chances.__getitem__), "probabilities": chances}
+        results.append(result)
+    return results
+
+
+def _load(source: str) -> Classifier:
+    classifier = Classifier.load(source)
+    classifier.model.to(best_device())
+    return classifier
