@@ -2,10 +2,11 @@ from pathlib import Path
 
 import pytest
 
-from modeling_tattention import TAttentionConfig, WienerConfig
+from modeling_tattention import ReservoirAttentionConfig, TAttentionConfig, WienerConfig
 from modeling_tattention.configuration import recipe as recipe_module
 from modeling_tattention.configuration.recipe import Recipe, load_preset, load_recipe
 from modeling_tattention.errors import InputError
+from modeling_tattention.tasks.classification_data import ClassificationData
 from modeling_tattention.tasks.lm import TextData
 from modeling_tattention.tasks.options import checked_options
 from modeling_tattention.tasks.run import complete_recipe
@@ -19,7 +20,11 @@ BUNDLED = Path(recipe_module.__file__).parent
 @pytest.mark.parametrize("name", sorted(path.stem for path in BUNDLED.glob("recipes/*.yaml")))
 def test_bundled_recipes_name_only_real_options(name, tmp_path):
     recipe = complete_recipe(load_recipe(name).task, load_recipe(name), None)
-    data, config = {"lm": (TextData, TAttentionConfig), "translation": (TranslationData, WienerConfig)}[recipe.task]
+    data, config = {
+        "classifier": (ClassificationData, ReservoirAttentionConfig),
+        "lm": (TextData, TAttentionConfig),
+        "translation": (TranslationData, WienerConfig),
+    }[recipe.task]
     assert training_arguments(recipe.training, RunFolder(tmp_path)).learning_rate == recipe.training["learning_rate"]
     assert checked_options("data", recipe.data, data) == recipe.data
     assert checked_options("model", recipe.model, config) == recipe.model

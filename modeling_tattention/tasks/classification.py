@@ -146,7 +146,8 @@ def _new_preprocessor(examples: Examples, settings: dict[str, Any], recipe: Reci
             config = ReservoirAttentionConfig(vocab_size=settings.get("vocab_size") or DEFAULT_VOCAB_SIZE)
         tokenizer = tokenizer_for(config, recipe, choice, Corpus.from_texts(examples.name, examples.inputs))
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        settings |= {"vocab_size": config.vocab_size, "pad_token_id": tokenizer.pad_token_id}
+        settings["vocab_size"] = config.vocab_size
+        settings |= {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("pad", "bos", "eos")}
         return tokenizer
     extractor = ReservoirAttentionFeatureExtractor.from_series(examples.inputs, examples.channel_names)
     if settings.setdefault("input_size", extractor.feature_size) != extractor.feature_size or "vocab_size" in settings:

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 import modeling_tattention
 from tests.contract.models import build, build_seq2seq, tokens
+from tests.reservoir import models as reservoirs
 
 CHECKPOINTS = Path(__file__).with_name("checkpoints")
 
@@ -24,6 +25,9 @@ def add_checkpoint(name, settings, head="TAttentionForCausalLM"):
     sizes, inputs = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}, {"input_ids": tokens(1, 8)}
     if head == "WienerSeq2Seq":
         model, inputs["decoder_input_ids"] = build_seq2seq(sizes | {"decoder_layers": 1} | settings), tokens(1, 5, 2)
+    elif head == "ReservoirAttentionClassifier":
+        model = reservoirs.build({"num_units": 3, "unit_size": 4} | settings)
+        inputs = {model.main_input_name: reservoirs.sequences(model, 2, 8)}
     else:
         model = build(sizes | {"num_hidden_layers": 1} | settings, getattr(modeling_tattention, head))
     model.save_pretrained(folder)

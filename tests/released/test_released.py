@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoFeatureExtractor, AutoTokenizer
 
 import modeling_tattention
 from modeling_tattention.configuration.recipe import load_recipe
@@ -41,6 +41,12 @@ def test_a_released_tokenizer_gives_its_ids(kind):
     expected, tokenizer = json.loads((folder / "expected.json").read_bytes()), AutoTokenizer.from_pretrained(folder)
     assert tokenizer.encode(expected["text"]) == expected["ids"]
     assert tokenizer.decode(expected["ids"]) == expected["text"]
+
+
+def test_a_released_feature_extractor_gives_its_values():
+    extractor = AutoFeatureExtractor.from_pretrained(HERE / "feature_extractors" / "v1-reservoir")
+    assert extractor([[3.0, 10.0], [1.0, -2.0]])["input_values"].tolist() == [[[1.0, 3.0], [0.0, 0.0]]]
+    assert extractor.channel_names == ["x", "y"]
 
 
 def test_a_released_recipe_still_runs(tmp_path):
