@@ -62,7 +62,11 @@ def _mark_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 # Not strict, so that a raw tab in a string is accepted. Python and pandas write a missing value as NaN.
-_DECODER = json.JSONDecoder(object_pairs_hook=_mark_repeated_keys, strict=False, parse_constant=lambda name: None)
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_mark_repeated_keys,
+    strict=False,
+    parse_constant=lambda name: None if name == "NaN" else float(name),
+)
 
 
 def _parse_values(path: Path, text: str, line: int) -> Iterator[tuple[int, Any]]:

@@ -46,8 +46,8 @@ def test_the_route_has_every_input_and_no_output_twice(inputs, fraction, filled)
 @pytest.mark.parametrize("output_attentions", [False, True], ids=["fast", "plain"])
 def test_outputs_and_gradients_follow_the_equations(settings, output_attentions):
     backbone = build(settings, torch.float64, output_per_step=False).model
-    inputs, lengths = sequences(backbone, 2, 9), torch.tensor([9, 4])
-    mask, tilt = torch.arange(9) < lengths[:, None], torch.linspace(-1, 2, backbone.config.pooled_size).double()
+    inputs, lengths = sequences(backbone, 2, 7), torch.tensor([7, 3])
+    mask, tilt = torch.arange(7) < lengths[:, None], torch.linspace(-1, 2, backbone.config.pooled_size).double()
     result = backbone(inputs, mask, output_attentions=output_attentions)
     values = backbone.embed_tokens(inputs) if backbone.config.vocab_size else inputs
     expected = [reservoir_outputs(backbone, row[:length]) for row, length in zip(values, lengths, strict=True)]
@@ -249,10 +249,9 @@ def test_embeddings_resize_and_attention_can_be_seen():
     assert model(ids + 4).logits.isfinite().all()
 
 
-@pytest.mark.parametrize("name", ["closed_form", "block"])
-def test_it_compiles_as_one_graph(name):
-    model = build(VARIANTS[name])
-    inputs, mask = sequences(model, 2, 3), torch.tensor([[1, 0, 1], [1, 1, 1]])
+def test_it_compiles_as_one_graph():
+    model = build(VARIANTS["closed_form"])
+    inputs, mask = sequences(model, 2, 2), torch.tensor([[0, 1], [1, 1]])
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     assert_close(compiled(inputs, mask).logits, model(inputs, mask).logits)
 

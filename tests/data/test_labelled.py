@@ -1,0 +1,230 @@
+"""Every format of series and labelled text gives what was written, or one line that says why not."""
+
+import json
+import math
+
+import datasets
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from modeling_tattention.data.examples import Expected, Layout
+from modeling_tattention.data.labelled import read_examples
+from modeling_tattention.data.labels import LabelSet
+from modeling_tattention.errors import InputError
+from tests.data.helpers import write
+
+LABELS = ["007", "Walk", "=1+1", "茶 $x$", "NA"]
+TS_HEADER = "# a comment\n@problemName x\n@classLabel true a b\n@data\n"
+
+
+def read(path, content=None, expected=None, **layout):
+    if content is not None:
+        write(path, content)
+    return read_examples(str(path), Layout(**layout), expected or Expected())
+
+
+def random_series(random, channels):
+    series = [random.normal(size=(length, channels)).round(3) for length in (6, *random.integers(1, 9, 9))]
+    for values in series:
+        values[:-1][random.random(values[:-1].shape) < 0.1] = math.nan
+    return series, LABELS * 2
+
+
+def as_ts(series, labels, cell, _):
+    rows = [
+        ":".join([*(",".join(map(cell, channel)) for channel in x.T), y]) for x, y in zip(series, labels, strict=True)
+    ]
+    return ["@ClassLabel TRUE " + " ".join(LABELS), "@DATA", *rows]
+
+
+def as_long(series, labels, cell, delimiter):
+    steps = [(t, i) for i, values in enumerate(series) for t in range(len(values))]
+    steps.sort(key=lambda step: (step[0] > 0, -step[0], step[1]))  # series interleaved, and time mostly backwards
+    rows = [[f"s{i}", str(5 * t), *map(cell, series[i][t]), labels[i]] for t, i in steps]
+    return [delimiter.join(row) for row in [["Series ID", "Time (s)", "x", "y", "Label"], *rows]]
+
+
+def as_tidy(series, labels, cell, delimiter):
+    rows = [
+        [str(i), "xy"[c], f"2024-01-{t + 1:02}", cell(v), labels[i]]
+        for i, x in enumerate(series)
+        for (t, c), v in np.ndenumerate(x)
+    ]
+    return [delimiter.join(row) for row in [["case", "channel", "date", "value", "class"], *rows]]
+
+
+def as_wide(series, labels, cell, delimiter):
+    columns = sorted(
+        (f"{'xy'[c]}_{5 * t}", t, c) for t in range(8) for c in range(series[0].shape[1])
+    )  # x_10 before x_5
+    rows = [
+        [y, *(cell(x[t, c]) if t < len(x) else "" for _, t, c in columns)] for x, y in zip(series, labels, strict=True)
+    ]
+    return ["My export", "", *(delimiter.join(row) for row in [["LABEL", *(name for name, *_ in columns)], *rows])]
+
+
+def as_rows(series, labels, cell, delimiter):
+    return [delimiter.join([y, *map(cell, x[:, 0])]) for x, y in zip(series, labels, strict=True)]
+
+
+def as_json(series, labels, *_):
+    return [json.dumps({"Series": x.tolist(), "label": y}) for x, y in zip(series, labels, strict=True)]
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    ("name", "channels", "lines"),
+    [
+        ("a.TS", 3, as_ts),
+        ("long.csv", 2, as_long),
+        ("tidy.csv", 2, as_tidy),
+        ("wide.csv", 2, as_wide),
+        ("wide.tsv", 1, as_wide),
+        ("rows.tsv", 1, as_rows),
+        ("rows.csv", 1, as_rows),
+        ("a b.jsonl", 2, as_json),
+    ],
+)
+def test_series_come_back_however_they_were_saved(name, channels, lines, seed, tmp_path):
+    series, labels = random_series(np.random.default_rng(seed), channels)
+    delimiter = "\t" if name.endswith("tsv") else ",;"[seed % 2]
+    mark = "," if delimiter == ";" and lines is not as_ts else "."
+
+    def cell(value):
+        return ["?", "NaN", ""][seed % 3] if math.isnan(value) else str(value).replace(".", mark)
+
+    text = ["\n", "\r\n"][seed // 3].join([*lines(series, labels, cell, delimiter), "", ""])
+    examples = read(tmp_path / name, text.encode(["utf-8", "utf-8-sig", "utf-16"][seed % 3]))
+    assert examples.labels == labels
+    for found, written in zip(examples.inputs, series, strict=True):
+        assert_array_equal(found, written)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("ucr.tsv", "1\t0.5\t3\t2.5\n2\t4\t1.5\tNaN\n"),
+        ("ucr.txt", "  1   5.0e-01   3.0e+00  2.5\n  2   4   1.5  NaN\n"),
+        ("last.csv", "0.5,3,2.5,1\n4,1.5,,2\n"),
+        ("steps.csv", "label,0,1,2\n1,0.5,3,2.5\n2,4,1.5,\n"),
+        ("pandas.csv", ",0,1,2,3\n0,1,0.5,3,2.5\n1,2,4,1.5,\n"),
+        ("metadata.csv", "id,age,t1,t2,t3,target\na,30,0.5,3,2.5,1\nb,40,4,1.5,,2\n"),
+        ("lists.csv", 'x,y\n"[0.5, 3, 2.5]",1\n"[4, 1.5, nan]",2\n'),
+        ("stamps.ts", "@timeStamps true\n@classLabel true\n@data\n(10,2.5),(1,0.5),(2,3):1\n(1,4),(2,1.5):2\n"),
+    ],
+)
+def test_other_usual_layouts(name, content, tmp_path):
+    examples = read(tmp_path / name, content)
+    assert [series[:, 0].tolist() for series in examples.inputs] == [[0.5, 3, 2.5], [4, 1.5]]
+    assert examples.labels == ["1", "2"]
+
+
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_arrays_in_either_order(channels_first, tmp_path, caplog):
+    values = np.random.default_rng(0).normal(size=(4, 9, 2))
+    np.savez(tmp_path / "a.npz", X=values.mT if channels_first else values, y=["a", "b"] * 2, lengths=[9, 1, 5, 9])
+    examples = read(tmp_path / "a.npz")
+    assert_array_equal(examples.inputs[2], values[2, :5])
+    assert "9 steps of 2 channels" in caplog.text
+    np.savez(tmp_path / "b.npz", X_train=values, y_train=np.float32([0.1, 2] * 2))
+    assert_array_equal(read(tmp_path / "b.npz", channels_first=True).inputs[0], values[0].T)
+    assert read(tmp_path / "b.npz").labels == [0.1, 2] * 2
+
+
+def test_channels_are_matched_by_name(tmp_path):
+    expected = Expected(channels=2, channel_names=["x", "y"], needs_labels=False)
+    assert read(tmp_path / "a.csv", "t,Y,X\n2,5,6\n1,3,4\n", expected).inputs[0].tolist() == [[4, 3], [6, 5]]
+    with pytest.raises(InputError, match=r"line 2: 3 channel\(s\), 'x', 'y', 'z', but the model takes 2"):
+        read(tmp_path / "a.csv", "id,t,x,y,z\na,1,1,2,3\na,2,1,2,3\n", expected)
+
+
+def test_a_first_value_is_not_taken_for_a_label(tmp_path):
+    expected = Expected(channels=1, labels=["1", "2"], needs_labels=False)
+    assert read(tmp_path / "a.csv", "1.0,0.5,2.5\n1.0,0.25,3.5\n", expected).inputs[0].shape == (3, 1)
+    assert read(tmp_path / "a.csv", "1,0.5,2.5\n2,0.25,3.5\n", expected).inputs[0].shape == (2, 1)
+
+
+TEXTS = ['a 5" disk is fine', "not\u2028good at all, no", "yes"]
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "form"),
+    [
+        ("a.tsv", "sentence\tlabel\n", "{text}\t{label}"),
+        ("a.tsv", "", "{label}\t{text}"),
+        ("a.txt", "", "{text}\t{label}"),
+        ("a.txt", "", "__label__{label} {text}"),
+        ("a.csv", "Review;Sentiment\n", "{text};{label}"),
+    ],
+)
+def test_labelled_text(name, header, form, tmp_path):
+    labels = ["pos", "neg", "pos"]
+    lines = [form.format(text=text, label=label) for text, label in zip(TEXTS, labels, strict=True)]
+    examples = read(tmp_path / name, header + "\n".join(lines))
+    assert (examples.inputs, examples.labels) == (TEXTS, labels)
+
+
+def test_a_data_sets_classes_have_their_names(tmp_path):
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["bad", "good"]))
+    datasets.Dataset.from_dict({"text": TEXTS, "label": [1, 0, 1]}, features).save_to_disk(tmp_path / "saved")
+    assert read(tmp_path / "saved").labels == ["good", "bad", "good"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.ts", TS_HEADER + "1,2:a\n1,inf:b", "line 6, channel 1, value 2: 'inf' is infinite"),
+        ("a.ts", TS_HEADER + "1,2:a\n1,2:3,4:b\n1:b", "line 6: 2 channel(s), but most other series have 1"),
+        ("a.ts", TS_HEADER + "1,2:a\n1,2:c", "line 6: unknown label 'c'"),
+        ("a.ts", TS_HEADER + "1,2:a\n1,2", "line 6: no label"),
+        ("a.ts", TS_HEADER + "1,2:3:a", "line 5: its channels have from 1 to 2 values"),
+        ("a.ts", TS_HEADER + "1,2:a\n?,?:b", "line 6: the series has no values"),
+        ("a.ts", TS_HEADER + "1,2:a\n3:a", "line 5 to line 6: only one class, 'a'"),
+        ("a.ts", TS_HEADER, "holds no examples"),
+        ("a.ts", "1,2:a", "line 1: expected a header line"),
+        ("a.tsv", "1\t.5\t.2\n2\t.5\t1_0\t.3\n", "line 2, value 2: '1_0' is not a number"),
+        ("a.csv", "1,5,7,2\n2,4,9,1\n", "either end of a row could be the label"),
+        ("a.csv", "t1,t2,label\n1,2,a\n3,4,\n", "line 3: the label is missing"),
+        ("a.csv", 't1,t2,label\n"1,234",2,a\n3,4,b\n', "line 2: cannot tell whether the comma in '1,234'"),
+        ("a.csv", "t1,t1,label\n1,2,a\n", "2 columns are named 't1'"),
+        ("a.csv", "t1,t2,t3\n1,2,3\n", "found no labels"),
+        ("a.csv", "who,time,x,label\n1,1,2,a\n1,2,3,a\n", "pass --id-column"),
+        ("a.csv", "id,time,x,label\n1,1,2,a\n1,2,3,b\n", "line 3: series '1' has the label 'b' here"),
+        ("a.csv", "id,time,x,label\n1,1,2,a\n1,1,3,a\n", "line 3: series '1' already has the time '1'"),
+        ("a.csv", "id,date,x,label\n1,01/02/2024,2,a\n1,02/02/2024,3,a\n", "line 2: the time '01/02/2024'"),
+        ("a.jsonl", '{"x": [1], "label": 1}\n{"x": [1, Infinity], "label": 2}', "line 2, value 2: inf is infinite"),
+        ("a.jsonl", '{"x": [[1, 2], [3]], "label": 1}', "line 1: its lists hold from 1 to 2 values"),
+        ("a.tsv", "text\tlabel\nfine\ta\n\tb\n", "line 3: column 'text' holds '', not a text"),
+        ("a.npz", "text", "not an .npz file"),
+        ("a.csv", "", "holds no examples"),
+    ],
+)
+def test_a_mistake_gets_its_file_row_and_cause(name, content, cause, tmp_path):
+    with pytest.raises(InputError) as error:
+        LabelSet.of(read(tmp_path / name, content))
+    assert str(error.value).startswith(str(tmp_path / name))
+    assert cause in str(error.value)
+    assert "\n" not in str(error.value)
+
+
+def test_pickled_arrays_are_never_loaded(tmp_path):
+    np.savez(tmp_path / "a.npz", X=np.array([np.ones(2), np.ones(3)], object), y=[0, 1])
+    with pytest.raises(InputError, match="holds Python objects"):
+        read(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize(
+    ("labels", "problem_type", "names", "encoded"),
+    [
+        ([10, 9, "b", True], None, ["9", "10", "b", "true"], [1, 0, 2, 3]),
+        ([["a"], [], ["b", "a"]], None, ["a", "b"], [[1, 0], [0, 0], [1, 1]]),
+        ([[1, 1], [0, 1]], None, ["0", "1"], [[1, 1], [0, 1]]),
+        (["a; b", "b"], "multi_label_classification", ["a", "b"], [[1, 1], [0, 1]]),
+        (["0,5", -100], "regression", ["value"], [[0.5], [-100]]),
+    ],
+)
+def test_labels_of_every_kind(labels, problem_type, names, encoded, tmp_path):
+    examples = read(tmp_path / "a.json", json.dumps([{"series": [1], "label": label} for label in labels]))
+    label_set = LabelSet.of(examples, problem_type)
+    assert (label_set.names, label_set.encode(examples).tolist()) == (names, encoded)
