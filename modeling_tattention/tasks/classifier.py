@@ -56,9 +56,8 @@ class Classifier:
 
     def remember(self, layout: Layout) -> None:
         """So that `evaluate` and `classify` need not be told the columns again."""
-        self.model.config.data_layout = {
-            name: value for name, value in asdict(layout).items() if value not in (None, [])
-        }
+        given = {name: value for name, value in asdict(layout).items() if value not in (None, [])}
+        self.model.config.data_layout = getattr(self.model.config, "data_layout", {}) | given
 
     def logits(self, examples: Examples) -> Tensor:
         logits = predict_logits(self.model, encode_inputs(self.preprocessor, examples))

@@ -45,7 +45,7 @@ def test_the_closed_form_learns_every_kind_of_output(problem):
     fields = {"regression": {"num_labels": 1}, "per_step": {"output_per_step": True, "pooling": "last"}}.get(
         problem, {}
     )
-    model = build(SMALL | {"num_labels": 2} | fields)
+    model = build({"num_units": 16, "num_labels": 2} | fields)
     inputs = sequences(model, 300, 5)
     means = inputs.mean(1)
     labels = {
