@@ -1,5 +1,7 @@
 """The reservoir's weights: its units, and the standardisation of what enters and leaves them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from transformers import initialization as init
@@ -14,7 +16,7 @@ SCALE_JITTER = 0.1
 
 def draw_route(config: ReservoirAttentionConfig) -> Tensor:
     """H indices into [inputs ; previous outputs]: every input at least once, evenly spaced, and no output twice."""
-    random = {"generator": torch.Generator().manual_seed(config.wiring_seed), "device": "cpu"}
+    random: dict[str, Any] = {"generator": torch.Generator().manual_seed(config.wiring_seed), "device": "cpu"}
     width, num_inputs = config.hidden_size, config.routed_size
     count = max(num_inputs, round(config.input_fraction * width))
     slots = torch.arange(count, device="cpu")

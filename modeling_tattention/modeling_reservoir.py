@@ -237,7 +237,7 @@ class ReservoirAttentionModel(ReservoirAttentionPreTrainedModel):
             else:
                 outputs = queue_fast(*operands)
             memory = _last_steps(state.outputs, outputs, lengths)
-        state = state._replace(inputs=_last_steps(*series.split([state.inputs.shape[1], length], 1), lengths))
+        state = state._replace(inputs=_last_steps(series[:, :-length], series[:, -length:], lengths))
         state = add_to_pooling(state._replace(outputs=memory), outputs, lengths, config.pooling)
         return state, outputs, weights.transpose(1, 2) if output_attentions and weights is not None else None
 

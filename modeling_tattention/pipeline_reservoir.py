@@ -65,7 +65,7 @@ class SequenceClassificationPipeline(Pipeline):
         return {"logits": logits, "attention_mask": input_tensors["attention_mask"]}
 
     def postprocess(self, model_outputs: Any, **options: Any) -> Any:
-        config = self.model.config
+        config: Any = self.model.config
 
         def result(scores: Tensor) -> Any:
             best = scores.argsort(descending=True, stable=True)[: options.get("top_k", 1)].tolist()

@@ -7,7 +7,9 @@ Each line is {"series": [[channel 1, channel 2], ...], "label": "walk"}, or has 
 
 import argparse
 import json
+import random
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,11 +53,9 @@ for number, line in enumerate(args.data, 1):
 if len(examples) < 2:
     parser.exit(1, f"{args.data.name}: at least 2 examples are needed\n")
 held_out = max(1, len(examples) // 10)
-validation, train = torch.utils.data.random_split(
-    examples,  # type: ignore[arg-type]
-    [held_out, len(examples) - held_out],
-    torch.Generator().manual_seed(0),
-)
+random.Random(0).shuffle(examples)
+validation: Any = examples[:held_out]
+train: Any = examples[held_out:]
 
 
 def compute_metrics(result: EvalPrediction) -> dict[str, float]:

@@ -24,7 +24,7 @@ class Sentences(NamedTuple):
 
 def clauses() -> dict[str, tuple[int, int, int]]:
     """All 688, each with the object, position and colour that it states."""
-    found = {}
+    found: dict[str, tuple[int, int, int]] = {}
     places, colours = list(enumerate(POSITIONS)), [(UNSTATED, ""), *enumerate(COLOURS)]
     for article, (thing, noun), (colour, adjective) in product(("a", "the"), enumerate(OBJECTS), colours):
         phrase = " ".join(filter(None, (article, adjective, noun)))

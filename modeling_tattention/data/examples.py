@@ -65,8 +65,10 @@ class Examples:
         return f"{self.name}, {self.places[index]}"
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "Examples":
-        lists = {name: getattr(self, name) for name in ("places", "inputs", "labels", "ids")}
-        return replace(self, **{name: values and [values[i] for i in indices] for name, values in lists.items()})
+        def chosen(values: Any) -> Any:
+            return values and [values[index] for index in indices]
+
+        return replace(self, **{name: chosen(getattr(self, name)) for name in ("places", "inputs", "labels", "ids")})
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(json.dumps([self.labels, list(map(len, self.inputs))], default=str).encode())

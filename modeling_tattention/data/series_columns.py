@@ -15,7 +15,17 @@ logger = logging.getLogger(__name__)
 LABEL_NAMES = ("label", "labels", "class", "class_label", "class_val", "classlabel", "target", "category")
 _THINGS = ("series", "sequence", "seq", "case", "instance", "sample", "example", "recording", "segment", "trial")
 ID_NAMES = (*(f"{thing}_id" for thing in _THINGS), "unique_id", "item_id", "id", *_THINGS)
-TIME_NAMES = ("time", "t", "step", "timestep", "time_step", "timestamp", "time_stamp", "timepoint", "time_point")
+TIME_NAMES: tuple[str, ...] = (
+    "time",
+    "t",
+    "step",
+    "timestep",
+    "time_step",
+    "timestamp",
+    "time_stamp",
+    "timepoint",
+    "time_point",
+)
 TIME_NAMES += ("time_index", "time_idx", "frame", "reading_id", "datetime", "date", "ds")
 CHANNEL_NAMES = ("channel", "channel_id", "dim", "dim_id", "dimension", "variable", "sensor", "kind")
 _ROW_NUMBERS = ("", "unnamed_0", "index", "idx", "index_level_0")

@@ -25,8 +25,8 @@ class ReservoirAttentionEstimator(ClassifierMixin, BaseEstimator):
     After `fit`, `model_` and `feature_extractor_` are the Hugging Face objects.
 
     Args:
-        settings: Fields of `ReservoirAttentionConfig`. With `num_scales`, `min_leak` and `squash_features`,
-            nothing is left to search.
+        settings: Fields of `ReservoirAttentionConfig`. With `num_units`, `num_scales`, `min_leak` and
+            `squash_features`, nothing is left to search.
         random_state: Seeds the wiring and the weights.
     """
 

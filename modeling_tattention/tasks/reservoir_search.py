@@ -1,5 +1,6 @@
 """Sizes a reservoir to the data, and chooses among a few kinds of it by leave-one-out on the training set."""
 
+import copy
 import logging
 import math
 from collections.abc import Sequence
@@ -17,8 +18,9 @@ logger = logging.getLogger(__name__)
 CLOSED_FORM = {"num_units": 64, "unit_size": 10, "pooling": "stats"}
 FOR_TOKENS = {"input_size": 512, "min_leak": 0.3, "pooling": "mean"}
 BY_GRADIENT = {"num_units": 16, "unit_size": 16, "pooling": "mean"}
-SEARCHED = ("num_scales", "min_leak", "input_fraction", "squash_features")
+SEARCHED = ("num_units", "num_scales", "min_leak", "input_fraction", "squash_features")
 SEARCH_EXAMPLES = 1000
+UNITS_PER_CHANNEL, MOST_UNITS = 16, 192
 MAX_INPUT_SHARE = 0.6  # of the slots; beyond it, the reservoir grows so that outputs still circulate
 MAX_ROUTED_SIZE = 1024  # many channels get fewer scales
 
@@ -31,7 +33,7 @@ def candidates(lengths: Sequence[int], channels: int) -> list[dict[str, Any]]:
         return max(0, min(1 + int(math.log2(max(1, lag))), MAX_SCALES, (MAX_ROUTED_SIZE // channels - 1) // 2))
 
     return [
-        {"num_scales": 0, "min_leak": _slowest_leak(lengths), "input_fraction": 0.4},
+        {"num_scales": 0, "min_leak": _slowest_leak(lengths), "input_fraction": 0.4 if channels == 1 else 0.7},
         {"num_scales": scales_up_to(length / 4), "min_leak": 0.1, "input_fraction": 0.6},
         {"num_scales": scales_up_to(min(length / 20, 8)), "min_leak": 0.5, "input_fraction": 0.6},
     ]
@@ -46,7 +48,8 @@ def sized_config(defaults: dict[str, Any], settings: dict[str, Any]) -> Reservoi
     """`settings` are the user's, and win. Unless they give `num_units`, there are enough units for the input."""
     fields = defaults | settings
     if "num_units" not in settings:
-        probe = ReservoirAttentionConfig(**(fields | {"num_units": 1 << 30}))
+        fields["num_units"] = 1 << 30  # room for any input, so that the config can say how large that is
+        probe = ReservoirAttentionConfig(**fields)
         needed = math.ceil(probe.routed_size / MAX_INPUT_SHARE / probe.unit_size)
         fields["num_units"] = max(defaults.get("num_units", ReservoirAttentionConfig.num_units), needed)
     return ReservoirAttentionConfig(**fields)
@@ -69,17 +72,26 @@ def fit_best_reservoir(
     configs = _candidate_configs(inputs, settings, seed)
     sample = np.sort(np.random.default_rng(seed).permutation(len(inputs))[:SEARCH_EXAMPLES])
     examples = [inputs[index] for index in sample], labels[sample].tolist()
-    fits = []
-    for config in configs:
+
+    def fitted(config: ReservoirAttentionConfig) -> tuple[ReservoirAttentionClassifier, ReadoutFit]:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             model: Any = ReservoirAttentionClassifier(config)
         fit = fit_readout(model.to(device), *examples, choose_squashing="squash_features" not in settings)
         chosen = ", ".join(f"{name} {getattr(config, name)}" for name in SEARCHED)
         logger.info("%s: leave-one-out error %.4g", chosen, fit.error)
-        fits.append((model, fit))
-    model, fit = min(fits, key=lambda entry: entry[1].error)
-    return model, fit if len(sample) == len(inputs) else fit_readout(model, inputs, labels.tolist())
+        return model, fit
+
+    model, fit = min(map(fitted, configs), key=lambda entry: entry[1].error)
+    if len(sample) < len(inputs):
+        return model, fit_readout(model, inputs, labels.tolist())
+    # Channels combine in more ways than a small reservoir can sample. With many examples, a wide one costs too much.
+    units = min(UNITS_PER_CHANNEL * settings.get("input_size", 0), MOST_UNITS)
+    if units > model.config.num_units and not settings.keys() & {"num_units", "vocab_size"}:
+        wider = copy.deepcopy(model.config)
+        wider.num_units = units
+        return fitted(wider)
+    return model, fit
 
 
 def _candidate_configs(

@@ -32,7 +32,7 @@ from modeling_tattention import (
 from modeling_tattention.data.examples import Expected, Layout
 from modeling_tattention.data.labelled import read_examples
 from modeling_tattention.ops_reservoir import queue_reference
-from modeling_tattention.tasks.reservoir_search import SEARCHED
+from modeling_tattention.tasks.reservoir_search import CLOSED_FORM, SEARCHED
 
 CPU = torch.device("cpu")
 
@@ -74,11 +74,16 @@ def accuracy(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def speed(args: argparse.Namespace) -> dict[str, Any]:
-    """Fit and predict, both with the search and at the settings that it chose."""
+    """Fit and predict, both with the search and at the settings that it chose, with the 64 units that it tries them on."""
     times = {}
     for data in map(DataSet, args.train):
-        calls = {"searched": partial(data.reservoir, 0), "fixed": lambda data=data: data.reservoir(0, data.chosen)}
-        times[data.name] = take_turns(calls | {"peer": partial(data.minirocket, 0)}, args.rounds)  # type: ignore[operator]
+        data.reservoir(0)
+        calls: dict[str, Callable[[], object]] = {
+            "fixed": partial(data.reservoir, 0, data.chosen | {"num_units": CLOSED_FORM["num_units"]}),
+            "searched": partial(data.reservoir, 0),
+            "peer": partial(data.minirocket, 0),
+        }
+        times[data.name] = take_turns(calls, args.rounds)
     ways = ("fixed", "searched", "peer")
     times["all"] = {way: np.sum([entry[way] for entry in times.values()], axis=0).tolist() for way in ways}
     return {name: {way: compare(entry[way], entry["peer"]) for way in ways[:2]} for name, entry in times.items()}

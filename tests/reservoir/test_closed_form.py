@@ -105,3 +105,11 @@ def test_the_estimator_is_seeded_and_keeps_labels_and_settings():
         first.predict([inputs[0][:1]])
     with pytest.raises(ValueError, match="at least two classes"):
         first.fit(inputs, [1] * 12)
+
+
+@pytest.mark.parametrize(("channels", "units"), [(1, 64), (5, 80), (1200, 200)])
+def test_the_reservoir_is_sized_to_the_channels(channels, units):
+    inputs = np.random.default_rng(0).normal(size=(4, channels, 2))
+    estimator = ReservoirAttentionEstimator(random_state=0).fit(inputs, [0, 1, 0, 1])
+    assert estimator.model_.config.num_units == units
+    assert estimator.predict(inputs).tolist() == [0, 1, 0, 1]
