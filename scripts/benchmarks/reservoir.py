@@ -74,7 +74,7 @@ def accuracy(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def speed(args: argparse.Namespace) -> dict[str, Any]:
-    """Fit and predict, both with the search and at the settings that it chose, with the 64 units that it tries them on."""
+    """Fit and predict, with the search, and at the settings that it chose but never wider than it tries them."""
     times = {}
     for data in map(DataSet, args.train):
         data.reservoir(0)
