@@ -1,0 +1,50 @@
+"""`tattention convert`."""
+
+import os
+from argparse import Namespace
+from typing import Any
+
+from modeling_tattention.cli.arguments import number
+from modeling_tattention.cli.commands import _print_metrics
+from modeling_tattention.configuration.recipe import SECTIONS, Recipe
+from modeling_tattention.layer_registry import MIXERS
+from modeling_tattention.tasks.convert import convert_model
+
+DATA_FLAGS = ("eval", "column", "dataset_config", "train_split", "eval_split")
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("convert", help="load a Llama-architecture checkpoint, and swap some of its mixers")
+    parser.set_defaults(run=run)
+    parser.add_argument("model", metavar="DIR|HUB_ID")
+    parser.add_argument("--output", metavar="DIR", required=True, help="for the converted model")
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--resume", action="store_true", help="go on distilling from the last checkpoint in --output")
+    existing.add_argument("--overwrite", action="store_true", help="replace the model and checkpoints in --output")
+
+    add = parser.add_argument_group("swapping layers").add_argument
+    others = ", ".join(name for name in MIXERS if name != "dot_product")
+    add("--layers", metavar="I", type=number(int, 0), action="extend", nargs="+", help="swap these, counted from 0")
+    add("--cheapest", metavar="N", type=number(int, 1), help="swap the N layers whose attention is missed least")
+    add("--mixer", metavar="NAME", help=f"what to swap in: {others} (default: t_attention)")
+    add("--train", metavar="SOURCE", help="the text to choose layers and distil on: a file, folder or Hub data set")
+    add("--eval", metavar="SOURCE", help="validation text (default: the last tenth of --train, at most 2 MB)")
+    add("--column", help="the text column of a table (default: guessed where that is safe)")
+    add("--dataset-config", metavar="NAME", help="the config of a Hub data set")
+    add("--train-split", metavar="NAME", help="the split of a Hub data set to distil on (default: train)")
+    add("--eval-split", metavar="NAME", help="the split of --eval, or else of --train, to validate on")
+    add("--max-steps", metavar="N", type=number(int, 1), help="default: 200, or fewer for little text")
+    sections = "a config field of the new mixer (model.), of TrainingArguments (training.) or of the data (data.)"
+    add("--set", metavar="SECTION.FIELD=VALUE", action="extend", nargs="+", default=[], help=sections)
+
+
+def run(args: Namespace) -> None:
+    flags = Recipe(data={name: getattr(args, name) for name in DATA_FLAGS if getattr(args, name) is not None})
+    for assignment in args.set:
+        flags.set(assignment)
+    settings = {f"{section}.{name}": value for section in SECTIONS for name, value in getattr(flags, section).items()}
+    names = ("layers", "cheapest", "mixer", "train", "max_steps", "resume", "overwrite")
+    result = convert_model(args.model, args.output, settings=settings, **{name: getattr(args, name) for name in names})
+    if os.environ.get("RANK", "0") == "0":
+        _print_metrics(result, args.json)

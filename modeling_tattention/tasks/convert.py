@@ -1,0 +1,125 @@
+"""From a pretrained Llama checkpoint to a folder that holds one of our models."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from modeling_tattention.configuration.recipe import SECTIONS, Recipe
+from modeling_tattention.data.files import find_local
+from modeling_tattention.data.tokenizer import load_tokenizer
+from modeling_tattention.errors import InputError
+from modeling_tattention.tasks.convert_llama import load_llama, read_llama_config
+from modeling_tattention.tasks.run_folder import METRICS_FILE, PLOT_FILE, RECIPE_FILE, RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def convert_model(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    layers: Iterable[int] | None = None,
+    cheapest: int | None = None,
+    mixer: str | None = None,
+    train: str | os.PathLike[str] | None = None,
+    max_steps: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Saves a Llama-architecture checkpoint as a `TAttentionForCausalLM`, with its tokenizer and generation config.
+
+    Without `layers` or `cheapest`, the new model computes the same function. What cannot be converted exactly, and any
+    other mistake, raises a ValueError that names the cause.
+
+    Args:
+        model: A folder or a Hub id.
+        output: The folder to save in.
+        layers: The layers, counted from 0, whose attention is swapped for `mixer` and distilled from the original.
+        cheapest: In place of `layers`: how many to swap. Those whose attention is missed least on `train` are chosen.
+        mixer: The name of the new mixer. None: "t_attention".
+        train: The text to choose layers and distil on: a file, a folder or a Hub data set.
+        max_steps: The length of the distillation.
+        settings: As the command's `--set`, such as {"model.basis": "fourier", "data.eval": "valid.txt"}.
+        resume: Go on distilling from the last checkpoint in `output`, with that run's own settings.
+        overwrite: Replace a model that `output` holds.
+
+    Returns:
+        The swapped `layers` and the number of `weights`. After a swap also, on a sample of the validation text:
+        `perplexity`, `original_perplexity`, the `divergence` between the two in nats a token, and `tokens`.
+    """
+    if resume and overwrite:
+        raise InputError("--resume and --overwrite cannot be used together")
+    source, folder = os.fspath(model), RunFolder(Path(output))
+    if (path := find_local(source, allow_bare_name=True)) is not None:
+        source = str(path.resolve())
+    _check_output(folder, source)
+
+    requested = _recipe_of(settings or {})
+    if train is not None:
+        requested.data["train"] = os.fspath(train)
+    if max_steps is not None:
+        requested.training["max_steps"] = max_steps
+    if layers is None and cheapest is None and not resume:
+        if mixer is not None or requested != Recipe():
+            raise InputError("a mixer, a text and settings apply only to swapped layers: add --layers or --cheapest")
+        return _convert_exactly(source, folder, overwrite)
+
+    from modeling_tattention.tasks.convert_swap import swap_layers  # Trainer and matplotlib take seconds to import
+
+    swap = {"original": source, "mixer": mixer, "layers": _checked_layers(layers, cheapest), "cheapest": cheapest}
+    return swap_layers(swap, requested, folder.path, resume, overwrite)
+
+
+def _convert_exactly(source: str, folder: RunFolder, overwrite: bool) -> dict[str, Any]:
+    if not overwrite:
+        folder.refuse_if_used()
+    config = read_llama_config(source)
+    tokenizer = load_tokenizer(source)
+    model = load_llama(source, config)
+    folder.path.mkdir(parents=True, exist_ok=True)
+    folder.save_model(model, tokenizer)
+    # The checkpoints and records of a replaced run would pass for this model's.
+    folder.begin(Recipe(), after_step=-1)
+    for name in (RECIPE_FILE, METRICS_FILE, PLOT_FILE):
+        (folder.path / name).unlink(missing_ok=True)
+    logger.info("saved the model in %s", folder.path)
+    return {"layers": [], "weights": model.num_parameters()}
+
+
+def _check_output(folder: RunFolder, source: str) -> None:
+    path = folder.path.resolve()
+    if path == Path(source):
+        raise InputError(f"{folder.path}: the output would replace the original; use another --output")
+    folder.refuse_own_checkpoint(source)
+    nearest = next(parent for parent in (path, *path.parents) if parent.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(f"{folder.path}: cannot be written, since {nearest} is not a writable folder")
+
+
+def _recipe_of(settings: Mapping[str, Any]) -> Recipe:
+    recipe = Recipe()
+    for key, value in settings.items():
+        section, _, name = key.partition(".")
+        if section not in SECTIONS or not name:
+            raise InputError(f"the setting {key!r} must be section.field, with a section from {', '.join(SECTIONS)}")
+        getattr(recipe, section)[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return recipe
+
+
+def _checked_layers(layers: Iterable[int] | None, cheapest: int | None) -> list[int] | None:
+    if cheapest is not None and (type(cheapest) is not int or cheapest < 1):
+        raise InputError(f"cheapest must be a whole number from 1, not {cheapest!r}")
+    if layers is None:
+        return None
+    if cheapest is not None:
+        raise InputError("--layers and --cheapest cannot be used together")
+    indices = list(layers) if isinstance(layers, Iterable) else []
+    if not indices or not all(isinstance(index, Integral) for index in indices):
+        raise InputError(f"layers must list the indices of one or more layers, not {layers!r}")
+    if repeated := [index for index in indices if indices.count(index) > 1]:
+        raise InputError(f"--layers names layer {repeated[0]} twice")
+    return sorted(map(int, indices))

@@ -1,0 +1,137 @@
+"""Loads a Llama checkpoint into our backbone exactly, or says what stands in the way."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, PreTrainedConfig
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from modeling_tattention.configuration_t_attention import TAttentionConfig
+from modeling_tattention.errors import InputError
+from modeling_tattention.modeling_t_attention import TAttentionForCausalLM
+from modeling_tattention.tasks.loading import _no_load_report, _reading
+
+# Fields with the same name and meaning in both configs.
+SHARED_FIELDS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+    "rms_norm_eps",
+    "initializer_range",
+    "tie_word_embeddings",
+    "pad_token_id",
+    "bos_token_id",
+    "eos_token_id",
+)
+# Field → what it asks for, and the values, beside None, at which it asks for nothing. Some are not Llama's own, but
+# transformers or the code that trained the checkpoint acts on them.
+UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
+    "hidden_act": ("an activation other than SiLU", ("silu", "swish")),
+    "attention_bias": ("biases", (False,)),
+    "mlp_bias": ("biases", (False,)),
+    "rope_interleaved": ("interleaved rotary pairs", (False,)),
+    "sliding_window": ("a sliding window", ()),
+    "attention_chunk_size": ("chunked attention", ()),
+    "is_causal": ("bidirectional attention", (True,)),
+    "use_bidirectional_attention": ("bidirectional attention", (False,)),
+    "per_layer_config": ("layers that differ", ({},)),
+}
+
+
+def read_llama_config(source: str) -> TAttentionConfig:
+    """Our config of the same function. Reads no weights, so a refusal is quick."""
+    with _reading(source) as location, _no_load_report():
+        fields, _ = PreTrainedConfig.get_config_dict(location)
+        if not (fields and isinstance(fields, dict)):
+            raise InputError(f"{source}: cannot load the model (its config.json is missing or holds no fields)")
+        _refuse(source, _foreign_architecture(fields))
+        _refuse(source, _unsupported_features(fields))
+        llama: Any = LlamaConfig.from_dict(fields)
+        return TAttentionConfig(
+            **{name: getattr(llama, name) for name in SHARED_FIELDS},
+            mixers="dot_product",
+            rope_theta=llama.rope_parameters["rope_theta"],
+            attention_dropout=llama.attention_dropout or 0.0,
+        )
+
+
+def load_llama(source: str, config: TAttentionConfig) -> TAttentionForCausalLM:
+    """The checkpoint's weights, in the dtype that its config names, and its generation config."""
+    with _reading(source) as location, _no_load_report():
+        if Path(location, GENERATION_CONFIG_NAME).is_file():
+            GenerationConfig.from_pretrained(location)  # with the model, a damaged one would be passed over in silence
+        loaded: Any = LlamaForCausalLM.from_pretrained(
+            location, dtype="auto", use_safetensors=True, ignore_mismatched_sizes=True, output_loading_info=True
+        )
+    llama, report = loaded
+    misfits = {
+        "lacks the weight": report["missing_keys"],
+        "has a weight that Llama has no use for,": report["unexpected_keys"],
+        "has a weight of another shape than its config gives,": [entry[0] for entry in report["mismatched_keys"]],
+    }
+    for fault, names in misfits.items():
+        if names:
+            raise InputError(f"{source}: cannot be converted exactly: it {fault} {min(names)}")
+    # Whatever the config says, transformers leaves a head untied if the checkpoint holds one of its own.
+    config.tie_word_embeddings = llama.lm_head.weight is llama.model.embed_tokens.weight
+    weights = {name.replace(".self_attn.", ".mixer."): weight for name, weight in llama.state_dict().items()}
+    return assemble(config, weights, llama.dtype, llama.generation_config)
+
+
+def assemble(
+    config: TAttentionConfig, weights: dict[str, Tensor], dtype: torch.dtype, generation: GenerationConfig | None
+) -> TAttentionForCausalLM:
+    """A model that shares the memory of those `weights` that are of `dtype` already. Absent ones are initialised."""
+    with _no_load_report():
+        model = TAttentionForCausalLM.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
+    model.generation_config = generation or model.generation_config
+    return model
+
+
+def _refuse(source: str, obstacles: Iterator[str]) -> None:
+    if found := list(obstacles):
+        raise InputError(f"{source}: cannot be converted exactly: no support for {'; '.join(found)}")
+
+
+def _foreign_architecture(fields: dict[str, Any]) -> Iterator[str]:
+    classes = fields.get("architectures") or []
+    if fields.get("model_type") != "llama" or any(name.lower() != "llamaforcausallm" for name in classes):
+        named = f"{', '.join(classes)} " if classes else ""
+        yield f"the architecture {named}(model_type={fields.get('model_type')!r}), only for LlamaForCausalLM"
+
+
+def _unsupported_features(fields: dict[str, Any]) -> Iterator[str]:
+    for name, (feature, harmless) in UNSUPPORTED.items():
+        if fields.get(name) not in (None, *harmless):
+            yield f"{feature} ({name}={fields[name]!r})"
+    yield from _unsupported_rotation(fields)
+    if other_layers := sorted(set(fields.get("layer_types") or ()) - {"full_attention"}):
+        yield f"{', '.join(other_layers)} (layer_types)"
+    if quantisation := fields.get("quantization_config") or fields.get("quantization"):
+        yield f"{quantisation.get('quant_method', 'weight')} quantisation (quantization_config)"
+    if {"AutoConfig", "AutoModel", "AutoModelForCausalLM"} & set(fields.get("auto_map") or ()):
+        yield "model code of its own (auto_map)"
+    width, heads = (fields.get(name, getattr(LlamaConfig, name)) for name in ("hidden_size", "num_attention_heads"))
+    if fields.get("head_dim") is not None and fields["head_dim"] * heads != width:
+        yield f"a head_dim ({fields['head_dim']}) other than hidden_size / num_attention_heads ({width} / {heads})"
+
+
+def _unsupported_rotation(fields: dict[str, Any]) -> Iterator[str]:
+    name = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"  # the older name wins, as in Llama
+    given = fields.get(name) or {}
+    rotation = {"partial_rotary_factor": fields.get("partial_rotary_factor")}
+    rotation |= given if isinstance(given, dict) else {"rope_type": given}
+    kind = rotation.get("rope_type", rotation.get("type", "default"))
+    if kind != "default":
+        yield f"the rotary scaling {kind!r} ({name})"
+    elif unknown := sorted(set(rotation) - {"rope_type", "type", "rope_theta", "partial_rotary_factor"}):
+        yield f"the rotary setting {unknown[0]!r} ({name})"
+    if rotation["partial_rotary_factor"] not in (None, 1):
+        yield f"rotating a part of each head (partial_rotary_factor={rotation['partial_rotary_factor']})"

@@ -1,0 +1,131 @@
+"""The run that swaps layers: it chooses them, fits them one by one, and then distils the model as a whole."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase, TrainingArguments, set_seed
+
+from modeling_tattention.configuration.recipe import Recipe
+from modeling_tattention.configuration_t_attention import TAttentionConfig
+from modeling_tattention.data.corpus import Corpus
+from modeling_tattention.data.tokenizer import encode_corpus, load_tokenizer
+from modeling_tattention.data.windows import TrainingWindows
+from modeling_tattention.errors import InputError
+from modeling_tattention.layer_t_attention import TAttentionMixer
+from modeling_tattention.tasks.callbacks import OnEpochBegin
+from modeling_tattention.tasks.compilation import compiled_if_worthwhile
+from modeling_tattention.tasks.convert_distillation import DistillationTrainer, WindowBatches, compare
+from modeling_tattention.tasks.convert_fitting import fit_layers
+from modeling_tattention.tasks.convert_llama import load_llama, read_llama_config
+from modeling_tattention.tasks.convert_selection import cheapest_layers
+from modeling_tattention.tasks.convert_student import build_student, swapped_config
+from modeling_tattention.tasks.lm import MAX_DEFAULT_EPOCHS, TextData
+from modeling_tattention.tasks.options import checked_options, reported_as
+from modeling_tattention.tasks.run import Run
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_CONTEXT_LENGTH = 512
+# The samples, in tokens: two of the training text, and one of the validation text.
+SELECTION_TOKENS = 2048
+FITTING_TOKENS = 16_384
+VALIDATION_TOKENS = 4096
+
+
+@dataclass(kw_only=True)
+class SwapData(TextData):
+    """The `data` section of a conversion's recipe. It also records what is converted, so that a run can be resumed."""
+
+    original: str
+    mixer: str = TAttentionMixer.name
+    layers: list[int] = field(default_factory=list)
+    cheapest: int | None = None
+
+
+def swap_layers(swap: dict[str, Any], requested: Recipe, output: Path, resume: bool, overwrite: bool) -> dict[str, Any]:
+    """`swap` holds the fields that `SwapData` adds, each None if it was not given."""
+    requested.task, requested.data = "convert", checked_options("data", requested.data, TextData)
+    requested.data |= {name: value for name, value in swap.items() if value is not None}
+    run = Run("convert", requested, output, resume, overwrite)
+    args, data = run.args, SwapData(**checked_options("data", run.recipe.data, SwapData))
+    original = read_llama_config(data.original)
+    _check_request(data, args, original, run.recipe.model)
+
+    train_text, eval_text = data.read()
+    run.record_data(f"{train_text.fingerprint()[:32]}-{eval_text.fingerprint()[:32]}")
+    tokenizer = load_tokenizer(data.original)
+    length = data.context_length or min(DEFAULT_CONTEXT_LENGTH, original.max_position_embeddings)
+    train_tokens = _encode(train_text, tokenizer, original, at_least=length + 1)
+    batches = WindowBatches(tokenizer, length)
+    validation = batches.sample(_encode(eval_text, tokenizer, original, at_least=1), VALIDATION_TOKENS)
+    windows = TrainingWindows(
+        train_tokens, length, args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    )
+    steps = run.plan(len(windows), MAX_DEFAULT_EPOCHS)
+
+    # In fp32, since small updates vanish in 16-bit weights.
+    teacher = load_llama(data.original, original).to(args.device, torch.float32).requires_grad_(False)
+    # Cached casts would go stale, as fitting changes weights inside this context.
+    precision = torch.autocast(args.device.type, torch.bfloat16, enabled=args.bf16, cache_enabled=False)
+    if data.cheapest and not data.layers:
+        with precision:
+            chosen = cheapest_layers(teacher, batches.inputs(train_tokens, SELECTION_TOKENS), data.cheapest)
+        data.layers = run.recipe.data["layers"] = sorted(chosen)
+    set_seed(args.seed)
+    student = build_student(teacher, swapped_config(original, data.layers, data.mixer, run.recipe.model), data.layers)
+    with reported_as("training"):
+        trainer = DistillationTrainer(
+            teacher,
+            student,
+            args,
+            data_collator=batches,
+            train_dataset=windows,
+            eval_dataset=validation,
+            callbacks=[OnEpochBegin(windows.cut_for_epoch)],
+        )
+    logger.info(
+        "%s: %s tokens; swapping layers %s to %s, with %s weights to train; %s steps on %s",
+        *(train_text.name, f"{len(train_tokens):,}", data.layers, data.mixer),
+        *(f"{student.num_parameters(only_trainable=True):,}", f"{steps:,}", args.device.type),
+    )
+    if run.checkpoint is None:
+        with precision:
+            fit_layers(teacher, student, data.layers, batches.inputs(train_tokens, FITTING_TOKENS))
+    compiled = compiled_if_worthwhile(trainer, steps, length, run.recipe.training.get("torch_compile"))
+    run.train(trainer, tokenizer, compiled)
+    with precision:
+        scores = compare(teacher, student, (batches([window]) for window in validation))
+    result = {"layers": data.layers, "weights": student.num_parameters()} | scores
+    run.save_metrics(result)
+    return result
+
+
+def _check_request(data: SwapData, args: TrainingArguments, original: TAttentionConfig, fields: dict[str, Any]) -> None:
+    depth = original.num_hidden_layers
+    if outside := [layer for layer in data.layers if not 0 <= layer < depth]:
+        raise InputError(f"--layers {outside[0]}: the model's layers are 0 to {depth - 1}")
+    if (data.cheapest or 0) > depth:
+        raise InputError(f"--cheapest {data.cheapest}: the model has only {depth} layers")
+    swapped_config(original, data.layers or [0], data.mixer, fields)
+    if data.train is None:
+        raise InputError("swapped layers must be distilled: name a text with --train")
+    if data.tokenizer is not None:
+        raise InputError("data.tokenizer cannot be set: a converted model keeps its own")
+    if args.label_smoothing_factor:
+        raise InputError("training.label_smoothing_factor does not apply: the targets are the original's predictions")
+
+
+def _encode(text: Corpus, tokenizer: PreTrainedTokenizerBase, config: TAttentionConfig, at_least: int) -> np.ndarray:
+    tokens = encode_corpus(text, tokenizer)
+    if (count := len(tokens) - 2) < at_least:
+        raise InputError(
+            f"{text.name}: too short: {count} tokens, and one window needs {at_least}; "
+            "add text or lower data.context_length"
+        )
+    if (highest := int(tokens.max())) >= config.vocab_size:
+        raise InputError(f"the tokenizer gives the id {highest}, but the model has only {config.vocab_size} tokens")
+    return tokens
