@@ -17,6 +17,7 @@ from .configuration_reservoir import ReservoirAttentionConfig
 from .configuration_t_attention import TAttentionConfig
 from .configuration_wiener import WienerConfig
 from .feature_extraction_reservoir import ReservoirAttentionFeatureExtractor
+from .layer_curves import TimeAwareEmbedding
 from .layer_wiener_loss import WienerLoss
 from .modeling_reservoir import ReservoirAttentionClassifier, ReservoirAttentionModel
 from .modeling_t_attention import (
@@ -45,6 +46,7 @@ __all__ = [
     "TAttentionForSequenceClassification",
     "TAttentionForTokenClassification",
     "TAttentionModel",
+    "TimeAwareEmbedding",
     "WienerConfig",
     "WienerLoss",
     "WienerModel",

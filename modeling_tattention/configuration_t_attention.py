@@ -7,6 +7,7 @@ from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
 from .configuration_wiener_scores import WienerScoresConfig
+from .layer_curves import WORDS_PER_CURVE, check_curves
 from .layer_registry import MIXERS
 from .ops_basis import BASES
 
@@ -29,8 +30,13 @@ class TAttentionConfig(WienerScoresConfig):
         num_basis: How many functions of that family each channel has.
         gaussian_mean, gaussian_variance: μ and σ² of the gaussian basis.
         projection_size: The width, over all heads, that t_attention resamples queries and keys to. None: `hidden_size`.
-        update: How t_attention changes the hidden state: "function" adds its output.
-        words_per_curve: None: every word has an embedding vector of its own.
+        update: How t_attention changes the hidden state: "function" adds its output, and "time" takes it as a step
+            along the token's curve. Other mixers always add.
+        num_phases: How many phases a token has under the time update, each for a slice of the channels. 1 is the
+            paper's form. None: one for each channel.
+        words_per_curve: Makes the embedding a `TimeAwareEmbedding`. None: an ordinary one, or 8 under the time update.
+        num_harmonics: Of each curve. None: as many as pass through all of its words. Fewer take fewer weights.
+        num_curves: None: as few as hold the vocabulary. Fitted or resized curves set it.
         t_attention_cache: "key_value", or "input" for half the memory at more work per generated token.
         t_attention_attends: False removes the attention and keeps the kernel and the value function, as a control.
         num_key_value_heads: For dot_product. None: as many as `num_attention_heads`.
@@ -70,7 +76,10 @@ class TAttentionConfig(WienerScoresConfig):
     gaussian_variance: float | int = 1.0
     projection_size: int | None = None
     update: str = "function"  # type: ignore[assignment]
+    num_phases: int | None = None
     words_per_curve: int | None = None
+    num_harmonics: int | None = None
+    num_curves: int | None = None
     t_attention_cache: str = "key_value"
     t_attention_attends: bool = True
 
@@ -112,6 +121,11 @@ class TAttentionConfig(WienerScoresConfig):
         """The cache layer of each layer. Derived, because a stored list goes stale when the depth is overridden."""
         return [MIXERS[name].cache_layer_type(self) for name in self.layer_mixers]
 
+    @property
+    def curve_length(self) -> int | None:
+        """The words on a full curve, or None for a model without curves."""
+        return WORDS_PER_CURVE if self.words_per_curve is None and self.update == "time" else self.words_per_curve
+
     def _mixer_pattern(self) -> list[str]:
         return [self.mixers] if isinstance(self.mixers, str) else self.mixers
 
@@ -125,13 +139,11 @@ class TAttentionConfig(WienerScoresConfig):
         self._require_probability("attention_dropout", "hidden_dropout", "classifier_dropout")
         self._require_choice("basis", self.basis, BASES)
         self._require_choice("position_embedding", self.position_embedding, ("rotary", "sinusoidal", "learned"))
-        self._require_choice("update", self.update, ("function",))
+        self._require_choice("update", self.update, ("function", "time"))
         self._require_choice("t_attention_cache", self.t_attention_cache, ("key_value", "input"))
         self._check_wiener_scores()
         if not math.isfinite(self.gaussian_mean):
             raise ValueError(f"gaussian_mean must be finite, not {self.gaussian_mean}")
-        if self.words_per_curve is not None:
-            raise ValueError("words_per_curve must be None: this release has no time-aware embeddings")
         if not self._mixer_pattern():
             raise ValueError(f"mixers is empty: choose from {', '.join(MIXERS)}")
         for name in self.temporal_kernel if isinstance(self.temporal_kernel, dict) else ():
@@ -141,6 +153,24 @@ class TAttentionConfig(WienerScoresConfig):
             if MIXERS[name].temporal_kernel(self) < 1:
                 raise ValueError(f"temporal_kernel must be at least 1, not {self.temporal_kernel}")
             MIXERS[name].check_config(self)
+        self._check_curves()
+
+    def _check_curves(self) -> None:
+        if self.curve_length is not None:
+            check_curves(self.vocab_size, self.curve_length, self.num_harmonics, self.num_curves)
+        elif self.num_harmonics is not None or self.num_curves is not None:
+            raise ValueError("num_harmonics and num_curves need curves: set words_per_curve, or update='time'")
+        if self.update != "time":
+            if self.num_phases is not None:
+                raise ValueError("num_phases needs update='time'")
+            return
+        if "t_attention" not in self._mixer_pattern():
+            raise ValueError(f"update='time' needs a t_attention layer, but mixers is {self.mixers!r}")
+        if self.curve_length == 1 or self.num_harmonics == 0:
+            raise ValueError("update='time' cannot move along a point: it needs words_per_curve > 1, num_harmonics > 0")
+        self._require_positive("num_phases")
+        if self.hidden_size % (self.num_phases or 1):
+            raise ValueError(f"hidden_size ({self.hidden_size}) must be a multiple of num_phases ({self.num_phases})")
 
 
 class _UpdateRule(str):

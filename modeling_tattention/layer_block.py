@@ -9,6 +9,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .layer_context import MixerContext
 from .layer_registry import MIXERS
+from .layer_time import Travel, advance
 
 
 class SwiGLU(nn.Module):
@@ -25,7 +26,11 @@ class SwiGLU(nn.Module):
 
 
 class TAttentionBlock(GradientCheckpointingLayer):
-    """h ← h + mixer(norm(h)); h ← h + mlp(norm(h))."""
+    """h ← h + mixer(norm(h)); h ← h + mlp(norm(h)).
+
+    Under the time update, t_attention gives a step Δt instead, and h ← h + f(t + Δt) − f(t) for the token's curve f.
+    Such a block also takes and gives the tensors of a `Travel`, one by one, so that activation checkpointing sees them.
+    """
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
         super().__init__()
@@ -34,10 +39,16 @@ class TAttentionBlock(GradientCheckpointingLayer):
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.mlp = SwiGLU(config.hidden_size, config.intermediate_size)
         self.dropout = nn.Dropout(config.hidden_dropout)
+        self.moves_in_time = config.update == "time" and self.mixer.name == "t_attention"
 
     def forward(
-        self, hidden_states: Tensor, context: MixerContext, cache: Cache | None = None, **kwargs: Any
-    ) -> Tensor:
+        self, hidden_states: Tensor, context: MixerContext, *travel: Tensor, cache: Cache | None = None, **kwargs: Any
+    ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
         mixed, _ = self.mixer(self.input_layernorm(hidden_states), context, cache=cache, **kwargs)
-        hidden_states = hidden_states + self.dropout(mixed)
+        if not travel:
+            return self._with_mlp(hidden_states + self.dropout(mixed))
+        moved, move = advance(Travel(*travel), self.dropout(mixed))
+        return self._with_mlp(hidden_states + move), moved.phases, moved.points
+
+    def _with_mlp(self, hidden_states: Tensor) -> Tensor:
         return hidden_states + self.dropout(self.mlp(self.post_attention_layernorm(hidden_states)))

@@ -17,7 +17,8 @@ from .ops_projection import resample_channels
 from .ops_temporal import temporal_taps
 
 # The mixer's output has unit scale before the gain, and the embeddings that it is added to start at 0.02.
-INITIAL_GAIN = 0.02
+# Under the time update, it is a step in radians.
+INITIAL_GAIN = {"function": 0.02, "time": 0.3}
 
 
 class TAttentionMixer(AttentionMixer):
@@ -38,7 +39,7 @@ class TAttentionMixer(AttentionMixer):
         roles = "qkv" if self.attends else "v"
         basis = BasisSettings(config.basis, config.num_basis, config.gaussian_mean, config.gaussian_variance)
         self.kernel = TemporalKernel(roles, self.kernel_size, config.hidden_size)
-        self.projection = FunctionProjection(roles, basis, config.hidden_size, INITIAL_GAIN)
+        self.projection = FunctionProjection(roles, basis, config.hidden_size, INITIAL_GAIN[config.update])
 
     @staticmethod
     def _caches_input(config: PreTrainedConfig) -> bool:

@@ -5,13 +5,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, GenerationMixin, PreTrainedModel, StaticCache
-from transformers.modeling_outputs import (
-    BaseModelOutputWithPast,
-    CausalLMOutputWithPast,
-    SequenceClassifierOutputWithPast,
-    TokenClassifierOutput,
-)
+from transformers import Cache, GenerationMixin, StaticCache
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import can_return_tuple
@@ -24,18 +18,29 @@ from .configuration_t_attention import TAttentionConfig
 from .layer_block import TAttentionBlock
 from .layer_cache import prepare_cache
 from .layer_context import MixerContext, build_context
+from .layer_curves import TimeAwareEmbedding
 from .layer_embedding import embed, input_sizes
 from .layer_mixer import Mixer
 from .layer_projection import FunctionProjection, TemporalKernel
 from .layer_scores import DotScores
 from .layer_state_space import StateSpaceMixer
+from .layer_time import Travel, closest_ids, start_travel
+from .modeling_curves import (
+    BackboneOutput,
+    NextTokenOutput,
+    PreTrainedModelWithCurves,
+    SequenceLabelOutput,
+    TokenLabelOutput,
+    build_embedding,
+    build_head,
+)
 from .ops_layout import allowed_pairs
 from .ops_position import position_table, sinusoidal_positions
 
 accept_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
 
-class TAttentionPreTrainedModel(PreTrainedModel):
+class TAttentionPreTrainedModel(PreTrainedModelWithCurves):
     config: TAttentionConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
@@ -54,6 +59,8 @@ class TAttentionPreTrainedModel(PreTrainedModel):
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, TemporalKernel | FunctionProjection | DotScores | StateSpaceMixer):
             module.reset_parameters()
+        elif isinstance(module, TimeAwareEmbedding):
+            module.reset_parameters(self.config.initializer_range)
         else:
             super()._init_weights(module)
 
@@ -63,8 +70,7 @@ class TAttentionModel(TAttentionPreTrainedModel):
 
     def __init__(self, config: TAttentionConfig) -> None:
         super().__init__(config)
-        # No padding_idx: the pad token is often also the end of text, whose embedding must learn.
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.embed_tokens = build_embedding(config)
         if config.position_embedding == "learned":
             self.embed_positions = nn.Embedding(config.max_position_embeddings, config.hidden_size)
         blocks = [TAttentionBlock(config, index) for index in range(config.num_hidden_layers)]
@@ -85,8 +91,11 @@ class TAttentionModel(TAttentionPreTrainedModel):
         cache: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
+        output_phases: bool = False,
         **kwargs: Any,
-    ) -> BaseModelOutputWithPast:
+    ) -> BackboneOutput:
+        if output_phases and self.config.update != "time":
+            raise ValueError("output_phases needs a model with update='time'")
         sizes = input_sizes(input_ids, inputs_embeds, self.norm.weight)
         if use_cache or cache is not None:
             cache = prepare_cache(self.config, cache)
@@ -96,9 +105,25 @@ class TAttentionModel(TAttentionPreTrainedModel):
         hidden_states = self._add_positions(
             embed(self.embed_tokens, input_ids, inputs_embeds, context.is_real), context
         )
+        travel = self._start_travel(input_ids, inputs_embeds, context) if self.config.update == "time" else None
+        travels = [travel]
         for layer in self.layers[: self.config.num_hidden_layers]:  # early-exit drafting lowers the depth
-            hidden_states = layer(hidden_states, context, cache=cache, **kwargs)
-        return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden_states), cache=cache)
+            if travel is not None and layer.moves_in_time:
+                hidden_states, *moved = layer(hidden_states, context, *travel, cache=cache, **kwargs)
+                travel = Travel(travel.coefficients, *moved)
+            else:
+                hidden_states = layer(hidden_states, context, cache=cache, **kwargs)
+            if output_phases:
+                travels.append(travel)
+        phases = tuple(travel.phases for travel in travels if travel) if output_phases else None
+        return BackboneOutput(last_hidden_state=self.norm(hidden_states), cache=cache, phases=phases)
+
+    def _start_travel(self, input_ids: Tensor | None, inputs_embeds: Tensor | None, context: MixerContext) -> Travel:
+        """An embedding that comes without its id travels along the curve of the word that is closest to it."""
+        curves = cast(TimeAwareEmbedding, self.embed_tokens)
+        ids = closest_ids(curves, cast(Tensor, inputs_embeds)) if input_ids is None else input_ids
+        num_phases = self.config.num_phases or self.config.hidden_size
+        return start_travel(curves, ids if context.is_real is None else ids * context.is_real, num_phases)
 
     def _add_positions(self, embeddings: Tensor, context: MixerContext) -> Tensor:
         """Adds the positions to the embeddings or, if they are rotary, their tables to the context."""
@@ -131,7 +156,7 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
         MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[f"{config.model_type}.{type(self).__name__}"] = type(self).__name__
         self.loss_type = "ForCausalLM"  # otherwise guessed from the class name, which a subclass changes
         self.model = TAttentionModel(config)
-        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.lm_head = build_head(config, self.model.embed_tokens)
         self.post_init()
 
     @accept_old_cache_name
@@ -147,7 +172,7 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
-    ) -> CausalLMOutputWithPast:
+    ) -> NextTokenOutput:
         outputs = self.model(
             input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache=use_cache, **kwargs
         )
@@ -155,12 +180,13 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
         loss = None
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
-        return CausalLMOutputWithPast(
+        return NextTokenOutput(
             loss=loss,
             logits=logits,
             cache=outputs.cache,
             hidden_states=outputs.hidden_states,
             attentions=outputs.attentions,
+            phases=outputs.phases,
         )
 
     @wraps(GenerationMixin.prepare_inputs_for_generation)  # `generate` reads the signature
@@ -203,7 +229,7 @@ class TAttentionForSequenceClassification(TAttentionPreTrainedModel):
         use_cache: bool | None = None,
         num_items_in_batch: Tensor | int | None = None,
         **kwargs: Any,
-    ) -> SequenceClassifierOutputWithPast:
+    ) -> SequenceLabelOutput:
         outputs = self.model(
             input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache=use_cache, **kwargs
         )
@@ -216,12 +242,13 @@ class TAttentionForSequenceClassification(TAttentionPreTrainedModel):
             if num_items_in_batch is not None and self.config.problem_type != "single_label_classification":
                 # These stock losses are means over the micro-batch, which gradient accumulation would add up.
                 loss = loss * labels.numel() / num_items_in_batch
-        return SequenceClassifierOutputWithPast(
+        return SequenceLabelOutput(
             loss=loss,
             logits=logits,
             cache=outputs.cache,
             hidden_states=outputs.hidden_states,
             attentions=outputs.attentions,
+            phases=outputs.phases,
         )
 
     def _last_real(self, hidden_states: Tensor, input_ids: Tensor | None, attention_mask: Tensor | None) -> Tensor:
@@ -262,12 +289,16 @@ class TAttentionForTokenClassification(TAttentionPreTrainedModel):
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         **kwargs: Any,
-    ) -> TokenClassifierOutput:
+    ) -> TokenLabelOutput:
         outputs = self.model(
             input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache=use_cache, **kwargs
         )
         logits = self.score(self.dropout(outputs.last_hidden_state))
         loss = None if labels is None else self.loss_function(logits, labels, self.config, **kwargs)
-        return TokenClassifierOutput(
-            loss=loss, logits=logits, hidden_states=outputs.hidden_states, attentions=outputs.attentions
+        return TokenLabelOutput(
+            loss=loss,
+            logits=logits,
+            hidden_states=outputs.hidden_states,
+            attentions=outputs.attentions,
+            phases=outputs.phases,
         )

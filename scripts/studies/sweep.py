@@ -17,6 +17,7 @@ import transformers
 CONTENDERS: dict[str, dict[str, Any]] = {
     "t_attention": {},
     "t_attention without attention": {"t_attention_attends": False},
+    "t_attention, time update": {"update": "time"},
     "dot_product": {"mixers": "dot_product"},
     "dot_product, kernel 3": {"mixers": "dot_product", "temporal_kernel": 3},
 }

@@ -31,6 +31,15 @@ SHORT_CHUNKS = {"ssm_chunk_size": 4, "selective_ssm_chunk_size": 4, "selective_s
 # Every line of the test runs on these.
 MODELS = {name: {"mixers": name, **SHORT_CHUNKS} for name in MIXERS} | {
     "input_cache": {"t_attention_cache": "input"},
+    "time_update": {"update": "time"},
+    "time_update_compressed_hybrid": {
+        **SHORT_CHUNKS,
+        "update": "time",
+        "num_phases": 4,
+        "num_harmonics": 2,
+        "mixers": ["t_attention", "selective_ssm"],
+        "num_hidden_layers": 3,
+    },
     "hybrid": {
         **SHORT_CHUNKS,
         "mixers": list(reversed(MIXERS)),  # transformers asks the first layer for the cache's length: here, a state
@@ -44,6 +53,8 @@ MODELS = {name: {"mixers": name, **SHORT_CHUNKS} for name in MIXERS} | {
 VARIANTS = {f"basis_{name}": {"basis": name, "num_basis": 5} for name in BASES} | {
     "paper_form": {"temporal_kernel": 1},
     "paper_form_input_cache": {"temporal_kernel": 1, "t_attention_cache": "input"},
+    "one_phase": {"update": "time", "num_phases": 1, "temporal_kernel": 1, "words_per_curve": 5},
+    "compressed_curves": {"words_per_curve": 6, "num_harmonics": 1},
     "no_attention": {"t_attention_attends": False},
     "downsampled": {"projection_size": 24, "t_attention_cache": "input"},
     "sinusoidal": {"position_embedding": "sinusoidal", "t_attention_cache": "input"},

@@ -1,0 +1,82 @@
+"""What a language model does with curves: the time update, a head tied to them, and a change of vocabulary."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .layer_curves import TimeAwareEmbedding
+from .ops_curve import curve_points, phase_steps
+
+
+class Travel(NamedTuple):
+    """Each token's place on its own curve, as it passes from block to block. All is in at least fp32."""
+
+    coefficients: Tensor  # [batch, time, count, hidden]
+    phases: Tensor  # [batch, time, num_phases]
+    points: Tensor  # [batch, time, hidden]: f(phases)
+
+
+def start_travel(curves: TimeAwareEmbedding, input_ids: Tensor, num_phases: int) -> Travel:
+    coefficients, phases = curves._coefficients_of(input_ids), curves.phase_of(input_ids)[..., None]
+    points = curves(input_ids).to(phases.dtype) if curves.is_exact else curve_points(coefficients, phases)
+    return Travel(coefficients, phases.repeat(1, 1, num_phases), points)
+
+
+def advance(travel: Travel, mixed: Tensor) -> tuple[Travel, Tensor]:
+    """t ← t + Δt, where a mixer's output gives Δt. Also returns the move, f(t + Δt) − f(t)."""
+    phases = travel.phases + phase_steps(mixed.to(travel.phases.dtype), travel.phases.shape[-1])
+    points = curve_points(travel.coefficients, phases)
+    return Travel(travel.coefficients, phases, points), (points - travel.points).to(mixed.dtype)
+
+
+@torch.no_grad()
+def closest_ids(curves: TimeAwareEmbedding, embeddings: Tensor) -> Tensor:
+    """The word at the least distance from each embedding, which for a word's own embedding is that word."""
+    words = curves._table(curves._dtype).to(curves._dtype)
+    centre = words.mean(0)  # a common offset would drown small distances in rounding
+    words = words - centre
+    with torch.autocast(words.device.type, enabled=False):
+        return F.linear(embeddings.to(words.dtype) - centre, words, -words.square().sum(1) / 2).argmax(-1)
+
+
+class CurveHead(nn.Module):
+    """The output head that is tied to curves with fewer knots than words."""
+
+    def __init__(self, curves: TimeAwareEmbedding) -> None:
+        super().__init__()
+        self.weight = curves.weight
+        self.at_words = curves._at_words  # a method, so that the curves are not saved twice
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        rows = hidden_states.flatten(0, -2)
+        if len(rows) >= rows.shape[1]:
+            return F.linear(hidden_states, self.at_words(self.weight))
+        # For a few tokens, as in decoding, it is cheaper to interpolate their scores than the vectors.
+        return self.at_words(self.weight @ rows.T).T.contiguous().unflatten(0, hidden_states.shape[:-1])
+
+
+@torch.no_grad()
+def resized(curves: TimeAwareEmbedding, vectors: Tensor) -> TimeAwareEmbedding:
+    """Curves for `vectors`: the old words' that are kept, and then any new ones.
+
+    New words get new curves, so no old word or curve changes. An exact curve that loses words is spread over the rest.
+    """
+    width, num_words, num_old = curves.words_per_curve, len(vectors), curves.num_embeddings
+    weight, slots, sizes = curves.weight.detach(), curves.slots[:num_words], curves.sizes
+    if num_words > num_old:
+        tours = [tour.tolist() for tour in torch.arange(num_words - num_old).split(width)]
+        new = TimeAwareEmbedding._through(vectors[num_old:].cpu(), tours, width, curves.num_harmonics).to(weight.device)
+        weight, slots = torch.cat((weight, new.weight)), torch.cat((slots, new.slots + len(sizes) * width))
+        sizes = torch.cat((sizes, new.sizes))
+    else:
+        kept, curve, counts = (slots // width).unique(return_inverse=True, return_counts=True)
+        if curves.is_exact:
+            position = slots.argsort().argsort() - (counts.cumsum(0) - counts)[curve]
+            weight, slots, sizes = weight[:num_words].clone(), curve * width + position, counts
+        else:
+            weight = weight.unflatten(0, (len(sizes), -1))[kept].flatten(0, 1)
+            slots, sizes = curve * width + slots % width, sizes[kept]
+    result = TimeAwareEmbedding._holding(weight, slots, sizes, width, curves.num_harmonics)
+    return result.requires_grad_(curves.weight.requires_grad)
