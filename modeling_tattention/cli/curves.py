@@ -1,0 +1,90 @@
+"""`tattention curves`: fit, score, plot and travel."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from modeling_tattention.cli.arguments import number
+from modeling_tattention.layer_curves import WORDS_PER_CURVE
+
+ANY_SOURCE = "a word2vec, GloVe or fastText text file, an .npz, fitted curves, or a model's folder or Hub id"
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("curves", help="fit, score and draw time-aware embeddings")
+    actions = parser.add_subparsers(dest="action", required=True)
+
+    def action(name: str, run: Any, summary: str, source: str) -> ArgumentParser:
+        parser = actions.add_parser(name, help=summary, description=summary)
+        parser.set_defaults(run=run)
+        parser.add_argument("source", metavar="SOURCE", help=source)
+        parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+        return parser
+
+    fitting = action("fit", fit, "fit curves to word vectors or to a model's embeddings", ANY_SOURCE)
+    add = fitting.add_argument
+    add("--output", metavar="DIR", required=True, help="for the curves and their words")
+    add("--overwrite", action="store_true", help="replace the curves in --output")
+    add("--words-per-curve", metavar="M", type=number(int, 1, 1024), default=WORDS_PER_CURVE, help="default: 8")
+    add("--num-harmonics", metavar="K", type=number(int, 0), help="keep 2K + 1 of M coefficients (default: all, exact)")
+    add("--groups", metavar="FILE", help="words that are to share a curve, a group on each line")
+
+    scoring = action("score", score, "score embeddings against ratings of word similarity", ANY_SOURCE)
+    for parser in (fitting, scoring):
+        add, required = parser.add_argument, parser is scoring
+        ratings = "ratings: two words and a score on each line"
+        add("--similarity", metavar="FILE", action="extend", nargs="+", default=[], required=required, help=ratings)
+        add("--limit", metavar="N", type=number(int, 1), help="read only the first N words of a vector file")
+
+    plotting = action("plot", plot, "draw a word's curve with its words", "fitted curves, or a model that has curves")
+    travelling = action("travel", travel, "draw how a word moves, layer by layer", "a model with the time update")
+    travelling.add_argument("--sentence", metavar="TEXT", action="append", required=True, help="once for each sentence")
+    for parser in (plotting, travelling):
+        parser.add_argument("--word", required=True)
+        parser.add_argument("--output", metavar="FILE", required=True, help="the picture: .png, .svg or .pdf")
+
+
+def fit(args: Namespace) -> None:
+    from modeling_tattention.tasks.curves import fit_curves
+
+    names = ("source", "output", "words_per_curve", "num_harmonics", "groups", "similarity", "limit", "overwrite")
+    result = fit_curves(**{name: getattr(args, name) for name in names})
+    summary = "{words:,} words on {curves:,} curves: {weights:,} weights in place of {source_weights:,}, "
+    summary += "relative error {relative_error:.3g}"
+    _print(args, result, [summary.format(**result), *map(_score_line, result["similarity"])])
+
+
+def score(args: Namespace) -> None:
+    from modeling_tattention.tasks.curves import score_embeddings
+
+    result = score_embeddings(args.source, args.similarity, args.limit)
+    _print(args, result, list(map(_score_line, result["similarity"])))
+
+
+def plot(args: Namespace) -> None:
+    from modeling_tattention.tasks.curves_pictures import plot_curve
+
+    result = plot_curve(args.source, args.word, args.output)
+    _print(args, result, [f"{phase:.2f}  {word!r}" for word, phase in zip(*result.values(), strict=True)])
+
+
+def travel(args: Namespace) -> None:
+    from modeling_tattention.tasks.curves_pictures import plot_travel
+
+    result, lines = plot_travel(args.source, args.word, args.sentence, args.output), []
+    for way in result["sentences"]:
+        stops = (f"{phase:.2f} {word!r}" for phase, word in zip(way["phases"], way["nearest"], strict=True))
+        lines += [way["sentence"], "  " + " → ".join(stops)]
+    _print(args, result, lines)
+
+
+def _score_line(entry: dict[str, Any]) -> str:
+    def shown(name: str) -> str:
+        return "undefined" if entry[name] is None else f"{entry[name]:.3f}"
+
+    source = f" (source: {shown('source_spearman')})" if "source_spearman" in entry else ""
+    return f"{entry['file']}: Spearman {shown('spearman')}{source}, on {entry['covered']:,} of {entry['pairs']:,} pairs"
+
+
+def _print(args: Namespace, result: dict[str, Any], lines: list[str]) -> None:
+    print(json.dumps(result) if args.json else "\n".join(lines))
