@@ -1,5 +1,7 @@
 """How attention compares queries with keys: by the Wiener metric, or by the dot product that is its control."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers import initialization as init
+from transformers.utils.import_utils import is_tracing
 
 from .layer_mixer import run_backend
 from .ops_wiener import filter_length, gaussian_penalty, safe_root
@@ -18,7 +21,17 @@ from .ops_wiener_attention import (
     root_flex_attention,
     tiled_attention,
 )
-from .ops_wiener_features import ROUNDINGS, UNIFORM, join_features, key_features, query_features, spectrum, whitened
+from .ops_wiener_circular import circular_key_features, circular_query_features
+from .ops_wiener_features import (
+    MAX_MATRIX_DFT,
+    ROUNDINGS,
+    UNIFORM,
+    join_features,
+    key_features,
+    query_features,
+    spectrum,
+    whitened,
+)
 
 # Default scales, per channel of a head: 200 and 100 at width 32. They give scores about the spread of a dot product's.
 SCALE_PER_CHANNEL = {"squared": 6.25, "plain": 3.125}
@@ -58,7 +71,7 @@ class DotScores(nn.Module):
         return run_backend(self, (query * self._scale(query)).to(keys.dtype), keys, value, mask, 1.0, **kwargs)
 
     def _normalised(self, heads: Tensor) -> Tensor:
-        heads = heads.to(torch.promote_types(heads.dtype, torch.float32))
+        heads = _widened(heads)
         return F.rms_norm(heads, (self.width,), eps=self.config.rms_norm_eps) if self.config.wiener_normalize else heads
 
     def _scale(self, like: Tensor) -> Tensor:
@@ -89,6 +102,9 @@ class WienerScores(DotScores):
         )
         self.factorises = config.wiener_penalty in ("uniform", "cosine")
         self.is_inner_product = self.squared and self.factorises
+        self.is_circular = (
+            self.is_inner_product and self.series == UNIFORM and self.length == self.width <= MAX_MATRIX_DFT
+        )
         is_learned = config.wiener_penalty == "learned"
         self.log_penalty = nn.Parameter(torch.empty(self.num_heads, self.length)) if is_learned else None
 
@@ -98,40 +114,59 @@ class WienerScores(DotScores):
             init.zeros_(self.log_penalty)
 
     def keys(self, key: Tensor, position_ids: Tensor | None = None) -> Tensor:
+        rows = _widened(key.transpose(1, 2))  # as it lies in memory, which spares the DFT a copy
+        digits = None
+        if self.distance_bias and position_ids is not None:
+            digits = position_digits(position_ids, rows)[:, :, None]
         with torch.autocast(key.device.type, enabled=False):
-            exact = self._normalised(key.transpose(1, 2))  # as it lies in memory, which spares the DFT a copy
+            factor = self._factor(rows)[..., 0]
+            if self._works_in_place(rows):
+                return self._in_place(partial(circular_key_features, rows, self.eps, -factor), digits, key)
+            rows = self._normalised(rows)
             if self.factorises:
-                factor = self._factor(exact)[..., 0]
-                parts = key_features(exact, self.length, self.eps, self.series, -factor if self.squared else factor)
+                parts = key_features(rows, self.length, self.eps, self.series, -factor if self.squared else factor)
             else:
-                parts = whitened(exact, self.length, self.eps)
-            if self.distance_bias and position_ids is not None:
-                parts.insert(0, position_digits(position_ids, exact)[:, :, None].expand(*exact.shape[:3], -1))
-            return self._joined([part.transpose(1, 2) for part in parts], key.dtype)
+                parts = whitened(rows, self.length, self.eps)
+            return self._joined(parts, digits, key)
 
     def forward(
         self, query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
         with torch.autocast(query.device.type, enabled=False):
-            exact = self._normalised(query.transpose(1, 2))
-            if self.factorises:
-                parts = query_features(exact, self.length, self.series)
-            else:
-                parts = [spectrum(exact, self.length).flatten(-2)]
-            if self.distance_bias and self.is_inner_product:
-                parts.insert(0, distance_slopes(self.num_heads, exact).expand(*exact.shape[:3], -1))
-            features = self._joined(parts, keys.dtype).transpose(1, 2)
+            features = self._queries(_widened(query.transpose(1, 2)), keys)
         if not self.is_inner_product:
             return self._attend_in_tiles(features, keys, value, mask)
         if query.shape[2] > 1:  # SDPA fuses only equal widths; for one query, padding the cache would cost more
-            value = torch.cat((value, value.new_zeros(()).expand(*value.shape[:3], keys.shape[-1] - self.width)), -1)
+            value = F.pad(value, (0, keys.shape[-1] - self.width))
         output, weights = run_backend(self, features, keys, value, mask, 1.0, **kwargs)
         return output[..., : self.width], weights
 
-    def _joined(self, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+    def _queries(self, rows: Tensor, keys: Tensor) -> Tensor:
+        slopes = distance_slopes(self.num_heads, rows) if self.distance_bias and self.is_inner_product else None
+        if self._works_in_place(rows):
+            return self._in_place(partial(circular_query_features, rows), slopes, keys)
+        rows = self._normalised(rows)
+        if self.factorises:
+            return self._joined(query_features(rows, self.length, self.series), slopes, keys)
+        return self._joined([spectrum(rows, self.length).flatten(-2)], slopes, keys)
+
+    def _works_in_place(self, rows: Tensor) -> bool:
+        return self.is_circular and not torch.is_grad_enabled() and not is_tracing(rows)
+
+    def _in_place(self, make: Callable[..., Tensor], first: Tensor | None, like: Tensor) -> Tensor:
+        norm_eps = self.config.rms_norm_eps if self.config.wiener_normalize else None
+        features = make(norm_eps, 0 if first is None else POSITION_DIGITS, WIDTH_MULTIPLE.get(like.device.type, 8))
+        if first is not None:
+            features[..., :POSITION_DIGITS] = first
+        return features.to(like.dtype).transpose(1, 2)
+
+    def _joined(self, parts: list[Tensor], first: Tensor | None, like: Tensor) -> Tensor:
+        """Parts of [batch, tokens, heads, ·], after `first` if any → [batch, heads, tokens, features]."""
+        if first is not None:
+            parts = [first.expand(*parts[0].shape[:3], -1), *parts]
         if not self.is_inner_product:  # a root magnifies the rounding of 16 bits, so these features stay wide
-            return torch.cat(parts, dim=-1)
-        return join_features(parts, dtype, WIDTH_MULTIPLE.get(parts[0].device.type, 8))
+            return torch.cat(parts, dim=-1).transpose(1, 2)
+        return join_features(parts, like.dtype, WIDTH_MULTIPLE.get(like.device.type, 8)).transpose(1, 2)
 
     def _attend_in_tiles(
         self, query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None
@@ -170,3 +205,7 @@ class WienerScores(DotScores):
         if self.log_penalty is not None:
             return self.log_penalty.to(like.dtype).exp()
         return gaussian_penalty(self.length, self.config.wiener_penalty_std, like)[None]
+
+
+def _widened(heads: Tensor) -> Tensor:
+    return heads.to(torch.promote_types(heads.dtype, torch.float32))

@@ -62,7 +62,7 @@ def key_features(
     key: Tensor, length: int, eps: float, series: Sequence[float] = UNIFORM, factor: Tensor | float = 1.0
 ) -> list[Tensor]:
     """ψ(k) times `factor`, which broadcasts over [..., tokens, 1] and costs no pass of its own."""
-    size, share = key.shape[-1], _shares(length, key) * factor
+    size, share = key.shape[-1], frequency_shares(length, key) * factor
     transformed = spectrum(key, length)
     power = _power(transformed)
     inverse = (power + eps).reciprocal()
@@ -75,7 +75,7 @@ def key_features(
             counts = series[order] / length * factor * key.new_tensor(_frequency_pairs(length, order)[2])
             products += [part * counts for part in _products(transformed * inverse[..., None, :], length, order)]
         # The spectrum of W² ⊙ IFFT(B) takes the place of one B. Both are even, so it is real.
-        in_time = signal(torch.stack((b * _shares(length, key), torch.zeros_like(b)), dim=-2), length, length)
+        in_time = signal(torch.stack((b * frequency_shares(length, key), torch.zeros_like(b)), dim=-2), length, length)
         weights = spectrum(cosine_penalty_squared(length, series, key) * in_time, length)[..., 0, :] * inverse * share
 
     linear = transformed * (-2 * weights)[..., None, :]
@@ -87,7 +87,7 @@ def whitened(key: Tensor, length: int, eps: float) -> list[Tensor]:
     """The real and imaginary parts of m·A, and m·B, each [..., length // 2 + 1]."""
     transformed = spectrum(key, length)
     power = _power(transformed)
-    weights = _shares(length, key) / (power + eps)
+    weights = frequency_shares(length, key) / (power + eps)
     return [*(transformed * weights[..., None, :]).unbind(-2), power * weights]
 
 
@@ -95,14 +95,16 @@ def spectrum(rows: Tensor, length: int) -> Tensor:
     """The real FFT of `rows`, padded with zeros to `length`: [..., real and imaginary part, length // 2 + 1]."""
     if rows.shape[-1] > MAX_MATRIX_DFT:
         return torch.view_as_real(torch.fft.rfft(rows, length)).mT
-    return (rows @ _dft_matrix(rows.shape[-1], length, rows)).unflatten(-1, (2, -1))
+    return (rows @ dft_matrix(rows.shape[-1], length, rows)).unflatten(-1, (2, -1))
 
 
 def signal(weighted: Tensor, length: int, size: int) -> Tensor:
     """The first `size` samples of the inverse real FFT, from a spectrum that is already multiplied by m."""
     if size > MAX_MATRIX_DFT:
-        return torch.fft.irfft(torch.complex(*(weighted / _shares(length, weighted)).unbind(-2)), length)[..., :size]
-    return weighted.flatten(-2) @ _dft_matrix(size, length, weighted).T
+        return torch.fft.irfft(torch.complex(*(weighted / frequency_shares(length, weighted)).unbind(-2)), length)[
+            ..., :size
+        ]
+    return weighted.flatten(-2) @ dft_matrix(size, length, weighted).T
 
 
 def _power(transformed: Tensor) -> Tensor:
@@ -110,13 +112,13 @@ def _power(transformed: Tensor) -> Tensor:
     return torch.addcmul(real * real, imaginary, imaginary)
 
 
-def _shares(length: int, like: Tensor) -> Tensor:
+def frequency_shares(length: int, like: Tensor) -> Tensor:
     """2/n for a frequency that also stands for its mirror image, and 1/n for 0 and the Nyquist frequency."""
     frequencies = torch.arange(length // 2 + 1, device=like.device)
     return (1 + (2 * frequencies % length != 0).to(like.dtype)) / length
 
 
-def _dft_matrix(size: int, length: int, like: Tensor) -> Tensor:
+def dft_matrix(size: int, length: int, like: Tensor) -> Tensor:
     if is_tracing(like):
         return _build_dft_matrix(size, length, like.dtype, like.device)
     return _cached_dft_matrix(size, length, like.dtype, like.device)

@@ -133,6 +133,15 @@ def test_attention_matches_the_reference(form, layout, tile_elements, monkeypatc
     assert_scores_match_reference(form, layout, tolerance=1e-9)
 
 
+@pytest.mark.parametrize("form", [{}, {"wiener_normalize": False, "wiener_eps": 0.1, "wiener_learn_scale": False}])
+@pytest.mark.parametrize("layout", ["causal", "cross", "masked"])
+@pytest.mark.parametrize("multiple", [1, 8])
+def test_features_written_in_place_match_the_reference(form, layout, multiple, monkeypatch):
+    monkeypatch.setitem(layer_scores.WIDTH_MULTIPLE, "cpu", multiple)
+    monkeypatch.delattr(layer_scores, "join_features")  # which only the other path calls
+    assert_scores_match_reference(form, layout, tolerance=1e-9, gradients=False)
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize("layout", ["causal", "cross", "masked"])
 def test_the_flex_score_matches_the_reference(layout, monkeypatch):
