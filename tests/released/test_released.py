@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoFeatureExtractor, AutoTokenizer
@@ -12,6 +13,7 @@ import modeling_tattention
 from modeling_tattention.configuration.recipe import load_recipe
 from modeling_tattention.layer_registry import MIXERS
 from modeling_tattention.ops_basis import BASES
+from modeling_tattention.tasks.curves_files import load_embeddings
 from tests.cli.conftest import run
 
 HERE = Path(__file__).parent
@@ -33,6 +35,14 @@ def test_every_mixer_and_basis_has_a_released_checkpoint():
     configs = [config for config in configs if config.model_type == "t_attention"]
     assert {mixer for config in configs for mixer in config.layer_mixers} == set(MIXERS)
     assert {config.basis for config in configs} == set(BASES)
+
+
+def test_released_curves_give_their_words_and_points():
+    vocabulary, matrix, curves = load_embeddings(str(HERE / "curves" / "v1"))
+    expected = load_file(HERE / "curves" / "v1" / "expected.safetensors")
+    assert vocabulary.ids_of("茶") == [2]
+    assert_close(matrix, expected["words"])
+    assert_close(curves(torch.arange(len(matrix)), 1.0), expected["at_phase_1"])
 
 
 @pytest.mark.parametrize("kind", ["bpe", "char"])
