@@ -39,7 +39,7 @@ class TAttentionMixer(AttentionMixer):
         roles = "qkv" if self.attends else "v"
         basis = BasisSettings(config.basis, config.num_basis, config.gaussian_mean, config.gaussian_variance)
         self.kernel = TemporalKernel(roles, self.kernel_size, config.hidden_size)
-        self.projection = FunctionProjection(roles, basis, config.hidden_size, INITIAL_GAIN[config.update])
+        self.projection = FunctionProjection(roles, basis, config.hidden_size, INITIAL_GAIN[str(config.update)])
 
     @staticmethod
     def _caches_input(config: PreTrainedConfig) -> bool:

@@ -70,9 +70,8 @@ def similarity_score(matrix: Tensor, vocabulary: Vocabulary, pairs: Sequence[Rat
     for pair in pairs:
         first, second = vocabulary.ids_of(pair.first), vocabulary.ids_of(pair.second)
         if first and second:
-            cosines.append(
-                float(F.cosine_similarity(*(matrix[ids].double().mean(0) for ids in (first, second)), dim=0))
-            )
+            one, other = (matrix[ids].double().mean(0) for ids in (first, second))
+            cosines.append(float(F.cosine_similarity(one, other, dim=0)))
             ratings.append(pair.score)
     ranks = len(set(cosines)) > 1 and len(set(ratings)) > 1
     spearman = float(spearmanr(cosines, ratings).statistic) if ranks else None

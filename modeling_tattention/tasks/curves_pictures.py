@@ -114,7 +114,7 @@ def _draw_curve(
     for index, point in zip(ids.tolist(), words.tolist(), strict=True):
         name = vocabulary.name_of(index)
         label = name.strip() if name.strip() and name.isprintable() else repr(name)
-        style = {"weight": "bold" if index == word_id else "normal", "parse_math": False}
+        style: dict[str, Any] = {"weight": "bold" if index == word_id else "normal", "parse_math": False}
         axes.annotate(label, point, (5, 5), textcoords="offset points", **style)
     share = (spreads[:2].square().sum() / spreads.square().sum()).nan_to_num(1)
     axes.set(xlabel=f"the curve's two main directions: {share:.0%} of its variance", xticks=[], yticks=[])
