@@ -1,4 +1,4 @@
-# wiener-tiny with the paper's formula to the letter: softmin(WSM(Q, K) / √d) V. It learns far worse than the default.
+# wiener-tiny with the paper's formula to the letter: softmin(WSM(Q, K) / √d) V.
 model_type: wiener
 vocab_size: 4000
 hidden_size: 128
