@@ -1,7 +1,7 @@
 """The features of ops_wiener_features.py for circular filters and a uniform penalty, written in place.
 
-Joining the parts, and memory for each step between, take longer than the arithmetic. So eager inference makes every part
-where it belongs: [..., before | powers | real parts | imaginary parts | constant | zeros].
+Joining the parts, and memory for each step between, take longer than the arithmetic. So eager inference makes every
+part where it belongs: [..., before | powers | real parts | imaginary parts | constant | zeros].
 """
 
 import torch
