@@ -176,7 +176,7 @@ class TimeAwareEmbedding(nn.Module):
         return self.slots.index_select(0, input_ids.flatten()).view(input_ids.shape)
 
     def _coefficients_of(self, input_ids: Tensor) -> Tensor:
-        """[...] → [..., num_knots, embedding_dim]."""
+        """[...] → [..., coefficients, embedding_dim]."""
         curves = self._slots_of(input_ids) // self.words_per_curve
         if curves.numel() <= self.num_curves:
             return self._coefficients(curves)
@@ -194,7 +194,7 @@ class TimeAwareEmbedding(nn.Module):
             rows, sizes = ids.new_zeros(self.num_curves * count).scatter(0, self.slots, ids)[rows], self.sizes[curves]
         with torch.autocast(curves.device.type, enabled=False):
             fitted = fitting_matrix(sizes, count, count, self._dtype) @ F.embedding(rows, self.weight).to(self._dtype)
-        return opened(fitted, sizes) if self.is_exact and count > 2 else fitted
+        return opened(fitted, sizes) if self.is_exact and count > 1 else fitted
 
     def _table(self, dtype: torch.dtype | None = None) -> Tensor:
         return self.weight if self.is_exact else self._at_words(self.weight.to(dtype or self.weight.dtype))

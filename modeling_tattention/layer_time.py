@@ -20,8 +20,9 @@ class Travel(NamedTuple):
 
 def start_travel(curves: TimeAwareEmbedding, input_ids: Tensor, num_phases: int) -> Travel:
     coefficients, phases = curves._coefficients_of(input_ids), curves.phase_of(input_ids)[..., None]
-    points = curves(input_ids).to(phases.dtype) if curves.is_exact else curve_points(coefficients, phases)
-    return Travel(coefficients, phases.repeat(1, 1, num_phases), points)
+    # Not a call of the module, whose hooks, such as NEFTune's noise, have already acted on the hidden state.
+    points = F.embedding(input_ids, curves.weight) if curves.is_exact else curve_points(coefficients, phases)
+    return Travel(coefficients, phases.repeat(1, 1, num_phases), points.to(phases.dtype))
 
 
 def advance(travel: Travel, mixed: Tensor) -> tuple[Travel, Tensor]:
@@ -58,15 +59,16 @@ class CurveHead(nn.Module):
 
 
 @torch.no_grad()
-def resized(curves: TimeAwareEmbedding, vectors: Tensor) -> TimeAwareEmbedding:
+def resized(curves: TimeAwareEmbedding, vectors: Tensor, apart: bool) -> TimeAwareEmbedding:
     """Curves for `vectors`: the old words' that are kept, and then any new ones.
 
-    New words get new curves, so no old word or curve changes. An exact curve that loses words is spread over the rest.
+    New words get new curves, one each if `apart`, so no old word or curve changes. An exact curve that loses words is
+    spread over the rest.
     """
     width, num_words, num_old = curves.words_per_curve, len(vectors), curves.num_embeddings
     weight, slots, sizes = curves.weight.detach(), curves.slots[:num_words], curves.sizes
     if num_words > num_old:
-        tours = [tour.tolist() for tour in torch.arange(num_words - num_old).split(width)]
+        tours = [tour.tolist() for tour in torch.arange(num_words - num_old).split(1 if apart else width)]
         new = TimeAwareEmbedding._through(vectors[num_old:].cpu(), tours, width, curves.num_harmonics).to(weight.device)
         weight, slots = torch.cat((weight, new.weight)), torch.cat((slots, new.slots + len(sizes) * width))
         sizes = torch.cat((sizes, new.sizes))

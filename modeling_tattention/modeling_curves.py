@@ -81,7 +81,8 @@ class PreTrainedModelWithCurves(PreTrainedModel):
         try:  # the stock way chooses the new size, draws the new words and resizes a head of its own
             vectors = super().resize_token_embeddings(new_num_tokens, pad_to_multiple_of, mean_resizing).weight
             if len(vectors) != curves.num_embeddings:
-                curves = resized(curves, vectors.detach())
+                # Words that all start at the mean would share a curve that is a point, and could not move along it.
+                curves = resized(curves, vectors.detach(), apart=mean_resizing and self.config.update == "time")
                 self.config.num_curves = curves.num_curves
         finally:
             self._place(curves)

@@ -79,6 +79,8 @@ class TAttentionModel(TAttentionPreTrainedModel):
         self.rotary_widths = sorted({block.mixer.rotary_width for block in blocks if block.mixer.rotary_width})
         self.gradient_checkpointing = False
         self.post_init()
+        if config.update == "time":  # the curves are read outside their own call, so the whole model must gather them
+            self.fsdp_plan.pop("embed_tokens", None)
 
     @accept_old_cache_name
     @merge_with_config_defaults

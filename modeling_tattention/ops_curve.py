@@ -7,6 +7,7 @@ orthogonal. So they pass through any n points, and fewer of them give the least-
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -38,6 +39,8 @@ def opened(coefficients: Tensor, sizes: Tensor) -> Tensor:
 
     It is their last coefficient, shifted by one channel. It vanishes at 0 and π, where the words stand.
     """
+    if coefficients.shape[-2] == 2:
+        coefficients = F.pad(coefficients, (0, 0, 0, 1))
     a_0, a_1, b_1 = coefficients[..., :3, :].unbind(-2)
     sine = (a_0 * (sizes == 1)[..., None] + a_1 * (sizes == 2)[..., None]).roll(1, -1)
     return coefficients.select_scatter(b_1 + sine, -2, 2)

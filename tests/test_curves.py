@@ -2,11 +2,15 @@
 
 import copy
 import math
+import re
+import socket
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForCausalLM
 
@@ -183,6 +187,46 @@ def test_a_word_alone_on_its_curve_still_sees_its_context(num_harmonics, added):
     model.resize_token_embeddings(VOCAB + added, mean_resizing=False)
     first, second = model(torch.tensor([[1, 2, VOCAB], [3, 4, VOCAB]])).logits[:, -1]
     assert (first - second).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("num_harmonics", [None, 1])
+def test_new_words_that_start_at_the_mean_see_their_context(num_harmonics):
+    model = build(TIME, num_harmonics=num_harmonics)
+    mean = every_word(model.get_input_embeddings()).mean(0)
+    assert_close(every_word(model.resize_token_embeddings(VOCAB + 3))[VOCAB:], mean.expand(3, -1), atol=1e-4, rtol=0)
+    first, second = model(torch.tensor([[1, 2, VOCAB], [3, 4, VOCAB]])).logits[:, -1]
+    assert (first - second).abs().max() > 0.01
+
+
+def test_curves_of_two_words_get_their_sine():
+    curves = TimeAwareEmbedding.from_vectors(torch.tensor([[3.0, 0], [1, 0], [0, 5]]), 2, groups=[[0, 1]])
+    assert_close(curves(torch.tensor([0, 2]), math.pi / 2), torch.tensor([[2.0, 1], [5, 5]]))
+
+
+def test_a_hook_on_the_embedding_acts_once():
+    model, ids = build(TIME), tokens(2, 5)
+    noise, embedding = 0.01 * torch.randn(2, 5, 32), model.get_input_embeddings()
+    expected = model(inputs_embeds=embedding(ids) + noise).logits
+    embedding.register_forward_hook(lambda _, __, output: output + noise)
+    assert_close(model(ids).logits, expected)
+
+
+def test_the_time_update_runs_sharded_by_its_fsdp_plan(monkeypatch):
+    model, ids = build(TIME, tie_word_embeddings=False), tokens(2, 5)
+    expected = model(ids).logits
+    (gradient,) = torch.autograd.grad(expected.square().mean(), model.model.embed_tokens.weight)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = init_device_mesh("cpu", (1,))
+        for name, module in list(model.named_modules()):
+            if rule := model.fsdp_plan.get(re.sub(r"\d+", "*", name)):
+                fully_shard(module, mesh=mesh, reshard_after_forward=rule == "free_full_weight")
+        logits = fully_shard(model, mesh=mesh)(ids).logits
+        logits.square().mean().backward()
+        assert_close((logits, model.model.embed_tokens.weight.grad.full_tensor()), (expected, gradient))
+    finally:
+        distributed.destroy_process_group()
 
 
 @pytest.mark.parametrize("num_harmonics", [None, 2])

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
@@ -15,8 +16,9 @@ class WordList:
         self.words, self.ids = words, {word: index for index, word in enumerate(words)}
 
     def ids_of(self, word: str) -> list[int]:
-        """The word as written, or else in lower case; nothing if it is unknown."""
-        return [self.ids[form] for form in (word, word.lower()) if form in self.ids][:1]
+        """The word as written, or else with its accents composed or in lower case; nothing if it is unknown."""
+        composed = unicodedata.normalize("NFC", word)
+        return [self.ids[form] for form in (word, composed, word.lower(), composed.lower()) if form in self.ids][:1]
 
     def name_of(self, index: int) -> str:
         return self.words[index]
@@ -32,8 +34,8 @@ class TokenList:
     def ids_of(self, word: str) -> list[int]:
         """The word's tokens as it stands inside a sentence; nothing if one of them is unknown."""
         ids = self.tokenizer.encode(" " + word, add_special_tokens=False)
-        if len(ids) > 1 and not self.name_of(ids[0]).strip():
-            del ids[0]  # the space alone
+        if len(ids) > 1 and not str(self.tokenizer.decode(ids[:1])).strip():
+            del ids[0]  # the space alone, which SentencePiece decodes to nothing
         # GPT-2's unknown token is its end of text, which no word is split into.
         return [] if self.tokenizer.unk_token_id in ids else ids
 
@@ -67,14 +69,15 @@ def read_groups(path: Path, vocabulary: Vocabulary, max_size: int) -> list[list[
         for number, line in enumerate(text, 1):
             place = f"{path}, line {number}"
             words = [re.sub(r'^"(.*)"$', r"\1", word) for word in re.split(r"[ \t\n,;]+", line)]
-            if len(words := list(filter(None, words))) > max_size:
-                raise InputError(f"{place}: {len(words)} words, but a curve holds {max_size}; raise --words-per-curve")
-            group = [only_id(vocabulary, word, place) for word in words]
-            for word, index in zip(words, group, strict=True):
+            # A table of inflections repeats words: walk, walked, walked.
+            group = {only_id(vocabulary, word, place): word for word in words if word}
+            if len(group) > max_size:
+                raise InputError(f"{place}: {len(group)} words, but a curve holds {max_size}; raise --words-per-curve")
+            for index, word in group.items():
                 if index in lines:
                     raise InputError(f"{place}: {word!r} is already in the group on line {lines[index]}")
                 lines[index] = number
-            groups += [group] if group else []
+            groups += [list(group)] if group else []
     if not groups:
         raise InputError(f"{path}: holds no group of words")
     return groups

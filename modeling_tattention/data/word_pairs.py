@@ -31,11 +31,14 @@ def read_word_pairs(path: Path) -> list[RatedPair]:
         lines = [(number, line.strip("\n")) for number, line in enumerate(text, 1) if line.strip(' \t\n,;"')]
     readings = [[(number, _cells(line, delimiter)) for number, line in lines] for delimiter in "\t;, "]
     rows = max(readings, key=lambda rows: sum(_is_pair(cells) for _, cells in rows))
-    rows = [(number, cells) for number, cells in rows if cells and not (cells[0] + " ").startswith("# ")]
+    rows = [(number, cells) for number, cells in rows if any(cells) and not (cells[0] + " ").startswith("# ")]
     start = next((index for index, (_, cells) in enumerate(rows) if _is_pair(cells)), None)
     if start is None:
         raise InputError(f"{path}: holds no line with two words and a score")
-    header = _names(rows[start - 1][1]) if start else []
+    # All that follows a header is data, a faulty first row too.
+    start = next((index + 1 for index in reversed(range(start)) if _is_header(rows[index][1])), start)
+    header = _names(_trimmed(rows[start - 1][1])) if start else []
+    rows = [(number, _trimmed(cells, len(header) if _is_header(header) else 0)) for number, cells in rows]
     if start and not {*_WORD_NAMES, *_SCORE_NAMES} & set(header):
         logger.warning("%s: the pairs start on line %d; what stands above is left out", path, rows[start][0])
     first, second, score = _columns(path, header, rows[start:])
@@ -44,9 +47,8 @@ def read_word_pairs(path: Path) -> list[RatedPair]:
     for number, cells in rows[start:]:
         if len(cells) != len(first_cells) or not (cells[first] and cells[second] and _NUMBER.fullmatch(cells[score])):
             shown = one_line(" | ".join(cells), 80)
-            raise InputError(
-                f"{path}, line {number}: {shown!r} is not two words and a score, as on line {first_number}"
-            )
+            model = f", as on line {first_number}" if pairs else ""
+            raise InputError(f"{path}, line {number}: {shown!r} is not two words and a score{model}")
         pairs.append(RatedPair(cells[first], cells[second], float(cells[score].replace(",", "."))))
     return pairs
 
@@ -57,14 +59,22 @@ def _cells(line: str, delimiter: str) -> list[str]:
         cells = next(csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True, strict=True))
     except csv.Error:
         cells = line.split(delimiter)
-    cells = [cell.strip() for cell in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
+    return [cell.strip() for cell in cells]
+
+
+def _trimmed(cells: list[str], width: int = 0) -> list[str]:
+    """Without the empty cells at the end, except among the first `width`."""
+    return cells[: max([width, *(number for number, cell in enumerate(cells, 1) if cell)])]
+
+
+def _is_header(cells: list[str]) -> bool:
+    return set(_WORD_NAMES) <= set(_names(cells))
 
 
 def _is_pair(cells: list[str]) -> bool:
-    return len(cells) > 2 and any(map(_NUMBER.fullmatch, cells)) and not set(_WORD_NAMES) <= set(_names(cells))
+    cells = _trimmed(cells)
+    names_columns = _is_header(cells) or cells == ["0", "1", "2"]  # pandas' names for columns that have none
+    return len(cells) > 2 and any(map(_NUMBER.fullmatch, cells)) and not names_columns
 
 
 def _names(cells: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Reads word vectors: the text format of word2vec, GloVe and fastText, and .npz."""
 
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ import numpy as np
 
 from modeling_tattention.data.files import TextFile, detect_text, format_suffix
 from modeling_tattention.errors import InputError, one_line
+
+_NUMBER = re.compile(r"-?\d*\.?\d+([eE][-+]?\d+)?")
 
 Entry = tuple[str, str, np.ndarray]  # its place in the file, the word, its vector
 
@@ -32,6 +35,9 @@ def read_word_vectors(path: Path, limit: int | None = None) -> tuple[list[str], 
                 raise InputError(f"{path}, {place}: {one_line(repr(word), 60)} has the value {value}, not a finite one")
     if not rows:
         raise InputError(f"{path}: holds no word vectors")
+    # Numbers may be words, as the ids of nodes are, but then none is a negative fraction.
+    if all(map(_NUMBER.fullmatch, places)) and any(word.startswith("-") and "." in word for word in places):
+        raise InputError(f"{path}: holds only numbers; each vector needs its word before it")
     return list(places), np.stack(rows)
 
 
@@ -45,6 +51,8 @@ def _text_entries(file: TextFile) -> Iterator[Entry]:
     width, count = int(fields[1]) if has_header else len(fields) - 1, 0
     if width == 0:
         raise InputError(f"{file.path}, line {first_number}: need a word and its numbers, separated by spaces or tabs")
+    if width > 2 and fields[1:] == [str(column) for column in range(width)]:  # as pandas names them
+        raise InputError(f"{file.path}, line {first_number}: names the columns, and is no vector; delete that line")
     for number, (word, *values) in lines if has_header else chain([first], lines):
         if len(values) != width:
             raise InputError(

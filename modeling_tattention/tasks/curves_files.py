@@ -47,7 +47,7 @@ def load_embeddings(source: str, limit: int | None = None) -> Embeddings:
 def _from_folder(folder: Path) -> tuple[Vocabulary, TimeAwareEmbedding]:
     try:
         curves = TimeAwareEmbedding.load(folder)
-        if (folder / TOKENIZER_FOLDER).is_dir():
+        if (folder / TOKENIZER_FOLDER).is_dir() and not (folder / WORDS_FILE).exists():
             return TokenList(load_tokenizer(str(folder / TOKENIZER_FOLDER))), curves
         words = json.loads((folder / WORDS_FILE).read_bytes())
     except (OSError, ValueError, SafetensorError) as error:
@@ -80,9 +80,16 @@ def _from_model(source: str) -> tuple[Vocabulary, nn.Embedding | TimeAwareEmbedd
 def check_output(folder: Path, overwrite: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: the output must be a folder, but this is a file")
+    if (folder / "config.json").exists():  # the curves would be read in place of the model
+        raise InputError(f"{folder} holds a model (config.json): choose another --output")
     taken = [name for name in SAVED_NAMES if (folder / name).exists()]
     if taken and CURVES_FILE not in taken:  # not ours, so not ours to replace
         raise InputError(f"{folder} already holds {taken[0]}, which belongs to no curves: choose another --output")
+    if WORDS_FILE in taken and TOKENIZER_FOLDER in taken:  # curves come with only one of them
+        raise InputError(
+            f"{folder} holds both {WORDS_FILE} and {TOKENIZER_FOLDER}, and one belongs to no curves: "
+            "choose another --output"
+        )
     if taken and not overwrite:
         raise InputError(f"{folder} already holds curves: pass --overwrite to replace them, or another --output")
 

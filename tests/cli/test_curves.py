@@ -80,6 +80,19 @@ def test_nothing_is_overwritten_unasked(compass, tmp_path):
     assert_refused(run("curves", "plot", folder, "--word", "east", "--output", compass[0]), "must end in .png")
 
 
+def test_curves_are_not_mixed_up_with_a_tokenizer_or_model_beside_them(compass, tmp_path):
+    fit, folder = ("fit", compass[0], "--overwrite", "--output"), tmp_path / "curves"
+    result(*fit, folder)
+    (folder / "tokenizer").mkdir()
+    (folder / "tokenizer" / "notes.txt").write_text("mine")
+    before = contents(folder)
+    assert result("score", folder, "--similarity", compass[1])["similarity"][0]["covered"] == 3
+    assert_refused(run("curves", *fit, folder), "belongs to no curves")
+    assert contents(folder) == before
+    (tmp_path / "config.json").write_text("{}")
+    assert_refused(run("curves", *fit, tmp_path), "holds a model")
+
+
 def test_curves_are_fitted_to_a_model(trained, tmp_path):
     model, tokenizer = AutoModel.from_pretrained(trained[0]), AutoTokenizer.from_pretrained(trained[0])
     result("fit", trained[0], "--output", tmp_path / "curves")

@@ -4,8 +4,9 @@ import gzip
 
 import numpy as np
 import pytest
+from transformers import LlamaTokenizer
 
-from modeling_tattention.data.vocabulary import WordList, read_groups
+from modeling_tattention.data.vocabulary import TokenList, WordList, read_groups
 from modeling_tattention.data.word_pairs import read_word_pairs
 from modeling_tattention.data.word_vectors import read_word_vectors
 from modeling_tattention.errors import InputError
@@ -50,6 +51,8 @@ def test_vectors_come_back_however_they_were_saved(seed, tmp_path):
         ("3 2\na 1 2\nb 3 4\n", "line 1: announces 3 words, but 2 follow"),
         ("a,1,2\n", "line 1: need a word and its numbers"),
         ("\n", "no word vectors"),
+        ("0.5 1.5 2\n-2.5e-01 1 3\n", "holds only numbers"),
+        ("word 0 1 2\na 1 2 3\n", "line 1: names the columns"),
     ],
 )
 def test_a_faulty_vector_file_names_the_line(content, cause, tmp_path):
@@ -83,6 +86,7 @@ def test_a_faulty_npz_names_the_cause(arrays, cause, tmp_path):
         ("word1\tword2\tPOS\tSimLex999\tconc(w1)\n", "{0}\t{1}\tN\t{2}\t4.5"),
         (",word1,word2,score\n", "{index},{0},{1},{2}"),
         ("score,word1,word2\n", "{2},{0},{1}"),
+        ("0,1,2\n", "{0},{1},{2}"),
     ],
 )
 def test_ratings_come_back_however_they_were_saved(head, line, tmp_path):
@@ -97,6 +101,7 @@ def test_ratings_come_back_however_they_were_saved(head, line, tmp_path):
         ("a\tb\t1\nc\td\tnan\n", "line 2"),
         ("a,b,7,35\n", "line 1: cannot tell which of the 4 columns"),
         ("word1,word2,score\na,b,7,35\n", "line 2"),
+        ("word1,word2,score\na,b,n/a\nc,d,1\n", "line 2: 'a . b . n/a' is not two words and a score$"),
         ("a b\n", "no line with two words and a score"),
     ],
 )
@@ -112,3 +117,23 @@ def test_groups(tmp_path):
     for content, cause in faults.items():
         with pytest.raises(InputError, match=cause):
             read_groups(saved(tmp_path, content), words, 2)
+
+
+def test_numbers_may_be_words(tmp_path):
+    assert read_word_vectors(saved(tmp_path, "7 1 2\n401.9 3 4\n"))[0] == ["7", "401.9"]
+
+
+def test_ratings_may_have_a_column_that_is_often_empty(tmp_path):
+    path = saved(tmp_path, "word1,word2,raters,score,notes\na,b,13,1.5,\nc,d,16,2,unsure\n")
+    assert read_word_pairs(path) == [("a", "b", 1.5), ("c", "d", 2.0)]
+
+
+def test_a_word_may_repeat_within_its_group(tmp_path):
+    words = WordList(["walk", "walked", "café"])
+    assert read_groups(saved(tmp_path, "walk,walked,walked\nCafe\u0301 café"), words, 2) == [[0, 1], [2]]
+
+
+def test_sentencepieces_lone_space_is_no_part_of_a_word():
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a"]
+    words = TokenList(LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[("▁", "a")]))
+    assert (words.ids_of("a"), words.ids_of("b"), words.ids_of("bb")) == ([6], [5], [5, 5])
