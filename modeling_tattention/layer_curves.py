@@ -34,7 +34,8 @@ class TimeAwareEmbedding(nn.Module):
     """
 
     slots: Tensor  # [words]: curve · words_per_curve + position on it
-    sizes: Tensor  # [curves]: how many positions each has
+    # [curves, words_per_curve]: the positions that exist. By its shape, a checkpoint refuses another words_per_curve.
+    positions: Tensor
 
     def __init__(
         self,
@@ -54,7 +55,7 @@ class TimeAwareEmbedding(nn.Module):
         rows = num_embeddings if self.is_exact else self.num_curves * self.num_knots
         self.weight = nn.Parameter(torch.empty(rows, embedding_dim))
         self.register_buffer("slots", torch.empty(num_embeddings, dtype=torch.long))
-        self.register_buffer("sizes", torch.empty(self.num_curves, dtype=torch.long))
+        self.register_buffer("positions", torch.empty(self.num_curves, words_per_curve, dtype=torch.bool))
         self.reset_parameters()
 
     def reset_parameters(self, std: float = 1.0) -> None:
@@ -66,7 +67,7 @@ class TimeAwareEmbedding(nn.Module):
             - torch.arange(self.num_curves, device="cpu") * (self.words_per_curve - 1)
         )
         sizes = 1 + spare.clamp(0, self.words_per_curve - 1)
-        init.copy_(self.sizes, sizes)
+        init.copy_(self.positions, _positions(sizes, self.words_per_curve))
         init.copy_(self.slots, _filled_slots(sizes, self.words_per_curve))
 
     @classmethod
@@ -109,7 +110,8 @@ class TimeAwareEmbedding(nn.Module):
     def _holding(cls, weight: Tensor, slots: Tensor, sizes: Tensor, width: int, num_harmonics: int | None) -> Self:
         with torch.device("meta"):
             module = cls(len(slots), weight.shape[1], width, num_harmonics, len(sizes))
-        module.load_state_dict({"weight": weight.contiguous(), "slots": slots, "sizes": sizes}, assign=True)
+        state = {"weight": weight.contiguous(), "slots": slots, "positions": _positions(sizes, width)}
+        module.load_state_dict(state, assign=True)
         return module
 
     def forward(self, input_ids: Tensor, phases: Tensor | float | None = None, per_channel: bool = False) -> Tensor:
@@ -160,11 +162,15 @@ class TimeAwareEmbedding(nn.Module):
                     f"curves of version {CURVES_FORMAT}: upgrade tattention"
                 )
             # Copies, so that the file may be replaced while the module lives.
-            weight, slots, sizes = (file.get_tensor(name).clone() for name in ("weight", "slots", "sizes"))
-        return cls._holding(weight, slots, sizes, settings["words_per_curve"], settings["num_harmonics"])
+            weight, slots, positions = (file.get_tensor(name).clone() for name in ("weight", "slots", "positions"))
+        return cls._holding(weight, slots, positions.sum(1), settings["words_per_curve"], settings["num_harmonics"])
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)}" for name in SIZE_NAMES)
+
+    @property
+    def sizes(self) -> Tensor:
+        return self.positions.sum(1)
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -185,10 +191,7 @@ class TimeAwareEmbedding(nn.Module):
 
     def _coefficients(self, curves: Tensor) -> Tensor:
         count = self.num_knots
-        rows, sizes = (
-            curves[..., None] * count + torch.arange(count, device=curves.device),
-            self.sizes.new_full((), count),
-        )
+        rows, sizes = curves[..., None] * count + torch.arange(count, device=curves.device), curves.new_full((), count)
         if self.is_exact:
             ids = torch.arange(self.num_embeddings, device=curves.device)
             rows, sizes = ids.new_zeros(self.num_curves * count).scatter(0, self.slots, ids)[rows], self.sizes[curves]
@@ -221,8 +224,12 @@ def check_curves(num_words: int, words_per_curve: int, num_harmonics: int | None
         )
 
 
+def _positions(sizes: Tensor, width: int) -> Tensor:
+    return torch.arange(width, device=sizes.device) < sizes[:, None]
+
+
 def _filled_slots(sizes: Tensor, width: int) -> Tensor:
-    return (torch.arange(width, device=sizes.device) < sizes[:, None]).flatten().nonzero()[:, 0]
+    return _positions(sizes, width).flatten().nonzero()[:, 0]
 
 
 def _checked_groups(groups: Sequence[Sequence[int]], num_words: int, width: int) -> tuple[list[list[int]], Tensor]:

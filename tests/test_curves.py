@@ -275,3 +275,9 @@ def test_an_ordinary_checkpoint_loads_onto_curves(tmp_path):
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path, words_per_curve=4)
     assert loaded.get_input_embeddings().words_on_curve(5).tolist() == [4, 5, 6, 7]
     assert_close(loaded(tokens(2, 7)).logits, model(tokens(2, 7)).logits)
+
+
+def test_saved_curves_refuse_another_length(tmp_path):
+    build({"words_per_curve": 7, "num_curves": 6}).save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, words_per_curve=8)

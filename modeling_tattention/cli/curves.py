@@ -73,7 +73,7 @@ def travel(args: Namespace) -> None:
 
     result, lines = plot_travel(args.source, args.word, args.sentence, args.output), []
     for way in result["sentences"]:
-        stops = (f"{phase:.2f} {word!r}" for phase, word in zip(way["phases"], way["nearest"], strict=True))
+        stops = (f"{moved:.2f} {word!r}" for moved, word in zip(way["moved"], way["nearest"], strict=True))
         lines += [way["sentence"], "  " + " → ".join(stops)]
     _print(args, result, lines)
 

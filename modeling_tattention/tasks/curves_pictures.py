@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,14 +17,14 @@ from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.layer_curves import TimeAwareEmbedding
 from modeling_tattention.tasks.curves_files import load_embeddings
 from modeling_tattention.tasks.loading import context_length_of, load_config, load_model
+from modeling_tattention.tasks.plot import picture_path
 
 SAMPLES = 360
-FORMATS = (".png", ".svg", ".pdf")
 
 
 @torch.no_grad()
 def plot_curve(source: str, word: str, output: str) -> dict[str, Any]:
-    path = _picture_path(output)
+    path = picture_path(output)
     vocabulary, _, curves = load_embeddings(source)
     if curves is None:
         raise InputError(f"{source} has no curves: make them with `tattention curves fit`")
@@ -39,8 +38,10 @@ def plot_curve(source: str, word: str, output: str) -> dict[str, Any]:
 
 @torch.no_grad()
 def plot_travel(source: str, word: str, sentences: Sequence[str], output: str) -> dict[str, Any]:
-    """For each sentence: the word's mean phase and the word nearest to it, at the start and after each layer."""
-    path = _picture_path(output)
+    """For each sentence: the word's mean phase, how far its phases have moved (their root mean square), and the word
+    nearest to it, at the start and after each layer.
+    """
+    path = picture_path(output)
     if getattr(load_config(source), "update", None) != "time":
         raise InputError(f"{source}: words travel only in a model with the time update (--set model.update=time)")
     tokenizer = load_tokenizer(source)
@@ -67,22 +68,15 @@ def plot_travel(source: str, word: str, sentences: Sequence[str], output: str) -
             plane, by_layer, project(points), phases - phases[0], f"C{number}", f"{number}: {one_line(sentence, 80)}"
         )
         nearest = [vocabulary.name_of(index) for index in curves.nearest(points, 1)[1].flatten().tolist()]
-        results.append({"sentence": sentence, "phases": phases.mean(1).tolist(), "nearest": nearest})
+        moved = (phases - phases[0]).square().mean(1).sqrt().tolist()
+        results.append({"sentence": sentence, "phases": phases.mean(1).tolist(), "moved": moved, "nearest": nearest})
+    plane.set_title(f"the token {vocabulary.name_of(word_id)!r} of {word!r}, after each layer", parse_math=False)
     by_layer.set(xlabel="layers passed", ylabel="change of phase in radians (mean, and middle half of the phases)")
     by_layer.xaxis.get_major_locator().set_params(integer=True)
     for label in figure.legend(loc="outside lower center").get_texts():
         label.set_parse_math(False)
     figure.savefig(path, dpi=120)
     return {"token": vocabulary.name_of(word_id), "sentences": results}
-
-
-def _picture_path(output: str) -> Path:
-    path = Path(output).expanduser()
-    if path.suffix.lower() not in FORMATS:
-        raise InputError(f"{path}: a picture's name must end in {', '.join(FORMATS)}")
-    if not path.parent.is_dir():
-        raise InputError(f"{path.parent}: no such folder")
-    return path
 
 
 def _up_to_word(tokenizer: PreTrainedTokenizerBase, sentence: str, word: str) -> list[int]:

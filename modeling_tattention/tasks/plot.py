@@ -1,4 +1,4 @@
-"""The loss plot of a training run, and a classifier's confusion matrix."""
+"""The loss plot of a training run, a classifier's confusion matrix, and where a picture may go."""
 
 import warnings
 from collections.abc import Sequence
@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from modeling_tattention.errors import one_line
+from modeling_tattention.errors import InputError, one_line
 
 MAX_NAMED_CLASSES = 60
+PICTURE_FORMATS = (".png", ".svg", ".pdf")
 
 
 def save_loss_plot(log_history: list[dict[str, float]], path: Path) -> None:
@@ -45,3 +46,13 @@ def save_confusion_plot(labels: np.ndarray, predicted: np.ndarray, names: Sequen
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # one for every letter of another script
         figure.savefig(path, dpi=120)
+
+
+def picture_path(output: str) -> Path:
+    """Checked before any work, and never the name of a file that is no picture."""
+    path = Path(output).expanduser()
+    if path.suffix.lower() not in PICTURE_FORMATS:
+        raise InputError(f"{path}: a picture's name must end in {', '.join(PICTURE_FORMATS)}")
+    if not path.parent.is_dir():
+        raise InputError(f"{path.parent}: no such folder")
+    return path

@@ -119,6 +119,7 @@ def test_a_word_travels_differently_in_two_sentences(corpus, tmp_path):
         ids = torch.tensor([tokenizer.encode(way["sentence"])])
         phases = torch.stack(model(ids, output_phases=True).phases)[:, 0, len(prefix) - 1, 0]
         assert way["phases"] == pytest.approx(phases.tolist(), abs=1e-5)
+        assert way["moved"] == pytest.approx((phases - phases[0]).abs().tolist(), abs=1e-5)
         assert way["nearest"][0] == "t"
     assert first["phases"][1] != second["phases"][1]
     assert "2: $a$ cat, a cats" in texts_in(picture)
