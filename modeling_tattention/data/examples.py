@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -75,6 +76,11 @@ class Examples:
         for one in self.inputs:
             digest.update(one.encode() if isinstance(one, str) else one.tobytes())
         return digest.hexdigest()
+
+
+def label_key(label: object) -> str:
+    """The same for two labels that look the same: an accent may be one character or two."""
+    return unicodedata.normalize("NFC", str(label).strip())
 
 
 def checked_series(examples: Examples, expected: Expected) -> Examples:

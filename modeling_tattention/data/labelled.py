@@ -28,7 +28,7 @@ from modeling_tattention.data.table_parquet import is_parquet
 from modeling_tattention.data.text_column import TEXT_COLUMNS, guess_text_column
 from modeling_tattention.errors import InputError, one_line
 
-_FASTTEXT_LABELS = re.compile(r"(?:\s*__label__\S+)+")
+_FASTTEXT_LABELS = re.compile(r"(?:\s*__label__\S+)+", re.IGNORECASE)
 _TABLE_OPTIONS = ("column", "label_column", "id_column", "time_column", "ignored_columns")
 
 
@@ -121,7 +121,7 @@ def _read_lines(file: TextFile, expected: Expected) -> Examples | None:
     for place, line in lines:
         if not (match := _FASTTEXT_LABELS.match(line)) or match.end() == len(line):
             raise InputError(f"{file.path}, {place}: expected __label__NAME and then a text")
-        labels.append([word.removeprefix("__label__") for word in match[0].split()])
+        labels.append([word[len("__label__") :] for word in match[0].split()])
         texts.append(line[match.end() :].strip())
     is_single = all(len(names) == 1 for names in labels)
     return Examples(str(file.path), places, texts, [names[0] for names in labels] if is_single else labels)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from modeling_tattention.data.examples import Examples
+from modeling_tattention.data.examples import Examples, label_key
 from modeling_tattention.data.number_cells import NumberReader, parse_number
 from modeling_tattention.data.table import fold_name, list_names
 from modeling_tattention.errors import InputError, one_line
@@ -39,8 +39,8 @@ class LabelSet:
             if all(sum(label) == 1 for label in labels):
                 logger.warning("%s: one-hot labels are read as separate yes-or-no labels", examples.name)
             return cls(MULTI_LABEL, [str(index) for index in range(len(labels[0]))])
-        found = {name for index in range(len(labels)) for name in _names(examples, index, problem_type)}
-        names = sorted(found, key=_natural_order)
+        found = [name for index in range(len(labels)) for name in _names(examples, index, problem_type)]
+        names = sorted({label_key(name): name for name in reversed(found)}.values(), key=_natural_order)
         _check_classes(examples, names)
         return cls(problem_type, names)
 
@@ -51,10 +51,10 @@ class LabelSet:
             rows = self._numbers(examples)
             if self.problem_type != SINGLE_LABEL:
                 return rows
-        ids = {name: index for index, name in enumerate(self.names)}
+        ids = {label_key(name): index for index, name in enumerate(self.names)}
         chosen = [
             [
-                ids[name] if name in ids else self._find(name, examples.where(index))
+                ids[label_key(name)] if label_key(name) in ids else self._find(name, examples.where(index))
                 for name in _names(examples, index, self.problem_type)
             ]
             for index in range(len(labels))

@@ -26,7 +26,7 @@ TIME_NAMES: tuple[str, ...] = (
     "timepoint",
     "time_point",
 )
-TIME_NAMES += ("time_index", "time_idx", "frame", "reading_id", "datetime", "date", "ds")
+TIME_NAMES += ("time_index", "time_idx", "seconds", "frame", "reading_id", "datetime", "date", "ds")
 CHANNEL_NAMES = ("channel", "channel_id", "dim", "dim_id", "dimension", "variable", "sensor", "kind")
 _ROW_NUMBERS = ("", "unnamed_0", "index", "idx", "index_level_0")
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from modeling_tattention.data.examples import NO_COLUMN, Examples, Expected, Layout, time_first
+from modeling_tattention.data.examples import NO_COLUMN, Examples, Expected, Layout, label_key, time_first
 from modeling_tattention.data.number_cells import NumberReader, parse_number
 from modeling_tattention.data.series_columns import CHANNEL_NAMES, Columns, holds_lists, plain_name
 from modeling_tattention.data.table import Table, fold_name, list_names, matching_names
@@ -22,6 +22,7 @@ from modeling_tattention.errors import InputError, one_line
 logger = logging.getLogger(__name__)
 
 _STEP_WORD = re.compile(r"(^|[\W_])(t|time|step)[\W_]?$")
+_STEP_NAME = re.compile(r"((t|time|step)[\W_]?)\d+", re.IGNORECASE)
 _IN_FILE_ORDER = f"--time-column {NO_COLUMN} with --ignore-column takes the rows in the file's order"
 _NUMBER_IN_NAME = re.compile(r"(\d+(?:[.,]\d+)?)")
 
@@ -105,6 +106,8 @@ def _as_list(cell: Any, where: str) -> list[Any]:
 
 
 def _is_long(table: Table, columns: Columns, layout: Layout, expected: Expected) -> bool:
+    if columns.time is None and len(columns.values) > 1 and all(map(_STEP_NAME.fullmatch, columns.values)):
+        return False  # an id that repeats there names a subject, not a series
     if columns.id is not None:
         ids = [str(row.values[0]).strip() for row in table.rows([columns.id])]
         repeats = len(set(ids)) < len(ids)
@@ -137,10 +140,13 @@ class _Steps:
 
 def _read_long(table: Table, columns: Columns, examples: Examples, numbers: NumberReader) -> None:
     """A column for each channel, or one column that names the channel and one with its value."""
-    naming = (
-        [name for name in columns.values if plain_name(name) in CHANNEL_NAMES][:1] if len(columns.values) == 2 else []
-    )
-    names = [name for name in columns.values if name not in naming]
+    words = [name for name in columns.values if _holds_words(columns.samples[name])]
+    names = [name for name in columns.values if name not in words] or columns.values
+    naming = [name for name in columns.values if plain_name(name) in CHANNEL_NAMES][:1]
+    naming = naming if len({*names} - {*naming}) == 1 else []
+    names = [name for name in names if name not in naming]
+    if unused := [name for name in columns.values if name not in (*names, *naming)]:
+        logger.warning("%s: left out %s, which holds no numbers", table.name, list_names(unused))
     series: dict[str | None, _Steps] = {}
     counts: Counter[tuple[str | None, str | None]] = Counter()
     for record in _records(table, columns, names + naming, with_time=True):
@@ -150,7 +156,7 @@ def _read_long(table: Table, columns: Columns, examples: Examples, numbers: Numb
         steps = series.setdefault(record.id, _Steps(record))
         if steps.first.label in (None, ""):  # the label may stand on only one of the rows
             steps.first = steps.first._replace(label=record.label)
-        if record.label not in (None, "") and str(record.label).strip() != str(steps.first.label).strip():
+        if record.label not in (None, "") and label_key(record.label) != label_key(steps.first.label):
             raise InputError(
                 f"{where}: series {record.id!r} has the label {one_line(repr(record.label), 40)} here, but "
                 f"{one_line(repr(steps.first.label), 40)} before; --id-column chooses what names a series"
@@ -175,6 +181,11 @@ def _read_long(table: Table, columns: Columns, examples: Examples, numbers: Numb
         _append(examples, steps.first, values.reshape(len(values), -1))
 
 
+def _holds_words(cells: list[Any]) -> bool:
+    values = list(map(parse_number, cells))
+    return None in values and all(value is None or math.isnan(value) for value in values)
+
+
 def _moment(cell: Any, where: str) -> float:
     """A number that orders a series' steps."""
     if isinstance(cell, int) or (isinstance(cell, str) and cell.strip().isdecimal()):
@@ -185,6 +196,7 @@ def _moment(cell: Any, where: str) -> float:
         return cell.total_seconds()
     text = cell.isoformat() if isinstance(cell, date | time) else str(cell).strip()
     text = re.sub(r"^(\d{4})/(\d\d)/", r"\1-\2-", text)
+    text = re.sub(r"^(\d\d)\.(\d\d)\.(\d{4})", r"\3-\2-\1", text)  # with points, the day always comes first
     if re.match(r"\d\d?:", text):  # a time of day
         text = f"2000-01-01T{'0' * (text[1] == ':')}{text}"
     with suppress(ValueError):

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 CLOSED_FORM = {"num_units": 64, "unit_size": 10, "pooling": "stats"}
 FOR_TOKENS = {"input_size": 512, "min_leak": 0.3, "pooling": "mean"}
-BY_GRADIENT = {"num_units": 16, "unit_size": 16, "pooling": "mean"}
+BY_GRADIENT = {"num_units": 16, "unit_size": 16, "pooling": "stats", "classifier_dropout": 0.2}
 SEARCHED = ("num_units", "num_scales", "min_leak", "input_fraction", "squash_features")
 SEARCH_EXAMPLES = 1000
 UNITS_PER_CHANNEL, MOST_UNITS = 16, 192

@@ -110,6 +110,11 @@ def test_series_come_back_however_they_were_saved(name, channels, lines, seed, t
         ("steps.csv", "label,0,1,2\n1,0.5,3,2.5\n2,4,1.5,\n"),
         ("pandas.csv", ",0,1,2,3\n0,1,0.5,3,2.5\n1,2,4,1.5,\n"),
         ("metadata.csv", "id,age,t1,t2,t3,target\na,30,0.5,3,2.5,1\nb,40,4,1.5,,2\n"),
+        ("subjects.csv", "id,t1,t2,t3,class\na,0.5,3,2.5,1\na,4,1.5,,2\n"),
+        (
+            "notes.csv",
+            "id,date,v,note,class\na,30.01.2024,.5,ok,1\na,01.02.2024,3,,1\na,02.02.2024,2.5,,1\nb,1,4,,2\nb,2,1.5,,2\n",
+        ),
         ("lists.csv", 'x,y\n"[0.5, 3, 2.5]",1\n"[4, 1.5, nan]",2\n'),
         ("stamps.ts", "@timeStamps true\n@classLabel true\n@data\n(10,2.5),(1,0.5),(2,3):1\n(1,4),(2,1.5):2\n"),
     ],
@@ -218,6 +223,7 @@ def test_pickled_arrays_are_never_loaded(tmp_path):
     ("labels", "problem_type", "names", "encoded"),
     [
         ([10, 9, "b", True], None, ["9", "10", "b", "true"], [1, 0, 2, 3]),
+        (["e\u0301", "a", "é"], None, ["a", "e\u0301"], [1, 0, 1]),
         ([["a"], [], ["b", "a"]], None, ["a", "b"], [[1, 0], [0, 0], [1, 1]]),
         ([[1, 1], [0, 1]], None, ["0", "1"], [[1, 1], [0, 1]]),
         (["a; b", "b"], "multi_label_classification", ["a", "b"], [[1, 1], [0, 1]]),

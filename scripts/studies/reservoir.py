@@ -1,0 +1,110 @@
+"""The reservoir's results beyond the closed form on series. Each study prints one JSON object.
+
+    python scripts/studies/reservoir.py cross-situational
+    python scripts/studies/reservoir.py gradient --train JapaneseVowels_TRAIN.ts --test JapaneseVowels_TEST.ts
+    python scripts/studies/reservoir.py text --train train.tsv --test dev.tsv --seeds 0
+    python scripts/studies/reservoir.py stream
+
+Settings were chosen on other data: parts of the training files, and cross-situational sets of the seeds from 100.
+"""
+
+import argparse
+import json
+import resource
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from transformers import PrinterCallback, Trainer, TrainingArguments, set_seed
+
+from modeling_tattention import ReservoirAttentionClassifier, ReservoirAttentionConfig
+from modeling_tattention.configuration.recipe import Recipe
+from modeling_tattention.data.cross_situational import GROUP_SIZES, VOCABULARY, cross_situational, meaning_errors
+from modeling_tattention.data.examples import Expected, Layout
+from modeling_tattention.data.labelled import read_examples
+from modeling_tattention.tasks.classification import train_classifier
+
+ONLY_AT_THE_END = {"eval_strategy": "no", "save_strategy": "no", "disable_tqdm": True}
+STEPS, UNIT_DECAY, READOUT_DECAY = 1600, 0.55, 1.5  # of cross-situational learning
+
+
+def learn_meanings(args: argparse.Namespace, seed: int) -> dict[str, float]:
+    set_seed(seed)
+    train, test = cross_situational(seed=seed)
+    sizes: dict[str, Any] = {"vocab_size": len(VOCABULARY), "input_size": 20, "num_labels": sum(GROUP_SIZES)}
+    sizes |= {"num_units": 4, "unit_size": 16, "input_fraction": 0.4, "min_leak": 0.03, "max_leak": 0.5}
+    model = ReservoirAttentionClassifier(ReservoirAttentionConfig(pooling="last", problem_type="regression", **sizes))
+
+    def collate(rows: list[Any]) -> dict[str, torch.Tensor]:
+        ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(ids) for ids, _ in rows], True, padding_value=-1)
+        return {"input_ids": ids, "attention_mask": ids >= 0, "labels": torch.stack([scene for _, scene in rows])}
+
+    examples: Any
+    held_out: Any
+    examples, held_out = (list(zip(part.input_ids, torch.tensor(part.targets), strict=True)) for part in (train, test))
+    # Weight decay keeps the model from learning the scenes' noise by heart.
+    units = [weight for name, weight in model.model.named_parameters() if "bias" not in name]
+    biases = [weight for name, weight in model.named_parameters() if "bias" in name]
+    decays = (units, UNIT_DECAY), ([model.score.weight], READOUT_DECAY), (biases, 0)
+    optimizer = torch.optim.AdamW([{"params": part, "weight_decay": decay} for part, decay in decays], 1e-2, fused=True)
+    with tempfile.TemporaryDirectory() as folder:
+        options: dict[str, Any] = {"max_steps": STEPS, "per_device_train_batch_size": 64, "warmup_steps": 0.05}
+        options |= {"per_device_eval_batch_size": 250, "seed": seed, "use_cpu": True, **ONLY_AT_THE_END}
+        trainer = Trainer(model, TrainingArguments(folder, **options), collate, examples, optimizers=(optimizer, None))
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+        outputs: Any = trainer.predict(held_out).predictions
+    return meaning_errors(outputs, test.meanings)
+
+
+def accuracy(args: argparse.Namespace, model: dict[str, Any], training: dict[str, Any]) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = Recipe(data={"train": args.train, "eval": args.test}, model=model, training=training)
+        return train_classifier(recipe, Path(folder))["accuracy"]
+
+
+def descend(args: argparse.Namespace, seed: int) -> dict[str, float]:
+    model = {"num_units": 64, "unit_size": 10, "input_fraction": 0.7}
+    training = {"max_steps": 200, "label_smoothing_factor": 0.3, "seed": seed}
+    return {"accuracy": accuracy(args, model, training | ONLY_AT_THE_END)}
+
+
+def read_text(args: argparse.Namespace, seed: int) -> dict[str, float]:
+    train, test = (read_examples(path, Layout(), Expected()) for path in (args.train, args.test))
+    words = make_pipeline(CountVectorizer(), LogisticRegression(max_iter=1000)).fit(train.inputs, train.labels)
+    training = {"max_steps": 800, "per_device_train_batch_size": 128, "learning_rate": 2e-2, "seed": seed}
+    return {
+        "bag_of_words": words.score(test.inputs, test.labels),
+        "ridge": accuracy(args, {}, {"seed": seed}),
+        "gradient": accuracy(args, {"num_units": 4, "input_size": 32}, training | ONLY_AT_THE_END),
+    }
+
+
+@torch.no_grad()
+def stream(args: argparse.Namespace, seed: int) -> dict[str, Any]:
+    """One stream of a million steps, in chunks of 1,000. Memory is the process's peak, which Linux counts in KiB."""
+    set_seed(seed)
+    model = ReservoirAttentionClassifier(ReservoirAttentionConfig(num_units=4, pooling="stats")).eval()
+    cache, is_finite, peaks, start = None, True, [], time.process_time()
+    for _ in range(1000):
+        result = model(torch.randn(1, 1000, 1), cache=cache)
+        cache, is_finite = result.cache, is_finite and bool(result.logits.isfinite().all())
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    memory = {"mib_after_10_000": peaks[9], "mib_at_the_end": peaks[-1]}
+    return {"steps": int(result.cache.steps), "is_finite": is_finite, "seconds": time.process_time() - start} | memory
+
+
+if __name__ == "__main__":
+    studies = {"cross-situational": learn_meanings, "gradient": descend, "text": read_text, "stream": stream}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("study", choices=studies)
+    parser.add_argument("--train")
+    parser.add_argument("--test")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    args = parser.parse_args()
+    print(json.dumps({f"seed {seed}": studies[args.study](args, seed) for seed in args.seeds}))
