@@ -30,7 +30,6 @@ from modeling_tattention.data.labelled import read_examples
 from modeling_tattention.tasks.classification import train_classifier
 
 ONLY_AT_THE_END = {"eval_strategy": "no", "save_strategy": "no", "disable_tqdm": True}
-STEPS, UNIT_DECAY, READOUT_DECAY = 1600, 0.55, 1.5  # of cross-situational learning
 
 
 def learn_meanings(args: argparse.Namespace, seed: int) -> dict[str, float]:
@@ -47,13 +46,15 @@ def learn_meanings(args: argparse.Namespace, seed: int) -> dict[str, float]:
     examples: Any
     held_out: Any
     examples, held_out = (list(zip(part.input_ids, torch.tensor(part.targets), strict=True)) for part in (train, test))
-    # Weight decay keeps the model from learning the scenes' noise by heart.
-    units = [weight for name, weight in model.model.named_parameters() if "bias" not in name]
-    biases = [weight for name, weight in model.named_parameters() if "bias" in name]
-    decays = (units, UNIT_DECAY), ([model.score.weight], READOUT_DECAY), (biases, 0)
-    optimizer = torch.optim.AdamW([{"params": part, "weight_decay": decay} for part, decay in decays], 1e-2, fused=True)
+    # Both penalties keep the model from learning the scenes' noise by heart. The readout's is that of ridge regression.
+    groups: list[dict[str, Any]] = [
+        {"params": [w for name, w in model.model.named_parameters() if "bias" not in name], "weight_decay": 0.6},
+        {"params": [model.score.weight], "weight_decay": 0.01, "decoupled_weight_decay": False},
+        {"params": [w for name, w in model.named_parameters() if "bias" in name]},
+    ]
+    optimizer = torch.optim.Adam(groups, 1e-2, decoupled_weight_decay=True, fused=True)
     with tempfile.TemporaryDirectory() as folder:
-        options: dict[str, Any] = {"max_steps": STEPS, "per_device_train_batch_size": 64, "warmup_steps": 0.05}
+        options: dict[str, Any] = {"max_steps": 2200, "per_device_train_batch_size": 64, "warmup_steps": 0.05}
         options |= {"per_device_eval_batch_size": 250, "seed": seed, "use_cpu": True, **ONLY_AT_THE_END}
         trainer = Trainer(model, TrainingArguments(folder, **options), collate, examples, optimizers=(optimizer, None))
         trainer.remove_callback(PrinterCallback)
