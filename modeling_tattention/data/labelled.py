@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from modeling_tattention.data.examples import NO_COLUMN, Examples, Expected, Layout, checked_series
 from modeling_tattention.data.files import TextFile, detect_text, find_local, format_suffix
@@ -133,8 +134,7 @@ def _read_table(table: Table, layout: Layout, expected: Expected) -> Examples:
     named = [name for name in table.columns if name]  # the index has no name
     if len(named) > 2 and named == [str(number) for number in range(len(named))]:
         # The names that pandas gives to the columns of an array say nothing of where the label is.
-        if layout.label_column is not None and layout.label_column.isdecimal():
-            layout = replace(layout, label_column=str(int(layout.label_column) + 1))
+        layout, expected = _counted_from_one(layout), replace(expected, layout=_counted_from_one(expected.layout))
         return read_number_rows(table.name, list(table.rows(named)), layout, expected, is_ucr=False)
     columns = find_columns(table, layout, expected)
     if expected.needs_labels and columns.label is None:
@@ -146,6 +146,14 @@ def _read_table(table: Table, layout: Layout, expected: Expected) -> Examples:
     if examples.labels and (names := table.class_names.get(columns.label or "")):
         examples.labels = [_class_name(label, names) for label in examples.labels]
     return examples
+
+
+def _counted_from_one(layout: Layout) -> Layout:
+    def shifted(name: Any) -> Any:
+        return str(int(name) + 1) if name and name.isdecimal() else name
+
+    ignored = list(map(shifted, layout.ignored_columns))
+    return replace(layout, label_column=shifted(layout.label_column), ignored_columns=ignored)
 
 
 def _class_name(label: object, names: list[str]) -> object:

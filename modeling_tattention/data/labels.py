@@ -30,15 +30,13 @@ class LabelSet:
     def of(cls, examples: Examples, problem_type: str | None = None) -> "LabelSet":
         labels = _labels(examples)
         if problem_type is None:
-            has_lists = any(isinstance(label, list) for label in labels)
+            has_lists = any(isinstance(label, list) for label in labels) and not _are_one_hot(labels)
             problem_type = REGRESSION if examples.has_numeric_targets else MULTI_LABEL if has_lists else SINGLE_LABEL
         if problem_type == REGRESSION:
             count = len(_listed(labels[0]))
             return cls(REGRESSION, ["value"] if count == 1 else [f"value_{index}" for index in range(count)])
-        if problem_type == MULTI_LABEL and _are_indicators(labels):
-            if all(sum(label) == 1 for label in labels):
-                logger.warning("%s: one-hot labels are read as separate yes-or-no labels", examples.name)
-            return cls(MULTI_LABEL, [str(index) for index in range(len(labels[0]))])
+        if _are_indicators(labels) and (problem_type == MULTI_LABEL or _are_one_hot(labels)):
+            return cls(problem_type, [str(index) for index in range(len(labels[0]))])
         found = [name for index in range(len(labels)) for name in _names(examples, index, problem_type)]
         names = sorted({label_key(name): name for name in reversed(found)}.values(), key=_natural_order)
         _check_classes(examples, names)
@@ -47,10 +45,10 @@ class LabelSet:
     def encode(self, examples: Examples) -> np.ndarray:
         """Class numbers [examples], or floats [examples, names]."""
         labels = _labels(examples)
-        if self.problem_type == REGRESSION or (_are_indicators(labels) and len(labels[0]) == len(self.names)):
-            rows = self._numbers(examples)
-            if self.problem_type != SINGLE_LABEL:
-                return rows
+        if self.problem_type == REGRESSION or (self.problem_type == MULTI_LABEL and _are_indicators(labels)):
+            return self._numbers(examples)
+        if _are_one_hot(labels):
+            return self._numbers(examples).argmax(1)
         ids = {label_key(name): index for index, name in enumerate(self.names)}
         chosen = [
             [
@@ -100,6 +98,10 @@ def _are_indicators(labels: list[Any]) -> bool:
     """Rows such as [0, 1, 1], with a place for each label."""
     are_rows = all(isinstance(label, list) and len(label) == len(labels[0]) > 1 for label in labels)
     return are_rows and all(value in (0, 1) for label in labels for value in label)
+
+
+def _are_one_hot(labels: list[Any]) -> bool:
+    return _are_indicators(labels) and all(sum(label) == 1 for label in labels)
 
 
 def _names(examples: Examples, index: int, problem_type: str) -> list[str]:

@@ -61,7 +61,11 @@ def find_columns(table: Table, layout: Layout, expected: Expected) -> Columns:
     roles: dict[str, str | None] = {}
     for role in ("label_column", "id_column", "time_column"):
         named, hint = getattr(layout, role), getattr(expected.layout, role)
-        if named is not None:
+        if hint is not None and hint.isdecimal() and table.columns[0] != "1":
+            hint = None  # a position in a file without a header, and not the name of a step here
+        if named == "last" and not matching_names(named, table.columns):
+            roles[role] = table.columns[-1]
+        elif named is not None:
             roles[role] = None if named == NO_COLUMN else table.find_column(named)
         elif hint == NO_COLUMN or (hint is not None and matching_names(hint, left)):
             roles[role] = None if hint == NO_COLUMN else table.find_column(hint)

@@ -28,14 +28,15 @@ def number_rows(file: TextFile, header_names: Collection[str]) -> list[Row] | No
         if sum(numeric) <= (len(sample) / 2 if delimiter == " " else 0):  # a line of text may happen to be numbers
             continue
         start = numeric.index(True)
+        while start and _is_short_series(sample[start - 1].values, [row.values[0] for row in sample[start:]]):
+            start -= 1
         if _has_header([row.values for row in sample], start, header_names):
             return None
         if start:
             logger.warning("%s: the numbers start on %s; what is above is left out", file.path, sample[start].place)
         rows = list(islice(_rows(file, delimiter), start, None))
-        spare = min(
-            len(row.values) - _last_filled(row.values) for row in rows
-        )  # as from a delimiter at each line's end
+        # A delimiter at the end of every line opens no column.
+        spare = min(len(row.values) - _last_filled(row.values) for row in rows)
         return [Row(place, cells[: len(cells) - spare]) for place, cells in rows]
     return None
 
@@ -80,7 +81,12 @@ def _is_numeric(cells: list[str]) -> bool:
     values = [parse_number(cell) for cell in cells[: _last_filled(cells)]]
     numbers = sum(value is not None and not math.isnan(value) for value in values)
     words = values.count(None)
-    return len(values) > 2 and numbers > max(1, words) and words <= max(2, len(values) // 10)
+    return numbers > max(1, words) and words <= max(2, len(values) // 10)
+
+
+def _is_short_series(cells: list[str], later_labels: list[str]) -> bool:
+    """Too short to look numeric, but no title."""
+    return len(cells) > 1 and cells[0] in later_labels and None not in map(parse_number, cells[1:])
 
 
 def _counts_steps(cells: list[str]) -> bool:
@@ -93,6 +99,8 @@ def read_number_rows(name: str, rows: list[Row], layout: Layout, expected: Expec
     """`is_ucr`: the file's type has the label first by convention."""
     dropped = {_position(name, column) for column in layout.ignored_columns}
     label = _label_position(name, rows, layout, expected, is_ucr)
+    if label is not None:  # the columns are then those of the training data
+        dropped |= {_position(name, column) for column in expected.layout.ignored_columns if _is_position(column)}
     if label == -1 and len(rows) > 3 and _counts_steps([row.values[0] for row in rows]):
         logger.warning("%s: column 1 counts the rows, so it is left out", name)
         dropped.add(0)
@@ -111,8 +119,12 @@ def read_number_rows(name: str, rows: list[Row], layout: Layout, expected: Expec
     return examples
 
 
+def _is_position(column: str) -> bool:
+    return column == "last" or (column.isdecimal() and int(column) > 0)
+
+
 def _position(name: str, column: str) -> int:
-    if column != "last" and not (column.isdecimal() and int(column) > 0):
+    if not _is_position(column):
         raise InputError(f"{name}: has no column names, so give a column's number from 1, or last, not {column!r}")
     return -1 if column == "last" else int(column) - 1
 
@@ -120,13 +132,18 @@ def _position(name: str, column: str) -> int:
 def _label_position(name: str, rows: list[Row], layout: Layout, expected: Expected, is_ucr: bool) -> int | None:
     if layout.label_column is not None:
         return None if layout.label_column == NO_COLUMN else _position(name, layout.label_column)
+    known, hint = set(expected.labels), expected.layout.label_column or ""
+    if _is_position(hint):
+        cells = [row.values[_position(name, hint) :][:1] for row in rows]
+        has_known = sum(bool(known.intersection(cell)) for cell in cells) > len(rows) / 2
+        if has_known or (expected.needs_labels and expected.is_regression):
+            return _position(name, hint)
     ends = {end: [str(row.values[end]).strip() for row in rows] for end in (0, -1)}
     if expected.is_regression:
         possible = [0] if is_ucr and expected.needs_labels else [0, -1]
     else:
         possible = [end for end, cells in ends.items() if _could_be_labels(cells)]
         words = [end for end in possible if any(parse_number(cell) is None for cell in ends[end])]
-        known = set(expected.labels)
         familiar = [end for end in possible if sum(cell in known for cell in ends[end]) > len(rows) / 2]
         # In data to classify, a first value that is always whole need not be a label.
         must_have_one = expected.needs_labels or (is_ucr and any(map(str.isdecimal, ends[0])))
@@ -138,7 +155,7 @@ def _label_position(name: str, rows: list[Row], layout: Layout, expected: Expect
             f"{name}: has no column names, and either end of a row could be the label; "
             f"pass --label-column 1, last or {NO_COLUMN}"
         )
-    if possible and not (is_ucr and possible[0] == 0):
+    if possible and not (is_ucr and possible[0] == 0 and (expected.needs_labels or ends[0][0] in known)):
         logger.warning("%s: the %s column is read as the label", name, "last" if possible[0] else "first")
     return possible[0] if possible else None
 

@@ -150,6 +150,19 @@ def test_a_first_value_is_not_taken_for_a_label(tmp_path):
     assert read(tmp_path / "a.csv", "1,0.5,2.5\n2,0.25,3.5\n", expected).inputs[0].shape == (2, 1)
 
 
+@pytest.mark.parametrize(
+    ("content", "lengths"), [("1\t0.5\n2\t0.25\n1\t0.75\n", [1, 1, 1]), ("a\t0.5\nb\t1\t2\t4\na\t1\t5\n", [1, 3, 2])]
+)
+def test_a_short_first_row_is_no_title(content, lengths, tmp_path):
+    assert list(map(len, read(tmp_path / "a.tsv", content).inputs)) == lengths
+
+
+def test_the_labels_place_in_the_training_data_is_remembered(tmp_path):
+    expected = Expected(labels=["1", "2"], layout=Layout(label_column="2", ignored_columns=["1"]))
+    examples = read(tmp_path / "a.csv", "1,2,7,3,1\n1,1,9,4,2\n", expected)
+    assert (examples.labels, examples.inputs[0][:, 0].tolist()) == (["2", "1"], [7, 3, 1])
+
+
 TEXTS = ['a 5" disk is fine', "not\u2028good at all, no", "yes"]
 
 
@@ -225,6 +238,7 @@ def test_pickled_arrays_are_never_loaded(tmp_path):
         ([10, 9, "b", True], None, ["9", "10", "b", "true"], [1, 0, 2, 3]),
         (["e\u0301", "a", "é"], None, ["a", "e\u0301"], [1, 0, 1]),
         ([["a"], [], ["b", "a"]], None, ["a", "b"], [[1, 0], [0, 0], [1, 1]]),
+        ([[0, 1], [1, 0]], None, ["0", "1"], [1, 0]),
         ([[1, 1], [0, 1]], None, ["0", "1"], [[1, 1], [0, 1]]),
         (["a; b", "b"], "multi_label_classification", ["a", "b"], [[1, 1], [0, 1]]),
         (["0,5", -100], "regression", ["value"], [[0.5], [-100]]),
