@@ -55,6 +55,9 @@ def _forward(
     slot_queries, slot_values = queries.unbind(), values.unbind()
     mask = inputs.new_zeros(context, 1, 1, batch).masked_fill_(~is_real[:context, None, None], -torch.inf)
     kept, averager, eps = 1 - leak, inputs.new_full((num_units, 1, size), 1 / size), inputs.new_full((), NORM_EPS)
+    # Written again at each step, since fresh memory of this size would first have to be paged in.
+    products = inputs.new_empty(context, num_attending, size, batch)
+    scratch = torch.empty_like(in_bias) if steps is None else None
 
     for k in range(length):
         slot = k % context
@@ -66,7 +69,7 @@ def _forward(
         if k < context - 1:
             continue
 
-        scores = (keys * slot_queries[slot]).sum(2, keepdim=True)
+        scores = torch.mul(keys, slot_queries[slot], out=products).sum(2, keepdim=True)
         if k < 2 * context - 2:  # later, every slot holds a step of this call
             mask[slot] = 0
             scores += mask
@@ -76,8 +79,8 @@ def _forward(
             attending.addcmul_(weight, value)
 
         attended = _from(z, first_memory)
-        hidden = torch.baddbmm(in_bias, units.in_weight, attended)
-        activated = F.gelu(hidden)
+        hidden = torch.baddbmm(in_bias, units.in_weight, attended, out=scratch)
+        activated = F.gelu(hidden) if scratch is None else torch.ops.aten.gelu_(hidden)
         total = z if steps is None else z.clone()
         _from(total, first_memory).add_(out_bias).baddbmm_(units.out_weight, activated)
         inverse_rms = torch.baddbmm(eps, averager, total * total).rsqrt_()

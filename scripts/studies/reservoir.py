@@ -29,10 +29,11 @@ from modeling_tattention.data.examples import Expected, Layout
 from modeling_tattention.data.labelled import read_examples
 from modeling_tattention.tasks.classification import train_classifier
 
+READOUT_SHRINKAGE = 0.8  # takes what is left of the scenes' noise below the threshold for asserting an attribute
 ONLY_AT_THE_END = {"eval_strategy": "no", "save_strategy": "no", "disable_tqdm": True}
 
 
-def learn_meanings(args: argparse.Namespace, seed: int) -> dict[str, float]:
+def learn_meanings(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     set_seed(seed)
     train, test = cross_situational(seed=seed)
     sizes: dict[str, Any] = {"vocab_size": len(VOCABULARY), "input_size": 20, "num_labels": sum(GROUP_SIZES)}
@@ -46,21 +47,22 @@ def learn_meanings(args: argparse.Namespace, seed: int) -> dict[str, float]:
     examples: Any
     held_out: Any
     examples, held_out = (list(zip(part.input_ids, torch.tensor(part.targets), strict=True)) for part in (train, test))
-    # Both penalties keep the model from learning the scenes' noise by heart. The readout's is that of ridge regression.
+    # Weight decay keeps the model from learning the scenes' noise by heart.
     groups: list[dict[str, Any]] = [
-        {"params": [w for name, w in model.model.named_parameters() if "bias" not in name], "weight_decay": 0.6},
-        {"params": [model.score.weight], "weight_decay": 0.01, "decoupled_weight_decay": False},
+        {"params": [w for name, w in model.model.named_parameters() if "bias" not in name], "weight_decay": 0.55},
+        {"params": [model.score.weight], "weight_decay": 1.5},
         {"params": [w for name, w in model.named_parameters() if "bias" in name]},
     ]
-    optimizer = torch.optim.Adam(groups, 1e-2, decoupled_weight_decay=True, fused=True)
+    optimizer = torch.optim.AdamW(groups, 1e-2, weight_decay=0, fused=True)
     with tempfile.TemporaryDirectory() as folder:
-        options: dict[str, Any] = {"max_steps": 2200, "per_device_train_batch_size": 64, "warmup_steps": 0.05}
+        options: dict[str, Any] = {"max_steps": 1600, "per_device_train_batch_size": 64, "warmup_steps": 0.05}
         options |= {"per_device_eval_batch_size": 250, "seed": seed, "use_cpu": True, **ONLY_AT_THE_END}
         trainer = Trainer(model, TrainingArguments(folder, **options), collate, examples, optimizers=(optimizer, None))
         trainer.remove_callback(PrinterCallback)
         trainer.train()
         outputs: Any = trainer.predict(held_out).predictions
-    return meaning_errors(outputs, test.meanings)
+    shrunk = meaning_errors(READOUT_SHRINKAGE * outputs, test.meanings)
+    return {"as_trained": meaning_errors(outputs, test.meanings), "shrunk": shrunk}
 
 
 def accuracy(args: argparse.Namespace, model: dict[str, Any], training: dict[str, Any]) -> float:
