@@ -13,8 +13,8 @@ from modeling_tattention.feature_extraction_reservoir import pad_sequences
 from modeling_tattention.modeling_reservoir import IGNORED, ReservoirAttentionClassifier
 from modeling_tattention.ops_ridge import Ridge, fit_ridge, sigmoid_scales, softmax_scale
 
-# Outputs of one step of a batch. With fewer, the calls cost more than the arithmetic.
-CPU_STEP_OUTPUTS, GPU_STEP_OUTPUTS = 100_000, 1 << 20
+# Outputs of one step of a batch. On a CPU, fewer make calls the main cost, and more spill out of the cache.
+CPU_STEP_OUTPUTS, GPU_STEP_OUTPUTS = 64_000, 1 << 20
 BATCH_VALUES = 1 << 22  # bounds a batch of very long series
 MIN_BATCH = 16  # in a smaller batch, padding costs less than the steps of another batch would
 STATISTICS_STEPS = 200_000
