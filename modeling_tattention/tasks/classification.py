@@ -70,6 +70,8 @@ def train_classifier(
     preprocessor = start.preprocessor if start else _new_preprocessor(examples, settings, recipe, data.tokenizer)
     inputs = encode_inputs(preprocessor, examples)
     logger.info("%s: %s", examples.name, _summary(examples, inputs, label_set, validation))
+    if examples.is_text and data.method == "ridge" and start is None:
+        logger.warning("the closed form leaves the embeddings random; on text, --method gradient is far more accurate")
     with reported_as("model"):
         model, fit = _model(run, data.method, start, settings, inputs, labels, label_set)
     classifier = Classifier(model, preprocessor)
