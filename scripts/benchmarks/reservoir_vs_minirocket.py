@@ -12,6 +12,7 @@ import argparse
 import json
 import statistics
 import tempfile
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -61,7 +62,12 @@ class DataSet:
 
 def take_turns(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
     """The first round warms up."""
-    times = [{name: seconds(call, CPU) for name, call in calls.items()} for _ in range(1 + rounds)]
+
+    def after_a_rest(call: Callable[[], object]) -> float:
+        time.sleep(0.2)  # a library's threads spin for a while after its call, and would slow the next one
+        return seconds(call, CPU)
+
+    times = [{name: after_a_rest(call) for name, call in calls.items()} for _ in range(1 + rounds)]
     return {name: [turn[name] for turn in times[1:]] for name in calls}
 
 
