@@ -1,11 +1,11 @@
 """The reservoir's results beyond the closed form on series. Each study prints one JSON object.
 
-    python scripts/studies/reservoir.py cross-situational
+    python scripts/studies/reservoir.py cross-situational --seeds 3 4 5
     python scripts/studies/reservoir.py gradient --train JapaneseVowels_TRAIN.ts --test JapaneseVowels_TEST.ts
     python scripts/studies/reservoir.py text --train train.tsv --test dev.tsv --seeds 0
     python scripts/studies/reservoir.py stream --seeds 0
 
-Settings were chosen on parts of the training files, and on the cross-situational sets of seed 100.
+Settings were chosen on parts of the training files, and on the cross-situational sets of seeds 0 to 2 and 100.
 """
 
 import argparse
@@ -29,7 +29,7 @@ from modeling_tattention.data.examples import Expected, Layout
 from modeling_tattention.data.labelled import read_examples
 from modeling_tattention.tasks.classification import train_classifier
 
-READOUT_SHRINKAGE = 0.8  # takes what is left of the scenes' noise below the threshold for asserting an attribute
+READOUT_SHRINKAGE = 0.9  # takes what is left of the scenes' noise below the threshold for asserting an attribute
 ONLY_AT_THE_END = {"eval_strategy": "no", "save_strategy": "no", "disable_tqdm": True}
 
 
