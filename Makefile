@@ -25,7 +25,7 @@ test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup
 
 format: install
 	$(BIN)/ruff check --fix --select I .

@@ -1,5 +1,6 @@
 """Hugging Face models with new kinds of attention. Importing this package registers them with the Auto classes."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from transformers import (
@@ -30,9 +31,11 @@ from .modeling_wiener import WienerModel, WienerSeq2Seq
 from .ops_wiener_features import wiener_similarity
 from .pipeline_reservoir import SEQUENCE_TASK, SequenceClassificationPipeline
 from .pipeline_translation import TRANSLATION_TASK, TranslationPipeline
+from .tasks.adapters import lora_config
 from .tasks.readout import fit_readout
 
 if TYPE_CHECKING:
+    from .tasks.convert import convert_model
     from .tasks.estimator import ReservoirAttentionEstimator
 
 __all__ = [
@@ -51,7 +54,9 @@ __all__ = [
     "WienerLoss",
     "WienerModel",
     "WienerSeq2Seq",
+    "convert_model",
     "fit_readout",
+    "lora_config",
     "wiener_similarity",
 ]
 
@@ -79,9 +84,7 @@ delattr(SequenceClassificationPipeline, "_registered_impl")
 
 
 def __getattr__(name: str) -> Any:
-    """Only those who use the estimator wait for scikit-learn to load."""
-    if name == "ReservoirAttentionEstimator":
-        from .tasks.estimator import ReservoirAttentionEstimator
-
-        return ReservoirAttentionEstimator
+    """Only those who use these wait for scikit-learn, or for Llama, to load."""
+    if module := {"ReservoirAttentionEstimator": "estimator", "convert_model": "convert"}.get(name):
+        return getattr(import_module(f"{__name__}.tasks.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

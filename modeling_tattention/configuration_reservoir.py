@@ -41,6 +41,12 @@ class ReservoirAttentionConfig(VersionedConfig):
         "AutoModelForSequenceClassification": "modeling_reservoir.ReservoirAttentionClassifier",
         "AutoFeatureExtractor": "feature_extraction_reservoir.ReservoirAttentionFeatureExtractor",
     }
+    pipelines: ClassVar[dict[str, dict[str, Any]]] = {
+        "sequence-classification": {
+            "impl": "pipeline_reservoir.SequenceClassificationPipeline",
+            "pt": ["AutoModelForSequenceClassification"],
+        }
+    }
 
     format_version: int = 1
     input_size: int | None = None

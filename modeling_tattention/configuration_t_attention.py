@@ -57,6 +57,10 @@ class TAttentionConfig(WienerScoresConfig):
         "AutoModelForSequenceClassification": "modeling_t_attention.TAttentionForSequenceClassification",
         "AutoModelForTokenClassification": "modeling_t_attention.TAttentionForTokenClassification",
     }
+    # Every matrix of a block. A t_attention mixer has none.
+    lora_targets: ClassVar[list[str]] = [
+        f"{name}_proj" for name in ("q", "k", "v", "o", "in", "out", "gate", "up", "down")
+    ]
 
     format_version: int = 1
     vocab_size: int = 32_000

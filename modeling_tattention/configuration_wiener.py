@@ -34,6 +34,10 @@ class WienerConfig(WienerScoresConfig):
         "AutoModel": "modeling_wiener.WienerModel",
         "AutoModelForSeq2SeqLM": "modeling_wiener.WienerSeq2Seq",
     }
+    pipelines: ClassVar[dict[str, dict[str, Any]]] = {
+        "text-translation": {"impl": "pipeline_translation.TranslationPipeline", "pt": ["AutoModelForSeq2SeqLM"]}
+    }
+    lora_targets: ClassVar[list[str]] = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
     attribute_map: ClassVar[dict[str, str]] = {"num_hidden_layers": "encoder_layers"}
 
     format_version: int = 1

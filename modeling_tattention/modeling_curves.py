@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 from transformers.modeling_outputs import (
     BaseModelOutputWithPast,
     CausalLMOutputWithPast,
@@ -15,6 +15,7 @@ from transformers.modeling_outputs import (
 
 from .layer_curves import TimeAwareEmbedding
 from .layer_time import CurveHead, resized
+from .modeling_base import PortableModel
 
 # With `output_phases=True`: [batch, time, num_phases] in radians, at the start and after each layer.
 Phases = tuple[Tensor, ...] | None
@@ -53,7 +54,7 @@ def build_head(config: PreTrainedConfig, embedding: nn.Module) -> nn.Module:
     return nn.Linear(config.hidden_size, config.vocab_size, bias=False)
 
 
-class PreTrainedModelWithCurves(PreTrainedModel):
+class PreTrainedModelWithCurves(PortableModel):
     def set_input_embeddings(self, value: nn.Module) -> None:
         """Curves may come or go. The config and a tied head follow, so that the model is saved as it runs."""
         if not any(isinstance(module, TimeAwareEmbedding) for module in (value, self.get_input_embeddings())):

@@ -6,12 +6,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import PreTrainedModel
 from transformers import initialization as init
 from transformers.utils import ModelOutput, can_return_tuple
 
 from .configuration_reservoir import ReservoirAttentionConfig
+from .feature_extraction_reservoir import ReservoirAttentionFeatureExtractor  # noqa: F401  (as for the pipeline)
 from .layer_reservoir import ReservoirUnits, Standardizer
+from .modeling_base import PortableModel
 from .ops_reservoir import Units, block_reference, queue_reference
 from .ops_reservoir_fast import queue_fast
 from .ops_series import (
@@ -24,6 +25,7 @@ from .ops_series import (
     take_steps,
     with_scales,
 )
+from .pipeline_reservoir import SEQUENCE_TASK  # noqa: F401  (as remote code, a model gets only what it imports)
 
 IGNORED = -100
 INPUT_LIMIT = 1e9  # the square of a far larger value would overflow float32
@@ -57,7 +59,7 @@ class ReservoirClassifierOutput(ModelOutput):
     attentions: tuple[Tensor, ...] | None = None
 
 
-class ReservoirAttentionPreTrainedModel(PreTrainedModel):
+class ReservoirAttentionPreTrainedModel(PortableModel):
     config: ReservoirAttentionConfig
     base_model_prefix = "model"
     main_input_name = "input_values"
@@ -66,7 +68,6 @@ class ReservoirAttentionPreTrainedModel(PreTrainedModel):
     _keep_in_fp32_modules_strict = ["input_norm", "feature_norm"]
 
     def __init__(self, config: ReservoirAttentionConfig) -> None:
-        config.validate_architecture()  # fields set after construction, as by `from_pretrained`, are unchecked
         super().__init__(config)
         if config.vocab_size is not None:
             self.main_input_name = "input_ids"

@@ -51,10 +51,6 @@ class TAttentionPreTrainedModel(PreTrainedModelWithCurves):
     # A scan's time scales: their rounding errors add up over the tokens that the state remembers.
     _keep_in_fp32_modules_strict = ["step_bias", "log_rate_bias", "frequency_bias"]
 
-    def __init__(self, config: TAttentionConfig) -> None:
-        config.validate_architecture()  # fields set after construction, as by `from_pretrained`, are unchecked
-        super().__init__(config)
-
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, TemporalKernel | FunctionProjection | DotScores | StateSpaceMixer):

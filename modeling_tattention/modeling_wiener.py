@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin, PreTrainedModel
+from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin
 from transformers import initialization as init
 from transformers.loss.loss_utils import ForMaskedLMLoss
 from transformers.modeling_outputs import (
@@ -26,9 +26,11 @@ from .layer_scores import DotScores
 from .layer_seq2seq import Seq2SeqAttention, Seq2SeqBlock
 from .layer_source import check_packed_pairs, count_positions, document_numbers, real_tokens, source_mask
 from .layer_wiener_loss import WienerLoss
+from .modeling_base import PortableModel
 from .ops_position import sinusoidal_positions
 from .ops_wiener import filter_length
 from .ops_wiener_features import squared_errors
+from .pipeline_translation import TranslationPipeline  # noqa: F401  (as remote code, a model gets only what it imports)
 
 logger = logging.get_logger(__name__)
 
@@ -36,17 +38,13 @@ IGNORED = -100
 accept_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
 
-class WienerPreTrainedModel(PreTrainedModel):
+class WienerPreTrainedModel(PortableModel):
     config: WienerConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _no_split_modules = ["Seq2SeqBlock"]
     _supports_sdpa = True
     _can_compile_fullgraph = True
-
-    def __init__(self, config: WienerConfig) -> None:
-        config.validate_architecture()  # fields set after construction, as by `from_pretrained`, are unchecked
-        super().__init__(config)
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:

@@ -70,6 +70,7 @@ training = TrainingArguments(
     warmup_steps=0.1,
     logging_steps=0.1,
     save_strategy="no",
+    use_cpu=not torch.accelerator.is_available(),  # or each CPU rank of torchrun would train alone
     dataloader_pin_memory=torch.cuda.is_available(),
 )
 trainer = Trainer(
@@ -84,6 +85,5 @@ trainer = Trainer(
 before = trainer.evaluate()["eval_accuracy"]
 trainer.train()
 model.config.use_cache = True  # Trainer switched it off
-model.save_pretrained(args.output)
-preprocessor.save_pretrained(args.output)
+trainer.save_model()
 print(f"held-out accuracy: {before:.3f} before, {trainer.evaluate()['eval_accuracy']:.3f} after")

@@ -43,12 +43,12 @@ training = TrainingArguments(
     adam_beta2=0.95,
     logging_steps=0.1,
     save_strategy="no",
+    use_cpu=not torch.accelerator.is_available(),  # or each CPU rank of torchrun would train alone
     dataloader_pin_memory=torch.cuda.is_available(),
 )
 trainer = Trainer(model, training, train_dataset=data["train"], eval_dataset=data["test"], processing_class=tokenizer)
 before = trainer.evaluate()["eval_loss"]
 trainer.train()
 model.config.use_cache = True  # Trainer switched it off
-model.save_pretrained(args.output)
-tokenizer.save_pretrained(args.output)
+trainer.save_model()
 print(f"held-out perplexity: {math.exp(before):.2f} before, {math.exp(trainer.evaluate()['eval_loss']):.2f} after")

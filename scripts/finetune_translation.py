@@ -62,6 +62,7 @@ training = Seq2SeqTrainingArguments(
     generation_max_length=2 * max(map(len, pairs["labels"])),
     logging_steps=0.1,
     save_strategy="no",
+    use_cpu=not torch.accelerator.is_available(),  # or each CPU rank of torchrun would train alone
     dataloader_pin_memory=torch.cuda.is_available(),
 )
 trainer = Seq2SeqTrainer(
@@ -76,6 +77,5 @@ trainer = Seq2SeqTrainer(
 before = trainer.evaluate()["eval_bleu"]
 trainer.train()
 model.config.use_cache = True  # Trainer switched it off
-model.save_pretrained(args.output)
-tokenizer.save_pretrained(args.output)
+trainer.save_model()
 print(f"held-out BLEU: {before:.1f} before, {trainer.evaluate()['eval_bleu']:.1f} after")

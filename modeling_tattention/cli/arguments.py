@@ -82,7 +82,7 @@ def _add_train_lm(parser: argparse.ArgumentParser) -> None:
     add("--train", metavar="SOURCE", help="a file, folder or Hub data set (default: Python's language reference)")
     add("--eval", metavar="SOURCE", help="validation text (default: the last tenth of --train, at most 2 MB)")
     _add_text_column(parser)
-    _add_training(parser, "lm", presets="tiny (default) or paper", steps=2000)
+    _add_training(parser, "lm", presets="tiny (default), paper, base, hybrid-tiny and others", steps=2000)
 
 
 def _add_train_translation(parser: argparse.ArgumentParser) -> None:
@@ -129,6 +129,8 @@ def _add_training(parser: argparse.ArgumentParser, task: str, presets: str | Non
     existing.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --output")
     existing.add_argument("--overwrite", action="store_true", help="replace the model and checkpoints in --output")
     add("--json", action="store_true", help="print the validation scores as one JSON object")
+    add("--push-to-hub", metavar="OWNER/NAME", help="upload the finished model and its card to this repository")
+    add("--private", action="store_true", help="if that repository is new, make it private")
 
 
 def _add_evaluate(parser: argparse.ArgumentParser) -> None:

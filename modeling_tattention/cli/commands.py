@@ -34,6 +34,7 @@ def train(args: Namespace) -> None:
     for assignment in args.set:
         flags.set(assignment)
 
+    from modeling_tattention.tasks.hub import check_access, push_folder
     from modeling_tattention.tasks.run import with_flags
 
     requested = with_flags(load_recipe(args.recipe), flags) if args.recipe else flags
@@ -44,9 +45,16 @@ def train(args: Namespace) -> None:
     else:
         from modeling_tattention.tasks.translation import train_translation as train_task
 
+    if args.private and not args.push_to_hub:
+        raise InputError("--private needs --push-to-hub")
+    is_first_rank = os.environ.get("RANK", "0") == "0"
+    if is_first_rank and args.push_to_hub:
+        check_access(args.push_to_hub)
     metrics = train_task(requested, args.output, resume=args.resume, overwrite=args.overwrite)
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank:
         _print_metrics(metrics, args.json)
+        if args.push_to_hub:
+            push_folder(args.output, args.push_to_hub, args.private)
 
 
 def evaluate(args: Namespace) -> None:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from transformers.utils import logging as transformers_logging
 
-from modeling_tattention.cli import convert, curves
+from modeling_tattention.cli import convert, curves, plot
 from modeling_tattention.cli.arguments import build_parser
 from modeling_tattention.cli.commands import COMMANDS
 from modeling_tattention.errors import InputError, Interrupted, one_line
@@ -20,7 +20,7 @@ EXIT_ON_SIGNAL = 128  # plus the signal's number, as shells report it
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser(convert.add_command, curves.add_command).parse_args(argv)
+    args = build_parser(convert.add_command, curves.add_command, plot.add_command).parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file or pipe on Windows would get a legacy code page
         sys.stdout.reconfigure(encoding="utf-8")
     try:

@@ -11,13 +11,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, TextIO, cast
+from typing import Any, BinaryIO, TextIO, cast
 
 from modeling_tattention.errors import InputError, did_you_mean, one_line
 
 logger = logging.getLogger(__name__)
 
 BLOCK_SIZE = 1 << 16
+MAX_CHARACTERS = 1 << 30  # in what must be held as one piece: a line, or a JSON file that is not a record per line
 
 _GZIP_SIGNATURE = b"\x1f\x8b"
 # Formats that are not text, although they need not hold a telltale control character.
@@ -50,6 +51,32 @@ class BinaryFileError(InputError):
     """The file is not text in any encoding."""
 
 
+class BoundedText(io.TextIOWrapper):
+    """Refuses an endless line, or a huge whole, before it fills the memory."""
+
+    def __init__(self, path: Path, stream: BinaryIO, encoding: str, **options: Any) -> None:
+        super().__init__(stream, encoding, **options)
+        self.path, self.line_number = path, 0
+
+    def __next__(self) -> str:  # type: ignore[override]
+        self.line_number += 1
+        if not (line := self.readline(MAX_CHARACTERS + 1)):
+            raise StopIteration
+        if len(line) > MAX_CHARACTERS:
+            raise InputError(f"{self.path}, line {self.line_number}: over the limit of {MAX_CHARACTERS:,} characters")
+        return line
+
+    def read(self, size: int | None = -1) -> str:
+        if size is not None and size >= 0:
+            return super().read(size)
+        blocks, total = [], 0
+        while block := super().read(BLOCK_SIZE):
+            blocks.append(block)
+            if (total := total + len(block)) > MAX_CHARACTERS:
+                raise InputError(f"{self.path}: over the limit of {MAX_CHARACTERS:,} characters; save a record a line")
+        return "".join(blocks)
+
+
 @dataclass(frozen=True)
 class TextFile:
     """A text file, perhaps gzipped, whose encoding has been found and checked from end to end."""
@@ -60,7 +87,7 @@ class TextFile:
     @contextmanager
     def open(self, errors: str = "strict") -> Iterator[TextIO]:
         """CRLF and CR arrive as LF. Unlike `str.splitlines`, iteration does not break lines at U+2028."""
-        with open_bytes(self.path) as stream, io.TextIOWrapper(stream, self.encoding, errors) as text:
+        with open_bytes(self.path) as stream, BoundedText(self.path, stream, self.encoding, errors=errors) as text:
             yield text
 
     def blocks(self, errors: str = "strict") -> Iterator[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from modeling_tattention.data.files import BLOCK_SIZE, TextFile, detect_text, find_local, open_bytes
+from modeling_tattention.data.files import BLOCK_SIZE, BoundedText, TextFile, detect_text, find_local, open_bytes
 from modeling_tattention.data.sources import has_table_suffix
 from modeling_tattention.errors import InputError
 
@@ -53,7 +53,7 @@ def iterate_lines(file: TextFile, *, warn: bool = False) -> Iterator[str]:
     with open_bytes(file.path) as stream:
         head = stream.read(BLOCK_SIZE).decode(file.encoding, "replace")
     newline = None if len(_LONE_CR.findall(head)) > head.count("\n") else "\n"
-    with open_bytes(file.path) as stream, io.TextIOWrapper(stream, file.encoding, newline=newline) as text:
+    with open_bytes(file.path) as stream, BoundedText(file.path, stream, file.encoding, newline=newline) as text:
         for number, line in enumerate(text, 1):
             line = line.rstrip("\r\n").lstrip("\ufeff")  # files that were joined end to end keep their marks
             if warn and "\r" in line:

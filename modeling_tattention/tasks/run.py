@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments, set_seed
 
 from modeling_tattention.configuration.recipe import Recipe, load_recipe
 from modeling_tattention.errors import InputError
+from modeling_tattention.tasks.model_card import write_card
 from modeling_tattention.tasks.run_folder import METRICS_FILE, PLOT_FILE, Preprocessor, RunFolder
 from modeling_tattention.tasks.training import run_trainer
 from modeling_tattention.tasks.training_options import complete_schedule, training_arguments
@@ -112,6 +113,7 @@ class Run:
     def save_metrics(self, metrics: dict[str, Any]) -> None:
         if self.args.should_save:
             (self.folder.path / METRICS_FILE).write_text(json.dumps(metrics, indent=2) + "\n")
+            write_card(self.folder.path, self.recipe, metrics)
 
     def _claim_folder(self) -> None:
         with self.args.main_process_first():

@@ -1,17 +1,27 @@
 """The output folder of a training run: what may be written there, and what can be resumed from it."""
 
 import json
+import logging
 import re
 import shutil
 import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
 from transformers import FeatureExtractionMixin, PreTrainedModel, PreTrainedTokenizerBase
 
 from modeling_tattention.configuration.recipe import Recipe, load_recipe
-from modeling_tattention.errors import InputError
+from modeling_tattention.errors import InputError, one_line
+
+logger = logging.getLogger(__name__)
 
 RECIPE_FILE = "training_recipe.yaml"
+CARD_FILE = "README.md"
+DRAFT = ".saving-"
+FAILED_WRITE = re.compile("No space left|not enough space|quota exceeded|File too large|failed writing|unexpected pos")
 METRICS_FILE = "metrics.json"
 PLOT_FILE = "loss.png"
 CONFUSION_FILE = "confusion_matrix.png"
@@ -48,14 +58,37 @@ class RunFolder:
         if Path(model).resolve() in [checkpoint.resolve() for checkpoint in self._checkpoints()]:
             raise InputError(f"--model {model} would be deleted with the run that it belongs to: use another --output")
 
-    def last_checkpoint(self) -> tuple[Path, int]:
-        """The newest checkpoint that was saved to the end, and its step. Trainer writes its state last."""
+    def last_checkpoint(self) -> tuple[Path | None, int]:
+        """The newest whole checkpoint and its step; or none, if the run was cut off before it had saved anything."""
+        damaged = []
         for checkpoint in reversed(self._checkpoints()):
-            try:
-                return checkpoint, json.loads((checkpoint / "trainer_state.json").read_bytes())["global_step"]
+            try:  # Trainer writes its state last
+                step = json.loads((checkpoint / "trainer_state.json").read_bytes())["global_step"]
             except (OSError, ValueError):
                 continue
-        raise InputError(f"{self.path} holds no checkpoint to resume from")
+            if (file := _damaged_file(checkpoint)) is None:
+                if damaged:
+                    logger.warning("%s is missing, damaged or cut short; going on from step %d", damaged[0], step)
+                return checkpoint, step
+            damaged.append(file)
+        if damaged:
+            raise InputError(f"{damaged[0]} is missing, damaged or cut short, and there is no earlier checkpoint")
+        if (self.path / RECIPE_FILE).is_file() and not self._model_files():
+            return None, 0
+        raise InputError(f"{self.path} holds no checkpoint to resume from; to start anew, leave out --resume")
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Names a failed write, which each library reports as an exception type of its own."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, InputError) or not FAILED_WRITE.search(str(error)):
+                raise
+            raise InputError(
+                f"{self.path}: cannot save; is the disk full? Earlier checkpoints are unharmed: make room, and run "
+                f"again with --resume ({one_line(error, 200)})"
+            ) from error
 
     def saved_recipe(self) -> Recipe:
         if not (self.path / RECIPE_FILE).is_file():
@@ -68,11 +101,14 @@ class RunFolder:
         for checkpoint in self._checkpoints():
             if _step_of(checkpoint) > after_step:
                 shutil.rmtree(checkpoint)
-        recipe.save(self.path / RECIPE_FILE)
+        recipe.save(self.path / f"{DRAFT}{RECIPE_FILE}")
+        (self.path / f"{DRAFT}{RECIPE_FILE}").replace(self.path / RECIPE_FILE)
 
     def save_model(self, model: PreTrainedModel, preprocessor: Preprocessor) -> None:
         """Writes everything beside the old model first, so that a failed save does not cost it."""
-        with tempfile.TemporaryDirectory(dir=self.path, prefix=".saving-") as draft:
+        for left_by_a_kill in self.path.glob(f"{DRAFT}*"):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
+        with self.writing(), tempfile.TemporaryDirectory(dir=self.path, prefix=DRAFT) as draft:
             model.save_pretrained(draft)
             preprocessor.save_pretrained(draft)
             stale = [path for path in self._model_files() if not Path(draft, path.name).exists()]
@@ -85,6 +121,11 @@ class RunFolder:
                 path.unlink()
             (self.path / CONFUSION_FILE).unlink(missing_ok=True)  # it shows the earlier model
 
+    def shareable_files(self) -> list[str]:
+        """The model and what describes it. Not the recipe, which names local paths, nor anything of the user's."""
+        ours = {CARD_FILE, METRICS_FILE, PLOT_FILE, CONFUSION_FILE, *SOURCE_FILES}
+        return [path.name for path in self._entries() if path.name in ours or MODEL_FILE.fullmatch(path.name)]
+
     def _entries(self) -> list[Path]:
         return sorted(self.path.glob("*"))
 
@@ -94,6 +135,15 @@ class RunFolder:
     def _checkpoints(self) -> list[Path]:
         named = [path for path in self._entries() if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
         return sorted(filter(Path.is_dir, named), key=_step_of)
+
+
+def _damaged_file(checkpoint: Path) -> Path | None:
+    for path in list(checkpoint.glob("*.safetensors")) or [checkpoint / "model.safetensors"]:
+        try:
+            safe_open(path, "pt")  # checks the file's length against its header
+        except (OSError, SafetensorError):
+            return path
+    return next((path for path in checkpoint.glob("*.pt*") if not zipfile.is_zipfile(path)), None)
 
 
 def _step_of(checkpoint: Path) -> int:

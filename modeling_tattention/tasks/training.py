@@ -25,7 +25,7 @@ def run_trainer(
         trainer.add_callback(callback)
     logging.getLogger(Trainer.__module__).addFilter(_is_not_about_tied_weights)
     try:
-        with stop.listening():
+        with stop.listening(), folder.writing():
             trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
     finally:
         progress.close()

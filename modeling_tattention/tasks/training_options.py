@@ -13,7 +13,7 @@ from modeling_tattention.tasks.run_folder import RunFolder
 UNAVAILABLE = {
     "output_dir": "is set by --output",
     "resume_from_checkpoint": "is set by --resume",
-    "push_to_hub": "is not supported by the command: upload the output folder with `hf upload`",
+    "push_to_hub": "is set by --push-to-hub",
     "dataloader_persistent_workers": "would keep the first epoch's order of the data for every epoch",
     "predict_with_generate": "is not needed: the command translates and scores the validation pairs at the end",
     "generation_max_length": "is not used: the limit follows the length of each source",

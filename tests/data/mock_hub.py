@@ -1,5 +1,6 @@
-"""A read-only Hub on loopback that serves one repository from memory, as both a data set and a model."""
+"""A Hub on loopback that keeps one repository in memory, as both a data set and a model."""
 
+import base64
 import hashlib
 import json
 import re
@@ -8,31 +9,61 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
-COMMIT = "a" * 40
-
 
 @contextmanager
 def mock_hub(repo_id, files):
-    """Yields the endpoint. `files` maps names, without folders, to bytes."""
-    entries = [
-        {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
-        for name, content in files.items()
-    ]
+    """Yields the endpoint. `files` maps names, without folders, to bytes, and takes what is uploaded.
+
+    As on the Hub, each revision has a name of its own. A repository is public unless it was created as private.
+    """
+    settings = {}
+
+    def revision():
+        return hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+
+    def entries():
+        return [
+            {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+            for name, content in files.items()
+        ]
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
-            form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+            form = parse_qs(body)
             _, found, route = unquote(urlsplit(self.path).path).partition(repo_id)
             action, _, name = [*route.strip("/").split("/", 2), "", ""][:3]
-            if not found:
+            if self.path in ("/api/whoami-v2", "/api/validate-yaml"):
+                self.reply(b'{"name": "someone", "warnings": [], "errors": []}')
+            elif self.path == "/api/repos/create":
+                asked = json.loads(body)
+                settings.setdefault(
+                    "private", not files and bool(asked.get("private") or asked.get("visibility") == "private")
+                )
+                self.reply(json.dumps({"url": f"http://{self.headers['Host']}/{repo_id}"}).encode())
+            elif not found:
                 self.reply(b"{}", 404, "RepoNotFound")
+            elif action == "preupload":
+                modes = [
+                    entry | {"uploadMode": "regular", "shouldIgnore": False} for entry in json.loads(body)["files"]
+                ]
+                self.reply(json.dumps({"files": modes}).encode())
+            elif action == "commit":
+                uploads = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+                files.update({upload["path"]: base64.b64decode(upload["content"]) for upload in uploads})
+                url = f"http://{self.headers['Host']}/{repo_id}/commit/{revision()}"
+                self.reply(json.dumps({"commitUrl": url, "commitOid": revision()}).encode())
             elif action in ("", "revision"):
-                info = {"id": repo_id, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+                info = {
+                    "id": repo_id,
+                    "sha": revision(),
+                    "siblings": [{"rfilename": name} for name in files],
+                } | settings
                 self.reply(json.dumps(info).encode())
             elif action == "tree" and not name:
-                self.reply(json.dumps(entries).encode())
+                self.reply(json.dumps(entries()).encode())
             elif action == "paths-info":
-                self.reply(json.dumps([entry for entry in entries if entry["path"] in form["paths"]]).encode())
+                self.reply(json.dumps([entry for entry in entries() if entry["path"] in form["paths"]]).encode())
             elif action == "resolve" and name in files:
                 # Streaming reads files in pieces.
                 span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
@@ -46,7 +77,7 @@ def mock_hub(repo_id, files):
             self.send_response(status)
             self.send_header("Content-Length", str(len(body)))
             self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("X-Repo-Commit", revision())
             if error:
                 self.send_header("X-Error-Code", error)
             self.end_headers()

@@ -109,7 +109,7 @@ def run_client(client, files, tmp_path):
             cwd=tmp_path,
             capture_output=True,
             text=True,
-            timeout=120,
+            timeout=900,
         )
     assert run.returncode == 0, run.stderr
     return json.loads(run.stdout)

@@ -1,0 +1,25 @@
+"""LoRA settings for our models."""
+
+from typing import Any
+
+from transformers import PreTrainedModel
+
+_TASK_TYPES = {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN_CLS"}
+
+
+def lora_config(model: PreTrainedModel, **options: Any) -> Any:
+    """A `peft.LoraConfig` that adapts the model's matrices, and trains its head and T-Attention's per-channel weights
+    in full. `options` override any field.
+    """
+    from peft import LoraConfig
+
+    config = model.config
+    if not getattr(config, "lora_targets", None):
+        raise ValueError(f"LoRA needs a T-Attention or Wiener model; {type(model).__name__} has no layers to adapt")
+    task = _TASK_TYPES.get(str(getattr(model, "loss_type", "")).removeprefix("For"))
+    if model.can_generate():
+        task = "SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM"
+    defaults = {"task_type": task, "target_modules": config.lora_targets}
+    if "t_attention" in getattr(config, "layer_mixers", ()):
+        defaults["modules_to_save"] = ["mixer.kernel", "mixer.projection"]
+    return LoraConfig(**defaults | options)

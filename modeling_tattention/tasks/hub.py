@@ -1,0 +1,41 @@
+"""Uploads a trained model to the Hub."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from huggingface_hub import HfApi, get_token
+from huggingface_hub.utils import validate_repo_id
+
+from modeling_tattention.errors import InputError, one_line
+from modeling_tattention.tasks.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def check_access(repo_id: str) -> None:
+    """Finds a bad name, a missing login or an unreachable Hub before training, and creates nothing."""
+    with _reported(f"--push-to-hub {one_line(repo_id)}"):
+        validate_repo_id(repo_id)
+        if get_token() is None:
+            raise ValueError("not logged in: run `hf auth login`, or set HF_TOKEN")
+        HfApi().whoami()
+
+
+def push_folder(output: str, repo_id: str, private: bool) -> None:
+    folder, api = RunFolder(output), HfApi()
+    with _reported(f"the model is saved in {folder.path}, but was not uploaded to {repo_id}"):
+        repo = api.create_repo(repo_id, private=private or None, exist_ok=True)
+        if private and not api.model_info(repo.repo_id).private:
+            raise ValueError("--private was given, but the repository exists and is public")
+        files = folder.shareable_files()
+        api.upload_folder(repo_id=repo.repo_id, folder_path=folder.path, allow_patterns=files)
+    logger.info("uploaded the model to %s", repo)
+
+
+@contextmanager
+def _reported(context: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the Hub's client passes on the exceptions of its HTTP library
+        raise InputError(f"{context}: {one_line(error)}") from error

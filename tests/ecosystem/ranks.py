@@ -1,0 +1,52 @@
+"""What each of two ranks does under torchrun: python -m tests.ecosystem.ranks FOLDER"""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from transformers import Trainer, TrainingArguments
+from transformers.distributed import DistributedConfig
+
+from modeling_tattention.cli.main import main
+
+from .samples import KINDS, sample
+
+
+def losses(model, batch, folder, ranks):
+    """Three steps of the stock Trainer on one batch, with plain SGD, which shows a gradient of the wrong size."""
+    options = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0.0, "max_steps": 3, "logging_steps": 1}
+    arguments = TrainingArguments(
+        folder, per_device_train_batch_size=4 // ranks, use_cpu=True, save_strategy="no", disable_tqdm=True, **options
+    )
+    trainer = Trainer(model, arguments, train_dataset=[{name: batch[name][i] for name in batch} for i in range(4)])
+    trainer.train()
+    return trainer, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+if __name__ == "__main__":
+    folder, results = Path(sys.argv[1]), {}
+    dist.init_process_group("gloo")
+    for kind in KINDS:
+        model, batch = sample(kind)
+        trainer, results[f"ddp {kind}"] = losses(model, batch, folder / "ddp", ranks=2)
+        assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    for command in json.loads((folder / "commands.json").read_text()):
+        if command[0] == "train":
+            assert main(command) == 0
+        else:
+            sys.argv = command
+            runpy.run_path(command[0], run_name="__main__")
+        dist.barrier()
+    for kind in KINDS:
+        model, batch = sample(kind)
+        sharded = type(model).from_pretrained(folder / kind, distributed_config=DistributedConfig(fsdp_size=2))
+        assert all(isinstance(weight, DTensor) for weight in sharded.parameters())
+        trainer, results[f"fsdp {kind}"] = losses(sharded, batch, folder / f"fsdp-{kind}", ranks=2)
+        trainer.save_model()
+    if dist.get_rank() == 0:
+        (folder / "losses.json").write_text(json.dumps(results))
+    dist.destroy_process_group()

@@ -1,0 +1,110 @@
+"""Two ranks on the CPU, and checkpoints of every origin in the hands of someone without the package.
+
+These share a file since the ranks save the checkpoints under FSDP2, and each new process costs seconds.
+"""
+
+import json
+import socket
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+from transformers import AutoTokenizer, pipeline
+
+from modeling_tattention import ReservoirAttentionFeatureExtractor, lora_config
+from tests.cli.conftest import run
+
+from .jobs import ROOT, TASKS, TOKENIZER, job, python
+from .ranks import losses
+from .samples import KINDS, sample
+
+pytestmark = pytest.mark.xdist_group("ranks")
+EXACT = ["training.optim=sgd", "training.learning_rate=0.1", "training.per_device_train_batch_size=4"]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def record(folder, model, batch):
+    with torch.no_grad():
+        logits = model.eval()(**batch).logits
+    save_file(
+        {name: tensor.clone() for name, tensor in batch.items()} | {"logits": logits}, folder / "expected.safetensors"
+    )
+    return folder
+
+
+def deterministic(task, folder):
+    return [*job(task, folder), *EXACT, *([] if task == "classifier" else ["model.hidden_dropout=0"])]
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    """The folder in which two ranks have worked, and each model after the same steps in this one process."""
+    folder, alone = tmp_path_factory.mktemp("ranks"), {}
+    for kind in KINDS:
+        model, batch = sample(kind)
+        model.save_pretrained(folder / kind)
+        alone[kind] = model, batch, losses(model, batch, folder / "alone", ranks=1)[1]
+    commands = [[*deterministic(task, folder), "--output", folder / task] for task in TASKS]
+    data = {"lm": ["text.txt"], "translation": ["in.en", "in.fr"], "classifier": ["series.jsonl"]}
+    for task in TASKS:
+        files = [folder / task, *(folder / name for name in data[task]), folder / f"{task}-tuned"]
+        commands.append([ROOT / "scripts" / f"finetune_{task}.py", *files, "--max-steps", 2])
+    (folder / "commands.json").write_text(json.dumps([list(map(str, command)) for command in commands]))
+    launch = "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()
+    python("-m", "torch.distributed.run", *launch, "-m", "tests.ecosystem.ranks", folder, CUDA_VISIBLE_DEVICES="")
+    return folder, alone
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_ranks_give_the_losses_of_one(ranks, kind, strategy):
+    folder, alone = ranks
+    expected = alone[kind][2]
+    assert expected[-1] < expected[0] - 0.01
+    assert json.loads((folder / "losses.json").read_text())[f"{strategy} {kind}"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_command_and_its_script_run_on_two_ranks(ranks, task):
+    folder = ranks[0]
+    before, after = (load_file(folder / name / "model.safetensors") for name in (task, f"{task}-tuned"))
+    assert any(not torch.equal(before[name], after[name]) for name in before)
+    if task != "translation":  # whose batches are made of pairs of like length, and so depend on their size
+        doubled = "training.per_device_train_batch_size=8", "--output", folder / f"{task}-alone"
+        assert run(*deterministic(task, folder), *doubled).status == 0
+        assert_close(before, load_file(folder / f"{task}-alone" / "model.safetensors"))
+
+
+def test_accelerate_launches_the_command(tmp_path):
+    launch = "-m", "accelerate.commands.launch", "--cpu", "--num_processes", 1, "-m", "modeling_tattention"
+    printed = python(*launch, *job("lm", tmp_path), "--output", tmp_path / "run", "--json", HF_HOME=str(tmp_path))
+    assert json.loads(printed) == json.loads((tmp_path / "run" / "metrics.json").read_text())
+
+
+def test_someone_without_the_package_uses_checkpoints_of_every_origin(ranks, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER, pad_token="<|endoftext|>")
+    folders = [record(ranks[0] / f"fsdp-{kind}", *ranks[1][kind][:2]) for kind in KINDS]
+    for kind in KINDS:
+        subclass = type("UsersSubclass", (type(ranks[1][kind][0]),), {"__module__": __name__})
+        model, batch = sample(kind, subclass, **({} if kind == "reservoir" else {"vocab_size": len(tokenizer)}))
+        if kind != "reservoir":
+            adapted = peft.get_peft_model(model, lora_config(model, init_lora_weights=False))
+            model = adapted.merge_and_unload()
+        preprocessor = ReservoirAttentionFeatureExtractor([0, 0], [1, 1]) if kind == "reservoir" else tokenizer
+        for part in (model, preprocessor):
+            part.save_pretrained(tmp_path / kind)
+        folders.append(record(tmp_path / kind, model, batch))
+
+    printed = python(ROOT / "tests" / "ecosystem" / "stranger.py", *folders, cwd=tmp_path, HF_HOME=str(tmp_path))
+    results = json.loads(printed.splitlines()[-1])
+    assert len(results) == len(KINDS)
+    for folder, (task, example, theirs) in results.items():  # and with the package, what they saved needs no trust
+        options = {} if task == "sequence-classification" else {"max_new_tokens": 3, "do_sample": False}
+        assert pipeline(task, f"{folder}-tuned", device="cpu")(example, **options) == theirs

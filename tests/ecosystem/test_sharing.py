@@ -1,0 +1,104 @@
+"""Pushing to a Hub on loopback, and model cards."""
+
+import json
+
+import pytest
+from huggingface_hub import ModelCard
+
+from tests.cli.conftest import assert_refused, run
+from tests.data.test_hub import run_client
+
+from .jobs import TASKS, job
+
+PUSHER = """
+import contextlib, io, os, pathlib
+os.environ["HF_TOKEN"] = "dummy"
+huggingface_hub.constants.HF_HUB_DISABLE_XET = True
+import torch, transformers
+from huggingface_hub import HfApi, hf_hub_download
+from modeling_tattention.cli.main import main
+
+REPO, results = "someone/tales", {}
+AUTO = {"lm": "CausalLM", "translation": "Seq2SeqLM", "classifier": "SequenceClassification"}
+
+def on_the_hub(auto, model):
+    pushed = auto.from_pretrained(REPO, trust_remote_code=False)
+    torch.testing.assert_close(pushed.state_dict(), model.state_dict(), atol=0, rtol=0)
+    return pathlib.Path(hf_hub_download(REPO, "README.md")).read_text()
+
+for task, job in JOBS.items():
+    pathlib.Path(task).mkdir()
+    pathlib.Path(task, "my notes.txt").write_text("secret")
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main([*job, "--output", task, "--json", "--push-to-hub", REPO, "--private"]) == 0
+    auto = getattr(transformers, f"AutoModelFor{AUTO[task]}")
+    model = auto.from_pretrained(task)
+    result = results[task] = {"metrics": json.loads(printed.getvalue()), "command": on_the_hub(auto, model)}
+    result["files"] = HfApi().list_repo_files(REPO)
+
+    preprocessor = (transformers.AutoFeatureExtractor if task == "classifier" else transformers.AutoTokenizer)
+    preprocessor = preprocessor.from_pretrained(REPO, trust_remote_code=False)
+    inputs = {"input_ids": [3, 4], "labels": [3, 4]}
+    inputs = {"input_values": torch.ones(3, 2), "labels": 1} if task == "classifier" else inputs
+    options = {"max_steps": 1, "hub_model_id": REPO, "use_cpu": True, "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(f"{task}-tuned", **options)
+    trainer = transformers.Trainer(
+        model, arguments, transformers.default_data_collator, [inputs], [inputs], processing_class=preprocessor
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+    result["eval_loss"] = trainer.evaluate()["eval_loss"]
+    trainer.push_to_hub()
+    result["trainer"] = on_the_hub(auto, model)
+
+    next(model.parameters()).data += 1
+    model.push_to_hub(REPO)
+    preprocessor.push_to_hub(REPO)
+    result["model"] = on_the_hub(auto, model)
+results["private"] = HfApi().model_info(REPO).private
+print(json.dumps(results))
+"""
+
+
+def test_the_command_trainer_and_the_model_push(tmp_path):
+    jobs = {task: job(task, tmp_path, steps=2) for task in TASKS}
+    results = run_client(f"JOBS = {jobs!r}" + PUSHER, {}, tmp_path)
+    assert results["private"]
+    for task, preprocessor in zip(TASKS, ("tokenizer.json", "tokenizer.json", "preprocessor_config.json"), strict=True):
+        result = results[task]
+        assert {preprocessor, "modeling_base.py", "metrics.json"} <= set(result["files"])
+        assert not {"my notes.txt", "training_recipe.yaml"} & set(result["files"])
+        assert not any("checkpoint" in name for name in result["files"])
+        assert str(tmp_path) not in result["command"]
+        measured = {name: value for name, value in result["metrics"].items() if isinstance(value, float)}
+        assert {one.metric_type: one.metric_value for one in ModelCard(result["command"]).data.eval_results} == measured
+        assert f"Loss: {result['eval_loss']:.4f}" in result["trainer"]
+        for pusher in ("command", "trainer", "model"):
+            assert ModelCard(result[pusher]).data.library_name == "transformers"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["--push-to-hub", "a b/c"], "Repo id"), (["--push-to-hub", "a/b"], "not logged in"), (["--private"], "needs")],
+)
+def test_a_push_that_cannot_work_is_refused_before_training(flags, cause, tmp_path, monkeypatch):
+    monkeypatch.setattr("modeling_tattention.tasks.hub.get_token", lambda: None)
+    assert_refused(run(*job("lm", tmp_path), "--output", tmp_path / "run", *flags), cause)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_card_keeps_names_as_text_and_is_never_written_over_edits(tmp_path):
+    arguments, folder, name = job("lm", tmp_path, steps=1), tmp_path / "run", "<b>[a](b) #1: $x$.txt"
+    data = (tmp_path / "text.txt").rename(tmp_path / name)
+    again = [*arguments, "--train", data, "--output", folder, "--overwrite", "--json"]
+    run(*again)
+    loss = json.loads(run(*again, "--max-steps", 2).out)["loss"]
+    card = ModelCard.load(folder / "README.md")
+    assert (card.data.eval_results[0].dataset_type, card.data.eval_results[0].metric_value) == (name, loss)
+    assert r"\<b\>\[a\](b) \#1: \$x\$.txt" in card.text
+    assert name not in card.text
+
+    edited = (folder / "README.md").read_text().replace("## Use", "Mine.\n\n## Use")
+    (folder / "README.md").write_text(edited)
+    assert "is kept" in run(*again).err
+    assert (folder / "README.md").read_text() == edited
