@@ -1,8 +1,10 @@
 """Per-channel weights: the temporal kernel, and the learned functions that stand in for Q, K and V."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
@@ -36,8 +38,13 @@ class TemporalKernel(nn.Module):
             start[1 if role == "k" and len(start) > 1 else 0, index] += 1
         init.copy_(self.weight, start / CHANNEL_SCALE)
 
-    def forward(self, taps: Sequence[Tensor], roles: str) -> list[Tensor]:
-        """One [batch, time, channels] tensor, in at least fp32, for each of `roles`."""
+    def forward(self, taps: Sequence[Tensor] | None, roles: str) -> Any:
+        """One [batch, time, channels] tensor, in at least fp32, for each of `roles`.
+
+        Without `taps`, the weights in use: adapters and offloading provide them only during a call.
+        """
+        if taps is None:
+            return in_use(self.weight)
         weights = in_use(self.weight).unbind(1)
         return [apply_kernel(taps, weights[self.roles.index(role)]) for role in roles]
 
@@ -66,14 +73,18 @@ class FunctionProjection(nn.Module):
         init.zeros_(self.coefficients)
         init.constant_(self.gain, self.initial_gain / CHANNEL_SCALE)
 
-    def forward(self, inputs: Sequence[Tensor], roles: str) -> list[Tensor]:
-        """`inputs` and the results hold one [batch, time, channels] tensor for each of `roles`."""
-        by_role = in_use(torch.cat((self.slope[None], self.bias[None], self.coefficients))).unbind(1)
-        results = []
+    def forward(self, inputs: Sequence[Tensor] | None, roles: str) -> Any:
+        """`inputs` and the results hold one [batch, time, channels] tensor for each of `roles`.
+
+        Without `inputs`, the weights in use, as for the kernel: [2 + basis.size, roles, channels].
+        """
+        gains = F.pad(in_use(self.gain)[None], (0, 0, len(self.roles) - 1, 0), value=1.0)  # the value's role is last
+        every_role = in_use(torch.cat((self.slope[None], self.bias[None], self.coefficients))) * gains
+        if inputs is None:
+            return every_role
+        by_role, results = every_role.unbind(1), []
         for z, role in zip(inputs, roles, strict=True):
-            weights = by_role[self.roles.index(role)]  # [2 + basis.size, channels]
-            if role == "v":
-                weights = weights * in_use(self.gain)
+            weights = by_role[self.roles.index(role)]
             results.append(function_projection(z, weights[0], weights[1], weights[2:], self.basis))
         return results
 

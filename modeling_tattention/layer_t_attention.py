@@ -12,6 +12,7 @@ from .layer_context import MixerContext
 from .layer_mixer import AttentionMixer, check_heads
 from .layer_projection import FunctionProjection, TemporalKernel
 from .ops_basis import BasisSettings
+from .ops_polynomial import can_fuse, polynomial_qkv
 from .ops_position import position_table
 from .ops_projection import resample_channels
 from .ops_temporal import temporal_taps
@@ -75,10 +76,17 @@ class TAttentionMixer(AttentionMixer):
 
     def _project(self, taps: Sequence[Tensor], roles: str, rotations: dict[int, Tensor]) -> list[Tensor]:
         """[batch, heads, time, width] for each of `roles`, in the input's dtype."""
+        is_rotated = False
+        if roles == "qkv" and self.config.basis == "polynomial" and can_fuse(taps[0]):
+            is_rotated = self.config.projection_size is None
+            table = rotations.get(self.score_width) if is_rotated else None
+            projected = polynomial_qkv(taps, self.kernel(None, roles), self.projection(None, roles), table)
+        else:
+            projected = self.projection(self.kernel(taps, roles), roles)
         results = []
-        for role, channels in zip(roles, self.projection(self.kernel(taps, roles), roles), strict=True):
+        for role, channels in zip(roles, projected, strict=True):
             heads = channels.unflatten(-1, (self.num_heads, -1))
-            if role == "v":
+            if role == "v" or is_rotated:
                 heads = heads.transpose(1, 2)
             else:
                 heads = self.with_positions(resample_channels(heads, self.score_width), rotations)

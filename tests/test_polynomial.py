@@ -1,0 +1,39 @@
+"""The fused eager form of the default mixer's projections, against its plain steps in float64."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from modeling_tattention import ops_polynomial
+from modeling_tattention.ops_polynomial import polynomial_qkv, polynomial_qkv_plain
+from modeling_tattention.ops_position import position_table
+from tests.contract.models import build, gradients, tokens
+from tests.test_ops import _seeded, assert_same_with_gradients, normal  # noqa: F401
+
+
+@pytest.mark.parametrize(("num_taps", "degree"), [(1, 1), (2, 2), (3, 3), (4, 6)])
+@pytest.mark.parametrize("table_rows", [None, 1, 3])
+@pytest.mark.parametrize("block_elements", [1, 24, 80, 1 << 16])
+def test_it_matches_the_plain_steps(num_taps, degree, table_rows, block_elements, monkeypatch):
+    monkeypatch.setattr(ops_polynomial, "BLOCK_ELEMENTS", block_elements)
+    taps, kernel, weights = [normal(3, 5, 8) for _ in range(num_taps)], normal(num_taps, 3, 8), normal(2 + degree, 3, 8)
+    table = table_rows and position_table(torch.randint(50, (table_rows, 5)), 4, 100.0, torch.float64)
+    fused, plain = (torch.stack(form(taps, kernel, weights, table)) for form in (polynomial_qkv, polynomial_qkv_plain))
+    assert_same_with_gradients(fused, plain, [*taps, kernel, weights])
+    with torch.no_grad():
+        assert_close(torch.stack(polynomial_qkv(taps, kernel, weights, table)), plain)
+
+
+def test_it_has_second_derivatives():
+    table = position_table(torch.arange(2)[None], 2, 100.0, torch.float64)
+    inputs = normal(2, 3, 2), normal(4, 3, 2), normal(1, 2, 2)
+    assert torch.autograd.gradgradcheck(lambda k, w, x: polynomial_qkv([x, 2 * x], k, w, table), inputs)
+
+
+def test_function_transforms_give_the_same_gradients():
+    model, ids = build({"attn_implementation": "eager", "use_cache": False}), tokens(2, 5)
+
+    def loss(weights):
+        return torch.func.functional_call(model, weights, ids, {"labels": ids}).loss
+
+    assert_close(torch.func.grad(loss)(dict(model.named_parameters())), gradients(model, model(ids, labels=ids).loss))
