@@ -12,6 +12,15 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that compile for minutes")
+
+
+def pytest_runtest_setup(item):
+    if "slow" in item.keywords and not item.config.getoption("--slow"):
+        pytest.skip("compiles for minutes: pass --slow")
+
+
 @pytest.fixture
 def shared_data():
     if not SHARED_DATA.is_dir():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.contract.models import MODELS, build, gradients, tokens
+from tests.contract.models import MODELS, build, gradients, shallow, tokens
 from tests.reference import assert_mixer_matches_reference
 
 pytestmark = pytest.mark.usefixtures("needs_compiler")
@@ -19,14 +19,22 @@ def test_the_fused_mixer_follows_its_equations():
     assert_mixer_matches_reference({}, tolerance=1e-4, dtype=torch.float32, prepare=fused)
 
 
-def test_a_fused_hybrid_with_padding_and_packing_agrees_with_float64():
+@pytest.mark.parametrize(
+    "name",
+    [
+        "t_attention",
+        pytest.param("hybrid", marks=pytest.mark.slow),
+        pytest.param("time_update", marks=pytest.mark.slow),
+    ],
+)
+def test_a_fused_model_with_padding_and_packing_agrees_with_float64(name):
     inputs = {
         "input_ids": tokens(2, 7),
         "attention_mask": torch.tensor([[1, 1, 1, 1, 1, 1, 1], [0, 1, 1, 0, 1, 1, 0]]),
         "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3], [0, 0, 1, 1, 2, 3, 3]]),
         "labels": tokens(2, 7),
     }
-    model, exact = build(MODELS["hybrid"]).train(), build(MODELS["hybrid"], dtype=torch.float64).train()
+    model, exact = (build(shallow(MODELS[name]), dtype=dtype).train() for dtype in (torch.float32, torch.float64))
     actual, expected = fused(model)(**inputs), exact(**inputs)
     assert_close(actual.logits, expected.logits.float())
     assert_close(

@@ -82,6 +82,12 @@ def build(settings, head=TAttentionForCausalLM, seed=0, dtype=torch.float32, **o
     return _perturbed(head, TAttentionConfig(**(SIZES | settings | overrides)), seed, dtype)
 
 
+def shallow(settings):
+    """Each mixer once, for tracing, whose time grows with the layers."""
+    mixers = settings.get("mixers")
+    return settings | {"num_hidden_layers": len(mixers) if isinstance(mixers, list) else 1}
+
+
 def build_seq2seq(settings, head=WienerSeq2Seq, seed=0, dtype=torch.float32):
     sizes = {"vocab_size": VOCAB, "hidden_size": 32, "encoder_layers": 1, "decoder_layers": 2, "pad_token_id": 0}
     return _perturbed(head, WienerConfig(**(sizes | settings)), seed, dtype)

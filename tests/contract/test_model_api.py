@@ -15,7 +15,7 @@ from transformers import (
 
 import modeling_tattention as ours
 
-from .models import VOCAB, build, every_model, every_variant, gradients, tokens
+from .models import VOCAB, build, every_model, every_variant, gradients, shallow, tokens
 
 HEADS = {
     AutoModel: ours.TAttentionModel,
@@ -115,11 +115,22 @@ def trace():
 @every_model
 @pytest.mark.parametrize(
     "layout",
-    [{}, {"attention_mask": MASK, "use_cache": False}, {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]])}],
-    ids=["plain", "padded", "packed"],
+    [{}, {"attention_mask": MASK, "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]]), "use_cache": False}],
+    ids=["plain", "padded_and_packed"],
 )
 def test_a_training_step_traces_whole_and_agrees_with_eager(settings, layout, trace):
-    model, ids = build(settings).train(), tokens(2, 7)
+    assert_traced_training_agrees(settings, layout, trace)
+
+
+@pytest.mark.slow
+@every_model
+@pytest.mark.parametrize("layout", [{"attention_mask": MASK}, {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]])}])
+def test_padding_alone_and_packing_alone_trace_whole(settings, layout, trace):
+    assert_traced_training_agrees(settings, layout, trace)
+
+
+def assert_traced_training_agrees(settings, layout, trace):
+    model, ids = build(shallow(settings)).train(), tokens(2, 7)
     expected, actual = model(ids, labels=ids, **layout), trace(model)(ids, labels=ids, **layout)
     assert_close(actual.logits, expected.logits)
     assert_close(gradients(model, actual.loss), gradients(model, expected.loss))
@@ -128,7 +139,7 @@ def test_a_training_step_traces_whole_and_agrees_with_eager(settings, layout, tr
 @every_model
 @torch.no_grad()
 def test_decoding_with_a_static_cache_traces_once(settings, trace):
-    model, ids = build(settings), tokens(2, 7)
+    model, ids = build(shallow(settings)), tokens(2, 7)
     cache, traced = StaticCache(model.config, max_cache_len=9), trace(model)
     logits = [model(ids[:, :3], cache=cache).logits, traced(ids[:, 3:4].clone(), cache=cache).logits]
     with torch.compiler.set_stance("fail_on_recompile"):
