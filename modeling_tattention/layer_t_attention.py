@@ -77,7 +77,7 @@ class TAttentionMixer(AttentionMixer):
     def _project(self, taps: Sequence[Tensor], roles: str, rotations: dict[int, Tensor]) -> list[Tensor]:
         """[batch, heads, time, width] for each of `roles`, in the input's dtype."""
         is_rotated = False
-        if roles == "qkv" and self.config.basis == "polynomial" and can_fuse(taps[0]):
+        if roles == "qkv" and self.config.basis == "polynomial" and can_fuse():
             is_rotated = self.config.projection_size is None
             table = rotations.get(self.score_width) if is_rotated else None
             projected = polynomial_qkv(taps, self.kernel(None, roles), self.projection(None, roles), table)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from transformers.utils.import_utils import is_tracing
 
 from .ops_basis import BasisSettings
 from .ops_position import rotate
@@ -21,9 +20,10 @@ from .ops_temporal import apply_kernel
 BLOCK_ELEMENTS = 1 << 18  # of one role
 
 
-def can_fuse(inputs: Tensor) -> bool:
+def can_fuse() -> bool:
     """Tracing, `torch.func` and forward-mode derivatives need the plain steps."""
-    return not (is_tracing(inputs) or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return not (is_traced or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
 def polynomial_qkv(taps: Sequence[Tensor], kernel: Tensor, weights: Tensor, table: Tensor | None) -> Sequence[Tensor]:

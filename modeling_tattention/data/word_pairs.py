@@ -43,7 +43,8 @@ def read_word_pairs(path: Path) -> list[RatedPair]:
         logger.warning("%s: the pairs start on line %d; what stands above is left out", path, rows[start][0])
     first, second, score = _columns(path, header, rows[start:])
 
-    pairs, (first_number, first_cells) = [], rows[start]
+    pairs: list[RatedPair] = []
+    first_number, first_cells = rows[start]
     for number, cells in rows[start:]:
         if len(cells) != len(first_cells) or not (cells[first] and cells[second] and _NUMBER.fullmatch(cells[score])):
             shown = one_line(" | ".join(cells), 80)

@@ -60,7 +60,7 @@ class RunFolder:
 
     def last_checkpoint(self) -> tuple[Path | None, int]:
         """The newest whole checkpoint and its step; or none, if the run was cut off before it had saved anything."""
-        damaged = []
+        damaged: list[Path] = []
         for checkpoint in reversed(self._checkpoints()):
             try:  # Trainer writes its state last
                 step = json.loads((checkpoint / "trainer_state.json").read_bytes())["global_step"]

@@ -1,4 +1,4 @@
-"""T-Attention against transformers' Llama: weights, FLOPs and inference time, for the mixer and for a whole block.
+"""T-Attention against transformers' Llama: weights, FLOPs and time, for the mixer and for a whole block.
 
     python scripts/benchmarks/mixer_vs_llama.py [--device cuda --dtype bfloat16] [--json FILE]
 
@@ -21,6 +21,7 @@ from modeling_tattention import TAttentionConfig, TAttentionModel
 from modeling_tattention.layer_context import MixerContext
 from modeling_tattention.ops_position import position_table
 
+MODES = ("compiled", "eager", "training, compiled", "training, eager")  # training: forward and backward
 Contender = tuple[nn.Module, Callable[[Callable], object]]  # a module, and how to call it or its compiled form
 
 
@@ -35,7 +36,7 @@ def contenders(args: argparse.Namespace) -> dict[str, dict[str, Contender]]:
         for weight in ours.layers[0].mixer.parameters():
             weight.add_(0.02 * torch.randn_like(weight))
 
-    inputs = torch.randn(args.batch, args.length, args.width, device=device, dtype=dtype)
+    inputs = torch.randn(args.batch, args.length, args.width, device=device, dtype=dtype, requires_grad=True)
     positions, head = torch.arange(args.length, device=device)[None], args.width // args.heads
     context = MixerContext(positions, rotations={head: position_table(positions, head, config.rope_theta, dtype)})
     rotary = llama.rotary_emb(inputs, positions)
@@ -52,18 +53,27 @@ def contenders(args: argparse.Namespace) -> dict[str, dict[str, Contender]]:
     }
 
 
+@torch.enable_grad()
+def with_backward(call: Callable[[], Any]) -> None:
+    output = call()
+    output = output[0] if isinstance(output, tuple) else output
+    output.backward(output.detach())  # a dense gradient, at no cost
+
+
 @torch.no_grad()
-def measure_pair(pair: dict[str, Contender], args: argparse.Namespace) -> dict[str, Any]:
+def measure_pair(pair: dict[str, Contender], args: argparse.Namespace, backward: bool) -> dict[str, Any]:
     calls: dict[str, Callable[[], object]] = {}
     for side, (module, call) in pair.items():
         calls[f"eager {side}"] = partial(call, module)
         calls[f"compiled {side}"] = partial(call, torch.compile(module, fullgraph=True))
         torch.testing.assert_close(calls[f"compiled {side}"](), calls[f"eager {side}"](), atol=0.05, rtol=0.02)
+    if backward:
+        calls |= {f"training, {name}": partial(with_backward, call) for name, call in calls.items()}
     times = interleaved_times(calls, torch.device(args.device), args.rounds)
     return {
         "weights": {side: sum(weight.numel() for weight in module.parameters()) for side, (module, _) in pair.items()},
         "flops": {side: count_flops(calls[f"eager {side}"]) for side in pair},
-        **{mode: compare(times[f"{mode} ours"], times[f"{mode} llama"]) for mode in ("eager", "compiled")},
+        **{mode: compare(times[f"{mode} ours"], times[f"{mode} llama"]) for mode in MODES if f"{mode} ours" in times},
     }
 
 
@@ -73,7 +83,7 @@ def table_rows(part: str, result: dict[str, Any]) -> list[str]:
         f"weights | {weights['ours']:,} | {weights['llama']:,} | {weights['ours'] / weights['llama']:.3f}",
         f"GFLOPs | {flops['ours']:.3f} | {flops['llama']:.3f} | {flops['ours'] / flops['llama']:.3f}",
     ]
-    for mode in ("compiled", "eager"):
+    for mode in filter(result.__contains__, MODES):
         row = "{ours_ms:.3g} | {peer_ms:.3g} | {ratio:.2f} ({ratio_q1:.2f} to {ratio_q3:.2f})".format(**result[mode])
         rows.append(f"{mode}, ms | {row}")
     return [f"| {part} | {row} |" for row in rows]
@@ -90,7 +100,7 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    results = {part: measure_pair(pair, args) for part, pair in contenders(args).items()}
+    results = {part: measure_pair(pair, args, part == "mixer") for part, pair in contenders(args).items()}
     settings = {name: value for name, value in vars(args).items() if name != "json"}
     conditions = environment(torch.device(args.device)) | settings
     print(", ".join(f"{name} {value}" for name, value in conditions.items()))

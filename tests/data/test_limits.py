@@ -25,7 +25,7 @@ def _small_limit(monkeypatch):
         ("a.csv", f"text\n{LONG}a", read_corpus),
         ("a.en", f"a\n{LONG}a", lambda name: list(iterate_lines(files.detect_text(files.Path(name))))),
         ("a.vec", f"a 1\nb {LONG}", lambda name: read_word_vectors(files.Path(name))),
-        ("a.ts", f"@data\n{LONG}:a", lambda name: read_examples(name, Layout(), Expected())),
+        ("a.ts", f"@classLabel true a\n#{LONG}", lambda name: read_examples(name, Layout(), Expected())),
     ],
 )
 def test_an_endless_line_is_refused_by_its_number(name, content, read, tmp_path):

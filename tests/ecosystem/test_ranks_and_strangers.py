@@ -40,7 +40,8 @@ def record(folder, model, batch):
 
 
 def deterministic(task, folder):
-    return [*job(task, folder), *EXACT, *([] if task == "classifier" else ["model.hidden_dropout=0"])]
+    """Without dropout, for which each rank draws its own numbers."""
+    return [*job(task, folder), *EXACT, f"model.{'classifier' if task == 'classifier' else 'hidden'}_dropout=0"]
 
 
 @pytest.fixture(scope="module")
