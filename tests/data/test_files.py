@@ -57,7 +57,7 @@ def test_other_encodings_are_refused_not_misread(tmp_path, text, encoding):
         ("a.txt", "café\nthé\n".encode() + b"caf\xe9\n", "line 3: not valid UTF-8"),
         ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: not valid UTF-16"),
         ("a.txt.gz", b"plain", "not a gzip file"),
-        ("a.txt.gz", gzip.compress(WESTERN.encode())[:-12], "damaged or cut short"),
+        ("a.txt.gz", gzip.compress(WESTERN.encode(), mtime=0)[:-12], "damaged or cut short"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -45,7 +45,7 @@ def json_lines(records):
         ("\na\n\nb\n\n", "w\nx\n\n\nz\n\n", [("", "w"), ("a", "x"), ("", ""), ("b", ""), ("", "z")]),
         ("a\u2028b\x85c\x0cd\te\nf\n", "x\ny\n", [("a\u2028b\x85c\x0cd\te", "x"), ("f", "y")]),
         ("a\rb\nc\n", "x\ny\rz\r\r\n", [("a b", "x"), ("c", "y z")]),
-        ("\ufeffa\n\ufeffb\n", gzip.compress("é\ny\n".encode("utf-16")), [("a", "é"), ("b", "y")]),
+        ("\ufeffa\n\ufeffb\n", gzip.compress("é\ny\n".encode("utf-16"), mtime=0), [("a", "é"), ("b", "y")]),
     ],
 )
 def test_aligned_files(tmp_path, source, target, expected):
@@ -74,7 +74,7 @@ def test_bad_aligned_files(tmp_path):
         ("a.tsv", BODY),
         ("a.txt", BODY),
         ("a.tsv", '"Hello"\t"Bonjour"\n"Yes, tea."\t"Oui, du thé."\n'),
-        ("a.en-fr.gz", gzip.compress(BODY.encode())),
+        ("a.en-fr.gz", gzip.compress(BODY.encode(), mtime=0)),
         ("a.tsv", "\n" + BODY.replace("\n", "\t\r\n\t\n")),
         *[
             ("a.tsv", f"{header}\n{BODY}")
@@ -239,7 +239,7 @@ def test_memory_is_flat(tmp_path):
         (b" a \r\n\r\nb\n\n", [" a ", "", "b", ""]),
         ("a\u2028b\x85\x0cc\nd".encode(), ["a\u2028b\x85\x0cc", "d"]),
         ("café\nthé".encode("cp1252"), ["café", "thé"]),
-        (gzip.compress("café\n\nthé\n".encode("utf-16")), ["café", "", "thé"]),
+        (gzip.compress("café\n\nthé\n".encode("utf-16"), mtime=0), ["café", "", "thé"]),
     ],
 )
 def test_lines_to_translate(tmp_path, monkeypatch, content, expected):
