@@ -77,7 +77,7 @@ class TAttentionMixer(AttentionMixer):
     def _project(self, taps: Sequence[Tensor], roles: str, rotations: dict[int, Tensor]) -> list[Tensor]:
         """[batch, heads, time, width] for each of `roles`, in the input's dtype."""
         is_rotated = False
-        if roles == "qkv" and self.config.basis == "polynomial" and can_fuse():
+        if roles == "qkv" and self.config.basis == "polynomial" and can_fuse() and not self._is_observed():
             is_rotated = self.config.projection_size is None
             table = rotations.get(self.score_width) if is_rotated else None
             projected = polynomial_qkv(taps, self.kernel(None, roles), self.projection(None, roles), table)
@@ -92,6 +92,13 @@ class TAttentionMixer(AttentionMixer):
                 heads = self.with_positions(resample_channels(heads, self.score_width), rotations)
             results.append(heads.to(taps[0].dtype))
         return results
+
+    def _is_observed(self) -> bool:
+        """Hooks expect the activations, which the fused form never passes through these modules."""
+        return any(
+            module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+            for module in (self.kernel, self.projection)
+        )
 
     def _from_input_cache(self, inputs: Tensor, context: MixerContext, cache: Cache) -> tuple[Tensor, Tensor, Tensor]:
         """Query, keys and values, from a cache of the mixer's inputs alone: half the memory, recomputed at each step.

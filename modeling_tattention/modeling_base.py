@@ -22,7 +22,8 @@ class PortableModel(PreTrainedModel):
 
     def post_init(self) -> None:
         super().post_init()
-        if self.get_output_embeddings() is not None and getattr(self.config, "tie_word_embeddings", False):
+        has_tied_head = "lm_head.weight" in (self._tied_weights_keys or ()) and self.get_output_embeddings() is not None
+        if has_tied_head and getattr(self.config, "tie_word_embeddings", False):
             # Loading shards a model before it ties it. FSDP2 then takes the tied matrix for two, and if its rows do not
             # divide among the ranks, one of them misses every update. So it is tied now, and sharded with the root.
             self.get_output_embeddings().weight = self.get_input_embeddings().weight

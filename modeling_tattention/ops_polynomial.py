@@ -6,6 +6,7 @@ input and computes the rest again. `torch.compile` fuses the plain steps by itse
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,18 +54,23 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Tensor, weights: Tensor, table: Tensor | None, *taps: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(kernel, weights, table, *taps)
-        return _forward(taps, kernel, weights, table).unbind()
+        # As views, they could not be edited in place; detached, they would still share one version counter.
+        return tuple(role.data for role in _forward(taps, kernel, weights, table))
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         kernel, weights, table, *taps = ctx.saved_tensors
-        if not torch.is_grad_enabled():
+        if torch.is_grad_enabled() or _are_batched(upstream):  # a second derivative, or a vectorised Jacobian
+            pull_back = torch.func.vjp(partial(polynomial_qkv_plain, table=table), taps, kernel, weights)[1]
+            tap_grads, kernel_grad, weights_grad = pull_back(list(upstream))
+        else:
             kernel_grad, weights_grad, *tap_grads = _backward(upstream, taps, kernel, weights, table)
-        else:  # for a second derivative
-            inputs = [tensor.clone().requires_grad_() for tensor in (kernel, weights, *taps)]
-            outputs = polynomial_qkv_plain(inputs[2:], inputs[0], inputs[1], table)
-            kernel_grad, weights_grad, *tap_grads = torch.autograd.grad(outputs, inputs, upstream, create_graph=True)
         return kernel_grad, weights_grad, None, *tap_grads
+
+
+def _are_batched(gradients: Sequence[Tensor]) -> bool:
+    is_mapped = torch._C._are_functorch_transforms_active()
+    return is_mapped or any(map(torch._C._functorch.is_legacy_batchedtensor, gradients))
 
 
 def _blocks(inputs: Tensor) -> Iterator[tuple[slice, slice]]:

@@ -37,3 +37,35 @@ def test_function_transforms_give_the_same_gradients():
         return torch.func.functional_call(model, weights, ids, {"labels": ids}).loss
 
     assert_close(torch.func.grad(loss)(dict(model.named_parameters())), gradients(model, model(ids, labels=ids).loss))
+
+
+def test_its_outputs_can_be_edited_in_place():
+    taps, kernel, weights = [normal(2, 3, 4)], normal(1, 3, 4), normal(4, 3, 4)
+
+    def edited(form):
+        query, key, value = form(taps, kernel, weights, None)
+        return query.mul_(2).square() * key.add_(1) * value
+
+    assert_same_with_gradients(edited(polynomial_qkv), edited(polynomial_qkv_plain), [*taps, kernel, weights])
+
+
+def test_it_takes_a_batch_of_upstream_gradients():
+    inputs, kernel, weights = normal(1, 2, 2), normal(1, 3, 2), normal(4, 3, 2)
+    table = position_table(torch.arange(2)[None], 2, 100.0, torch.float64)
+
+    def outputs(x):
+        return torch.cat(polynomial_qkv([x], kernel, weights, table)).flatten()
+
+    expected, result = torch.autograd.functional.jacobian(outputs, inputs), outputs(inputs)
+    assert_close(torch.autograd.functional.jacobian(outputs, inputs, vectorize=True), expected)
+    rows = torch.vmap(lambda row: torch.autograd.grad(result, inputs, row)[0])(torch.eye(12, dtype=torch.float64))
+    assert_close(rows, expected)
+
+
+@pytest.mark.parametrize("part", ["kernel", "projection"])
+def test_hooks_see_the_activations(part):
+    model, seen = build({}), []
+    module = getattr(model.model.layers[0].mixer, part)
+    module.register_forward_hook(lambda _, __, outputs: seen.extend(outputs))
+    model(tokens(2, 5))
+    assert [tensor.shape for tensor in seen] == [(2, 5, model.config.hidden_size)] * 3

@@ -47,8 +47,10 @@ def train(args: Namespace) -> None:
 
     if args.private and not args.push_to_hub:
         raise InputError("--private needs --push-to-hub")
+    if args.push_to_hub and (ignored := [name for name in requested.training if str(name).startswith("hub_")]):
+        raise InputError(f"training.{ignored[0]} does not reach --push-to-hub, which uses --private and your login")
     is_first_rank = os.environ.get("RANK", "0") == "0"
-    if is_first_rank and args.push_to_hub:
+    if is_first_rank and args.push_to_hub is not None:
         check_access(args.push_to_hub)
     metrics = train_task(requested, args.output, resume=args.resume, overwrite=args.overwrite)
     if is_first_rank:
@@ -115,11 +117,15 @@ def translate(args: Namespace) -> None:
 def generate(args: Namespace) -> None:
     from modeling_tattention.tasks.lm_generation import generate_text
 
-    if any("\ud800" <= character <= "\udfff" for character in args.prompt):  # how Python passes on undecodable bytes
-        raise InputError("--prompt is not valid text in the terminal's encoding")
+    check_text("--prompt", args.prompt)
     sampling = {name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")}
     generate_text(args.model, args.prompt, lambda text: print(text, end="", flush=True), **sampling)
     print()
+
+
+def check_text(flag: str, text: str) -> None:
+    if any("\ud800" <= character <= "\udfff" for character in text):  # how Python passes on undecodable bytes
+        raise InputError(f"{flag} is not valid text in the terminal's encoding")
 
 
 def _print_metrics(metrics: dict[str, Any], as_json: bool) -> None:

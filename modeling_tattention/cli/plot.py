@@ -4,6 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from modeling_tattention.cli.arguments import number
+from modeling_tattention.cli.commands import check_text
 
 
 def add_command(commands: Any) -> None:
@@ -24,6 +25,7 @@ def run(args: Namespace) -> None:
     from modeling_tattention.tasks.model_pictures import plot_attention, plot_projections
 
     if args.picture == "attention":
+        check_text("--text", args.text or "")
         plot_attention(args.model, args.text, args.data, args.layer, args.output)
     else:
         plot_projections(args.model, args.layer, args.output)

@@ -1,8 +1,6 @@
 """The model card of a training run: Hub metadata, the measured results, and how to load the model."""
 
-import hashlib
 import json
-import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -12,34 +10,21 @@ from huggingface_hub import EvalResult, ModelCardData
 
 from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.data.corpus import DEFAULT_CORPUS_NAME
-from modeling_tattention.tasks.run_folder import CARD_FILE
+from modeling_tattention.tasks.run_folder import RunFolder
 
-logger = logging.getLogger(__name__)
-
-SEAL = "<!-- Written by tattention, which replaces this card only while it is unedited: {} -->\n"
 PIPELINES = {"lm": "text-generation", "translation": "text-translation", "classifier": "sequence-classification"}
 
 
-def write_card(folder: Path, recipe: Recipe, metrics: dict[str, Any]) -> None:
-    path = folder / CARD_FILE
-    if path.exists() and not _is_unedited(path.read_bytes().decode(errors="replace")):
-        logger.warning("%s was not written by tattention or has been edited, so it is kept without new results", path)
-        return
-    text = _card(folder.resolve().name, json.loads((folder / "config.json").read_bytes()), recipe, metrics)
-    path.write_bytes((text + _seal(text)).encode(errors="replace"))
-
-
-def _seal(text: str) -> str:
-    return SEAL.format(hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12])
-
-
-def _is_unedited(card: str) -> bool:
-    text = card[: -len(_seal(""))]
-    return card in ("", text + _seal(text))
+def write_card(folder: RunFolder, recipe: Recipe, metrics: dict[str, Any]) -> None:
+    config = json.loads((folder.path / "config.json").read_bytes())
+    folder.save_card(_card(folder.path.resolve().name, config, recipe, metrics))
 
 
 def _card(name: str, config: dict[str, Any], recipe: Recipe, metrics: dict[str, Any]) -> str:
-    task, train = str(recipe.task), recipe.data.get("train")
+    task, train, base = str(recipe.task), recipe.data.get("train"), recipe.pretrained
+    command, origin = f"train {task}", "fine-tuned"
+    if task == "convert":
+        task, base, command, origin = "lm", recipe.data["original"], "convert", "distilled"
     data = _source_name(train) if train else DEFAULT_CORPUS_NAME
     scored = _source_name(recipe.data["eval"]) if recipe.data.get("eval") else data
     how = metrics.get("scored_on", "validation data")
@@ -48,25 +33,25 @@ def _card(name: str, config: dict[str, Any], recipe: Recipe, metrics: dict[str, 
     results = [
         EvalResult(hub_task, scored, f"{scored} ({how})", metric, value)
         for metric, value in metrics.items()
-        if isinstance(value, float)
+        if isinstance(value, float) and metric != "original_perplexity"  # which is another model's
     ]
     metadata = ModelCardData(
         library_name="transformers",
         pipeline_tag=hub_task,
         tags=["tattention", config["model_type"]],
         datasets=[train] if _is_hub_id(train) else None,
-        base_model=recipe.pretrained if _is_hub_id(recipe.pretrained) else None,
+        base_model=base if _is_hub_id(base) else None,
         model_name=name,
         eval_results=results,
     )
-    origin = f"fine-tuned from {_as_text(_source_name(recipe.pretrained))}" if recipe.pretrained else "trained"
+    origin = f"{origin} from {_as_text(_source_name(base))}" if base else "trained"
     rows = [f"| {metric} | {_as_text(_shown(value))} |" for metric, value in metrics.items() if metric != "scored_on"]
-    settings = {key: value for key, value in recipe.training.items() if not re.search("token$|dir$|path$", key)}
+    settings = {key: value for key, value in recipe.training.items() if not _is_private(key, value)}
     remote = ", trust_remote_code=True" if "auto_map" in config else ""
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_as_text(name)}",
-        f"A {_as_text(config['architectures'][0])}, {origin} on {_as_text(data)} with `tattention train {task}`.",
+        f"A {_as_text(config['architectures'][0])}, {origin} on {_as_text(data)} with `tattention {command}`.",
         "## Results",
         f"On {_as_text(scored)} ({how}), from one run. It has not been tested on other data, or for bias or safety.",
         "\n".join(["| Measure | Value |", "|---|---|", *rows]),
@@ -78,6 +63,11 @@ def _card(name: str, config: dict[str, Any], recipe: Recipe, metrics: dict[str, 
         "\n".join("    " + line for line in yaml.safe_dump({"model": recipe.model, "training": settings}).splitlines()),
     ]
     return "\n\n".join(sections) + "\n\n"
+
+
+def _is_private(setting: str, value: object) -> bool:
+    """A token, or anything that may hold a path."""
+    return bool(re.search("token$|dir$|path$", setting) or re.search(r"[/\\]", str(value)))
 
 
 def _shown(value: object) -> str:

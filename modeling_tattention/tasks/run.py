@@ -113,7 +113,7 @@ class Run:
     def save_metrics(self, metrics: dict[str, Any]) -> None:
         if self.args.should_save:
             (self.folder.path / METRICS_FILE).write_text(json.dumps(metrics, indent=2) + "\n")
-            write_card(self.folder.path, self.recipe, metrics)
+            write_card(self.folder, self.recipe, metrics)
 
     def _claim_folder(self) -> None:
         with self.args.main_process_first():

@@ -1,5 +1,6 @@
 """The output folder of a training run: what may be written there, and what can be resumed from it."""
 
+import hashlib
 import json
 import logging
 import re
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 RECIPE_FILE = "training_recipe.yaml"
 CARD_FILE = "README.md"
+SEAL = "<!-- Written by tattention, which replaces this card only while it is unedited: {} -->\n"
 DRAFT = ".saving-"
 FAILED_WRITE = re.compile("No space left|not enough space|quota exceeded|File too large|failed writing|unexpected pos")
 METRICS_FILE = "metrics.json"
@@ -120,6 +122,21 @@ class RunFolder:
             for path in stale:
                 path.unlink()
             (self.path / CONFUSION_FILE).unlink(missing_ok=True)  # it shows the earlier model
+            if not self._has_users_card():  # and so do the card's scores
+                (self.path / CARD_FILE).unlink(missing_ok=True)
+
+    def save_card(self, text: str) -> None:
+        path = self.path / CARD_FILE
+        if self._has_users_card():
+            logger.warning("%s was written or edited by someone else, so it is kept without new results", path)
+        else:
+            path.write_bytes((text + _seal(text)).encode(errors="replace"))
+
+    def _has_users_card(self) -> bool:
+        path = self.path / CARD_FILE
+        card = path.read_bytes().decode(errors="replace") if path.exists() else ""
+        text = card[: -len(_seal(""))]
+        return card not in ("", text + _seal(text))
 
     def shareable_files(self) -> list[str]:
         """The model and what describes it. Not the recipe, which names local paths, nor anything of the user's."""
@@ -135,6 +152,10 @@ class RunFolder:
     def _checkpoints(self) -> list[Path]:
         named = [path for path in self._entries() if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
         return sorted(filter(Path.is_dir, named), key=_step_of)
+
+
+def _seal(text: str) -> str:
+    return SEAL.format(hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12])
 
 
 def _damaged_file(checkpoint: Path) -> Path | None:

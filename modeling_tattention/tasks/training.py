@@ -23,6 +23,8 @@ def run_trainer(
         trainer.remove_callback(stock)
     for callback in (progress, stop, StopOnDivergence(), AfterFirstStep(on_first_step)):
         trainer.add_callback(callback)
+    if checkpoint and not any(checkpoint.glob("optimizer*")):  # Trainer would say nothing
+        logger.warning("%s has no optimizer state, so the optimizer and the schedule start anew", checkpoint)
     logging.getLogger(Trainer.__module__).addFilter(_is_not_about_tied_weights)
     try:
         with stop.listening(), folder.writing():

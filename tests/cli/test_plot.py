@@ -71,3 +71,8 @@ def test_a_reservoirs_attention(draw, tmp_path):
     drawn = draw("attention", "--data", tmp_path / "series.jsonl")["unit 2"].images[0].get_array()
     assert np.allclose(drawn, model(series, output_attentions=True).attentions[0][0, 2], atol=1e-6)
     assert_refused(run("plot", "attention", tmp_path, "--text", "a", "--output", tmp_path / "a.png"), "needs --data")
+
+
+def test_undecodable_text_is_refused(tmp_path):
+    outcome = run("plot", "attention", tmp_path, "--text", "a\udcff", "--output", tmp_path / "a.png")
+    assert_refused(outcome, "--text is not valid text")

@@ -106,3 +106,11 @@ def test_a_truncated_file_is_named_and_an_earlier_checkpoint_is_used(training, n
     if name == "model.safetensors":
         target = ["--data-target", training.arguments[7]] if "translation" in training.arguments else []
         assert_refused(run("evaluate", folder, "--data", training.arguments[5], *target), "cannot load the model")
+
+
+def test_resuming_without_the_optimizers_state_is_announced(tmp_path):
+    arguments = *job("lm", tmp_path, steps=1), "--output", tmp_path / "run"
+    run(*arguments)
+    assert "no optimizer state" not in run(*arguments, "--resume", "--max-steps", 2).err
+    (tmp_path / "run" / "checkpoint-2" / "optimizer.pt").unlink()
+    assert "checkpoint-2 has no optimizer state" in run(*arguments, "--resume", "--max-steps", 3).err

@@ -4,11 +4,12 @@ import json
 
 import pytest
 from huggingface_hub import ModelCard
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from tests.cli.conftest import assert_refused, run
 from tests.data.test_hub import run_client
 
-from .jobs import TASKS, job
+from .jobs import TASKS, TOKENIZER, job
 
 PUSHER = """
 import contextlib, io, os, pathlib
@@ -79,11 +80,17 @@ def test_the_command_trainer_and_the_model_push(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [(["--push-to-hub", "a b/c"], "Repo id"), (["--push-to-hub", "a/b"], "not logged in"), (["--private"], "needs")],
+    [
+        (["--push-to-hub", "a b/c"], "Repo id"),
+        (["--push-to-hub", "a/b"], "not logged in"),
+        (["--private"], "needs"),
+        (["--push-to-hub", ""], "Repo id"),
+        (["training.hub_private_repo=true", "--push-to-hub", "a/b"], "uses --private"),
+    ],
 )
 def test_a_push_that_cannot_work_is_refused_before_training(flags, cause, tmp_path, monkeypatch):
     monkeypatch.setattr("modeling_tattention.tasks.hub.get_token", lambda: None)
-    assert_refused(run(*job("lm", tmp_path), "--output", tmp_path / "run", *flags), cause)
+    assert_refused(run(*job("lm", tmp_path), *flags, "--output", tmp_path / "run"), cause)
     assert not (tmp_path / "run").exists()
 
 
@@ -102,3 +109,33 @@ def test_a_card_keeps_names_as_text_and_is_never_written_over_edits(tmp_path):
     (folder / "README.md").write_text(edited)
     assert "is kept" in run(*again).err
     assert (folder / "README.md").read_text() == edited
+
+
+def test_a_card_names_no_path_from_the_settings(tmp_path):
+    (tmp_path / "accelerate.json").write_text("{}")
+    settings = f"training.accelerator_config={tmp_path / 'accelerate.json'}", "training.hub_token=secret"
+    assert run(*job("lm", tmp_path, steps=1), *settings, "--output", tmp_path / "run").status == 0
+    card = (tmp_path / "run" / "README.md").read_text()
+    assert "max_steps: 1" in card
+    assert tmp_path.name not in card
+    assert "secret" not in card
+
+
+def test_a_distilled_model_has_a_card_that_goes_when_it_is_replaced(tmp_path):
+    tokenizer, sizes = AutoTokenizer.from_pretrained(TOKENIZER), {"num_hidden_layers": 1, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=len(tokenizer), hidden_size=8, intermediate_size=8, **sizes)
+    for part in (LlamaForCausalLM(config), tokenizer):
+        part.save_pretrained(tmp_path / "teacher")
+    (tmp_path / "text.txt").write_text("the cat sat on the mat " * 20)
+    convert = "convert", tmp_path / "teacher", "--output", tmp_path / "run", "--json"
+    swap = "--layers", 0, "--train", tmp_path / "text.txt", "--max-steps", 1, "--set", "data.context_length=8"
+    printed = json.loads(run(*convert, *swap).out)
+    card = ModelCard.load(tmp_path / "run" / "README.md")
+    scores = {result.metric_type: result.metric_value for result in card.data.eval_results}
+    assert scores == {name: printed[name] for name in ("perplexity", "divergence")}
+    assert "distilled from teacher on text.txt with `tattention convert`" in card.text
+    assert card.data.pipeline_tag == "text-generation"
+    assert tmp_path.name not in card.content
+
+    assert run(*convert, "--overwrite").status == 0
+    assert not (tmp_path / "run" / "README.md").exists()
