@@ -54,7 +54,7 @@ def train(args: Namespace) -> None:
         check_access(args.push_to_hub)
     metrics = train_task(requested, args.output, resume=args.resume, overwrite=args.overwrite)
     if is_first_rank:
-        _print_metrics(metrics, args.json)
+        print_metrics(metrics, args.json)
         if args.push_to_hub:
             push_folder(args.output, args.push_to_hub, args.private)
 
@@ -77,7 +77,7 @@ def evaluate(args: Namespace) -> None:
     else:
         _refuse_flags(args, kind, "plot", *PAIR_FLAGS, *LAYOUT_FLAGS)
         metrics = evaluate_lm(args.model, args.data, args.context_length, column=args.column, **hub)
-    _print_metrics(metrics, args.json)
+    print_metrics(metrics, args.json)
 
 
 def _refuse_flags(args: Namespace, kind: str, *names: str) -> None:
@@ -128,7 +128,7 @@ def check_text(flag: str, text: str) -> None:
         raise InputError(f"{flag} is not valid text in the terminal's encoding")
 
 
-def _print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
+def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(metrics))
         return

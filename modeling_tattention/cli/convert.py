@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from modeling_tattention.cli.arguments import number
-from modeling_tattention.cli.commands import _print_metrics
+from modeling_tattention.cli.commands import print_metrics
 from modeling_tattention.configuration.recipe import SECTIONS, Recipe
 from modeling_tattention.layer_registry import MIXERS
 from modeling_tattention.tasks.convert import convert_model
@@ -47,4 +47,4 @@ def run(args: Namespace) -> None:
     names = ("layers", "cheapest", "mixer", "train", "max_steps", "resume", "overwrite")
     result = convert_model(args.model, args.output, settings=settings, **{name: getattr(args, name) for name in names})
     if os.environ.get("RANK", "0") == "0":
-        _print_metrics(result, args.json)
+        print_metrics(result, args.json)

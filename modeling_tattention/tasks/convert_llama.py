@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, PreTrainedConfig
-from transformers.utils import GENERATION_CONFIG_NAME
+from transformers.utils import GENERATION_CONFIG_NAME, find_adapter_config_file
 
 from modeling_tattention.configuration_t_attention import TAttentionConfig
-from modeling_tattention.errors import InputError
+from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.modeling_t_attention import TAttentionForCausalLM
-from modeling_tattention.tasks.loading import _no_load_report, _reading
+from modeling_tattention.tasks.loading import no_load_report, reading_model
 
 # Fields with the same name and meaning in both configs.
 SHARED_FIELDS = (
@@ -47,13 +47,18 @@ UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
 
 def read_llama_config(source: str) -> TAttentionConfig:
     """Our config of the same function. Reads no weights, so a refusal is quick."""
-    with _reading(source) as location, _no_load_report():
+    with reading_model(source) as location, no_load_report():
         fields, _ = PreTrainedConfig.get_config_dict(location)
         if not (fields and isinstance(fields, dict)):
             raise InputError(f"{source}: cannot load the model (its config.json is missing or holds no fields)")
-        _refuse(source, _foreign_architecture(fields))
-        _refuse(source, _unsupported_features(fields))
-        llama: Any = LlamaConfig.from_dict(fields)
+        if find_adapter_config_file(location):
+            raise InputError(f"{source}: cannot be converted exactly: it holds a PEFT adapter; merge that first")
+        try:
+            _refuse(source, _foreign_architecture(fields))
+            _refuse(source, _unsupported_features(fields))
+            llama: Any = LlamaConfig.from_dict(fields)
+        except (ArithmeticError, AttributeError, TypeError) as error:
+            raise InputError(f"{source}: its config.json is malformed ({one_line(error)})") from error
         return TAttentionConfig(
             **{name: getattr(llama, name) for name in SHARED_FIELDS},
             mixers="dot_product",
@@ -63,12 +68,19 @@ def read_llama_config(source: str) -> TAttentionConfig:
 
 
 def load_llama(source: str, config: TAttentionConfig) -> TAttentionForCausalLM:
-    """The checkpoint's weights, in the dtype that its config names, and its generation config."""
-    with _reading(source) as location, _no_load_report():
+    """The checkpoint's weights, in the dtype of its files, and its generation config."""
+    with reading_model(source) as location, no_load_report():
         if Path(location, GENERATION_CONFIG_NAME).is_file():
             GenerationConfig.from_pretrained(location)  # with the model, a damaged one would be passed over in silence
+        stated = LlamaConfig.from_pretrained(location)
+        stated.dtype = None  # or weights that are finer than the config says would be rounded
         loaded: Any = LlamaForCausalLM.from_pretrained(
-            location, dtype="auto", use_safetensors=True, ignore_mismatched_sizes=True, output_loading_info=True
+            location,
+            config=stated,
+            dtype="auto",
+            use_safetensors=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
         )
     llama, report = loaded
     misfits = {
@@ -82,14 +94,17 @@ def load_llama(source: str, config: TAttentionConfig) -> TAttentionForCausalLM:
     # Whatever the config says, transformers leaves a head untied if the checkpoint holds one of its own.
     config.tie_word_embeddings = llama.lm_head.weight is llama.model.embed_tokens.weight
     weights = {name.replace(".self_attn.", ".mixer."): weight for name, weight in llama.state_dict().items()}
-    return assemble(config, weights, llama.dtype, llama.generation_config)
+    model = assemble(config, weights, llama.dtype, llama.generation_config)
+    if strays := model.state_dict().keys() ^ weights.keys():
+        raise InputError(f"{source}: cannot be converted exactly: the weight {min(strays)} has no counterpart")
+    return model
 
 
 def assemble(
     config: TAttentionConfig, weights: dict[str, Tensor], dtype: torch.dtype, generation: GenerationConfig | None
 ) -> TAttentionForCausalLM:
     """A model that shares the memory of those `weights` that are of `dtype` already. Absent ones are initialised."""
-    with _no_load_report():
+    with no_load_report():
         model = TAttentionForCausalLM.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
     model.generation_config = generation or model.generation_config
     return model

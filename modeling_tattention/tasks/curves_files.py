@@ -17,7 +17,7 @@ from modeling_tattention.data.vocabulary import TokenList, Vocabulary, WordList
 from modeling_tattention.data.word_vectors import read_word_vectors
 from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.layer_curves import CURVES_FILE, TimeAwareEmbedding
-from modeling_tattention.tasks.loading import _no_load_report, _reading
+from modeling_tattention.tasks.loading import no_load_report, reading_model
 
 WORDS_FILE, TOKENIZER_FOLDER = "words.json", "tokenizer"
 SAVED_NAMES = (CURVES_FILE, WORDS_FILE, TOKENIZER_FOLDER)
@@ -58,7 +58,7 @@ def _from_folder(folder: Path) -> tuple[Vocabulary, TimeAwareEmbedding]:
 
 
 def _from_model(source: str) -> tuple[Vocabulary, nn.Embedding | TimeAwareEmbedding]:
-    with _reading(source) as location, _no_load_report():
+    with reading_model(source) as location, no_load_report():
         model, report = AutoModel.from_pretrained(
             location, trust_remote_code=False, use_safetensors=True, output_loading_info=True
         )

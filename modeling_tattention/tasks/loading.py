@@ -38,7 +38,7 @@ def load_model(
     found, wanted = model_kind(config), _KINDS.get(auto_class, "language")
     if found != wanted:
         raise InputError(f"{source}: a {found} model, but this command needs a {wanted} model")
-    with _reading(source) as location, _no_load_report():
+    with reading_model(source) as location, no_load_report():
         config.update(checked_options("model", overrides or {}, type(config)))
         model, report = auto_class.from_pretrained(
             location,
@@ -61,12 +61,12 @@ def load_model(
 
 
 def load_config(source: str) -> PreTrainedConfig:
-    with _reading(source) as location:
+    with reading_model(source) as location:
         return AutoConfig.from_pretrained(location, trust_remote_code=False)
 
 
 @contextmanager
-def _reading(source: str) -> Iterator[str]:
+def reading_model(source: str) -> Iterator[str]:
     path = find_local(source, allow_bare_name=True)
     if path is not None and not (path / "config.json").is_file():
         unfinished = "; its training has not finished: use --resume" if any(path.glob("checkpoint-*")) else ""
@@ -90,7 +90,7 @@ def best_device() -> torch.device:
 
 
 @contextmanager
-def _no_load_report() -> Iterator[None]:
+def no_load_report() -> Iterator[None]:
     """transformers prints a table of the weights that do not fit; the caller raises one line instead."""
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()

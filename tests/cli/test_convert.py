@@ -7,8 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig, LlamaTokenizer
 
-from modeling_tattention import TAttentionForCausalLM
-from modeling_tattention.tasks.convert import convert_model
+from modeling_tattention import TAttentionForCausalLM, convert_model
 from tests.cli.conftest import assert_refused, contents, run
 from tests.cli.llamas import edited, load, new_llama, save
 
@@ -162,3 +161,23 @@ def test_no_model_is_overwritten_unasked(llama, tmp_path):
     assert_same_function(llama, other)
     convert_model(llama, tmp_path / "fresh")
     assert {path.name for path in other.iterdir()} == {"notes.txt", *map(str, contents(tmp_path / "fresh"))}
+
+
+def test_weights_finer_than_the_config_says_are_not_rounded(llama, tmp_path):
+    convert_model(edited(llama, tmp_path / "llama", dtype="bfloat16"), tmp_path / "ours")
+    assert_same_function(llama, tmp_path / "ours")
+
+
+def test_an_unmerged_adapter_is_refused(llama, tmp_path):
+    folder = edited(llama, tmp_path / "llama")
+    (tmp_path / "llama" / "adapter_config.json").write_text("{}")
+    assert_refused(run("convert", folder, "--output", tmp_path / "ours"), "PEFT adapter")
+
+
+@pytest.mark.parametrize(
+    "fields", [{"dtype": "nope"}, {"quantization_config": "gptq"}, {"num_attention_heads": 0, "head_dim": None}]
+)
+def test_a_malformed_config_gets_one_line(llama, fields, tmp_path):
+    assert_refused(
+        run("convert", edited(llama, tmp_path / "llama", **fields), "--output", tmp_path / "ours"), "malformed"
+    )
