@@ -15,6 +15,7 @@ class ReservoirAttentionFeatureExtractor(SequenceFeatureExtractor):
     """Standardises each channel by the training data's `mean` and `std`, pads, and masks the padding.
 
     A series is [time, channels], or [time] for one channel. A missing value stays NaN, for the model to fill.
+    A data frame whose columns are the `channel_names` may have them in any order.
     """
 
     model_input_names = ["input_values", "attention_mask"]  # noqa: RUF012  (as transformers declares it)
@@ -77,6 +78,9 @@ class ReservoirAttentionFeatureExtractor(SequenceFeatureExtractor):
 
     def standardize(self, series: Any, index: int = 0, is_chunk: bool = False) -> np.ndarray:
         values = _as_array(series, index, self.feature_size)
+        names = [str(name) for name in getattr(series, "columns", ())]
+        if self.channel_names and sorted(names) == sorted(self.channel_names):
+            values = values[:, [names.index(name) for name in self.channel_names]]
         if not is_chunk and np.isnan(values[-1]).all():
             present = np.flatnonzero(~np.isnan(values).all(1))
             if not len(present):

@@ -1,8 +1,10 @@
 """Turns what the user names into examples to classify: series or texts, with or without their labels."""
 
+import logging
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +24,17 @@ from modeling_tattention.data.series_rows import number_rows, read_number_rows
 from modeling_tattention.data.series_table import read_series_table
 from modeling_tattention.data.series_ts import read_ts
 from modeling_tattention.data.sources import CSV_SUFFIXES, has_table_suffix, open_source, refuse_hub_options
-from modeling_tattention.data.table import SAMPLE_ROWS, Table, fold_name, list_names
+from modeling_tattention.data.table import SAMPLE_ROWS, Row, Table, fold_name, list_names
 from modeling_tattention.data.table_csv import looks_like_data, read_csv
 from modeling_tattention.data.table_datasets import is_saved_dataset
 from modeling_tattention.data.table_parquet import is_parquet
 from modeling_tattention.data.text_column import TEXT_COLUMNS, guess_text_column
 from modeling_tattention.errors import InputError, one_line
 
+logger = logging.getLogger(__name__)
+
 _FASTTEXT_LABELS = re.compile(r"(?:\s*__label__\S+)+", re.IGNORECASE)
+_FORMATTED_NUMBER = re.compile(r"[-+($€£ ]*+\d[\d.,\s]*+[-)%$€£ ]*")  # (4.2), 1,234.5 or 12%
 _TABLE_OPTIONS = ("column", "label_column", "id_column", "time_column", "ignored_columns")
 
 
@@ -87,7 +92,24 @@ def _read_file(path: Path, layout: Layout, expected: Expected) -> Examples:
     table = read_csv(path, names, may_look_like_data=True)
     if len(table.columns) > 1 and _first_row_is_data(table, names):
         table = read_csv(path, is_header=lambda cells: False)
+    elif len(table.columns) == 1 and expected.is_text and fold_name(table.columns[0]) not in names:
+        table = _with_first_text(table)
     return _read_table(table, layout, expected)
+
+
+def _with_first_text(table: Table) -> Table:
+    """One column of texts need not have a header."""
+    (first,) = table.columns
+    is_text = looks_like_data(first) or len(first.split()) > 2
+    role = "a text" if is_text else "a header"
+    logger.warning("%s: %r is read as %s; a first line 'text' settles it", table.name, one_line(first, 40), role)
+    if not is_text:
+        return table
+
+    def rows(columns: Sequence[str]) -> Iterator[Row]:
+        return chain([Row("first row", [first] * len(columns))], table.rows([first] * len(columns)))
+
+    return Table(table.name, ["text"], rows)
 
 
 def _first_row_is_data(table: Table, header_names: set[str]) -> bool:
@@ -166,10 +188,10 @@ def _class_name(label: object, names: list[str]) -> object:
 def _text_column(table: Table, columns: Columns, layout: Layout, expected: Expected) -> str | None:
     def is_text(name: str) -> bool:
         filled = [value for value in columns.samples[name] if value not in (None, "")]
-        words = sum(
-            isinstance(value, str) and parse_number(value) is None and not holds_lists([value]) for value in filled
+        words = [value for value in filled if isinstance(value, str) and parse_number(value) is None]
+        return (
+            sum(not holds_lists([word]) and not _FORMATTED_NUMBER.fullmatch(word) for word in words) > len(filled) / 2
         )
-        return words > len(filled) / 2
 
     named = layout.column or (expected.layout.column if expected.layout.column in table.columns else None)
     if named is not None:

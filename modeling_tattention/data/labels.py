@@ -1,11 +1,12 @@
 """From labels as a file has them to what the model is trained on. A class is known by its text."""
 
+import ast
 import json
 import logging
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 MAX_CLASSES = 10_000
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[-+]?\d[-+\d.e]*+""")
+_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})[,\s]*+)*+\]")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class LabelSet:
 
     @classmethod
     def of(cls, examples: Examples, problem_type: str | None = None) -> "LabelSet":
+        examples = _with_lists(examples, problem_type)
         labels = _labels(examples)
         if problem_type is None:
             has_lists = any(isinstance(label, list) for label in labels) and not _are_one_hot(labels)
@@ -44,6 +48,7 @@ class LabelSet:
 
     def encode(self, examples: Examples) -> np.ndarray:
         """Class numbers [examples], or floats [examples, names]."""
+        examples = _with_lists(examples, self.problem_type)
         labels = _labels(examples)
         if self.problem_type == REGRESSION or (self.problem_type == MULTI_LABEL and _are_indicators(labels)):
             return self._numbers(examples)
@@ -88,6 +93,28 @@ class LabelSet:
 def _labels(examples: Examples) -> list[Any]:
     assert examples.labels is not None
     return examples.labels
+
+
+def _with_lists(examples: Examples, problem_type: str | None) -> Examples:
+    """With lists for the cells that pandas writes for them: ['a', 'b'], [0, 1, 1] or [0. 1. 1.]."""
+    cells = _labels(examples)
+    if not all(isinstance(cell, str) and _LIST.fullmatch(cell.strip()) for cell in cells):
+        return examples
+
+    def value(item: str) -> Any:
+        if item[0] in "'\"":
+            return ast.literal_eval(item)
+        return int(item[0]) if re.fullmatch(r"[01](\.0*)?", item) else item
+
+    try:
+        lists = [list(map(value, _ITEM.findall(cell))) for cell in cells]
+    except (SyntaxError, ValueError):
+        return examples
+    are_pairs = all(len(items) == 2 and None not in map(parse_number, items) for items in lists)
+    are_ranges = problem_type is None and are_pairs and not _are_indicators(lists)  # classes such as [0, 10]
+    if are_ranges or (problem_type == SINGLE_LABEL and not _are_one_hot(lists)):
+        return examples
+    return replace(examples, labels=lists)
 
 
 def _listed(label: Any) -> list[Any]:

@@ -26,7 +26,18 @@ TIME_NAMES: tuple[str, ...] = (
     "timepoint",
     "time_point",
 )
-TIME_NAMES += ("time_index", "time_idx", "seconds", "frame", "reading_id", "datetime", "date", "ds")
+TIME_NAMES += (
+    "time_index",
+    "time_idx",
+    "seconds",
+    "frame",
+    "reading_id",
+    "datetime",
+    "date",
+    "ds",
+    "times",
+    "timestamps",
+)
 CHANNEL_NAMES = ("channel", "channel_id", "dim", "dim_id", "dimension", "variable", "sensor", "kind")
 _ROW_NUMBERS = ("", "unnamed_0", "index", "idx", "index_level_0")
 
@@ -77,6 +88,13 @@ def find_columns(table: Table, layout: Layout, expected: Expected) -> Columns:
         if role == "id_column":  # a column called "sequence" or "sample" may be the text itself
             free = [name for name in free if not any(isinstance(v, str) and len(v.split()) > 3 for v in samples[name])]
         roles.setdefault(role, _usual_column(table, free, usual, role))
+
+    last = table.columns[-1]
+    if roles["label_column"] is None and (layout.label_column, expected.layout.label_column) == (None, "last"):
+        cells = [str(value).strip() for value in samples.get(last, ())]
+        has_known = sum(cell in expected.labels for cell in cells) > len(cells) / 2
+        if last not in content and (has_known or (expected.needs_labels and expected.is_regression)):
+            roles["label_column"] = last
 
     left = [name for name in left if name not in roles.values() and plain_name(name) not in _ROW_NUMBERS]
     if roles["label_column"] is None and NO_COLUMN not in (layout.label_column, expected.layout.label_column):

@@ -14,6 +14,7 @@ from modeling_tattention.feature_extraction_reservoir import LARGEST_VALUE
 
 SERIES_NAMES = ("x", "series", "data", "values", "inputs", "input_values", "arr_0")
 LABEL_NAMES = ("y", "labels", "label", "targets", "target", "arr_1")
+_SPLITS = frozenset(("train", "test", "val", "valid", "validation", "dev", "eval"))
 
 
 def read_npz(path: Path, layout: Layout, expected: Expected) -> Examples:
@@ -25,6 +26,7 @@ def read_npz(path: Path, layout: Layout, expected: Expected) -> Examples:
         )
     if values.ndim not in (2, 3) or values.dtype.kind not in "fiub":
         raise InputError(f"{path}: the series must be numbers on 2 or 3 axes, not {values.dtype} {list(values.shape)}")
+    beside = _of_same_split(arrays, values)
     values = values.astype(np.float64)
     if len(huge := np.argwhere(abs(values) > LARGEST_VALUE)):
         raise InputError(f"{path}, row {huge[0, 0] + 1}: the value at {huge[0].tolist()} is infinite or absurdly large")
@@ -32,14 +34,15 @@ def read_npz(path: Path, layout: Layout, expected: Expected) -> Examples:
 
     labels = None
     if layout.label_column != NO_COLUMN:
-        labels = _choose(path, arrays, layout.label_column, expected.layout.label_column, LABEL_NAMES, "y")
+        choices = arrays if layout.label_column else beside
+        labels = _choose(path, choices, layout.label_column, expected.layout.label_column, LABEL_NAMES, "y")
     if labels is not None:
         if labels.ndim not in (1, 2) or len(labels) != len(values):
             raise InputError(f"{path}: {len(values)} series, but labels of shape {list(labels.shape)}")
         examples.labels = _label_list(labels)
 
     time_first(examples, layout, expected)
-    if (lengths := _choose(path, arrays, None, None, ("lengths",), "lengths")) is not None:
+    if (lengths := _choose(path, beside, None, None, ("lengths",), "lengths")) is not None:
         if lengths.shape != (len(values),) or lengths.dtype.kind not in "iu":
             raise InputError(f"{path}: lengths must be {len(values)} whole numbers, one for each series")
         for index, (series, length) in enumerate(zip(examples.inputs, lengths, strict=True)):
@@ -75,6 +78,15 @@ def _choose(
     found = [match for name in (named, hint, *usual) if name for match in matching_names(name, arrays)][:1]
     found = found or [name for name in arrays if stem in fold_name(name).split("_")]
     return arrays[found[0]] if len(found) == 1 else None
+
+
+def _of_same_split(arrays: dict[str, np.ndarray], values: np.ndarray) -> dict[str, np.ndarray]:
+    """In a file with the series of several splits, X_test must not get y_train."""
+    splits = {name: _SPLITS.intersection(fold_name(name).split("_")) for name in arrays}
+    own = next(splits[name] for name, array in arrays.items() if array is values)
+    if all(splits[name] == own for name, array in arrays.items() if array.ndim == values.ndim):
+        return arrays
+    return {name: array for name, array in arrays.items() if splits[name] == own}
 
 
 def _label_list(labels: np.ndarray) -> list:

@@ -27,10 +27,12 @@ def number_rows(file: TextFile, header_names: Collection[str]) -> list[Row] | No
         numeric = [_is_numeric(row.values) for row in sample]
         if sum(numeric) <= (len(sample) / 2 if delimiter == " " else 0):  # a line of text may happen to be numbers
             continue
+        if any(_holds_prose(row.values) for row, is_numeric in zip(sample, numeric, strict=True) if is_numeric):
+            return None
         start = numeric.index(True)
         while start and _is_short_series(sample[start - 1].values, [row.values[0] for row in sample[start:]]):
             start -= 1
-        if _has_header([row.values for row in sample], start, header_names):
+        if _has_header(file, sample, start, header_names):
             return None
         if start:
             logger.warning("%s: the numbers start on %s; what is above is left out", file.path, sample[start].place)
@@ -41,16 +43,24 @@ def number_rows(file: TextFile, header_names: Collection[str]) -> list[Row] | No
     return None
 
 
-def _has_header(rows: list[list[str]], start: int, header_names: Collection[str]) -> bool:
+def _has_header(file: TextFile, sample: list[Row], start: int, header_names: Collection[str]) -> bool:
     """`start` is the first row of numbers, which may itself be a header such as label, 0, 1, 2."""
+    rows = [row.values for row in sample]
     first, later = rows[start], rows[start + 1 :]
     if any(_filled(row) > max(1, _filled(first) / 2) for row in rows[:start]):  # titles are narrower
         return True
     words = {cell for row in rows[: start + 1] for cell in row if parse_number(cell) is None and _filled(row) > 1}
     if any(words.intersection(row) for row in later):  # a label recurs, and a column's name does not
         return False
-    is_named = any(fold_name(word) in header_names for word in words)
-    return is_named or (_counts_steps(first) and not any(map(_counts_steps, later)))
+    if any(fold_name(word) in header_names for word in words):
+        return True
+    has_name = bool(words.intersection(first)) and len(later) > 1
+    is_header = (_counts_steps(first) and not any(map(_counts_steps, later))) or (
+        has_name and _rises(first) and not any(map(_rises, later))
+    )
+    if is_header and (times := _finite(first)) != list(range(len(times))):  # that is how pandas names columns
+        logger.warning("%s: %s is read as a header of times, and not as a series", file.path, sample[start].place)
+    return is_header
 
 
 def _rows(file: TextFile, delimiter: str) -> Iterator[Row]:
@@ -84,24 +94,46 @@ def _is_numeric(cells: list[str]) -> bool:
     return numbers > max(1, words) and words <= max(2, len(values) // 10)
 
 
+def _holds_prose(cells: list[str]) -> bool:
+    """A sentence beside a few numbers, such as its id and its label."""
+    return len(cells) < 6 and any(sum(map(str.isalpha, cell.split())) > 4 for cell in cells)
+
+
 def _is_short_series(cells: list[str], later_labels: list[str]) -> bool:
     """Too short to look numeric, but no title."""
     return len(cells) > 1 and cells[0] in later_labels and None not in map(parse_number, cells[1:])
 
 
+def _finite(cells: list[str]) -> list[float]:
+    return [value for value in map(parse_number, cells) if value is not None and math.isfinite(value)]
+
+
+def _rises(cells: list[str]) -> bool:
+    steps = np.diff(_finite(cells))
+    return len(steps) > 2 and bool((steps > 0).all())
+
+
 def _counts_steps(cells: list[str]) -> bool:
     """A header such as 0, 1, 2, ... or 400, 402, 404, ..."""
-    steps = np.diff([value for value in map(parse_number, cells) if value is not None and math.isfinite(value)])
+    steps = np.diff(_finite(cells))
     return len(steps) > 1 and steps[0] > 0 and bool(np.allclose(steps, steps[0], rtol=1e-2, atol=0))
 
 
 def read_number_rows(name: str, rows: list[Row], layout: Layout, expected: Expected, is_ucr: bool) -> Examples:
     """`is_ucr`: the file's type has the label first by convention."""
+    for flag, column in (("id", layout.id_column), ("time", layout.time_column)):
+        if column not in (None, NO_COLUMN):
+            raise InputError(
+                f"{name}: --{flag}-column needs a header that names the columns; "
+                "without one each row is a series, and --ignore-column leaves a column out"
+            )
     dropped = {_position(name, column) for column in layout.ignored_columns}
     label = _label_position(name, rows, layout, expected, is_ucr)
     if label is not None:  # the columns are then those of the training data
         dropped |= {_position(name, column) for column in expected.layout.ignored_columns if _is_position(column)}
-    if label == -1 and len(rows) > 3 and _counts_steps([row.values[0] for row in rows]):
+    firsts = [row.values[0] for row in rows]
+    is_index = label is None and firsts in ([str(row + start) for row in range(len(rows))] for start in (0, 1))
+    if len(rows) > 3 and (is_index or (label == -1 and _counts_steps(firsts))):
         logger.warning("%s: column 1 counts the rows, so it is left out", name)
         dropped.add(0)
     examples, numbers = Examples(name, [], [], None if label is None else []), NumberReader(name)
@@ -146,7 +178,9 @@ def _label_position(name: str, rows: list[Row], layout: Layout, expected: Expect
         words = [end for end in possible if any(parse_number(cell) is None for cell in ends[end])]
         familiar = [end for end in possible if sum(cell in known for cell in ends[end]) > len(rows) / 2]
         # In data to classify, a first value that is always whole need not be a label.
-        must_have_one = expected.needs_labels or (is_ucr and any(map(str.isdecimal, ends[0])))
+        firsts = set(map(parse_number, ends[0]))
+        are_classes = len(firsts) > 1 and firsts <= set(map(parse_number, known))  # 1.0000000e+00 for 1
+        must_have_one = expected.needs_labels or (is_ucr and (are_classes or any(map(str.isdecimal, ends[0]))))
         possible = familiar or words or (possible if must_have_one else [])
         if len(possible) == 2 and len(rows) > 3 and _counts_steps(ends[0]):
             possible = [-1]

@@ -24,7 +24,17 @@ logger = logging.getLogger(__name__)
 _STEP_WORD = re.compile(r"(^|[\W_])(t|time|step)[\W_]?$")
 _STEP_NAME = re.compile(r"((t|time|step)[\W_]?)\d+", re.IGNORECASE)
 _IN_FILE_ORDER = f"--time-column {NO_COLUMN} with --ignore-column takes the rows in the file's order"
-_NUMBER_IN_NAME = re.compile(r"(\d+(?:[.,]\d+)?)")
+_MONTH = (
+    "(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sept?|oct|nov|dec"
+    "|(?:septem|octo|novem|decem)ber)"
+)
+_CLOCK = r"\d\d?:\d\d(?::\d\d)?(?:\.\d+)?(?: ?[ap]m|z|[+-]\d\d:\d\d)?"
+_DAY = (
+    r"\d+[/.-]\d+[/.-]\d+|\d{4}[/-]\d\d?\b|\d\d?/\d+"
+    rf"|\d+\W{_MONTH}\b(?:\W\d+)?|(?<![a-z]){_MONTH}\W\d+(?:,? \d{{4}})?"
+)
+# A date or a time of day counts as one number, or its parts would be taken for channels.
+_NUMBER_IN_NAME = re.compile(rf"((?:{_DAY})(?:[ t]{_CLOCK})?|{_CLOCK}|\d+(?:[.,]\d+)?)")
 
 
 class _Record(NamedTuple):
@@ -33,6 +43,12 @@ class _Record(NamedTuple):
     id: str | None
     time: Any
     cells: list[Any]
+
+
+class _StepColumn(NamedTuple):
+    name: str
+    step: str  # the number, date or time of day in the name
+    has_dash: bool  # just before that
 
 
 def read_series_table(table: Table, columns: Columns, layout: Layout, expected: Expected) -> Examples:
@@ -47,7 +63,8 @@ def read_series_table(table: Table, columns: Columns, layout: Layout, expected: 
     elif not columns.values:
         raise InputError(f"{table.name}: no column is left for the values; it has {list_names(table.columns)}")
     elif _is_long(table, columns, layout, expected):
-        _read_long(table, columns, examples, numbers)
+        is_time_guessed = layout.time_column is None and expected.layout.time_column is None
+        _read_long(table, columns, examples, numbers, is_time_guessed)
     else:
         steps = _wide_steps(table, columns.values)
         names = [name for channel in steps.values() for name in channel]
@@ -138,18 +155,21 @@ class _Steps:
     values: list[np.ndarray] = field(default_factory=list)
 
 
-def _read_long(table: Table, columns: Columns, examples: Examples, numbers: NumberReader) -> None:
+def _read_long(
+    table: Table, columns: Columns, examples: Examples, numbers: NumberReader, is_time_guessed: bool
+) -> None:
     """A column for each channel, or one column that names the channel and one with its value."""
     words = [name for name in columns.values if _holds_words(columns.samples[name])]
     names = [name for name in columns.values if name not in words] or columns.values
     naming = [name for name in columns.values if plain_name(name) in CHANNEL_NAMES][:1]
     naming = naming if len({*names} - {*naming}) == 1 else []
     names = [name for name in names if name not in naming]
-    if unused := [name for name in columns.values if name not in (*names, *naming)]:
+    days = [name for name in words if name not in names and _dates_the_times(columns, name)][:1]
+    if unused := [name for name in columns.values if name not in (*names, *naming, *days)]:
         logger.warning("%s: left out %s, which holds no numbers", table.name, list_names(unused))
     series: dict[str | None, _Steps] = {}
     counts: Counter[tuple[str | None, str | None]] = Counter()
-    for record in _records(table, columns, names + naming, with_time=True):
+    for record in _records(table, columns, names + naming + days, with_time=True):
         where = f"{table.name}, {record.place}"
         if columns.id is not None and not record.id:
             raise InputError(f"{where}: column {columns.id!r} is empty, so the row belongs to no series")
@@ -161,9 +181,12 @@ def _read_long(table: Table, columns: Columns, examples: Examples, numbers: Numb
                 f"{where}: series {record.id!r} has the label {one_line(repr(record.label), 40)} here, but "
                 f"{one_line(repr(steps.first.label), 40)} before; --id-column chooses what names a series"
             )
+        day = _moment(record.cells.pop(), where) if days else 0
+        if isinstance(record.time, str) and "," in record.time and parse_number(record.time) is not None:
+            numbers.read([record.time], record.place)  # 1,000 must not come before 2
         channel = str(record.cells.pop()).strip() if naming else None
         counts[record.id, channel] += 1
-        key = (counts[record.id, channel] if columns.time is None else _moment(record.time, where), channel)
+        key = (counts[record.id, channel] if columns.time is None else day + _moment(record.time, where), channel)
         if key in steps.places:
             raise InputError(
                 f"{where}: series {record.id!r} already has the time {record.time!r}, on {steps.places[key]}; "
@@ -174,11 +197,30 @@ def _read_long(table: Table, columns: Columns, examples: Examples, numbers: Numb
 
     channels = list(dict.fromkeys(channel for _, channel in counts))
     examples.channel_names = [str(channel) for channel in channels] if naming else names
+    is_reordered = False
     for steps in series.values():
         _, rows = np.unique([moment for moment, _ in steps.places], return_inverse=True)
+        is_reordered |= not naming and bool((np.diff(rows) < 0).any())
         values = np.full((rows.max() + 1, len(channels), len(names)), np.nan)
         values[rows, [channels.index(channel) for _, channel in steps.places]] = steps.values
         _append(examples, steps.first, values.reshape(len(values), -1))
+    if is_reordered and is_time_guessed:
+        logger.warning(
+            "%s: the rows are put in the order of column %r; if that is not the time, pass --time-column",
+            *(table.name, columns.time),
+        )
+
+
+def _dates_the_times(columns: Columns, name: str) -> bool:
+    """Whether the column holds the days of the times of day in the time column."""
+    if columns.time is None or plain_name(name) not in ("date", "day"):
+        return False
+    try:
+        for cell in columns.samples[name]:
+            _moment(cell, name)
+    except InputError:
+        return False
+    return all(re.match(_CLOCK, str(cell).strip()) for cell in columns.samples[columns.time])
 
 
 def _holds_words(cells: list[Any]) -> bool:
@@ -212,7 +254,9 @@ def _wide_steps(table: Table, names: list[str]) -> dict[str, list[str]]:
     """For each channel, its columns in the order of time: t1, t2, ..., or x_1, y_1, x_2, ..., or ch1_t1, ch1_t2, ..."""
     parts = {name: _NUMBER_IN_NAME.split(fold_name(name)) for name in names}  # text and numbers by turns
     size, count = Counter(map(len, parts.values())).most_common(1)[0]
-    if size == 1 or count < 2 or all(parse_number(name) is not None or re.match(r"\d{4}-\d\d", name) for name in names):
+    if None not in map(parse_number, names):
+        return {"": sorted(names, key=lambda name: parse_number(name) or 0)}
+    if size == 1 or count < 2:
         if size == 1 and len(names) > 1:
             logger.warning("%s: each row is read as one series, whose steps are %s", table.name, list_names(names))
         return {"": names}
@@ -223,14 +267,31 @@ def _wide_steps(table: Table, names: list[str]) -> dict[str, list[str]]:
         return is_called_so, len({pieces[index] for pieces in numbered.values()}), index
 
     step = max(range(1, size, 2), key=likeness_to_time)
-    channels: dict[str, list[tuple[float, str]]] = defaultdict(list)
+    channels: dict[str, list[_StepColumn]] = defaultdict(list)
     for name, pieces in numbered.items():
         channel = _STEP_WORD.sub("", "".join(pieces[:step])) + "".join(pieces[step + 1 :])
-        channels[channel.strip(" _-.")].append((float(pieces[step].replace(",", ".")), name))
-    steps = {channel: [name for _, name in sorted(entries)] for channel, entries in channels.items()}
+        has_dash = pieces[step - 1].endswith(("-", "−"))
+        channels[channel.strip(" _-−+.")].append(_StepColumn(name, pieces[step], has_dash))
+    steps = {channel: _in_order(entries) for channel, entries in channels.items()}
+    if len(steps) == len(numbered) == len({pieces[step] for pieces in numbered.values()}):
+        steps = {"": list(numbered)}  # spans such as 0-10, 10-20
     if len({len(columns) for columns in steps.values()}) > 1:
         found = list_names(f"{columns[0]} ({len(columns)})" for columns in steps.values())
         raise InputError(f"{table.name}: the channels have different numbers of columns: {found}; see --ignore-column")
     if others := [name for name in names if name not in numbered]:
         logger.warning("%s: left out %s, which is not numbered as the steps are", table.name, list_names(others))
     return steps
+
+
+def _in_order(columns: list[_StepColumn]) -> list[str]:
+    sizes = [size for column in columns if (size := parse_number(column.step)) is not None]
+    keys: list[Any]
+    if len(sizes) == len(columns):
+        # The dash is a hyphen in t-1, t-2, and a minus in t-2, t-1 and in t-1, t0.
+        is_minus = not all(column.has_dash for column in columns) or sizes == sorted(sizes, reverse=True)
+        keys = [-size if is_minus and column.has_dash else size for size, column in zip(sizes, columns, strict=True)]
+    elif all(re.fullmatch(r"\d{4}-\d\d(-\d\d([ t]\d\d:[\d:.]+z?)?)?", column.step) for column in columns):
+        keys = [column.step for column in columns]
+    else:  # 1/2/24 may be in either month, and 01:00 on the next day
+        keys = list(range(len(columns)))
+    return [name for _, name in sorted(zip(keys, (column.name for column in columns), strict=True))]

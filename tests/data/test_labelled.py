@@ -206,6 +206,7 @@ def test_a_data_sets_classes_have_their_names(tmp_path):
         ("a.csv", "t1,t2,label\n1,2,a\n3,4,\n", "line 3: the label is missing"),
         ("a.csv", 't1,t2,label\n"1,234",2,a\n3,4,b\n', "line 2: cannot tell whether the comma in '1,234'"),
         ("a.csv", "t1,t1,label\n1,2,a\n", "2 columns are named 't1'"),
+        ("a.csv", "id,t,x,label\n1,1,12%,a\n1,2,(4.2),a\n", "line 2, column 'x': '12%' is not a number"),
         ("a.csv", "t1,t2,t3\n1,2,3\n", "found no labels"),
         ("a.csv", "who,time,x,label\n1,1,2,a\n1,2,3,a\n", "pass --id-column"),
         ("a.csv", "id,time,x,label\n1,1,2,a\n1,2,3,b\n", "line 3: series '1' has the label 'b' here"),
@@ -246,5 +247,141 @@ def test_pickled_arrays_are_never_loaded(tmp_path):
 )
 def test_labels_of_every_kind(labels, problem_type, names, encoded, tmp_path):
     examples = read(tmp_path / "a.json", json.dumps([{"series": [1], "label": label} for label in labels]))
+    label_set = LabelSet.of(examples, problem_type)
+    assert (label_set.names, label_set.encode(examples).tolist()) == (names, encoded)
+
+
+@pytest.mark.parametrize(
+    ("names", "order"),
+    [
+        ("00:00,00:30,01:00,01:30", [0, 1, 2, 3]),
+        ("1/30/20,1/31/20,2/1/20,2/2/20", [0, 1, 2, 3]),
+        ("30.01.2024,31.01.2024,01.02.2024,02.02.2024", [0, 1, 2, 3]),
+        ("Nov-23,Dec-23,Jan-24,Feb-24", [0, 1, 2, 3]),
+        ("Jan 2023,Jul 2023,Jan 2024,Jul 2024", [0, 1, 2, 3]),
+        ("2024-01-04,2024-01-03,2024-01-02,2024-01-01", [3, 2, 1, 0]),
+        ("0,1,10,2", [0, 1, 3, 2]),
+        ("0-10,10-20,20-30,30-40", [0, 1, 2, 3]),
+        ("-100,-50,0,50", [0, 1, 2, 3]),
+        ("-100ms,-50ms,0ms,50ms", [0, 1, 2, 3]),
+        ("t-2,t-1,t0,t+1", [0, 1, 2, 3]),
+        ("x_-2,x_-1,x_0,x_1", [0, 1, 2, 3]),
+        ("t-1,t-2,t-3,t-4", [0, 1, 2, 3]),
+        ("t-4,t-3,t-2,t-1", [0, 1, 2, 3]),
+    ],
+)
+@pytest.mark.parametrize("extra", ["", "age"])
+def test_a_wide_tables_steps_are_in_the_order_of_time(names, order, extra, tmp_path):
+    content = f"{extra},{names},label\n30,0,1,2,3,a\n40,4,2,6,1,b\n"
+    assert read(tmp_path / "a.csv", content).inputs[0].tolist() == [[step] for step in order]
+
+
+def test_a_date_and_a_time_of_day_order_the_steps_together(tmp_path):
+    content = "id,Date,Time,x,label\n1,2024-01-01,23:00,1,a\n1,2024-01-02,0:00,2,a\n1,2024-01-02,23:00,3,a\n"
+    assert read(tmp_path / "a.csv", content).inputs[0].tolist() == [[1], [2], [3]]
+
+
+def test_a_time_is_not_cut_at_its_thousands_separator(tmp_path):
+    with pytest.raises(InputError, match="line 3: cannot tell whether the comma in '1,000'"):
+        read(tmp_path / "a.csv", 'id,ms,time,x,label\n1,0,500,1.5,a\n1,0,"1,000",2.5,a\n')
+    assert read(tmp_path / "a.csv", "id;time;x;label\n1;1,250;2;a\n1;0,5;1;a\n").inputs[0].tolist() == [[1], [2]]
+
+
+def test_a_guessed_time_that_moves_rows_is_named(tmp_path, caplog):
+    read(tmp_path / "a.csv", "id,T,P,label\n1,20.5,1,a\n1,21.5,2,a\n")
+    read(tmp_path / "a.csv", "id,T,P,label\n1,21.5,1,a\n1,20.5,2,a\n", time_column="T")
+    assert not caplog.text
+    read(tmp_path / "a.csv")
+    assert "in the order of column 'T'" in caplog.text
+
+
+def test_a_list_of_times_is_no_channel(tmp_path):
+    content = '{"timestamps": [0, 5, 9], "values": [3, 1, 2], "label": "a"}'
+    assert read(tmp_path / "a.jsonl", content).inputs[0].tolist() == [[3], [1], [2]]
+
+
+def test_a_header_of_uneven_times_is_no_series(tmp_path):
+    examples = read(tmp_path / "a.csv", "dose,0,5,15,60\nlow,.5,.2,.4,.1\nhigh,.7,.3,.9,.1\nlow,.5,.1,.4,.2\n")
+    assert examples.labels == ["low", "high", "low"]
+
+
+def test_a_first_row_taken_for_a_header_of_times_is_named(tmp_path, caplog):
+    read(tmp_path / "a.csv", "0.1,0.2,0.3\n0.5,0.1,0.9\n", Expected(is_text=False, needs_labels=False))
+    assert "line 1 is read as a header" in caplog.text
+
+
+@pytest.mark.parametrize("content", ["1,0,.5,1\n1,1,.7,1\n2,0,.2,2\n", "0,1,2,3\n1,0,.5,1\n1,1,.7,1\n2,0,.2,2\n"])
+def test_rows_without_names_do_not_ignore_the_options_of_a_long_table(content, tmp_path):
+    with pytest.raises(InputError, match="--id-column needs a header"):
+        read(tmp_path / "a.csv", content, id_column="1", time_column="2", label_column="last")
+
+
+def test_row_numbers_are_no_values_in_data_to_classify(tmp_path):
+    content = "".join(f"{row},0.5,0.25,0.75\n" for row in range(5))
+    examples = read(tmp_path / "a.csv", content, Expected(labels=["a", "b"], needs_labels=False))
+    assert examples.inputs[4].tolist() == [[0.5], [0.25], [0.75]]
+
+
+@pytest.mark.parametrize("needs_labels", [False, True])
+def test_a_label_in_the_last_named_column_is_remembered(needs_labels, tmp_path):
+    expected = Expected(labels=["1", "2"], layout=Layout(label_column="last"), needs_labels=needs_labels)
+    examples = read(tmp_path / "a.csv", "V1,V2,V3\n.5,.7,2\n.2,.1,1\n", expected)
+    assert (examples.labels, examples.inputs[0].tolist()) == (["2", "1"], [[0.5], [0.7]])
+
+
+def test_a_label_written_as_a_float_is_no_value_in_a_ucr_file(tmp_path):
+    content = "1.0000000e+00 0.5 0.25\n2.0000000e+00 0.75 0.5\n"
+    examples = read(tmp_path / "a.txt", content, Expected(labels=["1", "2"], needs_labels=False))
+    assert examples.inputs[0].tolist() == [[0.5], [0.25]]
+
+
+def test_text_beside_an_id_and_a_label_is_no_series(tmp_path):
+    content = "17\t1\tthe best film of the year\n4\t0\tdull\n9\t0\tnot one that I would see again\n"
+    examples = read(tmp_path / "a.tsv", content, label_column="2")
+    assert (examples.inputs[1], examples.labels) == ("dull", ["1", "0", "0"])
+
+
+def test_one_line_of_numbers_does_not_make_text_a_series(tmp_path):
+    examples = read(tmp_path / "a.tsv", "sentence\tlabel\nfine\t1\n1, 2, 3, 4, go\t1\ndull\t0\nslow\t0\n")
+    assert examples.inputs == ["fine", "1, 2, 3, 4, go", "dull", "slow"]
+
+
+@pytest.mark.parametrize("header", ["", "text\n", "Tweet\n"])
+def test_the_first_text_to_classify_is_no_header(header, tmp_path):
+    content = header + '"the best film of the year, by far"\ndull\n'
+    examples = read(tmp_path / "a.csv", content, Expected(is_text=True, needs_labels=False))
+    assert examples.inputs == ["the best film of the year, by far", "dull"]
+
+
+def test_a_short_first_text_taken_for_a_header_is_named(tmp_path, caplog):
+    read(tmp_path / "a.csv", "great\ndull\n", Expected(is_text=True, needs_labels=False))
+    assert "'great' is read as a header" in caplog.text
+
+
+def test_arrays_of_one_split_stay_together(tmp_path):
+    values = np.ones((2, 5))
+    np.savez(tmp_path / "a.npz", X_train=values, y_train=[0, 1], lengths_train=[1, 2], X_test=values, y_test=[1, 0])
+    expected = Expected(layout=Layout(column="X_train", label_column="y_train"))
+    examples = read(tmp_path / "a.npz", None, expected, column="X_test")
+    assert (examples.labels, len(examples.inputs[0])) == ([1, 0], 5)
+    examples = read(tmp_path / "a.npz", column="X_train")
+    assert (examples.labels, len(examples.inputs[0])) == ([0, 1], 1)
+    np.savez(tmp_path / "b.npz", X=values, y=[0, 1], X_test=values)
+    assert read(tmp_path / "b.npz", None, Expected(needs_labels=False), column="X_test").labels is None
+
+
+@pytest.mark.parametrize(
+    ("cells", "problem_type", "names", "encoded"),
+    [
+        (["[1, 0, 1]", "[0, 1, 1]"], "multi_label_classification", ["0", "1", "2"], [[1, 0, 1], [0, 1, 1]]),
+        (["[1. 0. 1.]", "[0. 1. 1.]"], None, ["0", "1", "2"], [[1, 0, 1], [0, 1, 1]]),
+        (["['a', 'b, c']", "[]", "['a']"], None, ["a", "b, c"], [[1, 1], [0, 0], [1, 0]]),
+        (["[0.5, 2]", "[1, 3]"], "regression", ["value_0", "value_1"], [[0.5, 2], [1, 3]]),
+        (["[0, 10]", "[10, 20]"], "single_label_classification", ["[0, 10]", "[10, 20]"], [0, 1]),
+        (["[noise]", "[music]"], None, ["[music]", "[noise]"], [1, 0]),
+    ],
+)
+def test_lists_of_labels_as_pandas_saves_them(cells, problem_type, names, encoded, tmp_path):
+    examples = read(tmp_path / "a.csv", "t1,t2,label\n" + "".join(f'1,2,"{cell}"\n' for cell in cells))
     label_set = LabelSet.of(examples, problem_type)
     assert (label_set.names, label_set.encode(examples).tolist()) == (names, encoded)

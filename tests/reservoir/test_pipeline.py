@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from transformers import AutoFeatureExtractor, pipeline
@@ -107,3 +108,8 @@ def test_someone_without_the_package_loads_it_and_saves_it_again(saved, tmp_path
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert_allclose(json.loads(result.stdout), saved[1], atol=1e-4)
+
+
+def test_a_data_frames_channels_are_matched_by_name():
+    extractor = ReservoirAttentionFeatureExtractor([0, 10], [1, 2], ["x", "y"])
+    assert_allclose(extractor(pd.DataFrame({"y": [12, 16], "x": [5, 7]}))["input_values"], [[[5, 1], [7, 3]]])
