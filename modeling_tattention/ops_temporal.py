@@ -35,6 +35,8 @@ def temporal_taps(
     else:
         timeline = _prepend(inputs, past, history)
         earlier = [timeline[:, past - lag : past - lag + length] for lag in range(1, kernel_size)]
+        if history is None:  # as a view, it spares the backward pass a second copy
+            inputs = timeline[:, past:]
     if reach is not None:
         earlier = [torch.where(reach[..., None] >= lag, tap, 0) for lag, tap in enumerate(earlier, start=1)]
     return [inputs, *earlier]

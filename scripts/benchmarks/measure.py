@@ -15,11 +15,11 @@ from torch.utils.flop_counter import flop_registry
 
 aten = torch.ops.aten
 # Operations per output element, where it is not one.
-ELEMENTWISE_COST = {aten.addcmul: 2, aten.silu: 4, aten.clone: 0}
+ELEMENTWISE_COST = {aten.addcmul: 2, aten.addcmul_: 2, aten.silu: 4, aten.clone: 0}
 # Operations per input element. Softmax: maximum, subtraction, exponential, sum and division.
 REDUCTION_COST = {aten._softmax: 5, aten._safe_softmax: 5, aten._fused_rms_norm: 4, aten.sum: 1, aten.mean: 1}
 DATA_MOVEMENT = {aten.cat, aten.stack, aten.constant_pad_nd, aten._to_copy, aten._unsafe_view, aten.scalar_tensor}
-DATA_MOVEMENT |= {aten.ones, aten.tril, aten.arange, aten.promote_types}
+DATA_MOVEMENT |= {aten.ones, aten.tril, aten.arange, aten.promote_types, aten.new_empty, aten.copy_}
 
 
 class FlopCount(TorchDispatchMode):
