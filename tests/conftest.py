@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -14,6 +15,11 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that compile for minutes")
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # each Trainer run collects garbage, and would walk through every imported library each time
 
 
 def pytest_runtest_setup(item):
