@@ -49,11 +49,10 @@ def train(args: Namespace) -> None:
         raise InputError("--private needs --push-to-hub")
     if args.push_to_hub and (ignored := [name for name in requested.training if str(name).startswith("hub_")]):
         raise InputError(f"training.{ignored[0]} does not reach --push-to-hub, which uses --private and your login")
-    is_first_rank = os.environ.get("RANK", "0") == "0"
-    if is_first_rank and args.push_to_hub is not None:
+    if is_first_rank() and args.push_to_hub is not None:
         check_access(args.push_to_hub)
     metrics = train_task(requested, args.output, resume=args.resume, overwrite=args.overwrite)
-    if is_first_rank:
+    if is_first_rank():
         print_metrics(metrics, args.json)
         if args.push_to_hub:
             push_folder(args.output, args.push_to_hub, args.private)
@@ -121,6 +120,10 @@ def generate(args: Namespace) -> None:
     sampling = {name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")}
     generate_text(args.model, args.prompt, lambda text: print(text, end="", flush=True), **sampling)
     print()
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
 
 
 def check_text(flag: str, text: str) -> None:

@@ -1,11 +1,10 @@
 """`tattention convert`."""
 
-import os
 from argparse import Namespace
 from typing import Any
 
 from modeling_tattention.cli.arguments import number
-from modeling_tattention.cli.commands import print_metrics
+from modeling_tattention.cli.commands import is_first_rank, print_metrics
 from modeling_tattention.configuration.recipe import SECTIONS, Recipe
 from modeling_tattention.layer_registry import MIXERS
 from modeling_tattention.tasks.convert import convert_model
@@ -46,5 +45,5 @@ def run(args: Namespace) -> None:
     settings = {f"{section}.{name}": value for section in SECTIONS for name, value in getattr(flags, section).items()}
     names = ("layers", "cheapest", "mixer", "train", "max_steps", "resume", "overwrite")
     result = convert_model(args.model, args.output, settings=settings, **{name: getattr(args, name) for name in names})
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         print_metrics(result, args.json)

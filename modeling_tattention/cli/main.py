@@ -13,7 +13,7 @@ from transformers.utils import logging as transformers_logging
 
 from modeling_tattention.cli import convert, curves, plot
 from modeling_tattention.cli.arguments import build_parser
-from modeling_tattention.cli.commands import COMMANDS
+from modeling_tattention.cli.commands import COMMANDS, is_first_rank
 from modeling_tattention.errors import InputError, Interrupted, one_line
 
 EXIT_ON_SIGNAL = 128  # plus the signal's number, as shells report it
@@ -52,7 +52,7 @@ def _fail(message: str, status: int) -> int:
 def _progress_on_stderr() -> Iterator[None]:
     transformers_logging.disable_progress_bar()  # it would draw one for every save and load
     logger, handler = logging.getLogger("modeling_tattention"), logging.StreamHandler(sys.stderr)
-    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
     logger.addHandler(handler)
     try:
         yield

@@ -18,6 +18,7 @@ from modeling_tattention.data.word_vectors import read_word_vectors
 from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.layer_curves import CURVES_FILE, TimeAwareEmbedding
 from modeling_tattention.tasks.loading import no_load_report, reading_model
+from modeling_tattention.tasks.run_folder import DRAFT
 
 WORDS_FILE, TOKENIZER_FOLDER = "words.json", "tokenizer"
 SAVED_NAMES = (CURVES_FILE, WORDS_FILE, TOKENIZER_FOLDER)
@@ -97,7 +98,7 @@ def check_output(folder: Path, overwrite: bool) -> None:
 def save_curves(curves: TimeAwareEmbedding, vocabulary: Vocabulary, folder: Path) -> None:
     """Writes everything beside the old curves first, so that a failed save does not cost them."""
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as draft:
+    with tempfile.TemporaryDirectory(dir=folder, prefix=DRAFT) as draft:
         curves.save(draft)
         vocabulary.save(Path(draft, WORDS_FILE if isinstance(vocabulary, WordList) else TOKENIZER_FOLDER))
         shutil.rmtree(folder / TOKENIZER_FOLDER, ignore_errors=True)

@@ -1,5 +1,6 @@
 """Counting and timing, shared by the benchmarks."""
 
+import argparse
 import itertools
 import platform
 import statistics
@@ -97,6 +98,12 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     assert profile.kineto_results is not None
     changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     return max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
 
 
 def environment(device: torch.device) -> dict[str, object]:

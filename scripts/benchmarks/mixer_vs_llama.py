@@ -9,11 +9,10 @@ import argparse
 import json
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from measure import compare, count_flops, environment, interleaved_times
+from measure import add_run_options, compare, count_flops, environment, interleaved_times
 from torch import nn
 from transformers import LlamaConfig, LlamaModel
 
@@ -94,9 +93,7 @@ def main() -> None:
     for name, default in {"batch": 32, "length": 128, "width": 256, "heads": 2, "rounds": 30}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--basis", default="polynomial")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    add_run_options(parser)
     args = parser.parse_args()
 
     torch.manual_seed(0)

@@ -9,11 +9,10 @@ import argparse
 import json
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from measure import compare, environment, interleaved_times, peak_bytes
+from measure import add_run_options, compare, environment, interleaved_times, peak_bytes
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
@@ -65,9 +64,7 @@ def main() -> None:
     parser.add_argument("--preset", default="paper")
     parser.add_argument("--batch", type=int, default=16, help="for training, and beside batch 1 for generation")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    add_run_options(parser)
     args = parser.parse_args()
     torch.manual_seed(0)
     built, device = models(args), torch.device(args.device)

@@ -12,12 +12,11 @@ import json
 import statistics
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from measure import compare, environment, interleaved_times, peak_bytes, seconds
+from measure import add_run_options, compare, environment, interleaved_times, peak_bytes, seconds
 from torch import Tensor
 
 from modeling_tattention import WienerConfig, WienerSeq2Seq
@@ -99,9 +98,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--lengths", type=int, nargs="+", default=[128, 512, 2048])
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    add_run_options(parser)
     args = parser.parse_args()
 
     torch.manual_seed(0)
