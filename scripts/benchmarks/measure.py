@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import json
 import platform
 import statistics
 import time
@@ -14,6 +15,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+Row = dict[str, Any]
 aten = torch.ops.aten
 # Operations per output element, where it is not one.
 ELEMENTWISE_COST = {aten.addcmul: 2, aten.addcmul_: 2, aten.silu: 4, aten.clone: 0}
@@ -70,8 +72,10 @@ def interleaved_times(
     """Seconds a call, for each round. The calls take turns, so that a change in the machine's load hits them all."""
     repeats = {}
     for name, call in calls.items():
-        seconds(call, device, 3)  # compiles and warms up
-        repeats[name] = max(1, round(turn_seconds / seconds(call, device, 3)))
+        once = seconds(call, device)  # compiles and warms up
+        if once < turn_seconds or (once := seconds(call, device)) < turn_seconds:
+            once = seconds(call, device, 3)
+        repeats[name] = max(1, round(turn_seconds / once))
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
@@ -97,7 +101,72 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
         call()
     assert profile.kineto_results is not None
     changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
+    changes.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
+
+
+def timed_rows(
+    work: str,
+    peer: str,
+    calls: dict[str, Callable[[], object]],
+    args: argparse.Namespace,
+    target: float | None = None,
+    compiled: bool = False,
+    length: int | None = None,
+) -> list[Row]:
+    """A row for each call of ours against `calls["peer"]`. The row of "ours" is named `work`, and has the target.
+
+    Rows that share their `work` and differ in `length` make a curve. Compile time is what the first call takes longer.
+    """
+    device = torch.device(args.device)
+    first = {name: seconds(call, device) for name, call in calls.items()}
+    times = interleaved_times(calls, device, args.rounds)
+    figures = {name: {"mb": peak_bytes(call, device) / 1e6} for name, call in calls.items()}
+    for name in calls if compiled else ():
+        figures[name]["compile_s"] = max(0.0, first[name] - statistics.median(times[name]))
+    return [
+        {"work": work if name == "ours" else f"{work}, {name}", "peer": peer, "compiled": compiled, "length": length}
+        | {"target": target if name == "ours" else None}
+        | compare(times[name], times["peer"])
+        | {f"ours_{key}": value for key, value in figures[name].items()}
+        | {f"peer_{key}": value for key, value in figures["peer"].items()}
+        for name in calls
+        if name != "peer"
+    ]
+
+
+def rows_table(rows: list[Row]) -> str:
+    def number(value: float) -> str:
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+    def pair(row: Row, key: str) -> str:
+        return " / ".join(number(row[f"{side}_{key}"]) for side in ("ours", "peer")) if f"ours_{key}" in row else ""
+
+    lines = [
+        "| Work | Peer | ms, ours / peer's | Ratio (quartiles) | Target | Peak MB | Compiling, s |",
+        "|---" * 7 + "|",
+    ]
+    for row in rows:
+        work = row["work"] + (f", {row['length']:,} tokens" if row["length"] else "") + ", compiled" * row["compiled"]
+        ratio, target = "{ratio:.2f} ({ratio_q1:.2f} to {ratio_q3:.2f})".format(**row), ""
+        if row["target"] is not None:
+            target = f"{row['target']:.2f}" + ("" if round(row["ratio"], 2) <= row["target"] else ", **missed**")
+        cells = (work, row["peer"], pair(row, "ms"), ratio, target, pair(row, "mb"), pair(row, "compile_s"))
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def report(rows: list[Row], args: argparse.Namespace, **other_results: object) -> None:
+    """Prints the rows as a table, and writes everything to `args.json`."""
+    settings = {name: value for name, value in vars(args).items() if not isinstance(value, Path | None)}
+    conditions = environment(torch.device(args.device)) | settings
+    print(", ".join(f"{name} {value}" for name, value in conditions.items()), rows_table(rows), sep="\n\n")
+    for name, value in other_results.items():
+        print(f"\n{name}: {json.dumps(value)}")
+    if args.json:
+        short = [{key: round(v, 4) if isinstance(v, float) else v for key, v in row.items()} for row in rows]
+        head = json.dumps({"conditions": conditions, **other_results})[:-1]
+        args.json.write_text(f'{head},\n "rows": [\n' + ",\n".join(f"  {json.dumps(r)}" for r in short) + "\n]}\n")
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:

@@ -7,46 +7,75 @@ No example is seen twice. Chance is 1/32. Rates are chosen on one set of example
 
 import tempfile
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from runs import Result
 from sweep import CONTENDERS, Trial, sweep, sweep_parser
-from transformers import PrinterCallback, Trainer, TrainingArguments, set_seed
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
 from modeling_tattention.data.recall import associative_recall, recall_accuracy
 
-BATCH = 32
 SEARCH_SEED, TEST_SEED = 1000, 1001
+CHECK_EVERY = 50
 
 
-def run(steps: int, trial: Trial) -> dict[str, float]:
-    set_seed(trial.seed)
-    config = TAttentionConfig(vocab_size=64, hidden_size=64, num_hidden_layers=2, **CONTENDERS[trial.contender])
+class Task(NamedTuple):
+    pairs: int = 8
+    length: int = 36
+    vocab_size: int = 64
+    batch: int = 32
+    examples: int = 2000  # that are scored
+    solved_at: float | None = None  # training stops once the search's examples reach this accuracy
+
+    def sample(self, count: int, seed: int) -> Any:
+        return associative_recall(count, self.pairs, self.vocab_size, self.length - 4 * self.pairs, seed)
+
+
+class _StopOnceSolved(TrainerCallback):
+    def __init__(self, task: Task) -> None:
+        self.examples, self.solved_at = task.sample(2 * task.batch, SEARCH_SEED).with_format("torch")[:], task.solved_at
+
+    @torch.no_grad()
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        if self.solved_at is not None and state.global_step % CHECK_EVERY == 0:
+            logits = model(self.examples["input_ids"].to(model.device)).logits.cpu().numpy()
+            control.should_training_stop |= recall_accuracy(logits, self.examples["labels"].numpy()) >= self.solved_at
+
+
+def learn_recall(fields: dict[str, Any], task: Task, steps: int, rate: float, seed: int, scored_seed: int) -> Result:
+    set_seed(seed)
+    config = TAttentionConfig(vocab_size=task.vocab_size, hidden_size=64, num_hidden_layers=2, **fields)
     model = TAttentionForCausalLM(config)
     with tempfile.TemporaryDirectory() as folder:
         args = TrainingArguments(
             folder,
             max_steps=steps,
-            per_device_train_batch_size=BATCH,
-            per_device_eval_batch_size=256,
-            learning_rate=trial.rate,
+            per_device_train_batch_size=task.batch,
+            per_device_eval_batch_size=2 * task.batch,
+            learning_rate=rate,
             warmup_steps=0.05,
             adam_beta2=0.95,
-            seed=trial.seed,
+            seed=seed,
             save_strategy="no",
             disable_tqdm=True,
             dataloader_pin_memory=torch.cuda.is_available(),
         )
-        trainer = Trainer(model, args, train_dataset=associative_recall(steps * BATCH, seed=trial.seed))
+        trainer = Trainer(model, args, train_dataset=task.sample(steps * task.batch, seed))
         trainer.remove_callback(PrinterCallback)
-        trainer.train()
-        logits, labels, metrics = trainer.predict(
-            associative_recall(2000, seed=SEARCH_SEED if trial.searching else TEST_SEED)
-        )
+        trainer.add_callback(_StopOnceSolved(task))
+        trained = trainer.train().global_step
+        logits, labels, metrics = trainer.predict(task.sample(task.examples, scored_seed))
     assert metrics is not None
     accuracy = recall_accuracy(np.asarray(logits), np.asarray(labels))
-    return {"loss": metrics["test_loss"], "accuracy": accuracy, "weights": model.num_parameters()}
+    return {"loss": metrics["test_loss"], "accuracy": accuracy, "weights": model.num_parameters(), "steps": trained}
+
+
+def run(steps: int, trial: Trial) -> Result:
+    scored_seed = SEARCH_SEED if trial.searching else TEST_SEED
+    return learn_recall(CONTENDERS[trial.contender], Task(), steps, trial.rate, trial.seed, scored_seed)
 
 
 if __name__ == "__main__":
