@@ -5,6 +5,7 @@
 No example is seen twice. Chance is 1/32. Rates are chosen on one set of examples, and accuracy is reported on another.
 """
 
+import math
 import tempfile
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ class Task(NamedTuple):
     vocab_size: int = 64
     batch: int = 32
     examples: int = 2000  # that are scored
-    solved_at: float | None = None  # training stops once the search's examples reach this accuracy
+    solved_at: float = math.inf  # training stops once the search's examples reach this accuracy
 
     def sample(self, count: int, seed: int) -> Any:
         return associative_recall(count, self.pairs, self.vocab_size, self.length - 4 * self.pairs, seed)
@@ -36,13 +37,15 @@ class Task(NamedTuple):
 
 class _StopOnceSolved(TrainerCallback):
     def __init__(self, task: Task) -> None:
-        self.examples, self.solved_at = task.sample(2 * task.batch, SEARCH_SEED).with_format("torch")[:], task.solved_at
+        self.examples = task.sample(2 * task.batch, SEARCH_SEED).with_format("torch")[:]
+        self.solved_at, self.accuracy = task.solved_at, 0.0
 
     @torch.no_grad()
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
-        if self.solved_at is not None and state.global_step % CHECK_EVERY == 0:
+        if state.global_step % CHECK_EVERY == 0:
             logits = model(self.examples["input_ids"].to(model.device)).logits.cpu().numpy()
-            control.should_training_stop |= recall_accuracy(logits, self.examples["labels"].numpy()) >= self.solved_at
+            self.accuracy = recall_accuracy(logits, self.examples["labels"].numpy())
+            control.should_training_stop |= self.accuracy >= self.solved_at
 
 
 def learn_recall(fields: dict[str, Any], task: Task, steps: int, rate: float, seed: int, scored_seed: int) -> Result:
@@ -65,12 +68,13 @@ def learn_recall(fields: dict[str, Any], task: Task, steps: int, rate: float, se
         )
         trainer = Trainer(model, args, train_dataset=task.sample(steps * task.batch, seed))
         trainer.remove_callback(PrinterCallback)
-        trainer.add_callback(_StopOnceSolved(task))
+        trainer.add_callback(check := _StopOnceSolved(task))
         trained = trainer.train().global_step
         logits, labels, metrics = trainer.predict(task.sample(task.examples, scored_seed))
     assert metrics is not None
     accuracy = recall_accuracy(np.asarray(logits), np.asarray(labels))
-    return {"loss": metrics["test_loss"], "accuracy": accuracy, "weights": model.num_parameters(), "steps": trained}
+    scores = {"loss": metrics["test_loss"], "accuracy": accuracy, "search_accuracy": check.accuracy}
+    return scores | {"weights": model.num_parameters(), "steps": trained}
 
 
 def run(steps: int, trial: Trial) -> Result:
