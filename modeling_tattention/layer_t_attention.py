@@ -12,9 +12,9 @@ from .layer_context import MixerContext
 from .layer_mixer import AttentionMixer, check_heads
 from .layer_projection import FunctionProjection, TemporalKernel
 from .ops_basis import BasisSettings
-from .ops_polynomial import can_fuse, polynomial_qkv
 from .ops_position import position_table
 from .ops_projection import resample_channels
+from .ops_qkv import can_fuse, fused_qkv
 from .ops_temporal import temporal_taps
 
 # The mixer's output has unit scale before the gain, and the embeddings that it is added to start at 0.02.
@@ -77,10 +77,11 @@ class TAttentionMixer(AttentionMixer):
     def _project(self, taps: Sequence[Tensor], roles: str, rotations: dict[int, Tensor]) -> list[Tensor]:
         """[batch, heads, time, width] for each of `roles`, in the input's dtype."""
         is_rotated = False
-        if roles == "qkv" and self.config.basis == "polynomial" and can_fuse() and not self._is_observed():
+        if roles == "qkv" and can_fuse() and not self._is_observed():
             is_rotated = self.config.projection_size is None
             table = rotations.get(self.score_width) if is_rotated else None
-            projected = polynomial_qkv(taps, self.kernel(None, roles), self.projection(None, roles), table)
+            weights = self.kernel(None, roles), self.projection(None, roles)
+            projected = fused_qkv(taps, *weights, table, self.projection.basis)
         else:
             projected = self.projection(self.kernel(taps, roles), roles)
         results = []

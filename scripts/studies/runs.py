@@ -25,7 +25,7 @@ def study_parser(description: str | None, name: str) -> argparse.ArgumentParser:
 
 
 class Runs:
-    """The finished trials of a study. `settings` are those that every result depends on, and so a resumed run shares."""
+    """The finished trials of a study. Every result depends on `settings`, so a resumed run must share them."""
 
     def __init__(self, args: argparse.Namespace, **settings: Any) -> None:
         self.path: Path = args.json

@@ -1,4 +1,4 @@
-"""T-Attention's temporal kernel, polynomial projection and rotation in one eager operation.
+"""T-Attention's temporal kernel, function projection and rotation in one eager operation.
 
 One by one, these steps are bound by memory traffic, and each keeps a tensor for the backward pass. Here q, k and v go
 through all of them together, in place, and on a CPU in blocks that stay in its cache. The backward pass keeps only the
@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .ops_basis import BasisSettings
+from .ops_basis import BASES, BasisSettings
 from .ops_position import rotate
 from .ops_projection import function_projection
 from .ops_temporal import apply_kernel
 
-BLOCK_ELEMENTS = 1 << 18  # of one role
+BLOCK_ELEMENTS = 1 << 17  # of one role
 
 
 def can_fuse() -> bool:
@@ -27,21 +27,23 @@ def can_fuse() -> bool:
     return not (is_traced or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
-def polynomial_qkv(taps: Sequence[Tensor], kernel: Tensor, weights: Tensor, table: Tensor | None) -> Sequence[Tensor]:
+def fused_qkv(
+    taps: Sequence[Tensor], kernel: Tensor, weights: Tensor, table: Tensor | None, basis: BasisSettings
+) -> Sequence[Tensor]:
     """q, k and v, each [batch, time, channels] in the dtype of `weights`.
 
-    kernel: [taps, 3, channels]. weights: [2 + degree, 3, channels], the slope, the bias and each power's coefficient.
+    kernel: [taps, 3, channels]. weights: [2 + basis.size, 3, channels], the slope, the bias and the coefficients.
     table: the rotary table that turns each head of q and k, or None.
     """
     if torch.is_grad_enabled():
-        return _Fused.apply(kernel, weights, table, *taps)
-    return _forward(taps, kernel, weights, table).unbind()
+        return _Fused.apply(kernel, weights, table, basis, *taps)
+    return _forward(taps, kernel, weights, table, basis).unbind()
 
 
-def polynomial_qkv_plain(
-    taps: Sequence[Tensor], kernel: Tensor, weights: Tensor, table: Tensor | None
+def plain_qkv(
+    taps: Sequence[Tensor], kernel: Tensor, weights: Tensor, table: Tensor | None, basis: BasisSettings
 ) -> Sequence[Tensor]:
-    basis, results = BasisSettings("polynomial", len(weights) - 2), []
+    results = []
     for role, own in enumerate(weights.unbind(1)):
         result = function_projection(apply_kernel(taps, kernel[:, role]), own[0], own[1], own[2:], basis)
         if table is not None and role < 2:
@@ -52,20 +54,23 @@ def polynomial_qkv_plain(
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernel: Tensor, weights: Tensor, table: Tensor | None, *taps: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, kernel: Tensor, weights: Tensor, table: Tensor | None, basis: BasisSettings, *taps: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.basis = basis
         ctx.save_for_backward(kernel, weights, table, *taps)
         # As views, they could not be edited in place; detached, they would still share one version counter.
-        return tuple(role.data for role in _forward(taps, kernel, weights, table))
+        return tuple(role.data for role in _forward(taps, kernel, weights, table, basis))
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         kernel, weights, table, *taps = ctx.saved_tensors
         if torch.is_grad_enabled() or _are_batched(upstream):  # a second derivative, or a vectorised Jacobian
-            pull_back = torch.func.vjp(partial(polynomial_qkv_plain, table=table), taps, kernel, weights)[1]
+            pull_back = torch.func.vjp(partial(plain_qkv, table=table, basis=ctx.basis), taps, kernel, weights)[1]
             tap_grads, kernel_grad, weights_grad = pull_back(list(upstream))
         else:
-            kernel_grad, weights_grad, *tap_grads = _backward(upstream, taps, kernel, weights, table)
-        return kernel_grad, weights_grad, None, *tap_grads
+            kernel_grad, weights_grad, *tap_grads = _backward(upstream, taps, kernel, weights, table, ctx.basis)
+        return kernel_grad, weights_grad, None, None, *tap_grads
 
 
 def _are_batched(gradients: Sequence[Tensor]) -> bool:
@@ -108,13 +113,46 @@ def _turn(source: Tensor, target: Tensor, table: Tensor, block: tuple[slice, sli
     torch.mul(second, cos, out=halves[1]).addcmul_(first, sin, value=sign)
 
 
-def _forward(taps: Sequence[Tensor], kernel: Tensor, weights: Tensor, table: Tensor | None) -> Tensor:
+def _series(z: Tensor, coefficients: Sequence[Tensor], basis: BasisSettings) -> Tensor:
+    """coefficients_0 + Σ_k coefficients_{k+1} ⊙ φ_k(z)."""
+    if basis.name == "polynomial":
+        u = z.abs().add_(1)
+        return _horner(torch.div(z, u, out=u), coefficients)
+    terms = BASES[basis.name].terms(z, basis)
+    total = torch.addcmul(coefficients[0], coefficients[1], next(terms))
+    for coefficient, term in zip(coefficients[2:], terms, strict=True):
+        total.addcmul_(coefficient, term)
+    return total
+
+
+def _series_backward(
+    z: Tensor, grad: Tensor, coefficients: Sequence[Tensor], basis: BasisSettings
+) -> tuple[list[Tensor], Tensor]:
+    """The gradient of each coefficient of Σ_k coefficients_k ⊙ φ_k(z), [3, channels], and that sum's slope in z."""
+    work = torch.empty_like(z)
+    if basis.name == "polynomial":
+        shrink = z.abs().add_(1).reciprocal_()  # u = z · shrink, and du/dz = shrink²
+        u = z * shrink
+        sums = [torch.mul(work if power else grad, u, out=work).sum((1, 2)) for power in range(basis.size)]
+        derivative = [power * coefficient for power, coefficient in enumerate(coefficients, 1)]
+        return sums, _horner(u, derivative).mul_(shrink).mul_(shrink)
+    with torch.enable_grad():
+        z = z.detach().requires_grad_()
+        terms = list(BASES[basis.name].terms(z, basis))
+    sums = [torch.mul(grad, term, out=work).sum((1, 2)) for term in terms]
+    if not terms[0].requires_grad:  # steps
+        return sums, work.zero_()
+    return sums, torch.autograd.grad(terms, z, [coefficient.expand_as(z) for coefficient in coefficients])[0]
+
+
+def _forward(
+    taps: Sequence[Tensor], kernel: Tensor, weights: Tensor, table: Tensor | None, basis: BasisSettings
+) -> Tensor:
     lags, (slope, *coefficients) = kernel[:, :, None, None].unbind(), weights[:, :, None, None].unbind()
     result = weights.new_empty(3, *taps[0].shape)
     for block in _blocks(taps[0]):
         z, target = _filtered([tap[block] for tap in taps], lags), result[:, *block]
-        u = z.abs().add_(1)
-        total = _horner(torch.div(z, u, out=u), coefficients)
+        total = _series(z, coefficients, basis)
         if table is None:
             torch.addcmul(total, slope, z, out=target)
         else:
@@ -124,10 +162,14 @@ def _forward(taps: Sequence[Tensor], kernel: Tensor, weights: Tensor, table: Ten
 
 
 def _backward(
-    upstream: Sequence[Tensor], taps: Sequence[Tensor], kernel: Tensor, weights: Tensor, table: Tensor | None
+    upstream: Sequence[Tensor],
+    taps: Sequence[Tensor],
+    kernel: Tensor,
+    weights: Tensor,
+    table: Tensor | None,
+    basis: BasisSettings,
 ) -> list[Tensor]:
     lags, (slope, _, *coefficients) = kernel[:, :, None, None].unbind(), weights[:, :, None, None].unbind()
-    derivative = [power * coefficient for power, coefficient in enumerate(coefficients, 1)]
     tap_grads = [weights.new_empty(taps[0].shape) for _ in taps]
     totals = weights.new_zeros(len(weights) + len(kernel), *weights.shape[1:])
     for block in _blocks(taps[0]):
@@ -139,13 +181,10 @@ def _backward(
                 grad[role] = given[block]
             else:
                 _turn(given[block], grad[role], table, block, -1)
-        shrink = z.abs().add_(1).reciprocal_()  # u = z · shrink, and du/dz = shrink²
-        u = z * shrink
-        work = z.mul_(grad)
-        sums = [work.sum((1, 2)), grad.sum((1, 2))]
-        sums += [torch.mul(work if power else grad, u, out=work).sum((1, 2)) for power in range(len(coefficients))]
-        grad.mul_(torch.addcmul(slope, _horner(u, derivative).mul_(shrink), shrink, out=u))  # now with respect to z
-        sums += [torch.mul(grad, part, out=work).sum((1, 2)) for part in parts]
+        coefficient_sums, series_slope = _series_backward(z, grad, coefficients, basis)
+        sums = [z.mul_(grad).sum((1, 2)), grad.sum((1, 2)), *coefficient_sums]
+        grad.mul_(torch.add(series_slope, slope, out=z))  # now with respect to z
+        sums += [torch.mul(grad, part, out=z).sum((1, 2)) for part in parts]
         totals += torch.stack(sums)
         q, k, v = grad.unbind()
         for lag, tap_grad in zip(kernel, tap_grads, strict=True):

@@ -1,27 +1,64 @@
-"""The fused eager form of the default mixer's projections, against its plain steps in float64."""
+"""The fused eager form of T-Attention's projections, against its plain steps in float64."""
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from modeling_tattention import ops_polynomial
-from modeling_tattention.ops_polynomial import polynomial_qkv, polynomial_qkv_plain
+from modeling_tattention import ops_qkv
+from modeling_tattention.ops_basis import BASES, BasisSettings
 from modeling_tattention.ops_position import position_table
+from modeling_tattention.ops_qkv import fused_qkv, plain_qkv
 from tests.contract.models import build, gradients, tokens
 from tests.test_ops import _seeded, assert_same_with_gradients, normal  # noqa: F401
+
+
+def polynomial_qkv(taps, kernel, weights, table):
+    return fused_qkv(taps, kernel, weights, table, BasisSettings("polynomial", len(weights) - 2))
+
+
+def polynomial_qkv_plain(taps, kernel, weights, table):
+    return plain_qkv(taps, kernel, weights, table, BasisSettings("polynomial", len(weights) - 2))
 
 
 @pytest.mark.parametrize(("num_taps", "degree"), [(1, 1), (2, 2), (3, 3), (4, 6)])
 @pytest.mark.parametrize("table_rows", [None, 1, 3])
 @pytest.mark.parametrize("block_elements", [1, 24, 80, 1 << 16])
 def test_it_matches_the_plain_steps(num_taps, degree, table_rows, block_elements, monkeypatch):
-    monkeypatch.setattr(ops_polynomial, "BLOCK_ELEMENTS", block_elements)
+    monkeypatch.setattr(ops_qkv, "BLOCK_ELEMENTS", block_elements)
     taps, kernel, weights = [normal(3, 5, 8) for _ in range(num_taps)], normal(num_taps, 3, 8), normal(2 + degree, 3, 8)
     table = table_rows and position_table(torch.randint(50, (table_rows, 5)), 4, 100.0, torch.float64)
     fused, plain = (torch.stack(form(taps, kernel, weights, table)) for form in (polynomial_qkv, polynomial_qkv_plain))
     assert_same_with_gradients(fused, plain, [*taps, kernel, weights])
     with torch.no_grad():
         assert_close(torch.stack(polynomial_qkv(taps, kernel, weights, table)), plain)
+
+
+@pytest.mark.parametrize("name", BASES)
+@pytest.mark.parametrize("size", [1, 6])
+def test_every_basis_matches_the_plain_steps(name, size, monkeypatch):
+    monkeypatch.setattr(ops_qkv, "BLOCK_ELEMENTS", 96)
+    taps, kernel, weights = [normal(3, 5, 8) for _ in range(2)], normal(2, 3, 8), normal(2 + size, 3, 8)
+    others = position_table(torch.randint(50, (3, 5)), 4, 100.0, torch.float64), BasisSettings(name, size, 0.5, 2.0)
+    fused, plain = (torch.stack(form(taps, kernel, weights, *others)) for form in (fused_qkv, plain_qkv))
+    assert_same_with_gradients(fused, plain, [*taps, kernel, weights])
+
+
+@pytest.mark.parametrize("name", BASES)
+def test_the_backward_pass_keeps_no_tensor_for_a_basis_function(name):
+    def kept_bytes(size):
+        model, kept = build({"basis": name, "num_basis": size}), {}
+
+        def keep(tensor):
+            if tensor.ndim >= 3 and 50 in tensor.shape:
+                kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            logits = model(tokens(2, 50)).logits
+        assert logits.requires_grad
+        return sum(kept.values())
+
+    assert 0 < kept_bytes(1) == kept_bytes(9)
 
 
 def test_it_has_second_derivatives():
