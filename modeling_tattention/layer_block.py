@@ -46,9 +46,13 @@ class TAttentionBlock(GradientCheckpointingLayer):
     ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
         mixed, _ = self.mixer(self.input_layernorm(hidden_states), context, cache=cache, **kwargs)
         if not travel:
-            return self._with_mlp(hidden_states + self.dropout(mixed))
-        moved, move = advance(Travel(*travel), self.dropout(mixed))
+            return self._with_mlp(hidden_states + self._dropped(mixed))
+        moved, move = advance(Travel(*travel), self._dropped(mixed))
         return self._with_mlp(hidden_states + move), moved.phases, moved.points
 
     def _with_mlp(self, hidden_states: Tensor) -> Tensor:
-        return hidden_states + self.dropout(self.mlp(self.post_attention_layernorm(hidden_states)))
+        return hidden_states + self._dropped(self.mlp(self.post_attention_layernorm(hidden_states)))
+
+    def _dropped(self, update: Tensor) -> Tensor:
+        dropout = self.dropout
+        return dropout(update) if dropout.training else update  # a decoding step is bound by the number of calls

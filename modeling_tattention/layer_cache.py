@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,22 +14,11 @@ from transformers.cache_utils import (
 )
 
 from .layer_context import MixerContext
+from .layer_kernel_cache import KernelCacheLayer
 from .layer_state_cache import Scan, StateCacheLayer
 from .ops_temporal import histories, temporal_convolution, temporal_taps
 
 Result = TypeVar("Result")
-
-
-class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
-    """The stock hybrid layer repeats and selects the rows of its keys and values, but leaves its history behind."""
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        if self.keys is not None:
-            self.batch_select_indices(torch.arange(len(self.keys)).repeat_interleave(repeats))
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        if self.keys is not None:
-            self.reorder_cache(cast(torch.LongTensor, torch.arange(len(self.keys), device=self.keys.device)[indices]))
 
 
 def prepare_cache(config: PreTrainedConfig, cache: Cache | None) -> Cache:
@@ -69,6 +58,21 @@ def cached_taps(
 ) -> list[Tensor]:
     """The kernel's taps for `inputs` [batch, time, channels]; reads and advances the history in `cache`."""
     return _with_history(partial(temporal_taps, inputs, kernel_size), inputs, kernel_size, context, cache, layer_idx)
+
+
+def cached_window(
+    inputs: Tensor, kernel_size: int, context: MixerContext, cache: Cache, layer_idx: int
+) -> Tensor | None:
+    """For a plain decoding step, the history and then `inputs`, [batch, kernel_size, channels]; advances the history.
+
+    For anything else None, and the cache stays as it is.
+    """
+    if inputs.shape[1] != 1 or context.is_real is not None or context.reach is not None or torch.is_grad_enabled():
+        return None
+    if kernel_size == 1:
+        return inputs
+    layer = cache.layers[layer_idx]
+    return layer.slide(inputs) if isinstance(layer, KernelCacheLayer) else None
 
 
 def cached_convolution(

@@ -22,6 +22,7 @@ class MixerContext:
     is_real: Tensor | None = None  # [batch, time], False on padding
     reach: Tensor | None = None  # [batch, time], earlier tokens in the same document; None: one document a row
     rotations: dict[int, Tensor] = field(default_factory=dict)  # rotary table by head width
+    step_turns: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # the same, for eager decoding steps
 
 
 def build_context(
@@ -46,13 +47,15 @@ def build_context(
 
     # 1. Padding, and each token's rank among the real ones.
     real_keys, pairs = _real_keys(attention_mask, batch, length, cache)
+    if real_keys is not None and pairs is None and _known_true(real_keys):
+        real_keys = attention_mask = None
     if real_keys is not None:
         is_real, rank = real_keys[:, slots], (real_keys.cumsum(1) - 1).clamp(min=0)[:, slots]
     elif new_real is not None:  # cached padding is counted too, which `position_ids` corrects
         is_real, rank = new_real.bool(), (new_real.bool().cumsum(1) - 1 + past).clamp(min=0)
     else:
         is_real, rank = None, slots[None]
-    if is_real is not None and not is_tracing(is_real) and bool(is_real.all()):
+    if is_real is not None and _known_true(is_real):
         is_real = None
 
     # 2. Packed documents, told by the positions or by a mask over pairs.
@@ -60,12 +63,13 @@ def build_context(
     if position_ids is not None:
         if position_ids.ndim != 2 or position_ids.shape[1] != length or position_ids.shape[0] not in (1, batch):
             raise ValueError(f"position_ids has shape {list(position_ids.shape)}, but the input is {[batch, length]}")
+    if position_ids is not None and not _known_true(position_ids == rank):
         real = is_real if is_real is not None else torch.ones(batch, length, dtype=torch.bool, device=inputs.device)
         reach = document_reach(position_ids.expand(batch, -1), real, rank)
     if pairs is not None:
         visible = (pairs.sum(-1) - 1).clamp(min=0)
         reach = visible if reach is None else torch.minimum(reach, visible)
-    if reach is not None and not is_tracing(reach) and bool((reach == rank).all()):
+    if reach is not None and _known_true(reach == rank):
         reach = None
 
     # 3. The mask for attention. The stock one notices packing only when there is neither a mask nor a cache.
@@ -76,6 +80,11 @@ def build_context(
     else:
         mask = _packed_mask(config, inputs, real_keys, rank - reach, cache)
     return MixerContext(rank if position_ids is None else position_ids, mask, is_real, reach)
+
+
+def _known_true(flags: Tensor) -> bool:
+    """Waits for the device, as the stock mask does: once for the whole model, which lets every layer take less."""
+    return not is_tracing(flags) and bool(flags.all())
 
 
 def _real_keys(

@@ -20,7 +20,7 @@ KERNEL_NOISE = 0.2
 
 def in_use(weight: Tensor) -> Tensor:
     """A stored per-channel weight at its true scale, in at least fp32: bases and kernels are too rough in 16 bits."""
-    return weight.to(torch.promote_types(weight.dtype, torch.float32)) * CHANNEL_SCALE
+    return (weight if weight.element_size() >= 4 else weight.float()) * CHANNEL_SCALE
 
 
 class TemporalKernel(nn.Module):
@@ -38,13 +38,16 @@ class TemporalKernel(nn.Module):
             start[1 if role == "k" and len(start) > 1 else 0, index] += 1
         init.copy_(self.weight, start / CHANNEL_SCALE)
 
-    def forward(self, taps: Sequence[Tensor] | None, roles: str) -> Any:
+    def forward(self, taps: Sequence[Tensor] | Tensor | None, roles: str) -> Any:
         """One [batch, time, channels] tensor, in at least fp32, for each of `roles`.
 
+        For one step's window [batch, kernel_size, channels], oldest first, all roles at once: [batch, roles, channels].
         Without `taps`, the weights in use: adapters and offloading provide them only during a call.
         """
         if taps is None:
             return in_use(self.weight)
+        if isinstance(taps, Tensor):
+            return (taps.unsqueeze(2) * in_use(self.weight).flip(0)).sum(1)
         weights = in_use(self.weight).unbind(1)
         return [apply_kernel(taps, weights[self.roles.index(role)]) for role in roles]
 
@@ -73,11 +76,16 @@ class FunctionProjection(nn.Module):
         init.zeros_(self.coefficients)
         init.constant_(self.gain, self.initial_gain / CHANNEL_SCALE)
 
-    def forward(self, inputs: Sequence[Tensor] | None, roles: str) -> Any:
+    def forward(self, inputs: Sequence[Tensor] | Tensor | None, roles: str) -> Any:
         """`inputs` and the results hold one [batch, time, channels] tensor for each of `roles`.
 
-        Without `inputs`, the weights in use, as for the kernel: [2 + basis.size, roles, channels].
+        As for the kernel, one step comes and goes as [batch, roles, channels], and without `inputs` the result is the
+        weights in use: [2 + basis.size, roles, channels].
         """
+        if isinstance(inputs, Tensor):  # f is linear in its weights, and scaling it takes fewer calls than scaling them
+            result = function_projection(inputs, self.slope, self.bias, self.coefficients, self.basis)
+            result.select(1, -1).mul_(in_use(self.gain))
+            return result.mul_(CHANNEL_SCALE)
         gains = F.pad(in_use(self.gain)[None], (0, 0, len(self.roles) - 1, 0), value=1.0)  # the value's role is last
         every_role = in_use(torch.cat((self.slope[None], self.bias[None], self.coefficients))) * gains
         if inputs is None:

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 
-from .layer_cache import cached_taps
+from .layer_cache import cached_taps, cached_window
 from .layer_context import MixerContext
 from .layer_mixer import AttentionMixer, check_heads
 from .layer_projection import FunctionProjection, TemporalKernel
 from .ops_basis import BasisSettings
-from .ops_position import position_table
+from .ops_position import position_table, rotate_step, step_turns
 from .ops_projection import resample_channels
 from .ops_qkv import can_fuse, fused_qkv
 from .ops_temporal import temporal_taps
@@ -35,6 +35,7 @@ class TAttentionMixer(AttentionMixer):
         super().__init__(config, layer_idx)
         self.attends = config.t_attention_attends
         self.caches_input = self._caches_input(config)
+        self.resamples = config.projection_size is not None
         self.num_heads = config.num_attention_heads
         self.score_width = self.rotary_width = (config.projection_size or config.hidden_size) // self.num_heads
         roles = "qkv" if self.attends else "v"
@@ -62,6 +63,12 @@ class TAttentionMixer(AttentionMixer):
         if cache is not None and self.caches_input:
             return self.attend(*self._from_input_cache(hidden_states, context, cache), context, **kwargs)
 
+        if cache is not None and self.attends and not self.resamples and self._may_fuse():
+            window = cached_window(hidden_states, self.kernel_size, context, cache, self.layer_idx)
+            if window is not None:
+                query, key, value = self._project_step(window, context)
+                return self.attend(query, *cache.update(key, value, self.layer_idx), context, **kwargs)
+
         taps = cached_taps(hidden_states, self.kernel_size, context, cache, self.layer_idx)
         if not self.attends:
             (value,) = self._project(taps, "v", context.rotations)
@@ -77,8 +84,8 @@ class TAttentionMixer(AttentionMixer):
     def _project(self, taps: Sequence[Tensor], roles: str, rotations: dict[int, Tensor]) -> list[Tensor]:
         """[batch, heads, time, width] for each of `roles`, in the input's dtype."""
         is_rotated = False
-        if roles == "qkv" and can_fuse() and not self._is_observed():
-            is_rotated = self.config.projection_size is None
+        if roles == "qkv" and self._may_fuse():
+            is_rotated = not self.resamples
             table = rotations.get(self.score_width) if is_rotated else None
             weights = self.kernel(None, roles), self.projection(None, roles)
             projected = fused_qkv(taps, *weights, table, self.projection.basis)
@@ -94,12 +101,19 @@ class TAttentionMixer(AttentionMixer):
             results.append(heads.to(taps[0].dtype))
         return results
 
-    def _is_observed(self) -> bool:
-        """Hooks expect the activations, which the fused form never passes through these modules."""
-        return any(
-            module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-            for module in (self.kernel, self.projection)
-        )
+    def _project_step(self, window: Tensor, context: MixerContext) -> Sequence[Tensor]:
+        """`_project` for one token. A decoding step is bound by the number of calls, so the roles share each one."""
+        width = self.score_width
+        roles = self.projection(self.kernel(window, "qkv"), "qkv").view(-1, 3, self.num_heads, 1, width)
+        if context.rotations:
+            if width not in context.step_turns:
+                context.step_turns[width] = step_turns(context.rotations[width])
+            roles = rotate_step(roles, context.step_turns[width])
+        return (roles if roles.dtype == window.dtype else roles.to(window.dtype)).unbind(1)
+
+    def _may_fuse(self) -> bool:
+        """Hooks on these modules expect each role's activations, which only the plain steps pass through them."""
+        return can_fuse() and not (_has_hooks(self.kernel) or _has_hooks(self.projection))
 
     def _from_input_cache(self, inputs: Tensor, context: MixerContext, cache: Cache) -> tuple[Tensor, Tensor, Tensor]:
         """Query, keys and values, from a cache of the mixer's inputs alone: half the memory, recomputed at each step.
@@ -125,3 +139,8 @@ class TAttentionMixer(AttentionMixer):
         (query,) = self._project([tap[:, slots] for tap in taps], "q", context.rotations)
         key, value = self._project(taps, "kv", rotations)
         return query, key, value
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)

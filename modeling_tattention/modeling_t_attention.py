@@ -1,6 +1,7 @@
 """The T-Attention backbone and its heads, as Hugging Face models."""
 
 from functools import wraps
+from itertools import islice
 from typing import Any, cast
 
 import torch
@@ -73,6 +74,8 @@ class TAttentionModel(TAttentionPreTrainedModel):
         self.layers = nn.ModuleList(blocks)
         self.norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.rotary_widths = sorted({block.mixer.rotary_width for block in blocks if block.mixer.rotary_width})
+        kinds = config.layer_types
+        self.leading_scans = next((i for i, kind in enumerate(kinds) if kind != "linear_attention"), len(kinds))
         self.gradient_checkpointing = False
         self.post_init()
         if config.update == "time":  # the curves are read outside their own call, so the whole model must gather them
@@ -98,14 +101,15 @@ class TAttentionModel(TAttentionPreTrainedModel):
         if use_cache or cache is not None:
             cache = prepare_cache(self.config, cache)
 
-        attends = any(kind != "linear_attention" for kind in self.config.layer_types)
+        depth = self.config.num_hidden_layers  # early-exit drafting lowers it
+        attends = depth > self.leading_scans
         context = build_context(self.config, sizes, attention_mask, position_ids, cache, attends)
         hidden_states = self._add_positions(
             embed(self.embed_tokens, input_ids, inputs_embeds, context.is_real), context
         )
         travel = self._start_travel(input_ids, inputs_embeds, context) if self.config.update == "time" else None
         travels = [travel]
-        for layer in self.layers[: self.config.num_hidden_layers]:  # early-exit drafting lowers the depth
+        for layer in islice(self.layers, depth):
             if travel is not None and layer.moves_in_time:
                 hidden_states, *moved = layer(hidden_states, context, *travel, cache=cache, **kwargs)
                 travel = Travel(travel.coefficients, *moved)

@@ -1,0 +1,87 @@
+"""The dynamic cache layer of an attention mixer with a temporal kernel."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import LinearAttentionAndFullAttentionLayer
+
+SPARE_TOKENS = 64
+
+
+class _Room:
+    """Storage that continues beyond the tensor which it gave out last. What it has given out is never written again."""
+
+    def __init__(self) -> None:
+        self.storage: Tensor | None = None
+        self.given: Tensor | None = None
+
+    def extended(self, cached: Tensor, new: Tensor) -> Tensor:
+        """`cached` and `new`, [batch, heads, tokens, width] each, joined along the tokens."""
+        length, count = cached.shape[-2], new.shape[-2]
+        storage = self.storage
+        # After a crop, a reordering, or an update by a shallow copy of the layer, `cached` is another tensor.
+        if cached is not self.given or storage is None or not _takes(storage, length + count):
+            self.storage = storage = cached.new_empty(*cached.shape[:2], length + count + SPARE_TOKENS, new.shape[-1])
+            storage[:, :, :length] = cached
+        storage.data[:, :, length : length + count] = new  # `data`: to autograd, too, what was given is unchanged
+        self.given = storage.narrow(2, 0, length + count)
+        return self.given
+
+
+def _takes(storage: Tensor, tokens: int) -> bool:
+    return tokens <= storage.shape[2] and (torch.is_inference_mode_enabled() or not storage.is_inference())
+
+
+class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
+    """The stock hybrid layer copies all its keys and values for each new token. This one writes into spare room, unless
+    autograd or a tracer is watching. It also takes the history along when rows are repeated or selected.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rooms = _Room(), _Room()
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        keys, values = self.keys, self.values
+        is_watched = torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if is_watched or not (_continues(keys, key_states) and _continues(values, value_states)):
+            return super().update(key_states, value_states, *args, **kwargs)
+        self.keys = self.rooms[0].extended(cast(Tensor, keys), key_states)
+        self.values = self.rooms[1].extended(cast(Tensor, values), value_states)
+        return self.keys, self.values
+
+    def slide(self, token: Tensor) -> Tensor | None:
+        """The history, then `token` [batch, 1, channels], which joins it. None if there is none yet, or a record."""
+        column = self.conv_states[0]
+        if column is None or self.record_past or not self.has_previous_state[0]:
+            return None
+        batch, _, channels = token.shape
+        window = torch.cat((column.reshape(batch, -1, channels), token), dim=1)
+        self.conv_states[0] = window.view(batch, -1, 1)[:, channels:]
+        self.cumulative_length_linear.add_(1)
+        return window
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.keys is not None:
+            self.batch_select_indices(torch.arange(len(self.keys)).repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.keys is not None:
+            self.reorder_cache(cast(torch.LongTensor, torch.arange(len(self.keys), device=self.keys.device)[indices]))
+
+    def reset(self) -> None:
+        super().reset()
+        self.rooms = _Room(), _Room()
+
+    def offload(self) -> None:
+        super().offload()
+        self.rooms = _Room(), _Room()
+
+
+def _continues(cached: Tensor | None, new: Tensor) -> bool:
+    """Otherwise `copy_` would broadcast or round where `cat` refuses or promotes."""
+    if cached is None or cached.ndim != 4 or cached.dtype != new.dtype:
+        return False
+    (batch, heads, _, width), shape = new.shape, cached.shape
+    return (shape[0], shape[1], shape[3]) == (batch, heads, width)
