@@ -60,9 +60,8 @@ def build_context(
 
     # 2. Packed documents, told by the positions or by a mask over pairs.
     reach = None
-    if position_ids is not None:
-        if position_ids.ndim != 2 or position_ids.shape[1] != length or position_ids.shape[0] not in (1, batch):
-            raise ValueError(f"position_ids has shape {list(position_ids.shape)}, but the input is {[batch, length]}")
+    if position_ids is not None and not _fits(position_ids, batch, length):
+        raise ValueError(f"position_ids has shape {list(position_ids.shape)}, but the input is {[batch, length]}")
     if position_ids is not None and not _known_true(position_ids == rank):
         real = is_real if is_real is not None else torch.ones(batch, length, dtype=torch.bool, device=inputs.device)
         reach = document_reach(position_ids.expand(batch, -1), real, rank)
@@ -80,6 +79,10 @@ def build_context(
     else:
         mask = _packed_mask(config, inputs, real_keys, rank - reach, cache)
     return MixerContext(rank if position_ids is None else position_ids, mask, is_real, reach)
+
+
+def _fits(position_ids: Tensor, batch: int, length: int) -> bool:
+    return position_ids.ndim == 2 and position_ids.shape[1] == length and position_ids.shape[0] in (1, batch)
 
 
 def _known_true(flags: Tensor) -> bool:

@@ -58,7 +58,7 @@ class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
             return None
         batch, _, channels = token.shape
         window = torch.cat((column.reshape(batch, -1, channels), token), dim=1)
-        self.conv_states[0] = window.view(batch, -1, 1)[:, channels:]
+        column.copy_(window.view(batch, -1, 1)[:, channels:])
         self.cumulative_length_linear.add_(1)
         return window
 
