@@ -6,7 +6,8 @@ import json
 import platform
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+LENGTHS = 128, 256, 512, 1024, 2048, 4096, 8192
 Row = dict[str, Any]
 aten = torch.ops.aten
 # Operations per output element, where it is not one.
@@ -67,19 +69,21 @@ def seconds(call: Callable[[], object], device: torch.device, repeats: int = 1) 
 
 
 def interleaved_times(
-    calls: dict[str, Callable[[], object]], device: torch.device, rounds: int, turn_seconds: float = 0.1
+    calls: dict[str, Callable[[], object]],
+    device: torch.device,
+    rounds: int,
+    turn_seconds: float = 0.1,
+    is_warm: bool = False,
 ) -> dict[str, list[float]]:
     """Seconds a call, for each round. The calls take turns, so that a change in the machine's load hits them all."""
-    repeats = {}
-    for name, call in calls.items():
-        once = seconds(call, device)  # compiles and warms up
-        if once < turn_seconds or (once := seconds(call, device)) < turn_seconds:
-            once = seconds(call, device, 3)
-        repeats[name] = max(1, round(turn_seconds / once))
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
-            times[name].append(seconds(call, device, repeats[name]))
+    for call in () if is_warm else calls.values():
+        call()
+    once = {name: seconds(call, device) for name, call in calls.items()}
+    is_a_round = min(once.values()) > 10 * turn_seconds  # too long to throw away
+    times = {name: [once[name]] * is_a_round for name in calls}
+    for number in range(is_a_round, rounds):
+        for name in list(calls)[:: -1 if number % 2 else 1]:
+            times[name].append(seconds(calls[name], device, max(1, round(turn_seconds / once[name]))))
     return times
 
 
@@ -113,16 +117,20 @@ def timed_rows(
     target: float | None = None,
     compiled: bool = False,
     length: int | None = None,
+    rounds: int | None = None,
 ) -> list[Row]:
     """A row for each call of ours against `calls["peer"]`. The row of "ours" is named `work`, and has the target.
 
     Rows that share their `work` and differ in `length` make a curve. Compile time is what the first call takes longer.
     """
     device = torch.device(args.device)
-    first = {name: seconds(call, device) for name, call in calls.items()}
-    times = interleaved_times(calls, device, args.rounds)
+    first = {}
+    if compiled:
+        _start_compiler(device)
+        first = {name: seconds(call, device) for name, call in calls.items()}
     figures = {name: {"mb": peak_bytes(call, device) / 1e6} for name, call in calls.items()}
-    for name in calls if compiled else ():
+    times = interleaved_times(calls, device, rounds or args.rounds, is_warm=True)
+    for name in first:
         figures[name]["compile_s"] = max(0.0, first[name] - statistics.median(times[name]))
     return [
         {"work": work if name == "ours" else f"{work}, {name}", "peer": peer, "compiled": compiled, "length": length}
@@ -133,6 +141,12 @@ def timed_rows(
         for name in calls
         if name != "peer"
     ]
+
+
+@cache
+def _start_compiler(device: torch.device) -> None:
+    """Otherwise the first contender would pay for the compiler's own start-up."""
+    torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
 
 
 def rows_table(rows: list[Row]) -> str:
@@ -166,6 +180,7 @@ def report(rows: list[Row], args: argparse.Namespace, **other_results: object) -
     if args.json:
         short = [{key: round(v, 4) if isinstance(v, float) else v for key, v in row.items()} for row in rows]
         head = json.dumps({"conditions": conditions, **other_results})[:-1]
+        args.json.parent.mkdir(parents=True, exist_ok=True)
         args.json.write_text(f'{head},\n "rows": [\n' + ",\n".join(f"  {json.dumps(r)}" for r in short) + "\n]}\n")
 
 
@@ -173,6 +188,20 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--json", type=Path, help="also write the results to this file")
+
+
+def add_parts(
+    parser: argparse.ArgumentParser, parts: dict[str, Callable[[argparse.Namespace], Iterable[Row]]]
+) -> Callable[[argparse.Namespace], list[Row]]:
+    """Lets the user name some of `parts`. The result runs those, or else all."""
+
+    def known(name: str) -> str:
+        if name not in parts:
+            raise argparse.ArgumentTypeError(f"unknown part {name!r}: choose from {', '.join(parts)}")
+        return name
+
+    parser.add_argument("parts", nargs="*", type=known, help=f"any of {', '.join(parts)} (default: all)")
+    return lambda args: [row for name in args.parts or parts for row in parts[name](args)]
 
 
 def environment(device: torch.device) -> dict[str, object]:

@@ -1,42 +1,59 @@
-"""T-Attention against transformers' Llama: weights, FLOPs and time, for the mixer and for a whole block.
+"""T-Attention against transformers' Llama attention: weights, FLOPs and time, with every basis and against length.
 
-    python scripts/benchmarks/mixer_vs_llama.py [--device cuda --dtype bfloat16] [--json FILE]
+    python scripts/benchmarks/mixer_vs_llama.py [shape] [bases] [lengths] [--device cuda --dtype bfloat16] [--json FILE]
 
-The default shape is the paper's. Both sides use SDPA and get their rotary tables ready-made.
+shape: the mixer and a whole block, by default at the paper's shape. bases: compiled inference with each other basis.
+lengths: one sequence, eagerly. Both sides use SDPA and get their rotary tables ready-made.
 """
 
 import argparse
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from measure import add_run_options, compare, count_flops, environment, interleaved_times
+from measure import LENGTHS, Row, add_parts, add_run_options, count_flops, report, timed_rows
 from torch import nn
 from transformers import LlamaConfig, LlamaModel
 
 from modeling_tattention import TAttentionConfig, TAttentionModel
 from modeling_tattention.layer_context import MixerContext
+from modeling_tattention.ops_basis import BASES
 from modeling_tattention.ops_position import position_table
 
-MODES = ("compiled", "eager", "training, compiled", "training, eager")  # training: forward and backward
-Contender = tuple[nn.Module, Callable[[Callable], object]]  # a module, and how to call it or its compiled form
+PEER = "Llama's"
+TARGETS = {(False, False): 0.65, (False, True): 0.36, (True, False): 0.85, (True, True): 0.50}  # by backward, compiled
+BASIS_TARGET = 0.60
 
 
-def contenders(args: argparse.Namespace) -> dict[str, dict[str, Contender]]:
+class Contender(NamedTuple):
+    module: nn.Module
+    call: Callable[[Callable], Any]  # takes the module or its compiled form
+
+    def timed(self, backward: bool, compiled: bool) -> Callable[[], object]:
+        forward = partial(self.call, torch.compile(self.module, fullgraph=True) if compiled else self.module)
+        return partial(with_backward, forward) if backward else torch.no_grad()(forward)
+
+
+def with_backward(forward: Callable[[], Any]) -> None:
+    output = forward()
+    output = output[0] if isinstance(output, tuple) else output
+    output.backward(output.detach())  # a dense gradient, at no cost
+
+
+def contenders(args: argparse.Namespace, basis: str, batch: int, length: int) -> dict[str, dict[str, Contender]]:
     device, dtype = torch.device(args.device), getattr(torch, args.dtype)
     sizes = {"vocab_size": 8, "hidden_size": args.width, "num_attention_heads": args.heads, "num_hidden_layers": 1}
-    config = TAttentionConfig(**sizes, basis=args.basis)
-    ours = TAttentionModel(config).to(device, dtype).eval()
+    config = TAttentionConfig(**sizes, basis=basis)
+    ours = TAttentionModel(config).to(device, dtype).eval().layers[0]
     llama_sizes = sizes | {"intermediate_size": config.intermediate_size}
     llama = LlamaModel(LlamaConfig.from_dict(llama_sizes)).to(device, dtype).eval()
     with torch.no_grad():  # a new model's basis coefficients are all zero
-        for weight in ours.layers[0].mixer.parameters():
+        for weight in ours.mixer.parameters():
             weight.add_(0.02 * torch.randn_like(weight))
 
-    inputs = torch.randn(args.batch, args.length, args.width, device=device, dtype=dtype, requires_grad=True)
-    positions, head = torch.arange(args.length, device=device)[None], args.width // args.heads
+    inputs = torch.randn(batch, length, args.width, device=device, dtype=dtype, requires_grad=True)
+    positions, head = torch.arange(length, device=device)[None], args.width // args.heads
     context = MixerContext(positions, rotations={head: position_table(positions, head, config.rope_theta, dtype)})
     rotary = llama.rotary_emb(inputs, positions)
 
@@ -46,65 +63,67 @@ def contenders(args: argparse.Namespace) -> dict[str, dict[str, Contender]]:
     def call_llama(module: Callable) -> object:
         return module(inputs, position_embeddings=rotary, attention_mask=None)
 
+    peer = llama.layers[0]
     return {
-        "mixer": {"ours": (ours.layers[0].mixer, call_ours), "llama": (llama.layers[0].self_attn, call_llama)},
-        "block": {"ours": (ours.layers[0], call_ours), "llama": (llama.layers[0], call_llama)},
+        "mixer": {"ours": Contender(ours.mixer, call_ours), "peer": Contender(peer.self_attn, call_llama)},
+        "block": {"ours": Contender(ours, call_ours), "peer": Contender(peer, call_llama)},
     }
 
 
-@torch.enable_grad()
-def with_backward(call: Callable[[], Any]) -> None:
-    output = call()
-    output = output[0] if isinstance(output, tuple) else output
-    output.backward(output.detach())  # a dense gradient, at no cost
+def pair_rows(
+    work: str, pair: dict[str, Contender], args: argparse.Namespace, backward: bool, compiled: bool, **options: Any
+) -> list[Row]:
+    calls = {side: contender.timed(backward, compiled) for side, contender in pair.items()}
+    work += ", forward and backward" if backward else ", inference"
+    rows = timed_rows(work, PEER, calls, args, compiled=compiled, **options)
+    if compiled and not backward:
+        torch.testing.assert_close(calls["ours"](), pair["ours"].timed(False, False)(), atol=0.05, rtol=0.02)
+    return rows
 
 
-@torch.no_grad()
-def measure_pair(pair: dict[str, Contender], args: argparse.Namespace, backward: bool) -> dict[str, Any]:
-    calls: dict[str, Callable[[], object]] = {}
-    for side, (module, call) in pair.items():
-        calls[f"eager {side}"] = partial(call, module)
-        calls[f"compiled {side}"] = partial(call, torch.compile(module, fullgraph=True))
-        torch.testing.assert_close(calls[f"compiled {side}"](), calls[f"eager {side}"](), atol=0.05, rtol=0.02)
-    if backward:
-        calls |= {f"training, {name}": partial(with_backward, call) for name, call in calls.items()}
-    times = interleaved_times(calls, torch.device(args.device), args.rounds)
+def at_one_shape(args: argparse.Namespace) -> Iterator[Row]:
+    pairs = contenders(args, args.basis, args.batch, args.length)
+    for (backward, compiled), target in TARGETS.items():
+        yield from pair_rows("Mixer", pairs["mixer"], args, backward, compiled, target=target)
+    for compiled in (False, True):
+        yield from pair_rows("Block", pairs["block"], args, False, compiled)
+
+
+def with_each_basis(args: argparse.Namespace) -> Iterator[Row]:
+    for basis in (name for name in BASES if name != args.basis):
+        torch.compiler.reset()
+        pair = contenders(args, basis, args.batch, args.length)["mixer"]
+        yield from pair_rows(f"Mixer, `{basis}`", pair, args, False, True, target=BASIS_TARGET, rounds=args.rounds // 2)
+
+
+def against_length(args: argparse.Namespace) -> Iterator[Row]:
+    for backward in (False, True):
+        for length in LENGTHS:
+            pair = contenders(args, args.basis, 1, length)["mixer"]
+            yield from pair_rows("Mixer on one sequence", pair, args, backward, False, length=length, rounds=5)
+
+
+def counts(args: argparse.Namespace) -> dict[str, Any]:
     return {
-        "weights": {side: sum(weight.numel() for weight in module.parameters()) for side, (module, _) in pair.items()},
-        "flops": {side: count_flops(calls[f"eager {side}"]) for side in pair},
-        **{mode: compare(times[f"{mode} ours"], times[f"{mode} llama"]) for mode in MODES if f"{mode} ours" in times},
+        part: {
+            side: {"weights": sum(weight.numel() for weight in contender.module.parameters())}
+            | {"flops": count_flops(contender.timed(False, False))["total"]}
+            for side, contender in pair.items()
+        }
+        for part, pair in contenders(args, args.basis, args.batch, args.length).items()
     }
-
-
-def table_rows(part: str, result: dict[str, Any]) -> list[str]:
-    weights, flops = result["weights"], {side: count["total"] / 1e9 for side, count in result["flops"].items()}
-    rows = [
-        f"weights | {weights['ours']:,} | {weights['llama']:,} | {weights['ours'] / weights['llama']:.3f}",
-        f"GFLOPs | {flops['ours']:.3f} | {flops['llama']:.3f} | {flops['ours'] / flops['llama']:.3f}",
-    ]
-    for mode in filter(result.__contains__, MODES):
-        row = "{ours_ms:.3g} | {peer_ms:.3g} | {ratio:.2f} ({ratio_q1:.2f} to {ratio_q3:.2f})".format(**result[mode])
-        rows.append(f"{mode}, ms | {row}")
-    return [f"| {part} | {row} |" for row in rows]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name, default in {"batch": 32, "length": 128, "width": 256, "heads": 2, "rounds": 30}.items():
+    for name, default in {"batch": 32, "length": 128, "width": 256, "heads": 2, "rounds": 20}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--basis", default="polynomial")
+    parser.add_argument("--basis", default="polynomial", choices=BASES)
     add_run_options(parser)
+    rows_of = add_parts(parser, {"shape": at_one_shape, "bases": with_each_basis, "lengths": against_length})
     args = parser.parse_args()
-
     torch.manual_seed(0)
-    results = {part: measure_pair(pair, args, part == "mixer") for part, pair in contenders(args).items()}
-    settings = {name: value for name, value in vars(args).items() if name != "json"}
-    conditions = environment(torch.device(args.device)) | settings
-    print(", ".join(f"{name} {value}" for name, value in conditions.items()))
-    print("\n| Part | Measure | T-Attention | Llama | Ratio (quartiles) |\n|---|---|---|---|---|")
-    print("\n".join(row for part, result in results.items() for row in table_rows(part, result)))
-    if args.json:
-        args.json.write_text(json.dumps({"conditions": conditions, **results}, indent=2) + "\n")
+    report(rows_of(args), args, counts=counts(args))
 
 
 if __name__ == "__main__":

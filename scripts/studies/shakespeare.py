@@ -3,6 +3,7 @@
     python scripts/studies/shakespeare.py input.txt [--jobs N]
 
 Rates are chosen on the last tenth of the training part. The reported loss is on the last tenth of the whole text.
+It ends with the share of the steps in which t_attention reaches the final loss of dot_product.
 """
 
 import tempfile
@@ -10,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from runs import Runs
+from steps_to_loss import share_of_steps
 from sweep import CONTENDERS, Trial, sweep, sweep_parser
 from transformers import AutoModelForCausalLM
 
@@ -32,5 +35,11 @@ def run(text_file: Path, steps: int, trial: Trial) -> dict[str, float]:
 if __name__ == "__main__":
     parser = sweep_parser(__doc__, "shakespeare", rates=[1.5e-3, 3e-3, 6e-3], steps=2000)
     parser.add_argument("text", type=Path, help="tiny Shakespeare's input.txt")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     args = parser.parse_args()
-    sweep(partial(run, args.text, args.steps), args, "loss")
+    final = sweep(partial(run, args.text, args.steps), args, "loss", args.contenders)
+    if {"t_attention", "dot_product"} <= final.keys():
+        pair = final["t_attention"], final["dot_product"]
+        print(
+            f"\nShare of the steps: {share_of_steps(Runs(args, steps=args.steps), partial(run, args.text), args.steps, *pair):.2f}"
+        )

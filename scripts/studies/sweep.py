@@ -51,11 +51,12 @@ def _loss(result: Result) -> float:
 
 def sweep(
     run: Callable[[Trial], Result], args: argparse.Namespace, metric: str, contenders: Iterable[str] = CONTENDERS
-) -> None:
-    """Prints `metric` over the seeds, for each contender at its best rate."""
+) -> dict[str, list[Result]]:
+    """`tuned_runs`, which also prints `metric` over the seeds."""
     final = tuned_runs(Runs(args, steps=args.steps), run, contenders, args.rates, args.seeds)
     rows = [
         (name, f"{own[0]['weights']:,}", f"{own[0]['rate']:g}", spread(result[metric] for result in own))
         for name, own in final.items()
     ]
     print(table(("Model", "Weights", "Rate", f"{metric}: mean (lowest to highest)"), rows))
+    return final
