@@ -39,7 +39,5 @@ if __name__ == "__main__":
     args = parser.parse_args()
     final = sweep(partial(run, args.text, args.steps), args, "loss", args.contenders)
     if {"t_attention", "dot_product"} <= final.keys():
-        pair = final["t_attention"], final["dot_product"]
-        print(
-            f"\nShare of the steps: {share_of_steps(Runs(args, steps=args.steps), partial(run, args.text), args.steps, *pair):.2f}"
-        )
+        runs, pair = Runs(args, steps=args.steps), (final["t_attention"], final["dot_product"])
+        print(f"\nShare of the steps: {share_of_steps(runs, partial(run, args.text), args.steps, *pair):.2f}")

@@ -7,7 +7,7 @@ length is a run of its own, with the whole schedule.
 import math
 import statistics
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from runs import Result, Runs
@@ -33,15 +33,16 @@ def share_of_steps(
     It is interpolated between two neighbouring tenths, and infinite if the whole run falls short.
     """
     goal = statistics.mean(result["loss"] for result in control)
-    losses = {10: statistics.mean(result["loss"] for result in ours)}
-    if not losses[10] <= goal:
+
+    @cache
+    def excess(tenths: int) -> float:
+        trials = [ShorterTrial(own["contender"], own["rate"], own["seed"], steps * tenths // 10) for own in ours]
+        results = ours if tenths == 10 else runs.complete(partial(_run_shorter, run), trials)
+        return statistics.mean(result["loss"] for result in results) - goal
+
+    if not excess(10) <= 0:
         return math.inf
-    short, enough = 0, 10
-    while enough - short > 1:
-        middle = (short + enough) // 2
-        trials = [ShorterTrial(own["contender"], own["rate"], own["seed"], steps * middle // 10) for own in ours]
-        losses[middle] = statistics.mean(result["loss"] for result in runs.complete(partial(_run_shorter, run), trials))
-        short, enough = (short, middle) if losses[middle] <= goal else (middle, enough)
-    if short == 0:
-        return enough / 10
-    return (short + (losses[short] - goal) / (losses[short] - losses[enough])) / 10
+    enough = next(tenths for tenths in range(5, 11) if excess(tenths) <= 0)
+    while enough > 1 and excess(enough - 1) <= 0:
+        enough -= 1
+    return (enough - (0 if enough == 1 else excess(enough) / (excess(enough) - excess(enough - 1)))) / 10
