@@ -184,9 +184,13 @@ def report(rows: list[Row], args: argparse.Namespace, **other_results: object) -
         args.json.write_text(f'{head},\n "rows": [\n' + ",\n".join(f"  {json.dumps(r)}" for r in short) + "\n]}\n")
 
 
-def add_run_options(parser: argparse.ArgumentParser) -> None:
+def add_device_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    add_device_options(parser)
     parser.add_argument("--json", type=Path, help="also write the results to this file")
 
 

@@ -30,21 +30,23 @@ class Runs:
     def __init__(self, args: argparse.Namespace, **settings: Any) -> None:
         self.path: Path = args.json
         device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
-        conditions = {"device": device, "torch": torch.__version__, "transformers": transformers.__version__}
-        self.conditions = json.loads(json.dumps(conditions | settings))
+        software = {"device": device, "torch": torch.__version__, "transformers": transformers.__version__}
+        self.conditions = self.saved_conditions = json.loads(json.dumps(software | settings))
         self.results: list[Result] = []
         if self.path.exists():
             saved = json.loads(self.path.read_text())
-            if saved.get("conditions") != self.conditions:
-                raise SystemExit(f"{self.path} holds runs made under other conditions: choose another --json")
-            self.results = saved["runs"]
+            self.saved_conditions, self.results = saved["conditions"], saved["runs"]
+        self._refuse_a_mixture(self.saved_conditions | software)  # finished runs can be reported anywhere
         self.path.parent.mkdir(parents=True, exist_ok=True)
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // args.jobs)))
         self.pool = ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"))
 
     def complete(self, run: Callable[[Any], Result], trials: Sequence[Any]) -> list[Result]:
         """The fields of each trial, a named tuple of plain values, together with what `run` gives for it."""
-        pending = {self.pool.submit(run, trial): trial for trial in dict.fromkeys(trials) if not self._find(trial)}
+        missing = [trial for trial in dict.fromkeys(trials) if not self._find(trial)]
+        if missing:
+            self._refuse_a_mixture(self.saved_conditions)
+        pending = {self.pool.submit(run, trial): trial for trial in missing}
         try:
             for future in as_completed(pending):
                 self.results.append(pending[future]._asdict() | _rounded(future.result()))
@@ -53,6 +55,12 @@ class Runs:
             for future in pending:
                 future.cancel()
         return [result for trial in trials if (result := self._find(trial)) is not None]
+
+    def _refuse_a_mixture(self, saved: dict[str, Any]) -> None:
+        for name in saved | self.conditions:
+            if saved.get(name) != self.conditions.get(name):
+                difference = f"{name} {saved.get(name)}, not {self.conditions.get(name)}"
+                raise SystemExit(f"{self.path} holds runs with {difference}: choose another --json")
 
     def _find(self, trial: Any) -> Result | None:
         return next((result for result in self.results if trial._asdict().items() <= result.items()), None)

@@ -1,0 +1,107 @@
+"""Runs every benchmark against its peer, and gives one table, a JSON file for each, and plots against length.
+
+    python scripts/benchmarks/suite.py [--series FOLDER] [--output FOLDER] [--device cuda --dtype bfloat16]
+
+Each benchmark has a process of its own, and the compiler starts from an empty cache. A benchmark whose file is already
+in the output folder is not run again. The comparison with MiniRocket needs `--series` and the package aeon.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from measure import LENGTHS, Row, add_device_options, rows_table
+
+SERIES = "SERIES"
+BENCHMARKS = {
+    "mixer_vs_llama": ["mixer_vs_llama.py"],
+    "model_vs_llama": ["model_vs_llama.py"],
+    "base_vs_llama": ["model_vs_llama.py", "generation", "--preset", "base", "--rounds", "3"],
+    "training_step": ["training_step.py"],
+    "training_step_shakespeare": ["training_step.py", "--batch", "12", "--length", "64"],
+    "wiener_attention": ["wiener_attention.py"],
+    "seq2seq_vs_marian": ["seq2seq_vs_marian.py"],
+    "reservoir_step": ["reservoir_vs_minirocket.py", "step"],
+    "reservoir_speed": ["reservoir_vs_minirocket.py", "speed", SERIES],
+}
+
+
+def run(name: str, result: Path, args: argparse.Namespace, compiler_cache: str) -> None:
+    script, *arguments = (str(args.series) if word == SERIES else word for word in BENCHMARKS[name])
+    command = [sys.executable, str(Path(__file__).with_name(script)), *arguments]
+    command += ["--device", args.device, "--dtype", args.dtype, "--json", str(result)]
+    print(f"running {name}", file=sys.stderr)
+    subprocess.run(command, env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": compiler_cache}, stdout=sys.stderr)
+
+
+def curves_of(rows: list[Row]) -> dict[str, list[Row]]:
+    by_work = defaultdict(list)
+    for row in rows:
+        if row["length"] and not row["compiled"]:
+            by_work[row["work"]].append(row)
+    return {work: own for work, own in by_work.items() if {row["length"] for row in own} >= set(LENGTHS)}
+
+
+def plot(curves: dict[str, list[Row]], path: Path) -> None:
+    figure = Figure(figsize=(11, 7.5), layout="constrained")
+    (times, ratios), (memory, key) = figure.subplots(2, 2)
+    for index, (work, rows) in enumerate(curves.items()):
+        column = {name: [row[name] for row in sorted(rows, key=lambda row: row["length"])] for name in rows[0]}
+        lengths, colour = column["length"], f"C{index}"
+        for axes, unit in ((times, "ms"), (memory, "mb")):
+            axes.loglog(lengths, column[f"ours_{unit}"], ".-", lengths, column[f"peer_{unit}"], ":", color=colour)
+        ratios.loglog(lengths, column["ratio"], ".-", color=colour, label=f"{work} / {rows[0]['peer']}")
+        ratios.fill_between(lengths, column["ratio_q1"], column["ratio_q3"], color=colour, alpha=0.15)
+    ratios.axhline(1, color="black", linewidth=0.8)
+    ratios.set_yticks([0.25, 0.5, 1, 2, 4, 8], ["0.25", "0.5", "1", "2", "4", "8"])
+    for axes, label in ((times, "ms"), (ratios, "our time over the peer's, with quartiles"), (memory, "peak MB")):
+        axes.minorticks_off()
+        axes.set_xticks(LENGTHS, [f"{length:,}" for length in LENGTHS])
+        axes.set(xlabel="tokens", ylabel=label)
+        axes.grid(alpha=0.3)
+    key.axis("off")
+    key.legend(*ratios.get_legend_handles_labels(), loc="center", title="Solid: ours. Dotted: the peer.")
+    figure.savefig(path, dpi=85)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
+    parser.add_argument("--series", type=Path, help="a folder of NAME_TRAIN.ts and NAME_TEST.ts files")
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+    add_device_options(parser)
+    args = parser.parse_args()
+
+    rows, failed = [], []
+    with tempfile.TemporaryDirectory() as compiler_cache:
+        for name in args.only:
+            result = args.output / f"{name}.json"
+            if not result.exists() and SERIES in BENCHMARKS[name] and args.series is None:
+                print(f"{name} is left out: it needs --series", file=sys.stderr)
+                continue
+            if not result.exists():
+                run(name, result, args, compiler_cache)
+            if not result.exists():
+                failed.append(name)
+                continue
+            saved = json.loads(result.read_text())
+            if any(saved["conditions"][option] != getattr(args, option) for option in ("device", "dtype")):
+                raise SystemExit(f"{result} is from another device or dtype: choose another --output")
+            rows += saved["rows"]
+
+    curves = curves_of(rows)
+    if curves:
+        plot(curves, args.output / "lengths.png")
+    print(rows_table([row for row in rows if row["target"] or row not in curves.get(row["work"], ())]))
+    if failed:
+        raise SystemExit(f"these benchmarks failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
