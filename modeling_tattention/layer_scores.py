@@ -1,7 +1,5 @@
 """How attention compares queries with keys: by the Wiener metric, or by the dot product that is its control."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers import initialization as init
-from transformers.utils.import_utils import is_tracing
 
 from .layer_mixer import run_backend
 from .ops_wiener import filter_length, gaussian_penalty, safe_root
@@ -19,9 +16,10 @@ from .ops_wiener_attention import (
     penalised_errors,
     position_digits,
     root_flex_attention,
+    single_query_attention,
     tiled_attention,
 )
-from .ops_wiener_circular import circular_key_features, circular_query_features
+from .ops_wiener_circular import CircularForm, circular_features, takes_fused_features
 from .ops_wiener_features import (
     MAX_MATRIX_DFT,
     ROUNDINGS,
@@ -53,6 +51,7 @@ class DotScores(nn.Module):
         self.config, self.is_causal = config, causal
         self.num_heads = config.num_attention_heads
         self.width = config.hidden_size // self.num_heads
+        self.norm_eps = config.rms_norm_eps if config.wiener_normalize else None
         self.initial_scale = 1.0
         self.log_scale = nn.Parameter(torch.empty(self.num_heads)) if config.wiener_learn_scale else None
 
@@ -68,16 +67,18 @@ class DotScores(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """Gives [batch, Tq, heads, width], and the weights under the eager backend."""
         query = self._normalised(query)
-        return run_backend(self, (query * self._scale(query)).to(keys.dtype), keys, value, mask, 1.0, **kwargs)
+        scaled = query * self._scale(query)[:, None, None]
+        return run_backend(self, scaled.to(keys.dtype), keys, value, mask, 1.0, **kwargs)
 
     def _normalised(self, heads: Tensor) -> Tensor:
         heads = _widened(heads)
-        return F.rms_norm(heads, (self.width,), eps=self.config.rms_norm_eps) if self.config.wiener_normalize else heads
+        return heads if self.norm_eps is None else F.rms_norm(heads, (self.width,), eps=self.norm_eps)
 
-    def _scale(self, like: Tensor) -> Tensor:
-        """scale / √width, [heads, 1, 1]."""
-        learned = like.new_ones(self.num_heads) if self.log_scale is None else self.log_scale.to(like.dtype).exp()
-        return (learned * (self.initial_scale * self.width**-0.5))[:, None, None]
+    def _scale(self, like: Tensor, times: float = 1.0) -> Tensor:
+        """times · scale / √width, [heads]."""
+        log_scale = self.log_scale
+        learned = like.new_ones(self.num_heads) if log_scale is None else log_scale.to(like.dtype).exp()
+        return learned * (times * self.initial_scale * self.width**-0.5)
 
 
 class WienerScores(DotScores):
@@ -118,10 +119,10 @@ class WienerScores(DotScores):
         digits = None
         if self.distance_bias and position_ids is not None:
             digits = position_digits(position_ids, rows)[:, :, None]
+        if self.is_circular and takes_fused_features(rows):
+            return self._fused(rows, self._scale(rows, -0.25), digits, key)
         with torch.autocast(key.device.type, enabled=False):
             factor = self._factor(rows)[..., 0]
-            if self._works_in_place(rows):
-                return self._in_place(partial(circular_key_features, rows, self.eps, -factor), digits, key)
             rows = self._normalised(rows)
             if self.factorises:
                 parts = key_features(rows, self.length, self.eps, self.series, -factor if self.squared else factor)
@@ -132,33 +133,36 @@ class WienerScores(DotScores):
     def forward(
         self, query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        with torch.autocast(query.device.type, enabled=False):
-            features = self._queries(_widened(query.transpose(1, 2)), keys)
+        features = self._queries(_widened(query.transpose(1, 2)), keys)
         if not self.is_inner_product:
             return self._attend_in_tiles(features, keys, value, mask)
         if query.shape[2] > 1:  # SDPA fuses only equal widths; for one query, padding the cache would cost more
-            value = F.pad(value, (0, keys.shape[-1] - self.width))
+            value = F.pad(value.transpose(1, 2), (0, keys.shape[-1] - self.width)).transpose(1, 2)
+        elif self._sdpa_would_not_fuse(keys):
+            return single_query_attention(features, keys, value, mask), None
         output, weights = run_backend(self, features, keys, value, mask, 1.0, **kwargs)
         return output[..., : self.width], weights
 
     def _queries(self, rows: Tensor, keys: Tensor) -> Tensor:
         slopes = distance_slopes(self.num_heads, rows) if self.distance_bias and self.is_inner_product else None
-        if self._works_in_place(rows):
-            return self._in_place(partial(circular_query_features, rows), slopes, keys)
-        rows = self._normalised(rows)
-        if self.factorises:
-            return self._joined(query_features(rows, self.length, self.series), slopes, keys)
-        return self._joined([spectrum(rows, self.length).flatten(-2)], slopes, keys)
+        if self.is_circular and takes_fused_features(rows):
+            return self._fused(rows, None, slopes, keys)
+        with torch.autocast(rows.device.type, enabled=False):
+            rows = self._normalised(rows)
+            if self.factorises:
+                return self._joined(query_features(rows, self.length, self.series), slopes, keys)
+            return self._joined([spectrum(rows, self.length).flatten(-2)], slopes, keys)
 
-    def _works_in_place(self, rows: Tensor) -> bool:
-        return self.is_circular and not torch.is_grad_enabled() and not is_tracing(rows)
+    def _fused(self, rows: Tensor, factor: Tensor | None, first: Tensor | None, like: Tensor) -> Tensor:
+        form = CircularForm(self.eps, self.norm_eps, WIDTH_MULTIPLE.get(like.device.type, 8))
+        features = circular_features(rows, factor, first, form)
+        return (features if features.dtype == like.dtype else features.to(like.dtype)).transpose(1, 2)
 
-    def _in_place(self, make: Callable[..., Tensor], first: Tensor | None, like: Tensor) -> Tensor:
-        norm_eps = self.config.rms_norm_eps if self.config.wiener_normalize else None
-        features = make(norm_eps, 0 if first is None else POSITION_DIGITS, WIDTH_MULTIPLE.get(like.device.type, 8))
-        if first is not None:
-            features[..., :POSITION_DIGITS] = first
-        return features.to(like.dtype).transpose(1, 2)
+    def _sdpa_would_not_fuse(self, keys: Tensor) -> bool:
+        """For unequal widths a CPU has only SDPA's reference code, which plain products replace at full precision."""
+        is_exact = keys.dtype.itemsize >= 4 and not torch.is_autocast_enabled("cpu")
+        drops = self.training and self.config.attention_dropout > 0
+        return keys.is_cpu and is_exact and not drops and self.config._attn_implementation == "sdpa"
 
     def _joined(self, parts: list[Tensor], first: Tensor | None, like: Tensor) -> Tensor:
         """Parts of [batch, tokens, heads, ·], after `first` if any → [batch, heads, tokens, features]."""
@@ -195,7 +199,7 @@ class WienerScores(DotScores):
 
     def _factor(self, like: Tensor) -> Tensor:
         """What turns ‖W ⊙ (v − δ)‖² = 4·WSM² into minus the score or, for the plain metric, the score's square."""
-        return self._scale(like) / 4 if self.squared else self._scale(like).square() / 4
+        return (self._scale(like, 0.25) if self.squared else self._scale(like, 0.5).square())[:, None, None]
 
     def _can_flex(self, query: Tensor, mask: Tensor | None) -> bool:
         fits = self.width >= MIN_FLEX_WIDTH and query.shape[2] >= MIN_FLEX_QUERIES and query.dtype == torch.float32
@@ -208,4 +212,4 @@ class WienerScores(DotScores):
 
 
 def _widened(heads: Tensor) -> Tensor:
-    return heads.to(torch.promote_types(heads.dtype, torch.float32))
+    return heads if heads.dtype.itemsize >= 4 else heads.float()

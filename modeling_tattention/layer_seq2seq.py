@@ -43,7 +43,7 @@ class Seq2SeqAttention(nn.Module):
             elif cache is not None:
                 keys, value = cache.cross_attention_cache.update(keys, value, self.layer_idx)
                 cache.is_updated[self.layer_idx] = True
-        if source is not None:  # a static cache may be longer than the source
+        if source is not None and keys.shape[2] > source.shape[1]:  # a static cache
             keys, value = keys[:, :, : source.shape[1]], value[:, :, : source.shape[1]]
         output, weights = self.scores(query, keys, value, mask, **kwargs)
         return self.o_proj(output.flatten(2)), weights
@@ -76,8 +76,12 @@ class Seq2SeqBlock(GradientCheckpointingLayer):
         **kwargs: Any,
     ) -> Tensor:
         attended, _ = self.self_attn(self.self_attn_norm(hidden_states), mask, cache=cache, **kwargs)
-        hidden_states = hidden_states + self.dropout(attended)
+        hidden_states = self._added(hidden_states, attended)
         if source is not None:
             attended, _ = self.cross_attn(self.cross_attn_norm(hidden_states), source_mask, source, cache, **kwargs)
-            hidden_states = hidden_states + self.dropout(attended)
-        return hidden_states + self.dropout(self.mlp(self.mlp_norm(hidden_states)))
+            hidden_states = self._added(hidden_states, attended)
+        return self._added(hidden_states, self.mlp(self.mlp_norm(hidden_states)))
+
+    def _added(self, hidden_states: Tensor, update: Tensor) -> Tensor:
+        dropout = self.dropout  # a decoding step is bound by calls, even by those that do nothing
+        return hidden_states + (dropout(update) if dropout.training else update)

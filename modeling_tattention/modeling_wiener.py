@@ -301,6 +301,11 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
         length = filter_length(size, self.config.wiener_filter_scale)
         return -size * squared_errors(_unit(hidden_states), self._targets(), length, eps=size)
 
+    def _reorder_cache(self, cache: EncoderDecoderCache, beam_idx: torch.LongTensor) -> EncoderDecoderCache:
+        """Beam search moves a row only among the beams of one source, whose keys and values are the same for all."""
+        cache.self_attention_cache.reorder_cache(beam_idx)
+        return cache
+
     def _get_static_cache_init_shape(self) -> None:
         """Key features are wider than values, so a static cache must take its shapes from the first call."""
 

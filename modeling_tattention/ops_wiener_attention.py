@@ -1,4 +1,4 @@
-"""Attention for the Wiener scores that are no inner product, in memory that grows linearly with the length."""
+"""Attention for the Wiener scores that SDPA cannot fuse, in memory that grows linearly with the length."""
 
 from collections.abc import Callable
 from functools import cache
@@ -44,6 +44,12 @@ def penalised_errors(query: Tensor, key: Tensor, penalty: Tensor) -> Tensor:
     length = penalty.shape[-1]
     errors = signal(torch.stack((real, a_imaginary * q_real - a_real * q_imaginary), dim=-2), length, length)
     return (errors * penalty[:, None, None]).square().sum(-1)
+
+
+def single_query_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """softmax(query · key) · value for a query of [batch, heads, 1, width]; gives [batch, 1, heads, value width]."""
+    scores = query @ key.mT
+    return ((scores if mask is None else apply_mask(scores, mask)).softmax(-1) @ value).transpose(1, 2)
 
 
 def tiled_attention(

@@ -11,9 +11,11 @@ from modeling_tattention import WienerLoss, layer_scores, ops_wiener_attention, 
 from modeling_tattention.ops_wiener import (
     cosine_penalty_squared,
     filter_length,
+    wiener_filter_reference,
     wiener_metric_reference,
     wiener_similarity_reference,
 )
+from modeling_tattention.ops_wiener_circular import CircularForm, circular_features
 from modeling_tattention.ops_wiener_features import key_features, query_features
 from tests.contract.models import WIENER_FORMS
 from tests.reference_wiener import assert_scores_match_reference
@@ -136,10 +138,39 @@ def test_attention_matches_the_reference(form, layout, tile_elements, monkeypatc
 @pytest.mark.parametrize("form", [{}, {"wiener_normalize": False, "wiener_eps": 0.1, "wiener_learn_scale": False}])
 @pytest.mark.parametrize("layout", ["causal", "cross", "masked"])
 @pytest.mark.parametrize("multiple", [1, 8])
-def test_features_written_in_place_match_the_reference(form, layout, multiple, monkeypatch):
+@pytest.mark.parametrize("gradients", [False, True])
+def test_features_written_in_place_match_the_reference(form, layout, multiple, gradients, monkeypatch):
     monkeypatch.setitem(layer_scores.WIDTH_MULTIPLE, "cpu", multiple)
     monkeypatch.delattr(layer_scores, "join_features")  # which only the other path calls
-    assert_scores_match_reference(form, layout, tolerance=1e-9, gradients=False)
+    assert_scores_match_reference(form, layout, tolerance=1e-9, gradients=gradients)
+
+
+@pytest.mark.parametrize("size", [1, 2, 7])
+@pytest.mark.parametrize("norm_eps", [None, 0.1])
+def test_fused_features_at_awkward_widths_and_a_zero_row(size, norm_eps):
+    query, key, factor, form = normal(1, 3, 2, size), normal(1, 4, 2, size), normal(2), CircularForm(0.3, norm_eps, 8)
+    query.data[0, 0] = key.data[0, 1] = 0
+    features = circular_features(query, None, None, form), circular_features(key, factor, None, form)
+    q, k = (x if norm_eps is None else x / (x.square().mean(-1, keepdim=True) + norm_eps).sqrt() for x in (query, key))
+    errors = wiener_filter_reference(q[:, :, None], k[:, None], size, 0.3) - torch.eye(size)[0]
+    actual = torch.einsum("bqhf,bkhf->bqkh", *features)
+    assert_same_with_gradients(actual, factor * errors.square().sum(-1), [query, key, factor])
+
+
+def test_fused_features_have_second_and_batched_derivatives():
+    def both(rows, factor):
+        first, form = torch.ones(3).double(), CircularForm(0.3, 0.1, 8)
+        return circular_features(rows, None, first, form), circular_features(rows, factor, first, form)
+
+    inputs = normal(1, 2, 2, 4), normal(2)
+    assert torch.autograd.gradcheck(both, inputs, check_batched_grad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(both, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("layout", ["cross", "masked"])
+def test_a_single_query_matches_the_reference(layout, monkeypatch):
+    monkeypatch.delattr(layer_scores, "run_backend")  # which only the other path calls
+    assert_scores_match_reference({}, layout, tolerance=1e-9, length=1)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
@@ -154,8 +185,10 @@ def test_the_flex_score_matches_the_reference(layout, monkeypatch):
 
 
 @pytest.mark.parametrize("layout", ["causal", "masked"])
-def test_features_padded_as_for_a_gpu_match_the_reference(layout, monkeypatch):
-    monkeypatch.setitem(layer_scores.WIDTH_MULTIPLE, "cpu", 8)
+@pytest.mark.parametrize("multiple", [1, 8])
+def test_the_features_that_a_compiler_sees_match_the_reference(layout, multiple, monkeypatch):
+    monkeypatch.setitem(layer_scores.WIDTH_MULTIPLE, "cpu", multiple)
+    monkeypatch.setattr(layer_scores, "takes_fused_features", lambda _: False)
     assert_scores_match_reference({}, layout, tolerance=1e-9)
 
 

@@ -214,6 +214,48 @@ def test_a_training_step_traces_whole_and_agrees_with_eager(settings):
     assert_close(gradients(model, actual.loss), gradients(model, expected.loss))
 
 
+def test_new_batch_sizes_and_lengths_need_no_new_graph():
+    torch.compiler.reset()
+    model, graphs = build_seq2seq({"decoder_layers": 1, "use_cache": False}).train(), []
+    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for batch, source_length, target_length in (2, 5, 6), (3, 9, 7), (4, 17, 17), (2, 3, 40), (7, 30, 2):
+        source, labels = tokens(batch, source_length), tokens(batch, target_length)
+        mask = (source > 5).long()
+        assert_close(compiled(source, mask, labels=labels).loss, model(source, mask, labels=labels).loss)
+    assert len(graphs) == 2  # the first shapes, and then one for all
+
+
+@torch.no_grad()
+def test_decoding_with_a_static_cache_compiles_once_and_agrees_with_eager():
+    torch.compiler.reset()
+    model, graphs = build_seq2seq({"decoder_layers": 1}), []
+    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    cache = EncoderDecoderCache(StaticCache(model.config, 9), StaticCache(model.config, 9))
+    inputs = {"attention_mask": MASK, "encoder_outputs": model.get_encoder()(SOURCE, MASK), "cache": cache}
+    steps = [
+        logits(compiled if step else model, None, TARGET[:, step, None].clone(), **inputs)  # eager fills the cache
+        for step in range(7)
+    ]
+    assert_close(torch.cat(steps, dim=1), logits(model, attention_mask=MASK), atol=1e-4, rtol=1e-4)
+    assert len(graphs) == 1
+
+
+@every_model
+def test_autocast_trains_and_decodes_near_fp32(settings):
+    model = build_seq2seq(settings)
+
+    def results():
+        loss = model(SOURCE, MASK, labels=LABELS).loss
+        with torch.no_grad():
+            step = logits(model, target=TARGET[:, :1], attention_mask=MASK)
+        return step.float(), torch.cat([gradient.flatten() for gradient in gradients(model, loss).values()])
+
+    with torch.autocast("cpu", torch.bfloat16):
+        actual = results()
+    for ours, expected in zip(actual, results(), strict=True):
+        assert (ours - expected).norm() / expected.norm() < 0.08
+
+
 @every_model
 def test_trainer_evaluates_and_predicts_with_beams(settings, tmp_path):
     model = build_seq2seq(settings)
