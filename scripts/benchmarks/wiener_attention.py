@@ -2,21 +2,20 @@
 
     python scripts/benchmarks/wiener_attention.py [--device cuda --dtype bfloat16] [--json FILE]
 
-Times are for inference on one sequence, from projected q, k and v to the output. Ours include normalisation and
-features; dot-product SDPA is the bare kernel. Filters are made a few rows at a time.
+Times are for one sequence with 8 heads of 64, from projected q, k and v to the output. Ours include normalisation and
+features; dot-product SDPA is the bare kernel. Filters are made a few rows at a time. The curve against length has
+2 heads, and long lengths and the other forms get fewer rounds, to keep the run short.
 Memory is what an encoder and one decoding step of the wiener-base preset add at their peak, weights aside.
 """
 
 import argparse
-import json
-import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from measure import add_run_options, compare, environment, interleaved_times, peak_bytes, seconds
+from measure import LENGTHS, Row, add_run_options, peak_bytes, report, timed_rows
 from torch import Tensor
 
 from modeling_tattention import WienerConfig, WienerSeq2Seq
@@ -24,17 +23,20 @@ from modeling_tattention.configuration.recipe import load_preset
 from modeling_tattention.layer_scores import WienerScores
 from modeling_tattention.ops_wiener import wiener_metric_reference
 
-HEADS, WIDTH = 8, 64
-FORMS: dict[str, dict[str, object]] = {
-    "default": {},
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+HEADS, CURVE_HEADS, WIDTH = 8, 2, 64
+PEER, TARGETS = "dot-product SDPA", {512: 1.9, 2048: 1.9}
+OTHER_FORMS: dict[str, dict[str, object]] = {
     "zero-padded": {"wiener_filter_scale": 2},
     "cosine penalty": {"wiener_penalty": "cosine"},
     "plain metric": {"wiener_metric": "plain"},
 }
 
 
-def wiener_attention(form: dict[str, object], like: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    sizes = {"hidden_size": HEADS * WIDTH, "num_attention_heads": HEADS, "attn_implementation": "sdpa"}
+def wiener_attention(form: dict[str, object], like: Tensor) -> Attention:
+    heads = like.shape[1]
+    sizes = {"hidden_size": heads * WIDTH, "num_attention_heads": heads, "attn_implementation": "sdpa"}
     scores = WienerScores(WienerConfig.from_dict(sizes | form), causal=False).to(like).eval()
     scores.reset_parameters()
     return lambda query, key, value: scores(query, scores.keys(key), value, None)[0].transpose(1, 2)
@@ -62,26 +64,72 @@ def filter_per_pair(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return torch.cat(outputs, dim=2)
 
 
-def time_forms(length: int, args: argparse.Namespace) -> dict[str, dict[str, float]]:
-    device = torch.device(args.device)
-    qkv: Any = (
-        torch.randn(3, 1, length, HEADS, WIDTH, device=device).to(getattr(torch, args.dtype)).transpose(2, 3).unbind()
-    )
-    calls: dict[str, Callable[[], object]] = {"dot product": partial(F.scaled_dot_product_attention, *qkv)}
-    calls |= {name: partial(wiener_attention(form, qkv[0]), *qkv) for name, form in FORMS.items()}
-    calls["default, compiled"] = partial(torch.compile(wiener_attention({}, qkv[0]), dynamic=False), *qkv)
-    times = interleaved_times(calls, device, args.rounds)
-    if length <= 512:
-        per_pair = partial(filter_per_pair, *qkv)
-        torch.testing.assert_close(per_pair(), calls["default"](), atol=0.02, rtol=0.02)
-        for name, call in {
-            "a filter per pair, tuned": per_pair,
-            "as published": partial(published_filters, *qkv),
-        }.items():
-            times[name] = [statistics.median(seconds(call, device) for _ in range(3))] * args.rounds
-    return {name: compare(values, times["dot product"]) for name, values in times.items()}
+def random_heads(length: int, heads: int, args: argparse.Namespace) -> list[Tensor]:
+    """q, k and v, each [1, heads, length, WIDTH] and laid out as a projection leaves it."""
+    projected = torch.randn(3, 1, length, heads, WIDTH, device=args.device).to(getattr(torch, args.dtype))
+    return [role.requires_grad_() for role in projected.transpose(2, 3).unbind()]
 
 
+def forward(attention: Attention, qkv: list[Tensor]) -> Callable[[], object]:
+    return partial(torch.no_grad()(attention), *qkv)
+
+
+def forward_and_backward(attention: Attention, qkv: list[Tensor]) -> Callable[[], object]:
+    upstream = torch.randn_like(qkv[0])
+    return lambda: torch.autograd.grad(attention(*qkv), qkv, upstream)
+
+
+PASSES = {"forward": forward, "forward and backward": forward_and_backward}
+
+
+def rows_for(
+    work: str,
+    forms: dict[str, Attention],
+    qkv: list[Tensor],
+    args: argparse.Namespace,
+    fewer_rounds: int = 1,
+    passes: Callable[[Attention, list[Tensor]], Callable[[], object]] = forward,
+    **labels: Any,
+) -> list[Row]:
+    calls = {name: passes(form, qkv) for name, form in (forms | {"peer": F.scaled_dot_product_attention}).items()}
+    return timed_rows(work, PEER, calls, args, rounds=max(2, args.rounds // fewer_rounds), **labels)
+
+
+def curve_rows(length: int, args: argparse.Namespace) -> list[Row]:
+    qkv = random_heads(length, CURVE_HEADS, args)
+    ours, fewer_rounds = {"ours": wiener_attention({}, qkv[0])}, max(3, length // 512)
+    return [
+        row
+        for title, passes in PASSES.items()
+        for row in rows_for(
+            f"Wiener attention, {CURVE_HEADS} heads, {title}", ours, qkv, args, fewer_rounds, passes, length=length
+        )
+    ]
+
+
+def form_rows(length: int, args: argparse.Namespace) -> list[Row]:
+    qkv, work = random_heads(length, HEADS, args), f"Wiener attention, {length:,} tokens"
+    default, fewer_rounds, rows = wiener_attention({}, qkv[0]), 1 if length <= 512 else 3, []
+    for title, passes in PASSES.items():
+        rows += rows_for(
+            f"{work}, {title}", {"ours": default}, qkv, args, fewer_rounds, passes, target=TARGETS.get(length)
+        )
+    if length == args.lengths[0]:
+        compiled: dict[str, Attention] = {"ours": torch.compile(default, dynamic=False)}
+        rows += rows_for(f"{work}, forward", compiled, qkv, args, 3, compiled=True)
+    others = {name: wiener_attention(form, qkv[0]) for name, form in OTHER_FORMS.items()}
+    return rows + rows_for(f"{work}, forward", others, qkv, args, 5)
+
+
+def per_pair_rows(args: argparse.Namespace) -> list[Row]:
+    qkv = random_heads(args.per_pair_length, HEADS, args)
+    default = wiener_attention({}, qkv[0])
+    torch.testing.assert_close(forward(filter_per_pair, qkv)(), forward(default, qkv)(), atol=0.02, rtol=0.02)
+    forms = {"ours": default, "a filter per pair, tuned": filter_per_pair, "as published": published_filters}
+    return rows_for(f"Wiener attention, {args.per_pair_length:,} tokens, forward", forms, qkv, args, 5)
+
+
+@torch.no_grad()
 def added_megabytes(args: argparse.Namespace) -> dict[int, float]:
     config = WienerConfig(**load_preset("wiener-base", "wiener"))
     model = WienerSeq2Seq(config).to(args.device, getattr(torch, args.dtype)).eval()
@@ -93,26 +141,20 @@ def added_megabytes(args: argparse.Namespace) -> dict[int, float]:
     return results
 
 
-@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--lengths", type=int, nargs="+", default=[128, 512, 2048])
+    parser.add_argument("--lengths", type=int, nargs="+", default=[512, 2048], help="the first is also compiled")
+    parser.add_argument("--curve-lengths", type=int, nargs="*", default=list(LENGTHS))
+    parser.add_argument("--per-pair-length", type=int, default=128, help="tokens for the forms with real filters")
     parser.add_argument("--rounds", type=int, default=15)
     add_run_options(parser)
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    times, memory = {length: time_forms(length, args) for length in args.lengths}, added_megabytes(args)
-    conditions = environment(torch.device(args.device)) | {"dtype": args.dtype, "rounds": args.rounds}
-    print(", ".join(f"{name} {value}" for name, value in conditions.items()))
-    print("\n| Tokens | Form | ms | Over dot product (quartiles) |\n|---|---|---|---|")
-    for length, forms in times.items():
-        for name, result in forms.items():
-            row = "{ours_ms:.3g} | {ratio:.2f} ({ratio_q1:.2f} to {ratio_q3:.2f})".format(**result)
-            print(f"| {length} | {name} | {row} |")
-    print("\nadded MB by source tokens:", ", ".join(f"{length}: {added:.0f}" for length, added in memory.items()))
-    if args.json:
-        args.json.write_text(json.dumps({"conditions": conditions, "time": times, "added_mb": memory}, indent=2) + "\n")
+    memory = added_megabytes(args)  # first, so that the allocator is as it would be around a model
+    rows = [row for length in args.lengths for row in form_rows(length, args)] + per_pair_rows(args)
+    rows += [row for length in args.curve_lengths for row in curve_rows(length, args)]
+    report(rows, args, added_mb=memory)
 
 
 if __name__ == "__main__":
