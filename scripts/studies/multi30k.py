@@ -18,6 +18,7 @@ from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.tasks.translating import evaluate_translation
 from modeling_tattention.tasks.translation import train_translation
 
+TEST_SPLIT = "test_2016_flickr"
 CONTENDERS = {
     "wiener": Recipe(),
     "dot_product": Recipe(model={"similarity": "dot_product"}),
@@ -28,22 +29,33 @@ CONTENDERS = {
 }
 
 
-def run(folder: Path, steps: int, trial: Trial) -> dict[str, float]:
-    def sides(name: str) -> list[str]:
-        return [str(min(folder.glob(f"{name}.{language}*"))) for language in ("en", "fr")]
+def sides(folder: Path, split: str) -> list[str]:
+    """The English and the French file."""
+    return [str(min(folder.glob(f"{split}.{language}*"))) for language in ("en", "fr")]
 
-    data = dict(zip(("train", "train_target", "eval", "eval_target"), sides("train") + sides("val"), strict=True))
-    training: dict[str, Any] = {"learning_rate": trial.rate, "seed": trial.seed, "max_steps": steps}
+
+def train(recipe: Recipe, folder: Path, steps: int, rate: float, seed: int, output: str) -> dict[str, Any]:
+    """Saves a model in `output`, as the command would, and gives its scores on val."""
+    files = sides(folder, "train") + sides(folder, "val")
+    data = dict(zip(("train", "train_target", "eval", "eval_target"), files, strict=True))
+    training: dict[str, Any] = {"learning_rate": rate, "seed": seed, "max_steps": steps}
     training |= {"eval_strategy": "no", "save_strategy": "no", "disable_tqdm": True}
+    return train_translation(recipe.overridden_by(Recipe(data=data, training=training)), output)
+
+
+def scores_on_test(folder: Path, output: str) -> dict[str, float]:
+    source, target = sides(folder, TEST_SPLIT)
+    scores = evaluate_translation(output, source, target, None)
+    return {"bleu": scores["bleu"], "chrf": scores["chrf"]}
+
+
+def run(folder: Path, steps: int, trial: Trial) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as output:
         start = time.perf_counter()
-        recipe = CONTENDERS[trial.contender].overridden_by(Recipe(data=data, training=training))
-        validation = train_translation(recipe, output)["bleu"]
+        validation = train(CONTENDERS[trial.contender], folder, steps, trial.rate, trial.seed, output)["bleu"]
         result = {"loss": -validation, "validation_bleu": validation, "minutes": (time.perf_counter() - start) / 60}
         if not trial.searching:
-            source, target = sides("test_2016_flickr")
-            test = evaluate_translation(output, source, target, None)
-            result |= {"bleu": test["bleu"], "chrf": test["chrf"]}
+            result |= scores_on_test(folder, output)
         return result | {"weights": AutoModelForSeq2SeqLM.from_pretrained(output).num_parameters()}
 
 
