@@ -1,4 +1,4 @@
-"""`queue_reference`, made fast.
+"""`queue_reference`, made fast for training.
 
 The batch is the innermost axis, so the route copies whole rows, each layer of all units is one batched product, and
 sums over a unit's few dimensions run along full vectors. The queue is a ring, since attention ignores order.
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .ops_reservoir import NORM_EPS, Units
+from .ops_reservoir_frozen import queue_frozen
 
 
 class _Step(NamedTuple):
@@ -27,19 +28,16 @@ class _Step(NamedTuple):
 
 def queue_fast(inputs: Tensor, past: Tensor, is_real: Tensor, units: Units) -> Tensor:
     """The outputs [B, T, H], as a view of a tensor whose innermost axis is the batch."""
+    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (inputs, past, *units))):
+        return queue_frozen(inputs, past, is_real, units)
     size = units.qkv_weight.shape[-1]
     scale = F.pad(past.new_full((size,), size**-0.5), (0, 2 * size), value=1.0)  # the queries carry the 1 / √D
     units = units._replace(qkv_weight=units.qkv_weight * scale[:, None], qkv_bias=units.qkv_bias * scale)
-    operands = inputs.permute(1, 2, 0), past.permute(1, 2, 0), is_real.T
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (inputs, past, *units)):
-        return _Queue.apply(*operands, *units).permute(2, 0, 1)
-    return _forward(*operands, units, None, None).permute(2, 0, 1)
+    return _Queue.apply(inputs.permute(1, 2, 0), past.permute(1, 2, 0), is_real.T, *units).permute(2, 0, 1)
 
 
-def _forward(
-    inputs: Tensor, past: Tensor, is_real: Tensor, units: Units, routed: list[Tensor] | None, steps: list[_Step] | None
-) -> Tensor:
-    """[C-1+T, I, B] → [T, H, B]. Appends what the backward pass needs to `routed` and `steps`, if they are given."""
+def _forward(inputs: Tensor, past: Tensor, is_real: Tensor, units: Units) -> tuple[Tensor, list[Tensor], list[_Step]]:
+    """[C-1+T, I, B] → [T, H, B], and for the backward pass each step's routed input and the rest of it."""
     (length, num_inputs, batch), (context, width, _) = inputs.shape, past.shape
     num_units, num_attending, size = len(units.leak), len(units.qkv_weight), units.qkv_weight.shape[-1]
     first_memory, leak = num_units - len(units.in_weight), units.leak[:, None, None]
@@ -57,15 +55,14 @@ def _forward(
     kept, averager, eps = 1 - leak, inputs.new_full((num_units, 1, size), 1 / size), inputs.new_full((), NORM_EPS)
     # Written again at each step, since fresh memory of this size would first have to be paged in.
     products = inputs.new_empty(context, num_attending, size, batch)
-    scratch = torch.empty_like(in_bias) if steps is None else None
+    routed, steps = [], []
 
     for k in range(length):
         slot = k % context
         z = rows[k].index_select(0, units.route).view(num_units, size, batch)
         torch.baddbmm(qkv_bias, units.qkv_weight, _first(z, num_attending), out=slots[slot])
-        if routed is not None:
-            routed.append(_first(z, num_attending))
-            z = z.clone()
+        routed.append(_first(z, num_attending))
+        z = z.clone()
         if k < context - 1:
             continue
 
@@ -79,23 +76,20 @@ def _forward(
             attending.addcmul_(weight, value)
 
         attended = _from(z, first_memory)
-        hidden = torch.baddbmm(in_bias, units.in_weight, attended, out=scratch)
-        activated = F.gelu(hidden) if scratch is None else torch.ops.aten.gelu_(hidden)
-        total = z if steps is None else z.clone()
+        hidden = torch.baddbmm(in_bias, units.in_weight, attended)
+        activated = F.gelu(hidden)
+        total = z.clone()
         _from(total, first_memory).add_(out_bias).baddbmm_(units.out_weight, activated)
         inverse_rms = torch.baddbmm(eps, averager, total * total).rsqrt_()
         torch.mul(outputs[k], kept, out=outputs[k + 1]).addcmul_(total, inverse_rms * leak)
-        if steps is not None:
-            steps.append(_Step(weights, attended, hidden, activated, total.mul_(inverse_rms), inverse_rms))
-    return sources[context:, num_inputs:]
+        steps.append(_Step(weights, attended, hidden, activated, total.mul_(inverse_rms), inverse_rms))
+    return sources[context:, num_inputs:], routed, steps
 
 
 class _Queue(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, past: Tensor, is_real: Tensor, *units: Tensor) -> Tensor:
-        routed: list[Tensor] = []
-        steps: list[_Step] = []
-        outputs = _forward(inputs, past, is_real, Units(*units), routed, steps)
+        outputs, routed, steps = _forward(inputs, past, is_real, Units(*units))
         ctx.num_inputs, ctx.length = inputs.shape[1], len(inputs)
         ctx.save_for_backward(*units, *routed, *(tensor for step in steps for tensor in step))
         return outputs

@@ -28,7 +28,7 @@ from modeling_tattention import (
     ReservoirAttentionClassifier,
     ReservoirAttentionConfig,
     ReservoirAttentionEstimator,
-    modeling_reservoir,
+    layer_reservoir_stream,
 )
 from modeling_tattention.data.examples import Expected, Layout
 from modeling_tattention.data.labelled import read_examples
@@ -111,7 +111,7 @@ def step(args: argparse.Namespace) -> dict[str, Any]:
         model.zero_grad()
 
     def plain() -> None:
-        with patch.object(modeling_reservoir, "queue_fast", lambda *operands: queue_reference(*operands)[0]):
+        with patch.object(layer_reservoir_stream, "queue_fast", lambda *operands: queue_reference(*operands)[0]):
             fast()
 
     return compare(*take_turns({"ours": fast, "peer": plain}, args.rounds).values())

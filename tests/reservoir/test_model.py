@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForSequenceClassification, Trainer
 
-from modeling_tattention import ReservoirAttentionClassifier, ReservoirAttentionConfig, modeling_reservoir
+from modeling_tattention import ReservoirAttentionClassifier, ReservoirAttentionConfig, layer_reservoir_stream
 from modeling_tattention.layer_reservoir import draw_route
 from tests.contract.models import gradients
 from tests.contract.test_training import arguments
@@ -60,6 +60,24 @@ def test_outputs_and_gradients_follow_the_equations(settings, output_attentions)
 
 
 @every_variant
+@pytest.mark.parametrize("context_length", [3, 6])
+@torch.no_grad()
+def test_outputs_without_gradients_follow_the_equations(settings, context_length, monkeypatch):
+    backbone = build(settings, torch.float64, output_per_step=False, context_length=context_length).model
+    inputs, lengths = sequences(backbone, 3, 9), torch.tensor([9, 3, 6])
+    mask = torch.arange(9) < lengths[:, None]
+    monkeypatch.setattr(layer_reservoir_stream, "CHUNK_STEPS", (4, 4))
+    result = backbone(inputs, mask)
+    values = backbone.embed_tokens(inputs) if backbone.config.vocab_size else inputs
+    expected = [reservoir_outputs(backbone, row[:length]) for row, length in zip(values, lengths, strict=True)]
+    assert_close(result.last_hidden_state[mask], torch.cat(expected))
+    assert_close(result.pooler_output, torch.stack([pool(outputs, backbone.config.pooling) for outputs in expected]))
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = backbone.float()(inputs if backbone.config.vocab_size else inputs.float(), mask)
+    assert_close(mixed.pooler_output, result.pooler_output.float())
+
+
+@every_variant
 def test_a_later_step_or_another_row_changes_nothing(settings):
     model = build(settings, output_per_step=True)
     inputs = sequences(model, 3, 8)
@@ -97,7 +115,7 @@ def test_each_steps_output_is_that_of_the_sequence_so_far(pooling, monkeypatch):
     model, per_step = build({"pooling": pooling}), build({"pooling": pooling, "output_per_step": True})
     inputs = sequences(model, 2, 7)
     expected = torch.stack([model(inputs[:, : end + 1]).logits for end in range(7)], dim=1)
-    monkeypatch.setattr(modeling_reservoir, "CHUNK_STEPS", (3, 3))
+    monkeypatch.setattr(layer_reservoir_stream, "CHUNK_STEPS", (3, 3))
     assert_close(per_step(inputs).logits, expected)
 
 
