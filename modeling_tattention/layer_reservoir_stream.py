@@ -53,9 +53,7 @@ class Stream:
             """Tensors in and tensors out, as reentrant checkpointing demands."""
             before, units = ReservoirState(*tensors[: len(state)]), Units(*tensors[len(state) :])
             with torch.autocast(chunk.device.type, enabled=False):
-                after, outputs, weights = self._advance(
-                    chunk, lengths, before, units, wanted[2]
-                )
+                after, outputs, weights = self._advance(chunk, lengths, before, units, wanted[2])
                 poolings = pooled_per_step(before, outputs, config.pooling) if wanted[1] else None
             return *after, *(part for part in (outputs if wanted[0] else None, poolings, weights) if part is not None)
 

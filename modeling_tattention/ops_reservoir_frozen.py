@@ -24,7 +24,13 @@ def queue_frozen(inputs: Tensor, past: Tensor, is_real: Tensor, units: Units) ->
     query_weight, key_weight, value_weight = units.qkv_weight.chunk(3, dim=1)
     query_bias, _, value_bias = units.qkv_bias[..., None].chunk(3, dim=1)
     probe_weight, probe_bias = (key_weight.mT @ part * size**-0.5 for part in (query_weight, query_bias))
-    value_weight, in_bias, out_bias = value_weight.contiguous(), units.in_bias[..., None], units.out_bias[..., None]
+    # The memory's output bias is added early, together with the values' bias, and taken back from the memory's input.
+    in_bias = torch.baddbmm(units.in_bias[..., None], units.in_weight, units.out_bias[..., None], alpha=-1)
+    bias, value_weight = inputs.new_zeros(num_units, size, batch), value_weight.contiguous()
+    bias[:num_attending] += value_bias
+    bias[first_memory:] += units.out_bias[..., None]
+    # With these, the norm's factor comes out times the leak.
+    averager, eps, kept = (leak**-2 / size).repeat(1, 1, size), NORM_EPS * leak**-2, 1 - leak
 
     # Row k holds step k's input and the output of the step before, so the route is one gather.
     sources = inputs.new_empty(length + 1, num_inputs + width, batch)
@@ -39,11 +45,9 @@ def queue_frozen(inputs: Tensor, past: Tensor, is_real: Tensor, units: Units) ->
     products = inputs.new_empty(num_attending, context, size, batch)
     scores, weights = inputs.new_empty(2, num_attending, context, 1, batch)
     total, spare = inputs.new_empty(2, num_units, size, batch)
-    hidden, inverse_rms = inputs.new_empty(*in_bias.shape[:2], batch), inputs.new_empty(num_units, 1, batch)
+    hidden, factor = inputs.new_empty(*in_bias.shape[:2], batch), inputs.new_empty(num_units, 1, batch)
     probe, attended, remembering = spare[:num_attending], total[:num_attending], total[first_memory:]
     probe_of_all_steps, slot_weights = probe[:, None], weights.unbind(1)
-    averager, eps = inputs.new_full((num_units, 1, size), 1 / size), inputs.new_full((), NORM_EPS)
-    kept = 1 - leak
 
     for k in range(length):
         slot = k % context
@@ -62,12 +66,11 @@ def queue_frozen(inputs: Tensor, past: Tensor, is_real: Tensor, units: Units) ->
                 mixed.addcmul_(slot_weights[older], attending[older])
         else:
             mixed = torch.sum(torch.mul(queue, weights, out=products), 1, out=probe)
-        torch.add(attending[slot], value_bias, out=attended).baddbmm_(value_weight, mixed)
-        if num_attending < num_units:
-            total[num_attending:] = slots[slot][num_attending:]
+        torch.add(slots[slot], bias, out=total)
+        attended.baddbmm_(value_weight, mixed)
 
         torch.ops.aten.gelu_(torch.baddbmm(in_bias, units.in_weight, remembering, out=hidden))
-        remembering.add_(out_bias).baddbmm_(units.out_weight, hidden)
-        torch.baddbmm(eps, averager, torch.mul(total, total, out=spare), out=inverse_rms).rsqrt_().mul_(leak)
-        torch.mul(outputs[k], kept, out=outputs[k + 1]).addcmul_(total, inverse_rms)
+        remembering.baddbmm_(units.out_weight, hidden)
+        torch.baddbmm(eps, averager, torch.mul(total, total, out=spare), out=factor).rsqrt_()
+        torch.mul(outputs[k], kept, out=outputs[k + 1]).addcmul_(total, factor)
     return sources[context:, num_inputs:].permute(2, 0, 1)

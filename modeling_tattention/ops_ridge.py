@@ -27,8 +27,9 @@ def fit_ridge(features: Tensor, targets: Tensor, more: Iterable[tuple[Tensor, Te
     Further batches are only summed, so memory does not grow with their number. The bias is not penalised.
     """
     # Centred on the sample, so that the sums of squares lose no digits to an offset.
-    x_mean, y_mean = features.double().mean(0), targets.double().mean(0)
-    x, y, count = features - x_mean, targets - y_mean, len(features)
+    x, count = features.to(torch.float64, copy=True), len(features)
+    x_mean, y_mean = x.mean(0), targets.double().mean(0)
+    x, y = x.sub_(x_mean), targets - y_mean
     sums = None
     for more_features, more_targets in more:
         sums = sums or _Sums(x.T @ x, x.T @ y, x.sum(0), y.sum(0))

@@ -61,7 +61,7 @@ def add_to_pooling(state: ReservoirState, outputs: Tensor, lengths: Tensor | Non
         steps = steps * is_real
         total = steps.sum(0)
         if pooling == "stats":  # a repeat of the last output changes no extreme
-            steps = torch.addcmul(steps, 1 - is_real, last.T.contiguous())
+            steps = steps.addcmul_(1 - is_real, last.T.contiguous())
     state = state._replace(total=state.total + total.T)
     if pooling == "mean":
         return state

@@ -1,6 +1,7 @@
 """Trains a reservoir classifier in closed form: the units stay as they are, and ridge regression gives the readout."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from modeling_tattention.configuration_reservoir import ReservoirAttentionConfig
 from modeling_tattention.feature_extraction_reservoir import pad_sequences
 from modeling_tattention.modeling_reservoir import IGNORED, ReservoirAttentionClassifier
 from modeling_tattention.ops_ridge import Ridge, fit_ridge, sigmoid_scales, softmax_scale
 
-# Outputs of one step of a batch. On a CPU, fewer make calls the main cost, and more spill out of the cache.
+# Outputs of one step of a batch; on a CPU, for each thread. Fewer make calls the main cost, and more spill its cache.
 CPU_STEP_OUTPUTS, GPU_STEP_OUTPUTS = 64_000, 1 << 20
 BATCH_VALUES = 1 << 22  # bounds a batch of very long series
 MIN_BATCH = 16  # in a smaller batch, padding costs less than the steps of another batch would
@@ -31,22 +33,26 @@ class ReadoutFit(NamedTuple):
 
 
 def length_batches(
-    model: ReservoirAttentionClassifier, inputs: Sequence[Any], indices: Sequence[int] | np.ndarray
+    config: ReservoirAttentionConfig, device: torch.device, inputs: Sequence[Any], indices: Sequence[int] | np.ndarray
 ) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
-    """The model's arguments for `inputs[indices]`, in batches of similar length, each with its indices."""
-    config, is_cpu = model.config, model.device.type == "cpu"
-    most = max(MIN_BATCH, (CPU_STEP_OUTPUTS if is_cpu else GPU_STEP_OUTPUTS) // config.hidden_size // 16 * 16)
+    """A model's arguments for `inputs[indices]`, in batches of similar length, each with its indices."""
+    step_outputs = CPU_STEP_OUTPUTS * torch.get_num_threads() if device.type == "cpu" else GPU_STEP_OUTPUTS
+    most = max(MIN_BATCH, step_outputs // config.hidden_size // 16 * 16)
+    input_name = "input_values" if config.vocab_size is None else "input_ids"
     width = config.pooled_size if config.output_per_step else config.routed_size
     loaded = sorted(((np.asarray(inputs[i]), i) for i in map(int, indices)), key=lambda entry: -len(entry[0]))
     start = 0
     while start < len(loaded):
         longest = len(loaded[start][0])
-        batch = loaded[start : start + min(most, max(1, BATCH_VALUES // max(1, longest * width)))]
-        batch = batch[: max(MIN_BATCH, sum(len(sequence) >= 0.7 * longest for sequence, _ in batch))]
-        padded = pad_sequences([sequence for sequence, _ in batch], model.main_input_name)
+        similar = sum(len(sequence) >= 0.7 * longest for sequence, _ in loaded[start : start + most])
+        count = max(MIN_BATCH, similar // 16 * 16)  # whole vectors of the processor
+        if len(loaded) - start < max(count, similar) + MIN_BATCH // 2:  # so few are not worth a batch of their own
+            count = len(loaded) - start
+        batch = loaded[start : start + min(count, max(1, BATCH_VALUES // max(1, longest * width)))]
+        padded = pad_sequences([sequence for sequence, _ in batch], input_name)
         if padded["attention_mask"].all():
             del padded["attention_mask"]
-        yield [i for _, i in batch], {name: torch.from_numpy(array).to(model.device) for name, array in padded.items()}
+        yield [i for _, i in batch], {name: torch.from_numpy(array).to(device) for name, array in padded.items()}
         start += len(batch)
 
 
@@ -54,7 +60,7 @@ def length_batches(
 def predict_logits(model: ReservoirAttentionClassifier, inputs: Sequence[Any]) -> Tensor:
     model.eval()
     logits = torch.empty(len(inputs), model.num_labels)
-    for indices, batch in length_batches(model, inputs, range(len(inputs))):
+    for indices, batch in length_batches(model.config, model.device, inputs, range(len(inputs))):
         logits[indices] = model(**batch, use_cache=False).logits.float().cpu()
     return logits
 
@@ -69,7 +75,8 @@ def fit_input_statistics(model: ReservoirAttentionClassifier, inputs: Sequence[A
         sample.append(index)
         if (steps := steps + len(inputs[index])) > STATISTICS_STEPS:
             break
-    routed = torch.cat([model.model.routed_inputs(**batch) for _, batch in length_batches(model, inputs, sample)])
+    batches = length_batches(model.config, model.device, inputs, sample)
+    routed = torch.cat([model.model.routed_inputs(**batch) for _, batch in batches])
     spread, centre = torch.std_mean(routed, dim=0, correction=0)
     model.model.input_norm.centre.copy_(centre)
     model.model.input_norm.spread.copy_(torch.where(spread > 1e-6, spread, 1))
@@ -101,7 +108,26 @@ def fit_readout(
     if sum(len(poolings) for poolings, _ in sample) < 2:
         raise ValueError("at least two labelled examples are needed")
     poolings, sample_labels = (torch.cat(parts) for parts in zip(*sample, strict=True))
-    problem = str(model.config.problem_type)
+    is_all = len(poolings) < model.config.pooled_size
+    return solve_readout(model, poolings, sample_labels, choose_squashing, None if is_all else batches)
+
+
+@torch.no_grad()
+def solve_readout(
+    model: ReservoirAttentionClassifier,
+    poolings: Tensor,
+    sample_labels: Tensor,
+    choose_squashing: bool,
+    batches: Iterable[tuple[Tensor, Tensor]] | None = None,
+) -> ReadoutFit:
+    """`fit_readout`, from the poolings and labels of a random sample, and `batches` of all the others."""
+    problem, norm = str(model.config.problem_type), model.feature_norm
+    statistics = cache(partial(_feature_statistics, poolings.cpu()))
+
+    def prepare(is_squashed: bool) -> None:
+        model.config.squash_features = is_squashed
+        for buffer, values in zip((norm.centre, norm.spread), statistics(is_squashed), strict=True):
+            buffer.copy_(values)
 
     def regression(poolings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         features = model.features(poolings).cpu()  # not every accelerator has float64
@@ -110,20 +136,19 @@ def fit_readout(
         return features, F.one_hot(labels.long().view(len(labels)), model.num_labels).double()
 
     def fit(is_squashed: bool, more: Iterable[tuple[Tensor, Tensor]] = ()) -> tuple[Ridge, Tensor]:
-        model.config.squash_features = is_squashed
-        _fit_feature_statistics(model, poolings)
+        prepare(is_squashed)
         features, targets = regression(poolings, sample_labels)
         return fit_ridge(features, targets, (regression(*batch) for batch in more)), targets
 
     is_squashed = model.config.squash_features
     if choose_squashing:
         fits = {choice: fit(choice) for choice in (False, True)}
-        is_squashed = model.config.squash_features = fits[True][0].error < fits[False][0].error
-    if choose_squashing and len(poolings) < model.config.pooled_size:  # the sample is all that there is
-        _fit_feature_statistics(model, poolings)
+        is_squashed = fits[True][0].error < fits[False][0].error
+    if choose_squashing and batches is None:
+        prepare(is_squashed)
         ridge, targets = fits[is_squashed]
     else:
-        ridge, targets = fit(is_squashed, batches)
+        ridge, targets = fit(is_squashed, batches or ())
     factor, offset = torch.ones_like(ridge.bias), torch.zeros_like(ridge.bias)
     if problem == "single_label_classification":
         factor *= softmax_scale(ridge.held_out, targets)
@@ -139,7 +164,8 @@ def _pooled_batches(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Poolings and labels, a row for each example or labelled step. The first pool is a random sample of them."""
     order, size = np.random.default_rng(0).permutation(len(inputs)), model.config.pooled_size
-    pools = (length_batches(model, inputs, order[start : start + size]) for start in range(0, len(order), size))
+    starts = range(0, len(order), size)
+    pools = (length_batches(model.config, model.device, inputs, order[start : start + size]) for start in starts)
     for indices, batch in chain.from_iterable(pools):
         poolings = model.model(**batch, use_cache=False, pooled_only=True).pooler_output
         answers = [np.asarray(labels[index]) for index in indices]
@@ -160,12 +186,15 @@ def _pooled_batches(
         yield poolings, targets
 
 
-def _fit_feature_statistics(model: ReservoirAttentionClassifier, poolings: Tensor) -> None:
-    if model.config.squash_features:  # by medians, so that the middle half of the examples spans tanh's straight part
-        columns = poolings.T.contiguous()
-        centre = columns.median(1).values
-        spread = 1.5 * (columns - centre[:, None]).abs_().median(1).values
+def _feature_statistics(poolings: Tensor, is_squashed: bool) -> tuple[Tensor, Tensor]:
+    """The centre and the spread of each column."""
+    if is_squashed:  # by medians, so that the middle half of the examples spans tanh's straight part
+        columns, middle = poolings.T.clone(memory_format=torch.contiguous_format), (len(poolings) - 1) // 2
+        columns.numpy().sort()  # numpy's vectorised sort is several times faster than torch's median
+        centre = columns[:, middle].clone()
+        columns.sub_(centre[:, None]).abs_().numpy().sort()
+        spread = 1.5 * columns[:, middle]
     else:
-        spread, centre = torch.std_mean(poolings, dim=0)
-    model.feature_norm.centre.copy_(centre)
-    model.feature_norm.spread.copy_(spread.clamp(min=MIN_SPREAD))
+        centre = poolings.mean(0)
+        spread = ((poolings - centre).square_().sum(0) / (len(poolings) - 1)).sqrt()
+    return centre, spread.clamp(min=MIN_SPREAD)

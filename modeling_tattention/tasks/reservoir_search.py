@@ -11,7 +11,8 @@ import torch
 
 from modeling_tattention.configuration_reservoir import MAX_SCALES, ReservoirAttentionConfig
 from modeling_tattention.modeling_reservoir import ReservoirAttentionClassifier
-from modeling_tattention.tasks.readout import ReadoutFit, fit_readout
+from modeling_tattention.tasks.readout import ReadoutFit, fit_input_statistics, fit_readout, solve_readout
+from modeling_tattention.tasks.reservoir_joint import can_join, joint_poolings
 
 logger = logging.getLogger(__name__)
 
@@ -71,18 +72,17 @@ def fit_best_reservoir(
     """`settings` are config fields, of which the search leaves alone any that it would otherwise choose."""
     configs = _candidate_configs(inputs, settings, seed)
     sample = np.sort(np.random.default_rng(seed).permutation(len(inputs))[:SEARCH_EXAMPLES])
-    examples = [inputs[index] for index in sample], labels[sample].tolist()
+    examples, choose_squashing = [inputs[index] for index in sample], "squash_features" not in settings
 
-    def fitted(config: ReservoirAttentionConfig) -> tuple[ReservoirAttentionClassifier, ReadoutFit]:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            model: Any = ReservoirAttentionClassifier(config)
-        fit = fit_readout(model.to(device), *examples, choose_squashing="squash_features" not in settings)
-        chosen = ", ".join(f"{name} {getattr(config, name)}" for name in SEARCHED)
-        logger.info("%s: leave-one-out error %.4g", chosen, fit.error)
-        return model, fit
+    def best_of(configs: list[ReservoirAttentionConfig]) -> tuple[ReservoirAttentionClassifier, ReadoutFit]:
+        models = [_seeded_model(config, seed, device) for config in configs]
+        fits = _fit_readouts(models, examples, labels[sample], choose_squashing)
+        for config, fit in zip(configs, fits, strict=True):
+            chosen = ", ".join(f"{name} {getattr(config, name)}" for name in SEARCHED)
+            logger.info("%s: leave-one-out error %.4g", chosen, fit.error)
+        return min(zip(models, fits, strict=True), key=lambda entry: entry[1].error)
 
-    model, fit = min(map(fitted, configs), key=lambda entry: entry[1].error)
+    model, fit = best_of(configs)
     if len(sample) < len(inputs):
         return model, fit_readout(model, inputs, labels.tolist())
     # Channels combine in more ways than a small reservoir can sample. With many examples, a wide one costs too much.
@@ -90,8 +90,26 @@ def fit_best_reservoir(
     if units > model.config.num_units and not settings.keys() & {"num_units", "vocab_size"}:
         wider = copy.deepcopy(model.config)
         wider.num_units = units
-        return fitted(wider)
+        return best_of([wider])
     return model, fit
+
+
+def _seeded_model(config: ReservoirAttentionConfig, seed: int, device: torch.device) -> ReservoirAttentionClassifier:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model: Any = ReservoirAttentionClassifier(config)
+    return model.to(device).eval()
+
+
+def _fit_readouts(
+    models: list[ReservoirAttentionClassifier], inputs: list[np.ndarray], labels: np.ndarray, choose_squashing: bool
+) -> list[ReadoutFit]:
+    if len(models) == 1 or not can_join(models[0].config):
+        return [fit_readout(model, inputs, labels.tolist(), choose_squashing=choose_squashing) for model in models]
+    for model in models:
+        fit_input_statistics(model, inputs)
+    poolings, targets = joint_poolings([model.model for model in models], inputs), torch.from_numpy(labels)
+    return [solve_readout(*pair, targets, choose_squashing) for pair in zip(models, poolings, strict=True)]
 
 
 def _candidate_configs(

@@ -8,9 +8,12 @@ from sklearn.model_selection import LeaveOneOut, cross_val_predict, cross_val_sc
 from torch.testing import assert_close
 
 from modeling_tattention import ReservoirAttentionEstimator, fit_readout
+from modeling_tattention.feature_extraction_reservoir import pad_sequences
 from modeling_tattention.ops_ridge import fit_ridge, sigmoid_scales, softmax_scale
 from modeling_tattention.tasks import readout
 from modeling_tattention.tasks.readout import predict_logits
+from modeling_tattention.tasks.reservoir_joint import joint_poolings
+from modeling_tattention.tasks.reservoir_search import candidates
 
 from .models import build, sequences, waves
 
@@ -77,6 +80,42 @@ def test_batches_by_length_keep_the_order():
     model, series = build({"pooling": "stats"}), [np.float32(values) for values in waves(40, lengths=(1, 9))[0]]
     expected = torch.cat([model(torch.from_numpy(values)[None]).logits for values in series])
     assert_close(predict_logits(model, series), expected)
+
+
+@pytest.mark.parametrize("settings", [{"pooling": "stats"}, {"num_memories": 2}, {"working_memory": "block"}])
+def test_reservoirs_run_as_one_give_what_each_gives_alone(settings):
+    kinds = [{"num_scales": 1, "min_leak": 0.5}, {"num_scales": 3, "num_units": 6}, {"wiring_seed": 1}]
+    models = [build(settings | kind).model for kind in kinds]
+    series = [np.float32(values / 50) for values in waves(30, lengths=(1, 9))[0]]
+    for model, poolings in zip(models, joint_poolings(models, series), strict=True):
+        padded = {name: torch.from_numpy(array) for name, array in pad_sequences(series, "input_values").items()}
+        assert_close(poolings, model(**padded, output_attentions=True).pooler_output)
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_memory_only_units": 2}], ids=["joint", "in_turn"])
+def test_the_search_gives_the_best_of_its_candidates_fitted_alone(settings):
+    series, labels = waves(12)
+    inputs, settings = [values.T for values in series], SMALL | settings
+    searched = ReservoirAttentionEstimator(settings, 0).fit(inputs, labels)
+    standardised = [searched.feature_extractor_.standardize(values) for values in series]
+    errors = {}
+    for option in candidates([len(values) for values in series], 2):
+        alone = ReservoirAttentionEstimator(settings | option, 0).fit(inputs, labels)
+        error = fit_readout(alone.model_, standardised, np.searchsorted(alone.classes_, labels)).error
+        errors[error] = alone.predict_proba(inputs)
+    assert len(errors) == 3
+    assert_close(searched.predict_proba(inputs), errors[min(errors)], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("count", [6, 7])
+def test_squashed_features_are_centred_and_scaled_by_medians(count):
+    model = build({"squash_features": True})
+    inputs = sequences(model, count, 4)
+    fit_readout(model, inputs, torch.arange(count) % 3)
+    poolings = model.model(inputs).pooler_output
+    centre = poolings.median(0).values
+    assert_close(model.feature_norm.centre, centre)
+    assert_close(model.feature_norm.spread, 1.5 * (poolings - centre).abs().median(0).values)
 
 
 def test_the_estimator_cross_validates_on_aeons_arrays():
