@@ -1,10 +1,11 @@
 """The reservoir against aeon's MiniRocket, and its Trainer step against the plain loop.
 
-    python scripts/benchmarks/reservoir_vs_minirocket.py accuracy FOLDER/GunPoint_TRAIN.ts ...
-    python scripts/benchmarks/reservoir_vs_minirocket.py speed FOLDER/GunPoint_TRAIN.ts ...
+    python scripts/benchmarks/reservoir_vs_minirocket.py accuracy FOLDER
+    python scripts/benchmarks/reservoir_vs_minirocket.py speed FOLDER
     python scripts/benchmarks/reservoir_vs_minirocket.py step
 
-Each _TRAIN file needs its _TEST file beside it. The first two need `pip install aeon`, which the package does not.
+Give a folder of NAME_TRAIN.ts files, or the files, each with its _TEST file beside it.
+The first two need `pip install aeon`, which the package does not.
 MiniRocket takes series of one length, so it gets them padded with zeros, outside the timing.
 """
 
@@ -21,7 +22,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from measure import compare, environment, seconds
+from measure import Row, add_run_options, compare, environment, report, seconds, timed_rows
 from transformers import Trainer, TrainingArguments
 
 from modeling_tattention import (
@@ -35,12 +36,12 @@ from modeling_tattention.data.labelled import read_examples
 from modeling_tattention.ops_reservoir import queue_reference
 from modeling_tattention.tasks.reservoir_search import CLOSED_FORM, SEARCHED
 
-CPU = torch.device("cpu")
+SPEED_TARGET, STEP_TARGET = 1.0, 0.35
 
 
 class DataSet:
-    def __init__(self, train: Path) -> None:
-        self.name = train.stem.removesuffix("_TRAIN")
+    def __init__(self, train: Path, device: str) -> None:
+        self.name, self.device = train.stem.removesuffix("_TRAIN"), device
         paths = train, train.with_name(train.name.replace("_TRAIN", "_TEST"))
         splits = [read_examples(str(path), Layout(), Expected()) for path in paths]
         self.labels = [np.array(split.labels) for split in splits]
@@ -49,7 +50,7 @@ class DataSet:
         self.padded = [np.stack([np.pad(x, ((0, 0), (0, longest - x.shape[1]))) for x in xs]) for xs in self.series]
 
     def reservoir(self, seed: int, settings: dict[str, Any] | None = None) -> float:
-        estimator = ReservoirAttentionEstimator(settings, seed).fit(self.series[0], self.labels[0])
+        estimator = ReservoirAttentionEstimator(settings, seed, self.device).fit(self.series[0], self.labels[0])
         self.chosen = {name: getattr(estimator.model_.config, name) for name in SEARCHED}
         return estimator.score(self.series[1], self.labels[1])
 
@@ -60,47 +61,67 @@ class DataSet:
         return classifier.fit(self.padded[0], self.labels[0]).score(self.padded[1], self.labels[1])
 
 
-def take_turns(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+def data_sets(args: argparse.Namespace) -> list[DataSet]:
+    files = [file for path in args.train for file in (sorted(path.glob("*_TRAIN.ts")) if path.is_dir() else [path])]
+    if not files:
+        raise SystemExit(f"{args.measure} needs NAME_TRAIN.ts files, or a folder that holds some")
+    return [DataSet(file, args.device) for file in files]
+
+
+def take_turns(calls: dict[str, Callable[[], object]], args: argparse.Namespace) -> dict[str, list[float]]:
     """The first round warms up."""
 
     def after_a_rest(call: Callable[[], object]) -> float:
         time.sleep(0.2)  # a library's threads spin for a while after its call, and would slow the next one
-        return seconds(call, CPU)
+        return seconds(call, torch.device(args.device))
 
-    times = [{name: after_a_rest(call) for name, call in calls.items()} for _ in range(1 + rounds)]
+    times = [{name: after_a_rest(call) for name, call in calls.items()} for _ in range(1 + args.rounds)]
     return {name: [turn[name] for turn in times[1:]] for name in calls}
 
 
-def accuracy(args: argparse.Namespace) -> dict[str, Any]:
+def accuracy(args: argparse.Namespace) -> None:
     results = {}
-    for data in map(DataSet, args.train):
+    for data in data_sets(args):
         runs = {name: list(map(getattr(data, name), range(args.seeds))) for name in ("reservoir", "minirocket")}
         results[data.name] = {name: {"mean": statistics.mean(scores), "seeds": scores} for name, scores in runs.items()}
-    return results
+    text = json.dumps({"results": results} | environment(torch.device(args.device)))
+    print(text := json.dumps(json.loads(text, parse_float=lambda number: round(float(number), 4))))
+    if args.json:
+        args.json.write_text(text + "\n")
 
 
-def speed(args: argparse.Namespace) -> dict[str, Any]:
-    """Fit and predict, with the search, and at the settings that it chose but never wider than it tries them."""
+def speed(args: argparse.Namespace) -> list[Row]:
+    """Fit and predict, with the search, and at the settings that it chose but never wider than it tries them.
+
+    There are no figures of memory, since torch does not see MiniRocket's.
+    """
     times = {}
-    for data in map(DataSet, args.train):
+    for data in data_sets(args):
         data.reservoir(0)
         calls: dict[str, Callable[[], object]] = {
+            "defaults": partial(data.reservoir, 0),
             "fixed": partial(data.reservoir, 0, data.chosen | {"num_units": CLOSED_FORM["num_units"]}),
-            "searched": partial(data.reservoir, 0),
             "peer": partial(data.minirocket, 0),
         }
-        times[data.name] = take_turns(calls, args.rounds)
-    ways = ("fixed", "searched", "peer")
-    times["all"] = {way: np.sum([entry[way] for entry in times.values()], axis=0).tolist() for way in ways}
-    return {name: {way: compare(entry[way], entry["peer"]) for way in ways[:2]} for name, entry in times.items()}
+        times[data.name] = take_turns(calls, args)
+    total = {way: np.sum([entry[way] for entry in times.values()], axis=0).tolist() for way in calls}
+
+    def row(name: str, entry: dict[str, list[float]], way: str, target: float | None = None) -> Row:
+        work = f"Reservoir, fit and predict, {name}" + (", without the search, 64 units" if way == "fixed" else "")
+        fields = {"work": work, "peer": "aeon's MiniRocket", "compiled": False, "length": None, "target": target}
+        return fields | compare(entry[way], entry["peer"])
+
+    together = f"all {len(times)} sets"
+    rows = [row(together, total, "defaults", SPEED_TARGET), row(together, total, "fixed")]
+    return rows + [row(name, entry, "defaults") for name, entry in times.items()]
 
 
-def step(args: argparse.Namespace) -> dict[str, Any]:
+def step(args: argparse.Namespace) -> list[Row]:
     """The default config, 32 series of 150 steps: Trainer's forward and backward pass, clipping, and AdamW."""
     model = ReservoirAttentionClassifier(ReservoirAttentionConfig())
     batch = {"input_values": torch.randn(32, 150, 1), "labels": torch.arange(32) % 2}
     with tempfile.TemporaryDirectory() as folder:
-        trainer: Any = Trainer(model, TrainingArguments(folder, use_cpu=True))
+        trainer: Any = Trainer(model, TrainingArguments(folder, use_cpu=args.device == "cpu"))
     trainer.current_gradient_accumulation_steps = 1
     trainer.create_optimizer()
 
@@ -114,16 +135,25 @@ def step(args: argparse.Namespace) -> dict[str, Any]:
         with patch.object(layer_reservoir_stream, "queue_fast", lambda *operands: queue_reference(*operands)[0]):
             fast()
 
-    return compare(*take_turns({"ours": fast, "peer": plain}, args.rounds).values())
+    work = "Reservoir, a Trainer step on 32 series of 150 steps"
+    return timed_rows(work, "the plain eager loop", {"ours": fast, "peer": plain}, args, STEP_TARGET)
 
 
 if __name__ == "__main__":
-    measures = {"accuracy": accuracy, "speed": speed, "step": step}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("measure", choices=measures)
+    parser.add_argument("measure", choices=["accuracy", "speed", "step"])
     parser.add_argument("train", nargs="*", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, help="by default 5 for speed, and 21 for step")
+    add_run_options(parser)
     args = parser.parse_args()
-    text = json.dumps({"results": measures[args.measure](args)} | environment(CPU))
-    print(json.dumps(json.loads(text, parse_float=lambda number: round(float(number), 4))))
+    args.rounds = args.rounds or (21 if args.measure == "step" else 5)
+    # Without the cache, which would keep the weights of the first step.
+    dtype, is_mixed = getattr(torch, args.dtype), args.dtype != "float32"
+    with torch.autocast(torch.device(args.device).type, dtype, is_mixed, cache_enabled=False):
+        if args.measure == "accuracy":
+            accuracy(args)
+        else:
+            rows = step(args) if args.measure == "step" else speed(args)
+            del args.train, args.seeds  # not conditions of a timing
+            report(rows, args)
