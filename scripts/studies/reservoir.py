@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
@@ -27,10 +28,28 @@ from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.data.cross_situational import GROUP_SIZES, VOCABULARY, cross_situational, meaning_errors
 from modeling_tattention.data.examples import Expected, Layout
 from modeling_tattention.data.labelled import read_examples
+from modeling_tattention.feature_extraction_reservoir import pad_sequences
 from modeling_tattention.tasks.classification import train_classifier
 
 READOUT_SHRINKAGE = 0.9  # takes what is left of the scenes' noise below the threshold for asserting an attribute
 ONLY_AT_THE_END = {"eval_strategy": "no", "save_strategy": "no", "disable_tqdm": True}
+
+
+def trained(model: Any, examples: Any, optimizer: Any = None, **options: Any) -> Any:
+    """A stock Trainer that has trained `model` on `examples`, which are pairs of a sequence and its label."""
+
+    def collate(rows: list[Any]) -> dict[str, torch.Tensor]:
+        sequences, labels = zip(*rows, strict=True)
+        batch = pad_sequences(sequences, model.main_input_name) | {"labels": np.stack(labels)}
+        return {name: torch.from_numpy(array) for name, array in batch.items()}
+
+    options |= {"warmup_steps": 0.05, "per_device_eval_batch_size": 250, "dataloader_pin_memory": False}
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = TrainingArguments(folder, **options | ONLY_AT_THE_END)
+        trainer = Trainer(model, arguments, collate, examples, optimizers=(optimizer, None))
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+    return trainer
 
 
 def learn_meanings(args: argparse.Namespace, seed: int) -> dict[str, Any]:
@@ -40,13 +59,6 @@ def learn_meanings(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     sizes |= {"num_units": 4, "unit_size": 16, "input_fraction": 0.4, "min_leak": 0.03, "max_leak": 0.5}
     model = ReservoirAttentionClassifier(ReservoirAttentionConfig(pooling="last", problem_type="regression", **sizes))
 
-    def collate(rows: list[Any]) -> dict[str, torch.Tensor]:
-        ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(ids) for ids, _ in rows], True, padding_value=-1)
-        return {"input_ids": ids, "attention_mask": ids >= 0, "labels": torch.stack([scene for _, scene in rows])}
-
-    examples: Any
-    held_out: Any
-    examples, held_out = (list(zip(part.input_ids, torch.tensor(part.targets), strict=True)) for part in (train, test))
     # Weight decay keeps the model from learning the scenes' noise by heart.
     groups: list[dict[str, Any]] = [
         {"params": [w for name, w in model.model.named_parameters() if "bias" not in name], "weight_decay": 0.55},
@@ -54,13 +66,9 @@ def learn_meanings(args: argparse.Namespace, seed: int) -> dict[str, Any]:
         {"params": [w for name, w in model.named_parameters() if "bias" in name]},
     ]
     optimizer = torch.optim.AdamW(groups, 1e-2, weight_decay=0, fused=True)
-    with tempfile.TemporaryDirectory() as folder:
-        options: dict[str, Any] = {"max_steps": 1600, "per_device_train_batch_size": 64, "warmup_steps": 0.05}
-        options |= {"per_device_eval_batch_size": 250, "seed": seed, "use_cpu": True, **ONLY_AT_THE_END}
-        trainer = Trainer(model, TrainingArguments(folder, **options), collate, examples, optimizers=(optimizer, None))
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
-        outputs: Any = trainer.predict(held_out).predictions
+    examples, held_out = (list(zip(map(np.array, part.input_ids), part.targets, strict=True)) for part in (train, test))
+    options = {"max_steps": 1600, "per_device_train_batch_size": 64, "seed": seed, "use_cpu": True}
+    outputs = trained(model, examples, optimizer, **options).predict(held_out).predictions
     shrunk = meaning_errors(READOUT_SHRINKAGE * outputs, test.meanings)
     return {"as_trained": meaning_errors(outputs, test.meanings), "shrunk": shrunk}
 
