@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from modeling_tattention.cli.arguments import number
+from modeling_tattention.cli.commands import check_text
 from modeling_tattention.layer_curves import WORDS_PER_CURVE
 
 ANY_SOURCE = "a word2vec, GloVe or fastText text file, an .npz, fitted curves, or a model's folder or Hub id"
@@ -64,6 +65,7 @@ def score(args: Namespace) -> None:
 def plot(args: Namespace) -> None:
     from modeling_tattention.tasks.curves_pictures import plot_curve
 
+    check_text("--word", args.word)
     result = plot_curve(args.source, args.word, args.output)
     _print(args, result, [f"{phase:.2f}  {word!r}" for word, phase in zip(*result.values(), strict=True)])
 
@@ -71,6 +73,8 @@ def plot(args: Namespace) -> None:
 def travel(args: Namespace) -> None:
     from modeling_tattention.tasks.curves_pictures import plot_travel
 
+    check_text("--word", args.word)
+    check_text("--sentence", "".join(args.sentence))
     result, lines = plot_travel(args.source, args.word, args.sentence, args.output), []
     for way in result["sentences"]:
         stops = (f"{moved:.2f} {word!r}" for moved, word in zip(way["moved"], way["nearest"], strict=True))

@@ -21,12 +21,22 @@ class _NewText(BaseStreamer):
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: list[int], write: Callable[[str], object]) -> None:
         self.backend, self.write = tokenizer.backend_tokenizer, write
         self.stream = DecodeStream(prompt, skip_special_tokens=True)
+        self.unwritten: list[int] = []
         self.awaits_prompt = True
 
     def put(self, value: torch.Tensor) -> None:
-        if not self.awaits_prompt and (text := self.stream.step(self.backend, value.flatten().tolist())):
+        if not self.awaits_prompt and (text := self._text_so_far(value.flatten().tolist())):
             self.write(text)
+            self.unwritten = []
         self.awaits_prompt = False
+
+    def _text_so_far(self, ids: list[int]) -> str | None:
+        self.unwritten += ids
+        try:
+            return self.stream.step(self.backend, ids)
+        except Exception:  # of no finer type: a stray byte spoils its whole run of byte tokens, the written ones too
+            self.stream = DecodeStream(self.unwritten, skip_special_tokens=True)
+            return self.backend.decode(self.unwritten, skip_special_tokens=True)
 
     def end(self) -> None:
         self.awaits_prompt = True

@@ -126,6 +126,18 @@ def test_a_word_travels_differently_in_two_sentences(corpus, tmp_path):
     assert_refused(run("curves", "travel", folder, "--word", "dog", *sentences, "--output", picture), "does not occur")
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("plot", "--word", "a\udcff"),
+        ("travel", "--word", "a\udcff", "--sentence", "a"),
+        ("travel", "--word", "a", "--sentence", "a \udcff"),
+    ],
+)
+def test_undecodable_arguments_are_refused(arguments, tmp_path):
+    assert_refused(run("curves", *arguments, tmp_path, "--output", tmp_path / "a.png"), "not valid text")
+
+
 def test_exact_curves_keep_the_scores_of_glove(shared_data, tmp_path):
     ratings = [shared_data / "wordsim" / f"{name}.tsv" for name in ("ws353", "ws353_sim", "men", "simlex999", "rg65")]
     scores = result("fit", shared_data / "glove" / "vectors.npz", "--output", tmp_path, "--similarity", *ratings)

@@ -7,7 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from modeling_tattention import TAttentionForCausalLM
-from modeling_tattention.tasks.lm_generation import generate_text
+from modeling_tattention.tasks.lm_generation import _NewText, generate_text
+from tests.cli.llamas import new_tokenizer
 
 from .conftest import assert_refused, run
 
@@ -49,6 +50,15 @@ def test_generation_streams_whole_characters_far_beyond_the_context(folder, monk
     assert len(furthest) == 120
     assert max(position for position, _ in furthest) == 15
     assert furthest[10][1] > 5, "text must be written while the model is still generating"
+
+
+def test_a_stray_byte_after_a_character_of_byte_tokens_is_replaced():
+    tokenizer, pieces = new_tokenizer(starts_with_bos=False), []
+    streamer = _NewText(tokenizer, tokenizer.encode("a"), pieces.append)
+    stray = tokenizer.convert_tokens_to_ids("<0xFF>")
+    for token in [0, *tokenizer.encode("é"), stray, *tokenizer.encode(". é!")]:  # the first stands for the prompt
+        streamer.put(torch.tensor([token]))
+    assert "".join(pieces) == "é\ufffd. é!"
 
 
 def test_a_seed_repeats_a_sample(folder):
