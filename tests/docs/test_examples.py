@@ -1,0 +1,107 @@
+"""Every example in the docs runs, page by page and in order, on stand-ins for its files and for a step of training."""
+
+import argparse
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from modeling_tattention.layer_registry import MIXERS
+from modeling_tattention.ops_basis import BASES
+from modeling_tattention.tasks import convert_fitting, convert_swap
+from tests.cli.conftest import run
+
+from .pages import PAGES, ROOT, examples_of, for_each, text_of
+from .stand_ins import HUB_IDS, LABELS, SERIES, lay_out
+
+pytestmark = pytest.mark.xdist_group("docs")
+
+LAUNCHERS = "torchrun", "accelerate"  # tests/ecosystem/ starts these
+NOT_OURS = "make", "hf", "pip", "git", "cd", "."
+
+
+class ParsedError(Exception):
+    """Stops a command once its arguments have been accepted."""
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    lay_out(folder := tmp_path_factory.mktemp("docs"))
+    return folder
+
+
+@pytest.fixture
+def workplace(stand_ins, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
+    for name in ("SELECTION_TOKENS", "FITTING_TOKENS", "VALIDATION_TOKENS"):
+        monkeypatch.setattr(convert_swap, name, 64)
+    monkeypatch.setattr(convert_fitting, "MIXER_STEPS", 1)
+    monkeypatch.setattr("modeling_tattention.tasks.training.save_loss_plot", lambda *_: None)
+    before = [(registry, dict(registry)) for registry in (MIXERS, BASES)]
+    yield
+    for registry, entries in before:
+        registry.clear()
+        registry.update(entries)
+
+
+def assert_accepted(start):
+    def parse_args(parser, arguments=None):
+        parse(parser, arguments)
+        raise ParsedError
+
+    parse = argparse.ArgumentParser.parse_args
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(argparse.ArgumentParser, "parse_args", parse_args)
+        with pytest.raises(ParsedError):
+            start()
+
+
+def check_script(script, *arguments):
+    """Benchmarks and studies take too long to run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [script, *arguments])
+        patch.syspath_prepend((ROOT / script).parent)
+        assert_accepted(lambda: runpy.run_path(str(ROOT / script), run_name="__main__"))
+
+
+def run_command(*written):
+    words = [HUB_IDS.get(word, word) for word in written[: written.index(">") if ">" in written else None]]
+    assert_accepted(lambda: run(*words))
+    if "--push-to-hub" in words:  # tests/ecosystem/ uploads to a mock
+        words = words[: words.index("--push-to-hub")]
+    if "--train" in words and words[1] != "classifier":
+        words += ["--max-steps", "1", "--set", "training.per_device_train_batch_size=1", "training.save_strategy=no"]
+    outcome = run(*words)
+    assert outcome.status == 0, f"{' '.join(written)}\n{outcome.err}"
+
+
+@for_each([page for page in PAGES if any(examples_of(page))])
+@pytest.mark.usefixtures("workplace")
+def test_the_examples_run(page):
+    given = {"X": SERIES, "y": LABELS, "series": SERIES[0].T, "chunks": [SERIES[0].T[:5], SERIES[0].T[5:]]}
+    given["model"] = AutoModelForCausalLM.from_pretrained("runs/demo")
+    given |= {name: torch.randn(2, 3, 8) for name in ("query", "key", "prediction", "target")}
+    for example in examples_of(page):
+        if isinstance(example, str):
+            exec(compile(example, page.name, "exec"), given)
+        elif example[0] == "tattention":
+            run_command(*example[1:])
+        elif example[0] == "python":
+            check_script(*example[1:])
+        elif example[0] in LAUNCHERS:
+            words = example[example.index("modeling_tattention") + 1 :]
+            assert_accepted(lambda: run(*words))  # noqa: B023
+        else:
+            assert example[0] in NOT_OURS
+
+
+@for_each([page for page in PAGES if "```yaml" in text_of(page)])
+@pytest.mark.usefixtures("workplace")
+def test_the_recipes_run(page):
+    Path("recipe.yaml").write_text(text_of(page).partition("```yaml\n")[2].partition("```")[0], encoding="utf-8")
+    outcome = run("train", "lm", "--recipe", "recipe.yaml", "--max-steps", 1, "--output", "runs/recipe")
+    assert outcome.status == 0, outcome.err
