@@ -15,6 +15,7 @@ from language import Budget, train
 from mixers_report import language_table, plot_curves, recall_table
 from recall import TEST_SEED, Task, learn_recall
 from runs import Result, Runs
+from step_times import step_seconds, timing_of
 from steps_to_loss import share_of_steps
 from sweep import CONTENDERS, Trial, sweep_parser, tuned_runs
 
@@ -30,6 +31,7 @@ FIELDS: dict[str, dict[str, Any]] = CONTENDERS | {
     "selective_ssm": {"mixers": "selective_ssm"},
     "hybrid": {"mixers": ["selective_ssm", "t_attention", "selective_ssm"]},
 }
+OPTIONAL = "t_attention, time update", "hybrid"
 RECALL_TASKS = {  # by length; each step has 2,048 tokens and 128 queries
     64: Task(pairs=4, length=64, batch=32, examples=512, solved_at=0.99),
     256: Task(pairs=16, length=256, batch=8, examples=128, solved_at=0.99),
@@ -88,7 +90,7 @@ def main() -> None:
     parser = sweep_parser(__doc__, "mixers", rates=[1.5e-3, 3.5e-3, 8e-3], steps=400)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--contenders", nargs="+", choices=FIELDS, default=list(FIELDS))
+    parser.add_argument("--contenders", nargs="+", choices=FIELDS, default=[n for n in FIELDS if n not in OPTIONAL])
     parser.add_argument("--preset", default="tiny")
     for name, default in {"batch": 8, "epochs": 1, "recall-steps": 800}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
@@ -100,7 +102,10 @@ def main() -> None:
     if set(args.parts) == {"recall"}:
         return
     final = tuned_runs(runs, partial(run_language, args, args.steps), args.contenders, args.rates, args.seeds)
-    print(language_table(final), end="\n\n")
+    fields = {name: load_preset(args.preset, "t_attention") | FIELDS[name] for name in final}
+    (timing,) = runs.complete(partial(step_seconds, fields, Budget(None, args.batch)), [timing_of(fields)])
+    seconds = {name: step / (args.batch * Budget(None).length) for name, step in timing["step_seconds"].items()}
+    print(language_table(final, seconds), end="\n\n")
     if "steps" in args.parts and {"t_attention", CONTROL} <= final.keys():
         share = share_of_steps(runs, partial(run_language, args), args.steps, final["t_attention"], final[CONTROL])
         print(f"`t_attention` reaches the final loss of `{CONTROL}` in {share:.2f} of its steps.", end="\n\n")
@@ -108,8 +113,8 @@ def main() -> None:
     if "epoch" in args.parts:
         results = runs.complete(partial(run_epochs, args), leaders(runs, args, final))
         long = {result["contender"]: [result] for result in results}
-        print(language_table(long))
-    plot_curves({f"{args.steps} steps": final, f"{args.epochs} epoch": long}, args.json.with_suffix(".png"))
+        print(language_table(long, seconds))
+    plot_curves({f"{args.steps} steps": final, f"{args.epochs} epoch": long}, seconds, args.json.with_suffix(".png"))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ def _named(contender: str) -> str:
     return f"`{mixer}` {''.join(rest)}".replace(" ,", ",").strip()
 
 
-def language_table(final: dict[str, list[Result]]) -> str:
+def language_table(final: dict[str, list[Result]], token_seconds: dict[str, float]) -> str:
     ranked = sorted(final.items(), key=lambda item: np.mean([result["loss"] for result in item[1]]))
     rows = [
         (
@@ -20,11 +20,11 @@ def language_table(final: dict[str, list[Result]]) -> str:
             f"{own[0]['weights']:,}",
             f"{own[0]['rate']:g}",
             spread(result["bits_per_byte"] for result in own),
-            f"{np.mean([result['seconds'] for result in own]):.0f}",
+            f"{1e6 * token_seconds[name]:.0f}",
         )
         for name, own in ranked
     ]
-    return table(("Mixer", "Weights", "Rate", "Test bits per byte", "Seconds"), rows)
+    return table(("Mixer", "Weights", "Rate", "Test bits per byte", "µs a token"), rows)
 
 
 def recall_table(best: dict[tuple[str, int], Result]) -> str:
@@ -36,7 +36,7 @@ def recall_table(best: dict[tuple[str, int], Result]) -> str:
     return table(("Mixer", *(f"{length} tokens: accuracy, steps" for length in lengths)), rows)
 
 
-def plot_curves(groups: dict[str, dict[str, list[Result]]], path: Path) -> None:
+def plot_curves(groups: dict[str, dict[str, list[Result]]], token_seconds: dict[str, float], path: Path) -> None:
     """A row for each group: the same validation curves, as the mean over the seeds, against tokens and time."""
     groups = {title: final for title, final in groups.items() if final}
     colours = {name: f"C{index}" for index, name in enumerate(next(iter(groups.values())))}
@@ -44,9 +44,9 @@ def plot_curves(groups: dict[str, dict[str, list[Result]]], path: Path) -> None:
     rows = figure.subplots(len(groups), 2, sharey="row", squeeze=False)
     for (title, final), (by_tokens, by_time) in zip(groups.items(), rows, strict=True):
         for name, own in final.items():
-            tokens, seconds, bits = np.mean([result["curve"] for result in own], axis=0).T[:, 1:]
+            tokens, _, bits = np.mean([result["curve"] for result in own], axis=0).T[:, 1:]
             by_tokens.plot(tokens / 1e6, bits, ".-", color=colours[name], label=name)
-            by_time.plot(seconds, bits, ".-", color=colours[name])
+            by_time.plot(tokens * token_seconds[name], bits, ".-", color=colours[name])
         by_tokens.set(xlabel="million tokens", ylabel="validation bits per byte", title=title)
         by_time.set(xlabel="seconds of training", title=title)
         by_tokens.legend(fontsize="small")
