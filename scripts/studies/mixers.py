@@ -101,7 +101,9 @@ def main() -> None:
         print(recall_table(recall(runs, args)), end="\n\n")
     if set(args.parts) == {"recall"}:
         return
-    final = tuned_runs(runs, partial(run_language, args, args.steps), args.contenders, args.rates, args.seeds)
+    final = tuned_runs(
+        runs, partial(run_language, args, args.steps), args.contenders, args.rates, args.seeds, extra_rates=1
+    )
     fields = {name: load_preset(args.preset, "t_attention") | FIELDS[name] for name in final}
     (timing,) = runs.complete(partial(step_seconds, fields, Budget(None, args.batch)), [timing_of(fields)])
     seconds = {name: step / (args.batch * Budget(None).length) for name, step in timing["step_seconds"].items()}
