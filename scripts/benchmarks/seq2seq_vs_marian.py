@@ -67,7 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--presets", nargs="+", choices=TRAINING_BATCH, default=list(TRAINING_BATCH))
     parser.add_argument("--length", type=int, default=20, help="tokens of each source and target")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=8, help="halved for wiener-base")
     add_run_options(parser)
     args = parser.parse_args()
 
@@ -76,6 +76,7 @@ def main() -> None:
     weights = {}
     for preset in args.presets:
         models = build_models(preset, args)
+        rounds = args.rounds if preset == "wiener-tiny" else max(2, args.rounds // 2)
         weights[preset] = {name: model.num_parameters(only_trainable=True) for name, model in models.items()}
         for title, work, batch in (
             ("training step", training_step, TRAINING_BATCH[preset]),
@@ -83,7 +84,9 @@ def main() -> None:
             ("beam search", beam_search, TRAINING_BATCH[preset] // 4),
         ):
             calls = {name: work(model, batch, args.length) for name, model in models.items()}
-            rows += timed_rows(f"{preset}, {title}, {batch} × {args.length} tokens", "Marian", calls, args, TARGET)
+            rows += timed_rows(
+                f"{preset}, {title}, {batch} × {args.length} tokens", "Marian", calls, args, TARGET, rounds=rounds
+            )
     report(rows, args, weights=weights)
 
 
