@@ -54,10 +54,8 @@ def variants(units: int) -> dict[str, dict[str, Any]]:
         "fixed Wq and Wk": {"fixed_query_key": True},
         "split: half attention, half memory": {"num_attention_only_units": half, "num_memory_only_units": units - half},
         "four units to a memory": {"num_memories": max(1, units // 4)},
-        "attention only": {"num_attention_only_units": units},
-        "memory only": {"num_memory_only_units": units},
+        "no attention": {"num_memory_only_units": units},
         "working memory as a block": {"working_memory": "block"},
-        "our defaults": {"min_leak": 0.1, "input_fraction": 0.5, "truncation_length": None},
     }
 
 
@@ -151,8 +149,8 @@ def train_all(args: argparse.Namespace, runs: Runs) -> tuple[list[Result], list[
         ]
         return runs.complete(run, trials)
 
-    ablations = [(variant, *args.ablated) for variant in variants(args.ablated[0])]
-    return results([(POSTER, *cell) for cell in cells], args.seeds), results(ablations, args.ablation_seeds)
+    ablations = results([(variant, *args.ablated) for variant in variants(args.ablated[0])], args.ablation_seeds)
+    return results([(POSTER, *cell) for cell in cells], args.seeds), ablations
 
 
 if __name__ == "__main__":
@@ -168,8 +166,8 @@ if __name__ == "__main__":
     parser.add_argument("--sentence-steps", type=int, default=300)
     parser.add_argument("--vowel-steps", type=int, default=120)
     parser.add_argument("--rates", type=float, nargs="+", default=[3e-3, 1e-2, 3e-2, 1e-1])
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--ablation-seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--ablation-seeds", type=int, default=3)
     parser.add_argument("--contexts", type=int, nargs="+", default=[1, 5, 25, 100], help="that are timed")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 4], help="that are timed")
     args = parser.parse_args()
