@@ -37,7 +37,7 @@ if __name__ == "__main__":
     parser.add_argument("text", type=Path, help="tiny Shakespeare's input.txt")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     args = parser.parse_args()
-    final = sweep(partial(run, args.text, args.steps), args, "loss", args.contenders)
+    final = sweep(partial(run, args.text, args.steps), args, "loss", args.contenders, extra_rates=1)
     if {"t_attention", "dot_product"} <= final.keys():
         runs, pair = Runs(args, steps=args.steps), (final["t_attention"], final["dot_product"])
         print(f"\nShare of the steps: {share_of_steps(runs, partial(run, args.text), args.steps, *pair):.2f}")

@@ -61,10 +61,14 @@ def _loss(result: Result) -> float:
 
 
 def sweep(
-    run: Callable[[Trial], Result], args: argparse.Namespace, metric: str, contenders: Iterable[str] = CONTENDERS
+    run: Callable[[Trial], Result],
+    args: argparse.Namespace,
+    metric: str,
+    contenders: Iterable[str] = CONTENDERS,
+    extra_rates: int = 0,
 ) -> dict[str, list[Result]]:
     """`tuned_runs`, which also prints `metric` over the seeds."""
-    final = tuned_runs(Runs(args, steps=args.steps), run, contenders, args.rates, args.seeds)
+    final = tuned_runs(Runs(args, steps=args.steps), run, contenders, args.rates, args.seeds, extra_rates)
     rows = [
         (name, f"{own[0]['weights']:,}", f"{own[0]['rate']:g}", spread(result[metric] for result in own))
         for name, own in final.items()
