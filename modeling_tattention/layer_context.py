@@ -48,7 +48,9 @@ def build_context(
     # 1. Padding, and each token's rank among the real ones.
     real_keys, pairs = _real_keys(attention_mask, batch, length, cache)
     if real_keys is not None and pairs is None and _known_true(real_keys):
-        real_keys = attention_mask = None
+        # A static cache has empty slots, and some backends learn only from the mask where they begin.
+        has_empty_slots = attends and cache is not None and cache.get_mask_sizes(length, 0)[0] > real_keys.shape[1]
+        real_keys, attention_mask = None, attention_mask if has_empty_slots else None
     if real_keys is not None:
         is_real, rank = real_keys[:, slots], (real_keys.cumsum(1) - 1).clamp(min=0)[:, slots]
     elif new_real is not None:  # cached padding is counted too, which `position_ids` corrects

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionAndFullAttentionLayer
 
+from .ops_qkv import can_fuse
+
 SPARE_TOKENS = 64
 
 
@@ -44,7 +46,7 @@ class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         keys, values = self.keys, self.values
-        is_watched = torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing()
+        is_watched = torch.is_grad_enabled() or not can_fuse()
         if is_watched or not (_continues(keys, key_states) and _continues(values, value_states)):
             return super().update(key_states, value_states, *args, **kwargs)
         self.keys = self.rooms[0].extended(cast(Tensor, keys), key_states)
@@ -61,6 +63,10 @@ class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
         column.copy_(window.view(batch, -1, 1)[:, channels:])
         self.cumulative_length_linear.add_(1)
         return window
+
+    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
+        super().reorder_cache(beam_idx)
+        self.rooms = _Room(), _Room()
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.keys is not None:

@@ -75,8 +75,8 @@ class ReservoirUnits(nn.Module):
         return Units(
             self.route,
             config.max_leak * (config.min_leak / config.max_leak) ** slowness,
-            torch.cat((self.query_key_weight, self.value_weight), dim=1).to(dtype),
-            torch.cat((self.query_key_bias, self.value_bias), dim=1).to(dtype),
+            torch.cat((self.query_key_weight.to(dtype), self.value_weight.to(dtype)), dim=1),
+            torch.cat((self.query_key_bias.to(dtype), self.value_bias.to(dtype)), dim=1),
             *(tensor.to(dtype) for tensor in memory),
         )
 

@@ -39,9 +39,10 @@ class TAttentionMixer(AttentionMixer):
         self.num_heads = config.num_attention_heads
         self.score_width = self.rotary_width = (config.projection_size or config.hidden_size) // self.num_heads
         roles = "qkv" if self.attends else "v"
-        basis = BasisSettings(config.basis, config.num_basis, config.gaussian_mean, config.gaussian_variance)
+        # Not read back from the projection, which an adapter may wrap.
+        self.basis = BasisSettings(config.basis, config.num_basis, config.gaussian_mean, config.gaussian_variance)
         self.kernel = TemporalKernel(roles, self.kernel_size, config.hidden_size)
-        self.projection = FunctionProjection(roles, basis, config.hidden_size, INITIAL_GAIN[str(config.update)])
+        self.projection = FunctionProjection(roles, self.basis, config.hidden_size, INITIAL_GAIN[str(config.update)])
 
     @staticmethod
     def _caches_input(config: PreTrainedConfig) -> bool:
@@ -88,7 +89,7 @@ class TAttentionMixer(AttentionMixer):
             is_rotated = not self.resamples
             table = rotations.get(self.score_width) if is_rotated else None
             weights = self.kernel(None, roles), self.projection(None, roles)
-            projected = fused_qkv(taps, *weights, table, self.projection.basis)
+            projected = fused_qkv(taps, *weights, table, self.basis)
         else:
             projected = self.projection(self.kernel(taps, roles), roles)
         results = []

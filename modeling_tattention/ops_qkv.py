@@ -140,9 +140,10 @@ def _series_backward(
         z = z.detach().requires_grad_()
         terms = list(BASES[basis.name].terms(z, basis))
     sums = [torch.mul(grad, term, out=work).sum((1, 2)) for term in terms]
-    if not terms[0].requires_grad:  # steps
+    sloped = [index for index, term in enumerate(terms) if term.requires_grad]  # steps and constants are not
+    if not sloped:
         return sums, work.zero_()
-    return sums, torch.autograd.grad(terms, z, [coefficient.expand_as(z) for coefficient in coefficients])[0]
+    return sums, torch.autograd.grad([terms[k] for k in sloped], z, [coefficients[k].expand_as(z) for k in sloped])[0]
 
 
 def _forward(

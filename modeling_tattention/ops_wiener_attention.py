@@ -49,7 +49,12 @@ def penalised_errors(query: Tensor, key: Tensor, penalty: Tensor) -> Tensor:
 def single_query_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
     """softmax(query · key) · value for a query of [batch, heads, 1, width]; gives [batch, 1, heads, value width]."""
     scores = query @ key.mT
-    return ((scores if mask is None else apply_mask(scores, mask)).softmax(-1) @ value).transpose(1, 2)
+    if mask is None:
+        return (scores.softmax(-1) @ value).transpose(1, 2)
+    weights = apply_mask(scores, mask).softmax(-1)
+    if mask.dtype == torch.bool:  # as from SDPA, a query that sees nothing gets nothing
+        weights = weights * mask
+    return (weights @ value).transpose(1, 2)
 
 
 def tiled_attention(

@@ -1,9 +1,11 @@
 """The eager decoding step, and the cache that grows in place."""
 
 import copy
+import weakref
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from modeling_tattention import layer_kernel_cache
@@ -126,3 +128,25 @@ def test_a_step_with_other_rows_is_refused():
     model(IDS[:, 3:4], cache=cache)
     with pytest.raises(RuntimeError, match="must match"):
         model(IDS[:1, 4:5], cache=cache)
+
+
+@torch.no_grad()
+def test_reordered_rows_leave_no_second_copy_behind():
+    model = build({})
+    cache = model(IDS[:, :3]).cache
+    model(IDS[:, 3:4], cache=cache)
+    storage = weakref.ref(cache.layers[0].keys.untyped_storage())
+    assert storage() is not None
+    cache.reorder_cache(torch.tensor([1, 0]))
+    assert storage() is None
+
+
+@torch.no_grad()
+def test_forward_derivatives_pass_through_the_cache():
+    model = build({"attn_implementation": "eager"}, dtype=torch.float64)
+    embeddings = model.get_input_embeddings()(IDS[:, :4])
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(embeddings, torch.randn_like(embeddings))
+        step = model(inputs_embeds=dual[:, 3:], cache=model(inputs_embeds=dual[:, :3]).cache).logits
+        whole = model(inputs_embeds=dual).logits[:, 3:]
+        assert_close(forward_ad.unpack_dual(step).tangent, forward_ad.unpack_dual(whole).tangent)

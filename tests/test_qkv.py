@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from modeling_tattention import ops_qkv
-from modeling_tattention.ops_basis import BASES, BasisSettings
+from modeling_tattention.ops_basis import BASES, Basis, BasisSettings
 from modeling_tattention.ops_position import position_table
 from modeling_tattention.ops_qkv import fused_qkv, plain_qkv
 from tests.contract.models import build, gradients, tokens
@@ -40,6 +40,14 @@ def test_every_basis_matches_the_plain_steps(name, size, monkeypatch):
     taps, kernel, weights = [normal(3, 5, 8) for _ in range(2)], normal(2, 3, 8), normal(2 + size, 3, 8)
     others = position_table(torch.randint(50, (3, 5)), 4, 100.0, torch.float64), BasisSettings(name, size, 0.5, 2.0)
     fused, plain = (torch.stack(form(taps, kernel, weights, *others)) for form in (fused_qkv, plain_qkv))
+    assert_same_with_gradients(fused, plain, [*taps, kernel, weights])
+
+
+@pytest.mark.parametrize("parts", [(torch.ones_like, torch.tanh), (torch.tanh, torch.ones_like)])
+def test_a_new_basis_may_have_a_constant_term(parts, monkeypatch):
+    monkeypatch.setitem(BASES, "new", Basis(lambda z, _: (part(z) for part in parts), lambda z, k, _: parts[k](z)))
+    taps, kernel, weights, basis = [normal(2, 3, 4)], normal(1, 3, 4), normal(4, 3, 4), BasisSettings("new", 2)
+    fused, plain = (torch.stack(form(taps, kernel, weights, None, basis)) for form in (fused_qkv, plain_qkv))
     assert_same_with_gradients(fused, plain, [*taps, kernel, weights])
 
 

@@ -124,13 +124,12 @@ def timed_rows(
     Rows that share their `work` and differ in `length` make a curve. Compile time is what the first call takes longer.
     """
     device = torch.device(args.device)
-    first = {}
     if compiled:
         _start_compiler(device)
-        first = {name: seconds(call, device) for name, call in calls.items()}
+    first = {name: seconds(call, device) for name, call in calls.items()}  # which also makes an optimizer's state
     figures = {name: {"mb": peak_bytes(call, device) / 1e6} for name, call in calls.items()}
     times = interleaved_times(calls, device, rounds or args.rounds, is_warm=True)
-    for name in first:
+    for name in first if compiled else ():
         figures[name]["compile_s"] = max(0.0, first[name] - statistics.median(times[name]))
     return [
         {"work": work if name == "ours" else f"{work}, {name}", "peer": peer, "compiled": compiled, "length": length}

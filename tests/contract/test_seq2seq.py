@@ -90,6 +90,13 @@ def test_a_fully_padded_row_gives_no_nan(settings):
     assert all(gradient.isfinite().all() for gradient in gradients(model, output[1].sum()).values())
 
 
+@torch.no_grad()
+def test_a_single_step_treats_a_fully_padded_source_as_a_longer_pass_does():
+    model, mask = build_seq2seq({}), torch.tensor([[0] * 6, [1] * 6])
+    step, whole = (logits(model, SOURCE[:2], TARGET[:2, :length], attention_mask=mask) for length in (1, 3))
+    assert_close(step, whole[:, :1], atol=1e-4, rtol=1e-4)
+
+
 @every_variant
 def test_packed_pairs_do_not_see_each_other(exact):
     pairs = zip(SOURCE.split([2, 1, 3], 1), TARGET.split([1, 4, 2], 1), strict=True)

@@ -60,6 +60,20 @@ def test_a_bare_lora_config_finds_every_matrix_of_the_blocks(kind):
     assert set(peft.get_peft_model(model, peft.LoraConfig()).targeted_module_names) == matrices - {"lm_head"}
 
 
+@pytest.mark.parametrize("target", ["projection.slope", "projection.coefficients", "kernel.weight"])
+def test_lora_adapts_a_per_channel_weight(target):
+    model, ids = build({}), tokens(2, 5)
+    before = model(ids).logits
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=1, target_modules=[], target_parameters=[target]))
+    assert_close(adapted(ids).logits, before)
+    with torch.no_grad():
+        for weight in (weight for weight in adapted.parameters() if weight.requires_grad):
+            weight.normal_(std=0.05)
+        step = adapted(ids[:, 4:], cache=adapted(ids[:, :4]).cache).logits
+        assert_close(step, adapted(ids).logits[:, 4:])
+    assert not torch.allclose(step, before[:, 4:])
+
+
 def test_lora_is_refused_for_a_reservoir():
     with pytest.raises(ValueError, match="no layers to adapt"):
         lora_config(sample("reservoir")[0])

@@ -248,6 +248,14 @@ def test_half_precision_stays_finite_and_near(dtype):
         assert_close(logits.float(), expected, atol=0.05, rtol=0)
 
 
+def test_weights_of_one_half_precision_run_under_autocast_to_the_other():
+    model = build({}, torch.float16)
+    inputs = sequences(model, 2, 9)
+    with torch.autocast("cpu", torch.bfloat16):
+        actual = model.model(inputs).pooler_output
+    assert_close(actual, model.model(inputs).pooler_output)
+
+
 def test_extreme_values_stay_finite():
     model = build(VARIANTS["closed_form"])
     assert model(3e38 * sequences(model, 2, 9).sign()).logits.isfinite().all()
