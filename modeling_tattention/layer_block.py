@@ -8,6 +8,7 @@ from transformers import Cache, PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .layer_context import MixerContext
+from .layer_norm import RMSNorm
 from .layer_registry import MIXERS
 from .layer_time import Travel, advance
 
@@ -34,9 +35,9 @@ class TAttentionBlock(GradientCheckpointingLayer):
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
         super().__init__()
-        self.input_layernorm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mixer = MIXERS[config.layer_mixers[layer_idx]](config, layer_idx)
-        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = SwiGLU(config.hidden_size, config.intermediate_size)
         self.dropout = nn.Dropout(config.hidden_dropout)
         self.moves_in_time = config.update == "time" and self.mixer.name == "t_attention"

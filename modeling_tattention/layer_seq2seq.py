@@ -7,6 +7,7 @@ from transformers import EncoderDecoderCache, PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .layer_block import SwiGLU
+from .layer_norm import RMSNorm
 from .layer_scores import DotScores, WienerScores
 
 SIMILARITIES: dict[str, type[DotScores]] = {"wiener": WienerScores, "dot_product": DotScores}
@@ -57,12 +58,12 @@ class Seq2SeqBlock(GradientCheckpointingLayer):
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int, is_decoder: bool) -> None:
         super().__init__()
-        self.self_attn_norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.self_attn_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = Seq2SeqAttention(config, layer_idx, causal=is_decoder)
         if is_decoder:
-            self.cross_attn_norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+            self.cross_attn_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
             self.cross_attn = Seq2SeqAttention(config, layer_idx, causal=False)
-        self.mlp_norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.mlp_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = SwiGLU(config.hidden_size, config.intermediate_size)
         self.dropout = nn.Dropout(config.hidden_dropout)
 

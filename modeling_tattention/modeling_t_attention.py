@@ -22,6 +22,7 @@ from .layer_context import MixerContext, build_context
 from .layer_curves import TimeAwareEmbedding
 from .layer_embedding import embed, input_sizes
 from .layer_mixer import Mixer
+from .layer_norm import RMSNorm
 from .layer_projection import FunctionProjection, TemporalKernel
 from .layer_scores import DotScores
 from .layer_state_space import StateSpaceMixer
@@ -72,7 +73,7 @@ class TAttentionModel(TAttentionPreTrainedModel):
             self.embed_positions = nn.Embedding(config.max_position_embeddings, config.hidden_size)
         blocks = [TAttentionBlock(config, index) for index in range(config.num_hidden_layers)]
         self.layers = nn.ModuleList(blocks)
-        self.norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.rotary_widths = sorted({block.mixer.rotary_width for block in blocks if block.mixer.rotary_width})
         kinds = config.layer_types
         self.leading_scans = next((i for i, kind in enumerate(kinds) if kind != "linear_attention"), len(kinds))

@@ -22,6 +22,7 @@ from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 from .configuration_wiener import WienerConfig
 from .layer_context import build_context
 from .layer_embedding import embed, input_sizes
+from .layer_norm import RMSNorm
 from .layer_scores import DotScores
 from .layer_seq2seq import Seq2SeqAttention, Seq2SeqBlock
 from .layer_source import check_packed_pairs, count_positions, document_numbers, real_tokens, source_mask
@@ -65,7 +66,7 @@ class _Stack(WienerPreTrainedModel):
             self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.dropout = nn.Dropout(config.hidden_dropout)
         self.layers = nn.ModuleList(Seq2SeqBlock(config, index, is_decoder) for index in range(depth))
-        self.norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.gradient_checkpointing = False
         self.post_init()
 

@@ -65,7 +65,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         kernel, weights, table, *taps = ctx.saved_tensors
-        if torch.is_grad_enabled() or _are_batched(upstream):  # a second derivative, or a vectorised Jacobian
+        if torch.is_grad_enabled() or are_batched(upstream):  # a second derivative, or a vectorised Jacobian
             pull_back = torch.func.vjp(partial(plain_qkv, table=table, basis=ctx.basis), taps, kernel, weights)[1]
             tap_grads, kernel_grad, weights_grad = pull_back(list(upstream))
         else:
@@ -73,7 +73,7 @@ class _Fused(torch.autograd.Function):
         return kernel_grad, weights_grad, None, None, *tap_grads
 
 
-def _are_batched(gradients: Sequence[Tensor]) -> bool:
+def are_batched(gradients: Sequence[Tensor]) -> bool:
     is_mapped = torch._C._are_functorch_transforms_active()
     return is_mapped or any(map(torch._C._functorch.is_legacy_batchedtensor, gradients))
 

@@ -24,7 +24,6 @@ BENCHMARKS = {
     "model_vs_llama": ["model_vs_llama.py"],
     "base_vs_llama": ["model_vs_llama.py", "generation", "--preset", "base", "--rounds", "3"],
     "training_step": ["training_step.py"],
-    "training_step_shakespeare": ["training_step.py", "--batch", "12", "--length", "64"],
     "wiener_attention": ["wiener_attention.py"],
     "seq2seq_vs_marian": ["seq2seq_vs_marian.py"],
     "reservoir_step": ["reservoir_vs_minirocket.py", "step"],

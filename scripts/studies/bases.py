@@ -17,8 +17,10 @@ from typing import Any, NamedTuple
 
 import language
 from baselines import BASELINES, registered
-from bases_costs import costs, step_times
+from bases_costs import costs
 from matplotlib.figure import Figure
+from runs import Result, Runs, spread, study_parser, table
+from step_times import Timing, time_steps, timing_of
 from sweep import Trial, tuned_runs
 from torch import Tensor
 from transformers import PreTrainedConfig
@@ -27,7 +29,6 @@ from modeling_tattention import TAttentionConfig
 from modeling_tattention.layer_projection import FunctionProjection
 from modeling_tattention.layer_t_attention import TAttentionMixer
 from modeling_tattention.ops_basis import BasisSettings
-from runs import Result, Runs, spread, study_parser, table
 
 
 class NoBasis(TAttentionMixer):
@@ -52,11 +53,6 @@ class Row(NamedTuple):
     group: str
     fields: dict[str, Any]
     tuned_as: str  # the row whose search gives the rate: one for the mixers with matrices, one for those without
-
-
-class Timing(NamedTuple):
-    timed: str  # the rows that take turns, one a line
-    rounds: int
 
 
 DEFAULT, FUSED, NO_BASIS = "polynomial, 3", "full attention, fused", "no basis"
@@ -115,15 +111,8 @@ def run(folder: Path, shape: dict[str, int], budget: language.Budget, trial: Tri
 
 
 @registered(*BASELINES, NoBasis)
-def time_steps(shape: dict[str, int], budget: language.Budget, timing: Timing) -> Result:
-    """Apart from the runs, whose own seconds drift with the machine's load by more than the rows differ."""
-    configs = {name: _config(name, shape, budget) for name in timing.timed.splitlines()}
-    times = step_times(configs, budget.batch, budget.length, timing.rounds)
-    ratios = {name: [a / b for a, b in zip(own, times[FUSED], strict=True)] for name, own in times.items()}
-    return {
-        "step_ms": {name: statistics.median(own) for name, own in times.items()},
-        "quartiles_over_fused": {name: statistics.quantiles(own, n=4) for name, own in ratios.items()},
-    }
+def time_rows(shape: dict[str, int], budget: language.Budget, timing: Timing) -> Result:
+    return time_steps({name: shape | row.fields for name, row in ROWS.items()}, budget, timing)
 
 
 def study(args: argparse.Namespace) -> list[Result]:
@@ -140,8 +129,8 @@ def study(args: argparse.Namespace) -> list[Result]:
         for name in names
         if seed == 1 or name in REPEATED
     ]
-    timing = Timing("\n".join(dict.fromkeys([*names, FUSED])), args.rounds)
-    return runs.complete(run_trial, trials) + runs.complete(partial(time_steps, shape, budget), [timing])
+    timing = timing_of(names, FUSED, args.rounds)
+    return runs.complete(run_trial, trials) + runs.complete(partial(time_rows, shape, budget), [timing])
 
 
 def by_row(results: list[Result]) -> dict[str, list[Result]]:
@@ -151,7 +140,7 @@ def by_row(results: list[Result]) -> dict[str, list[Result]]:
 
 
 def _over_fused(results: list[Result]) -> dict[str, list[float]]:
-    return next(result["quartiles_over_fused"] for result in results if "timed" in result)
+    return next(result["over_control"] for result in results if "timed" in result)
 
 
 def results_table(results: list[Result]) -> str:

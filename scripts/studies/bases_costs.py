@@ -1,4 +1,4 @@
-"""What a language model and its mixers cost: weights, FLOPs by the benchmarks' strict counter, and time."""
+"""What a language model and its mixers cost: weights, and FLOPs by the benchmarks' strict counter."""
 
 import sys
 from pathlib import Path
@@ -8,7 +8,6 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
-from runs import clock
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 from measure import FlopCount
@@ -44,20 +43,3 @@ def costs(config: TAttentionConfig, length: int) -> dict[str, float]:
         "mixer_flops": (sum(marks[1::2]) - sum(marks[::2])) / length,
         "flops": (count.matrix + count.elementwise) / length,
     }
-
-
-def step_times(configs: dict[str, TAttentionConfig], batch: int, length: int, rounds: int) -> dict[str, list[float]]:
-    """Milliseconds of a training step, for each round. Models take turns, so that a change of load hits them all."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    models = {name: TAttentionForCausalLM(config).to(device).train() for name, config in configs.items()}
-    optimizers = {name: torch.optim.AdamW(model.parameters(), fused=True) for name, model in models.items()}
-    times: dict[str, list[float]] = {name: [] for name in models}
-    for _ in range(1 + rounds):  # the first warms up
-        for name, model in models.items():
-            ids = torch.randint(model.config.vocab_size, (batch, length), device=device)
-            started = clock()
-            model(ids, labels=ids).loss.backward()
-            optimizers[name].step()
-            optimizers[name].zero_grad()
-            times[name].append(1e3 * (clock() - started))
-    return {name: own[1:] for name, own in times.items()}

@@ -15,8 +15,8 @@ from language import Budget, train
 from mixers_report import language_table, plot_curves, recall_table
 from recall import TEST_SEED, Task, learn_recall
 from runs import Result, Runs
-from step_times import step_seconds, timing_of
-from steps_to_loss import share_of_steps
+from step_times import time_steps, timing_of
+from steps_to_loss import share_of_steps, time_to_loss
 from sweep import CONTENDERS, Trial, sweep_parser, tuned_runs
 
 from modeling_tattention.configuration.recipe import load_preset
@@ -104,13 +104,13 @@ def main() -> None:
     final = tuned_runs(
         runs, partial(run_language, args, args.steps), args.contenders, args.rates, args.seeds, extra_rates=1
     )
-    fields = {name: load_preset(args.preset, "t_attention") | FIELDS[name] for name in final}
-    (timing,) = runs.complete(partial(step_seconds, fields, Budget(None, args.batch)), [timing_of(fields)])
+    fields = {name: load_preset(args.preset, "t_attention") | FIELDS[name] for name in (*final, CONTROL)}
+    (timing,) = runs.complete(partial(time_steps, fields, Budget(None, args.batch)), [timing_of(fields, CONTROL)])
     seconds = {name: step / (args.batch * Budget(None).length) for name, step in timing["step_seconds"].items()}
     print(language_table(final, seconds), end="\n\n")
     if "steps" in args.parts and {"t_attention", CONTROL} <= final.keys():
         share = share_of_steps(runs, partial(run_language, args), args.steps, final["t_attention"], final[CONTROL])
-        print(f"`t_attention` reaches the final loss of `{CONTROL}` in {share:.2f} of its steps.", end="\n\n")
+        print(time_to_loss(share, timing), end="\n\n")
     long = {}
     if "epoch" in args.parts:
         results = runs.complete(partial(run_epochs, args), leaders(runs, args, final))

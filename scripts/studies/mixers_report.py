@@ -5,18 +5,14 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 from runs import Result, spread, table
-
-
-def _named(contender: str) -> str:
-    mixer, *rest = contender.replace(",", " ,", 1).split(" ", 1)
-    return f"`{mixer}` {''.join(rest)}".replace(" ,", ",").strip()
+from sweep import named
 
 
 def language_table(final: dict[str, list[Result]], token_seconds: dict[str, float]) -> str:
     ranked = sorted(final.items(), key=lambda item: np.mean([result["loss"] for result in item[1]]))
     rows = [
         (
-            _named(name),
+            named(name),
             f"{own[0]['weights']:,}",
             f"{own[0]['rate']:g}",
             spread(result["bits_per_byte"] for result in own),
@@ -30,7 +26,7 @@ def language_table(final: dict[str, list[Result]], token_seconds: dict[str, floa
 def recall_table(best: dict[tuple[str, int], Result]) -> str:
     names, lengths = (list(dict.fromkeys(part)) for part in zip(*best, strict=True))
     rows = [
-        (_named(name), *("{accuracy:.1%} after {steps}".format(**best[name, length]) for length in lengths))
+        (named(name), *("{accuracy:.1%} after {steps}".format(**best[name, length]) for length in lengths))
         for name in names
     ]
     return table(("Mixer", *(f"{length} tokens: accuracy, steps" for length in lengths)), rows)

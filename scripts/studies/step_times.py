@@ -6,6 +6,7 @@ Here the models take turns in one process.
 
 import statistics
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,23 +20,30 @@ sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 from measure import interleaved_times
 from model_vs_llama import training_step
 
-ROUNDS = 15
-
 
 class Timing(NamedTuple):
     timed: str  # the contenders; with others, all are timed anew
+    control: str
+    rounds: int
 
 
-def timing_of(fields: dict[str, dict[str, Any]]) -> Timing:
-    return Timing("; ".join(sorted(fields)))
+def timing_of(contenders: Iterable[str], control: str, rounds: int = 21) -> Timing:
+    return Timing("; ".join(sorted({*contenders, control})), control, rounds)
 
 
-def step_seconds(fields: dict[str, dict[str, Any]], budget: Budget, _: Timing) -> Result:
-    """The median seconds of a step, eager and with the optimizer, for each `TAttentionConfig(**fields[name])`."""
+def time_steps(fields: dict[str, dict[str, Any]], budget: Budget, timing: Timing) -> Result:
+    """An eager step with the optimizer, for each `TAttentionConfig(**fields[name])`.
+
+    Gives its median seconds, and the quartiles of its ratio to the control's within a round.
+    """
     device, calls = torch.device("cuda" if torch.cuda.is_available() else "cpu"), {}
-    for name, own in fields.items():
+    for name in timing.timed.split("; "):
         with device:
-            model = TAttentionForCausalLM(TAttentionConfig(**own, vocab_size=budget.vocab_size))
+            model = TAttentionForCausalLM(TAttentionConfig(**fields[name], vocab_size=budget.vocab_size))
         calls[name] = training_step(model, budget.batch, budget.length)
-    times = interleaved_times(calls, device, ROUNDS)
-    return {"step_seconds": {name: statistics.median(own) for name, own in times.items()}}
+    times = interleaved_times(calls, device, timing.rounds)
+    ratios = {name: [a / b for a, b in zip(own, times[timing.control], strict=True)] for name, own in times.items()}
+    return {
+        "step_seconds": {name: statistics.median(own) for name, own in times.items()},
+        "over_control": {name: statistics.quantiles(own, n=4) for name, own in ratios.items()},
+    }

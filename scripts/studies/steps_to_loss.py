@@ -46,3 +46,12 @@ def share_of_steps(
     while enough > 1 and excess(enough - 1) <= 0:
         enough -= 1
     return (enough - (0 if enough == 1 else excess(enough) / (excess(enough) - excess(enough - 1)))) / 10
+
+
+def time_to_loss(share: float, timing: Result) -> str:
+    """`timing` is from `time_steps`."""
+    step = timing["over_control"]["t_attention"][1]
+    return (
+        f"`t_attention` reaches the final loss of `{timing['control']}` in {share:.2f} of the steps. "
+        f"A step takes {step:.2f} of the time, so the run takes **{share * step:.2f}**."
+    )

@@ -1,6 +1,7 @@
 """A fair comparison: every contender gets the same search for its learning rate, and then the same seeds."""
 
 import argparse
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,11 @@ class Trial(NamedTuple):
     rate: float
     seed: int
     searching: bool  # scored on data of its own, so that the reported data never chooses a rate
+
+
+def named(contender: str) -> str:
+    """For a table, with the mixer's name as code."""
+    return re.sub(r"^\w+", r"`\g<0>`", contender)
 
 
 def sweep_parser(description: str | None, name: str, rates: list[float], steps: int) -> argparse.ArgumentParser:
@@ -70,7 +76,7 @@ def sweep(
     """`tuned_runs`, which also prints `metric` over the seeds."""
     final = tuned_runs(Runs(args, steps=args.steps), run, contenders, args.rates, args.seeds, extra_rates)
     rows = [
-        (name, f"{own[0]['weights']:,}", f"{own[0]['rate']:g}", spread(result[metric] for result in own))
+        (named(name), f"{own[0]['weights']:,}", f"{own[0]['rate']:g}", spread(result[metric] for result in own))
         for name, own in final.items()
     ]
     print(table(("Model", "Weights", "Rate", f"{metric}: mean (lowest to highest)"), rows))
