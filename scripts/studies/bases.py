@@ -56,7 +56,6 @@ class Row(NamedTuple):
 
 
 DEFAULT, FUSED, NO_BASIS = "polynomial, 3", "full attention, fused", "no basis"
-REPEATED = (DEFAULT, FUSED, NO_BASIS)  # these get every seed, and the others the first
 COLOURS = {"baseline": "tab:orange", "basis": "tab:blue", "control": "dimgrey", "kernel 3": "tab:green"}
 GAUSSIANS = ((1, 1, 1), (1, 1, 3), (0.5, 1, 1), (1.5, 1, 1), (1, 0.5, 1), (1, 1.5, 1))  # μ, σ², terms
 OTHER_BASES = {
@@ -127,7 +126,7 @@ def study(args: argparse.Namespace) -> list[Result]:
         Trial(name, tuned[ROWS[name].tuned_as][0]["rate"], seed, False)
         for seed in range(1, args.seeds + 1)
         for name in names
-        if seed == 1 or name in REPEATED
+        if seed == 1 or args.repeat_all or name == DEFAULT or ROWS[name].group != "basis"
     ]
     timing = timing_of(names, FUSED, args.rounds)
     return runs.complete(run_trial, trials) + runs.complete(partial(time_rows, shape, budget), [timing])
@@ -188,7 +187,8 @@ def main() -> None:
     duration.add_argument("--epochs", type=int)
     parser.add_argument("--temporal-kernel", type=int, default=1, help="of every row; 1 is the paper's form")
     parser.add_argument("--rates", type=float, nargs="+", default=[2e-3, 5e-3, 1.2e-2])
-    parser.add_argument("--seeds", type=int, default=3, help=f"for the rows {REPEATED}")
+    parser.add_argument("--seeds", type=int, default=3, help="for every row but the bases other than the default")
+    parser.add_argument("--repeat-all", action="store_true", help="give every row --seeds seeds")
     parser.add_argument("--scored-tokens", type=int, default=65_536, help="of the held-out text; 0: all")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW", help="only these rows")
     parser.add_argument("--rounds", type=int, default=20, help="of timing, each one training step of every row")

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import statistics
 import time
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
@@ -40,6 +41,7 @@ class Runs:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // args.jobs)))
         self.pool = ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"))
+        weakref.finalize(self, self.pool.shutdown)  # left to itself, a pool's end races with the interpreter's
 
     def complete(self, run: Callable[[Any], Result], trials: Sequence[Any]) -> list[Result]:
         """The fields of each trial, a named tuple of plain values, together with what `run` gives for it."""

@@ -18,6 +18,9 @@ def trials_run(monkeypatch):
         def __init__(self, *_):
             pass
 
+        def shutdown(self):
+            pass
+
         def submit(self, run, trial):
             trials.append(trial)
             future = Future()

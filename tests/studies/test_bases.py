@@ -190,15 +190,15 @@ def test_the_command_tunes_on_validation_text_and_resumes(tmp_path, trials_run, 
     for index, split in enumerate(("train", "valid", "test")):
         (tmp_path / f"{split}.txt").write_text(" ".join(words[400 * index : 400 * (index + 1)]))
     options = "--layers 1 --width 8 --batch 2 --length 16 --vocab-size 300 --steps 3 --rates 1e-7 1e-2 --seeds 2"
-    options += f" --rounds 2 --json {tmp_path / 'out.json'} --rows local"
+    options += f" --rounds 2 --json {tmp_path / 'out.json'} --rows Haar"
     monkeypatch.setattr("sys.argv", ["bases.py", str(tmp_path), *options.split(), bases.FUSED])
     bases.main()
     printed = capsys.readouterr().out
     saved = json.loads((tmp_path / "out.json").read_text())["runs"]
     rows = {name: [(run["rate"], run["seed"]) for run in own] for name, own in bases.by_row(saved).items()}
-    assert rows == {bases.FUSED: [(1e-2, 1), (1e-2, 2)], "local": [(1e-2, 1)]}
+    assert rows == {bases.FUSED: [(1e-2, 1), (1e-2, 2)], "Haar": [(1e-2, 1)]}
     assert printed == bases.results_table(saved) + "\n"
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
-    assert len(trials_run) == 2 + 3 + 1  # the search, the rows and the timing
+    assert len(trials_run) == 4 + 3 + 1  # the searches, the rows and the timing
     bases.main()
-    assert (len(trials_run), capsys.readouterr().out) == (6, printed)
+    assert (len(trials_run), capsys.readouterr().out) == (8, printed)
