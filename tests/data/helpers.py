@@ -1,6 +1,8 @@
 import pytest
 
 from modeling_tattention.data.corpus import read_corpus
+from modeling_tattention.data.examples import Expected, Layout
+from modeling_tattention.data.labelled import read_examples
 from modeling_tattention.errors import InputError
 
 PIECES = [
@@ -31,3 +33,9 @@ def refusal(source, **options):
     assert len(message.splitlines()) == 1
     assert str(source) in message
     return message
+
+
+def read(path, content=None, expected=None, **layout):
+    if content is not None:
+        write(path, content)
+    return read_examples(str(path), Layout(**layout), expected or Expected())

@@ -1,27 +1,19 @@
-"""Every format of series and labelled text gives what was written, or one line that says why not."""
+"""Every format of series gives what was written, or one line that says why not."""
 
 import json
 import math
 
-import datasets
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from modeling_tattention.data.examples import Expected, Layout
-from modeling_tattention.data.labelled import read_examples
 from modeling_tattention.data.labels import LabelSet
 from modeling_tattention.errors import InputError
-from tests.data.helpers import write
+from tests.data.helpers import read
 
 LABELS = ["007", "Walk", "=1+1", "茶 $x$", "NA"]
 TS_HEADER = "# a comment\n@problemName x\n@classLabel true a b\n@data\n"
-
-
-def read(path, content=None, expected=None, **layout):
-    if content is not None:
-        write(path, content)
-    return read_examples(str(path), Layout(**layout), expected or Expected())
 
 
 def random_series(random, channels):
@@ -163,32 +155,6 @@ def test_the_labels_place_in_the_training_data_is_remembered(tmp_path):
     assert (examples.labels, examples.inputs[0][:, 0].tolist()) == (["2", "1"], [7, 3, 1])
 
 
-TEXTS = ['a 5" disk is fine', "not\u2028good at all, no", "yes"]
-
-
-@pytest.mark.parametrize(
-    ("name", "header", "form"),
-    [
-        ("a.tsv", "sentence\tlabel\n", "{text}\t{label}"),
-        ("a.tsv", "", "{label}\t{text}"),
-        ("a.txt", "", "{text}\t{label}"),
-        ("a.txt", "", "__label__{label} {text}"),
-        ("a.csv", "Review;Sentiment\n", "{text};{label}"),
-    ],
-)
-def test_labelled_text(name, header, form, tmp_path):
-    labels = ["pos", "neg", "pos"]
-    lines = [form.format(text=text, label=label) for text, label in zip(TEXTS, labels, strict=True)]
-    examples = read(tmp_path / name, header + "\n".join(lines))
-    assert (examples.inputs, examples.labels) == (TEXTS, labels)
-
-
-def test_a_data_sets_classes_have_their_names(tmp_path):
-    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["bad", "good"]))
-    datasets.Dataset.from_dict({"text": TEXTS, "label": [1, 0, 1]}, features).save_to_disk(tmp_path / "saved")
-    assert read(tmp_path / "saved").labels == ["good", "bad", "good"]
-
-
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
@@ -233,83 +199,6 @@ def test_pickled_arrays_are_never_loaded(tmp_path):
         read(tmp_path / "a.npz")
 
 
-@pytest.mark.parametrize(
-    ("labels", "problem_type", "names", "encoded"),
-    [
-        ([10, 9, "b", True], None, ["9", "10", "b", "true"], [1, 0, 2, 3]),
-        (["e\u0301", "a", "é"], None, ["a", "e\u0301"], [1, 0, 1]),
-        ([["a"], [], ["b", "a"]], None, ["a", "b"], [[1, 0], [0, 0], [1, 1]]),
-        ([[0, 1], [1, 0]], None, ["0", "1"], [1, 0]),
-        ([[1, 1], [0, 1]], None, ["0", "1"], [[1, 1], [0, 1]]),
-        (["a; b", "b"], "multi_label_classification", ["a", "b"], [[1, 1], [0, 1]]),
-        (["0,5", -100], "regression", ["value"], [[0.5], [-100]]),
-    ],
-)
-def test_labels_of_every_kind(labels, problem_type, names, encoded, tmp_path):
-    examples = read(tmp_path / "a.json", json.dumps([{"series": [1], "label": label} for label in labels]))
-    label_set = LabelSet.of(examples, problem_type)
-    assert (label_set.names, label_set.encode(examples).tolist()) == (names, encoded)
-
-
-@pytest.mark.parametrize(
-    ("names", "order"),
-    [
-        ("00:00,00:30,01:00,01:30", [0, 1, 2, 3]),
-        ("1/30/20,1/31/20,2/1/20,2/2/20", [0, 1, 2, 3]),
-        ("30.01.2024,31.01.2024,01.02.2024,02.02.2024", [0, 1, 2, 3]),
-        ("Nov-23,Dec-23,Jan-24,Feb-24", [0, 1, 2, 3]),
-        ("Jan 2023,Jul 2023,Jan 2024,Jul 2024", [0, 1, 2, 3]),
-        ("2024-01-04,2024-01-03,2024-01-02,2024-01-01", [3, 2, 1, 0]),
-        ("0,1,10,2", [0, 1, 3, 2]),
-        ("0-10,10-20,20-30,30-40", [0, 1, 2, 3]),
-        ("-100,-50,0,50", [0, 1, 2, 3]),
-        ("-100ms,-50ms,0ms,50ms", [0, 1, 2, 3]),
-        ("t-2,t-1,t0,t+1", [0, 1, 2, 3]),
-        ("x_-2,x_-1,x_0,x_1", [0, 1, 2, 3]),
-        ("t-1,t-2,t-3,t-4", [0, 1, 2, 3]),
-        ("t-4,t-3,t-2,t-1", [0, 1, 2, 3]),
-    ],
-)
-@pytest.mark.parametrize("extra", ["", "age"])
-def test_a_wide_tables_steps_are_in_the_order_of_time(names, order, extra, tmp_path):
-    content = f"{extra},{names},label\n30,0,1,2,3,a\n40,4,2,6,1,b\n"
-    assert read(tmp_path / "a.csv", content).inputs[0].tolist() == [[step] for step in order]
-
-
-def test_a_date_and_a_time_of_day_order_the_steps_together(tmp_path):
-    content = "id,Date,Time,x,label\n1,2024-01-01,23:00,1,a\n1,2024-01-02,0:00,2,a\n1,2024-01-02,23:00,3,a\n"
-    assert read(tmp_path / "a.csv", content).inputs[0].tolist() == [[1], [2], [3]]
-
-
-def test_a_time_is_not_cut_at_its_thousands_separator(tmp_path):
-    with pytest.raises(InputError, match="line 3: cannot tell whether the comma in '1,000'"):
-        read(tmp_path / "a.csv", 'id,ms,time,x,label\n1,0,500,1.5,a\n1,0,"1,000",2.5,a\n')
-    assert read(tmp_path / "a.csv", "id;time;x;label\n1;1,250;2;a\n1;0,5;1;a\n").inputs[0].tolist() == [[1], [2]]
-
-
-def test_a_guessed_time_that_moves_rows_is_named(tmp_path, caplog):
-    read(tmp_path / "a.csv", "id,T,P,label\n1,20.5,1,a\n1,21.5,2,a\n")
-    read(tmp_path / "a.csv", "id,T,P,label\n1,21.5,1,a\n1,20.5,2,a\n", time_column="T")
-    assert not caplog.text
-    read(tmp_path / "a.csv")
-    assert "in the order of column 'T'" in caplog.text
-
-
-def test_a_list_of_times_is_no_channel(tmp_path):
-    content = '{"timestamps": [0, 5, 9], "values": [3, 1, 2], "label": "a"}'
-    assert read(tmp_path / "a.jsonl", content).inputs[0].tolist() == [[3], [1], [2]]
-
-
-def test_a_header_of_uneven_times_is_no_series(tmp_path):
-    examples = read(tmp_path / "a.csv", "dose,0,5,15,60\nlow,.5,.2,.4,.1\nhigh,.7,.3,.9,.1\nlow,.5,.1,.4,.2\n")
-    assert examples.labels == ["low", "high", "low"]
-
-
-def test_a_first_row_taken_for_a_header_of_times_is_named(tmp_path, caplog):
-    read(tmp_path / "a.csv", "0.1,0.2,0.3\n0.5,0.1,0.9\n", Expected(is_text=False, needs_labels=False))
-    assert "line 1 is read as a header" in caplog.text
-
-
 @pytest.mark.parametrize("content", ["1,0,.5,1\n1,1,.7,1\n2,0,.2,2\n", "0,1,2,3\n1,0,.5,1\n1,1,.7,1\n2,0,.2,2\n"])
 def test_rows_without_names_do_not_ignore_the_options_of_a_long_table(content, tmp_path):
     with pytest.raises(InputError, match="--id-column needs a header"):
@@ -335,29 +224,6 @@ def test_a_label_written_as_a_float_is_no_value_in_a_ucr_file(tmp_path):
     assert examples.inputs[0].tolist() == [[0.5], [0.25]]
 
 
-def test_text_beside_an_id_and_a_label_is_no_series(tmp_path):
-    content = "17\t1\tthe best film of the year\n4\t0\tdull\n9\t0\tnot one that I would see again\n"
-    examples = read(tmp_path / "a.tsv", content, label_column="2")
-    assert (examples.inputs[1], examples.labels) == ("dull", ["1", "0", "0"])
-
-
-def test_one_line_of_numbers_does_not_make_text_a_series(tmp_path):
-    examples = read(tmp_path / "a.tsv", "sentence\tlabel\nfine\t1\n1, 2, 3, 4, go\t1\ndull\t0\nslow\t0\n")
-    assert examples.inputs == ["fine", "1, 2, 3, 4, go", "dull", "slow"]
-
-
-@pytest.mark.parametrize("header", ["", "text\n", "Tweet\n"])
-def test_the_first_text_to_classify_is_no_header(header, tmp_path):
-    content = header + '"the best film of the year, by far"\ndull\n'
-    examples = read(tmp_path / "a.csv", content, Expected(is_text=True, needs_labels=False))
-    assert examples.inputs == ["the best film of the year, by far", "dull"]
-
-
-def test_a_short_first_text_taken_for_a_header_is_named(tmp_path, caplog):
-    read(tmp_path / "a.csv", "great\ndull\n", Expected(is_text=True, needs_labels=False))
-    assert "'great' is read as a header" in caplog.text
-
-
 def test_arrays_of_one_split_stay_together(tmp_path):
     values = np.ones((2, 5))
     np.savez(tmp_path / "a.npz", X_train=values, y_train=[0, 1], lengths_train=[1, 2], X_test=values, y_test=[1, 0])
@@ -368,20 +234,3 @@ def test_arrays_of_one_split_stay_together(tmp_path):
     assert (examples.labels, len(examples.inputs[0])) == ([0, 1], 1)
     np.savez(tmp_path / "b.npz", X=values, y=[0, 1], X_test=values)
     assert read(tmp_path / "b.npz", None, Expected(needs_labels=False), column="X_test").labels is None
-
-
-@pytest.mark.parametrize(
-    ("cells", "problem_type", "names", "encoded"),
-    [
-        (["[1, 0, 1]", "[0, 1, 1]"], "multi_label_classification", ["0", "1", "2"], [[1, 0, 1], [0, 1, 1]]),
-        (["[1. 0. 1.]", "[0. 1. 1.]"], None, ["0", "1", "2"], [[1, 0, 1], [0, 1, 1]]),
-        (["['a', 'b, c']", "[]", "['a']"], None, ["a", "b, c"], [[1, 1], [0, 0], [1, 0]]),
-        (["[0.5, 2]", "[1, 3]"], "regression", ["value_0", "value_1"], [[0.5, 2], [1, 3]]),
-        (["[0, 10]", "[10, 20]"], "single_label_classification", ["[0, 10]", "[10, 20]"], [0, 1]),
-        (["[noise]", "[music]"], None, ["[music]", "[noise]"], [1, 0]),
-    ],
-)
-def test_lists_of_labels_as_pandas_saves_them(cells, problem_type, names, encoded, tmp_path):
-    examples = read(tmp_path / "a.csv", "t1,t2,label\n" + "".join(f'1,2,"{cell}"\n' for cell in cells))
-    label_set = LabelSet.of(examples, problem_type)
-    assert (label_set.names, label_set.encode(examples).tolist()) == (names, encoded)

@@ -1,0 +1,43 @@
+"""Labels of every kind, as people save them."""
+
+import json
+
+import pytest
+
+from modeling_tattention.data.labels import LabelSet
+from tests.data.helpers import read
+
+
+@pytest.mark.parametrize(
+    ("labels", "problem_type", "names", "encoded"),
+    [
+        ([10, 9, "b", True], None, ["9", "10", "b", "true"], [1, 0, 2, 3]),
+        (["e\u0301", "a", "é"], None, ["a", "e\u0301"], [1, 0, 1]),
+        ([["a"], [], ["b", "a"]], None, ["a", "b"], [[1, 0], [0, 0], [1, 1]]),
+        ([[0, 1], [1, 0]], None, ["0", "1"], [1, 0]),
+        ([[1, 1], [0, 1]], None, ["0", "1"], [[1, 1], [0, 1]]),
+        (["a; b", "b"], "multi_label_classification", ["a", "b"], [[1, 1], [0, 1]]),
+        (["0,5", -100], "regression", ["value"], [[0.5], [-100]]),
+    ],
+)
+def test_labels_of_every_kind(labels, problem_type, names, encoded, tmp_path):
+    examples = read(tmp_path / "a.json", json.dumps([{"series": [1], "label": label} for label in labels]))
+    label_set = LabelSet.of(examples, problem_type)
+    assert (label_set.names, label_set.encode(examples).tolist()) == (names, encoded)
+
+
+@pytest.mark.parametrize(
+    ("cells", "problem_type", "names", "encoded"),
+    [
+        (["[1, 0, 1]", "[0, 1, 1]"], "multi_label_classification", ["0", "1", "2"], [[1, 0, 1], [0, 1, 1]]),
+        (["[1. 0. 1.]", "[0. 1. 1.]"], None, ["0", "1", "2"], [[1, 0, 1], [0, 1, 1]]),
+        (["['a', 'b, c']", "[]", "['a']"], None, ["a", "b, c"], [[1, 1], [0, 0], [1, 0]]),
+        (["[0.5, 2]", "[1, 3]"], "regression", ["value_0", "value_1"], [[0.5, 2], [1, 3]]),
+        (["[0, 10]", "[10, 20]"], "single_label_classification", ["[0, 10]", "[10, 20]"], [0, 1]),
+        (["[noise]", "[music]"], None, ["[music]", "[noise]"], [1, 0]),
+    ],
+)
+def test_lists_of_labels_as_pandas_saves_them(cells, problem_type, names, encoded, tmp_path):
+    examples = read(tmp_path / "a.csv", "t1,t2,label\n" + "".join(f'1,2,"{cell}"\n' for cell in cells))
+    label_set = LabelSet.of(examples, problem_type)
+    assert (label_set.names, label_set.encode(examples).tolist()) == (names, encoded)
