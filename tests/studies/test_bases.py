@@ -196,7 +196,7 @@ def test_the_command_tunes_on_validation_text_and_resumes(tmp_path, trials_run, 
     printed = capsys.readouterr().out
     saved = json.loads((tmp_path / "out.json").read_text())["runs"]
     rows = {name: [(run["rate"], run["seed"]) for run in own] for name, own in bases.by_row(saved).items()}
-    assert rows == {bases.FUSED: [(1e-2, 1), (1e-2, 2)], "Haar": [(1e-2, 1)]}
+    assert rows == {bases.FUSED: [(1e-2, 1), (1e-2, 2)], bases.DEFAULT: [(1e-2, 1)], "Haar": [(1e-2, 1)]}
     assert printed == bases.results_table(saved) + "\n"
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
     assert len(trials_run) == 4 + 3 + 1  # the searches, the rows and the timing
