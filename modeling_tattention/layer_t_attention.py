@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedConfig
 
 from .layer_cache import cached_taps, cached_window
@@ -14,7 +15,7 @@ from .layer_projection import FunctionProjection, TemporalKernel
 from .ops_basis import BasisSettings
 from .ops_position import position_table, rotate_step, step_turns
 from .ops_projection import resample_channels
-from .ops_qkv import can_fuse, fused_qkv
+from .ops_qkv import can_fuse, compiles_a_backward_pass, fused_qkv
 from .ops_temporal import temporal_taps
 
 # The mixer's output has unit scale before the gain, and the embeddings that it is added to start at 0.02.
@@ -77,7 +78,11 @@ class TAttentionMixer(AttentionMixer):
                 cache.update(value[:, :1, :, :1], value[:, :1, :, :1], self.layer_idx)
             return value.transpose(1, 2).flatten(2), None
 
-        query, key, value = self._project(taps, "qkv", context.rotations)
+        if compiles_a_backward_pass() and not self._is_hooked():
+            # Left to itself, the compiler keeps z for each role. Computing it again is quicker than storing it.
+            query, key, value = checkpoint(self._project, taps, "qkv", context.rotations, use_reentrant=False)
+        else:
+            query, key, value = self._project(taps, "qkv", context.rotations)
         if cache is not None:
             key, value = cache.update(key, value, self.layer_idx)
         return self.attend(query, key, value, context, **kwargs)
@@ -113,8 +118,11 @@ class TAttentionMixer(AttentionMixer):
         return (roles if roles.dtype == window.dtype else roles.to(window.dtype)).unbind(1)
 
     def _may_fuse(self) -> bool:
+        return can_fuse() and not self._is_hooked()
+
+    def _is_hooked(self) -> bool:
         """Hooks on these modules expect each role's activations, which only the plain steps pass through them."""
-        return can_fuse() and not (_has_hooks(self.kernel) or _has_hooks(self.projection))
+        return _has_hooks(self.kernel) or _has_hooks(self.projection)
 
     def _from_input_cache(self, inputs: Tensor, context: MixerContext, cache: Cache) -> tuple[Tensor, Tensor, Tensor]:
         """Query, keys and values, from a cache of the mixer's inputs alone: half the memory, recomputed at each step.
@@ -137,9 +145,8 @@ class TAttentionMixer(AttentionMixer):
         if context.rotations:
             table = position_table(positions, self.score_width, self.config.rope_theta, inputs.dtype)
             rotations = {self.score_width: table}
-        (query,) = self._project([tap[:, slots] for tap in taps], "q", context.rotations)
-        key, value = self._project(taps, "kv", rotations)
-        return query, key, value
+        query, key, value = self._project(taps, "qkv", rotations)  # fused, all three cost less than two plain ones
+        return query[:, :, slots], key, value
 
 
 def _has_hooks(module: nn.Module) -> bool:

@@ -27,6 +27,11 @@ def can_fuse() -> bool:
     return not (is_traced or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
+def compiles_a_backward_pass() -> bool:
+    is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    return is_compiled and torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active()
+
+
 def fused_qkv(
     taps: Sequence[Tensor], kernel: Tensor, weights: Tensor, table: Tensor | None, basis: BasisSettings
 ) -> Sequence[Tensor]:
