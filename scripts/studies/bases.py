@@ -97,7 +97,7 @@ ROWS = {
 }
 
 
-def _config(name: str, shape: dict[str, int], budget: language.Budget) -> TAttentionConfig:
+def _config(name: str, shape: dict[str, Any], budget: language.Budget) -> TAttentionConfig:
     return TAttentionConfig(**shape | ROWS[name].fields, vocab_size=budget.vocab_size, use_cache=False)
 
 

@@ -29,7 +29,7 @@ FILTERS: dict[str, tuple[list[list[int]], int]] = {  # entries, and their diviso
 }
 RANGES = ((0, 1), (0, 2), (1, 2), (-1, 1), (-2, 2), (-1, 0), (-2, 0), (0, 5), (0, 10), (-10, 10), (0, 0.01))
 # Brightness, red against green and yellow against blue: nearly uncorrelated in photographs, where R, G and B are not.
-OPPONENT = [[1 / 3, 1 / 3, 1 / 3], [1, -1, 0], [0.5, 0.5, -1]]
+OPPONENT: list[list[float]] = [[1 / 3, 1 / 3, 1 / 3], [1, -1, 0], [0.5, 0.5, -1]]
 
 
 def mixed(colours: Tensor, matrix: Tensor) -> Tensor:

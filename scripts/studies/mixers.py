@@ -24,6 +24,7 @@ from modeling_tattention.layer_registry import MIXERS
 
 PARTS = ["recall", "language", "steps", "epoch"]
 CONTROL = "dot_product"
+EPOCH_CONTROLS = CONTROL, "t_attention without attention"
 FIELDS: dict[str, dict[str, Any]] = CONTENDERS | {
     "t_attention, kernel 1": {"temporal_kernel": 1},
     "wiener": {"mixers": "wiener"},
@@ -78,11 +79,11 @@ def run_epochs(args: argparse.Namespace, trial: EpochTrial) -> Result:
 
 
 def leaders(runs: Runs, args: argparse.Namespace, final: dict[str, list[Result]]) -> list[EpochTrial]:
-    """The two mixers with the lowest validation loss in the search, and the control, each at its best rate."""
+    """The two mixers with the lowest validation loss in the search, and the controls, each at its best rate."""
     mixers = [name for name in final if name in MIXERS]
     trials = [Trial(name, final[name][0]["rate"], 0, True) for name in mixers]
     ranked = sorted(runs.complete(partial(run_language, args, args.steps), trials), key=lambda result: result["loss"])
-    names = dict.fromkeys([result["contender"] for result in ranked[:2]] + [CONTROL] * (CONTROL in final))
+    names = dict.fromkeys([result["contender"] for result in ranked[:2]] + [n for n in EPOCH_CONTROLS if n in final])
     return [EpochTrial(name, final[name][0]["rate"], args.epochs) for name in names]
 
 

@@ -32,7 +32,7 @@ from modeling_tattention.feature_extraction_reservoir import pad_sequences
 from modeling_tattention.tasks.classification import train_classifier
 
 READOUT_SHRINKAGE = 0.9  # takes what is left of the scenes' noise below the threshold for asserting an attribute
-ONLY_AT_THE_END = {"eval_strategy": "no", "save_strategy": "no", "disable_tqdm": True}
+ONLY_AT_THE_END: dict[str, Any] = {"eval_strategy": "no", "save_strategy": "no", "disable_tqdm": True}
 
 
 def trained(model: Any, examples: Any, optimizer: Any = None, **options: Any) -> Any:

@@ -74,7 +74,7 @@ def splits(args: argparse.Namespace, trial: Trial) -> list[list[tuple[np.ndarray
             ([words[ids] for ids in p.input_ids], p.targets, p.meanings) for p in cross_situational(seed=trial.seed)
         ]
     else:
-        files = [read_examples(path, Layout(), Expected()) for path in (args.train, args.test)]
+        files: list[Any] = [read_examples(path, Layout(), Expected()) for path in (args.train, args.test)]
         speakers = [np.searchsorted(np.unique(files[0].labels), file.labels) for file in files]
         parts = [(file.inputs, labels, labels[:, None]) for file, labels in zip(files, speakers, strict=True)]
     train, scored = (list(zip(*part, strict=True)) for part in parts)
@@ -149,7 +149,8 @@ def train_all(args: argparse.Namespace, runs: Runs) -> tuple[list[Result], list[
         ]
         return runs.complete(run, trials)
 
-    ablations = results([(variant, *args.ablated) for variant in variants(args.ablated[0])], args.ablation_seeds)
+    units, size = args.ablated
+    ablations = results([(variant, units, size) for variant in variants(units)], args.ablation_seeds)
     return results([(POSTER, *cell) for cell in cells], args.seeds), ablations
 
 
