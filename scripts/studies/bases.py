@@ -122,13 +122,14 @@ def study(args: argparse.Namespace) -> list[Result]:
     runs, run_trial = Runs(args, **shape, **budget._asdict()), partial(run, args.folder, shape, budget)
     names = [name for name in args.rows if args.temporal_kernel == 1 or ROWS[name].group != "kernel 3"]
     tuned = tuned_runs(runs, run_trial, [ROWS[name].tuned_as for name in names], args.rates, seeds=1)
+    shown = dict.fromkeys([*names, *tuned])  # a search trains its own row, asked for or not
+    repeated = [name for name in names if args.repeat_all or name == DEFAULT or ROWS[name].group != "basis"]
     trials = [
         Trial(name, tuned[ROWS[name].tuned_as][0]["rate"], seed, False)
         for seed in range(1, args.seeds + 1)
-        for name in names
-        if seed == 1 or args.repeat_all or name == DEFAULT or ROWS[name].group != "basis"
+        for name in (shown if seed == 1 else repeated)
     ]
-    timing = timing_of(names, FUSED, args.rounds)
+    timing = timing_of(shown, FUSED, args.rounds)
     return runs.complete(run_trial, trials) + runs.complete(partial(time_rows, shape, budget), [timing])
 
 

@@ -199,6 +199,6 @@ def test_the_command_tunes_on_validation_text_and_resumes(tmp_path, trials_run, 
     assert rows == {bases.FUSED: [(1e-2, 1), (1e-2, 2)], bases.DEFAULT: [(1e-2, 1)], "Haar": [(1e-2, 1)]}
     assert printed == bases.results_table(saved) + "\n"
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
-    assert len(trials_run) == 4 + 3 + 1  # the searches, the rows and the timing
+    assert len(trials_run) == 4 + 4 + 1  # the searches, the rows and the timing
     bases.main()
-    assert (len(trials_run), capsys.readouterr().out) == (8, printed)
+    assert (len(trials_run), capsys.readouterr().out) == (9, printed)
