@@ -1,12 +1,12 @@
 """RMSNorm with a quicker training step on a CPU, where PyTorch fuses LayerNorm but not RMSNorm."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .ops_qkv import are_batched, can_fuse
+from .ops_fusing import can_fuse, needs_plain_backward, plain_gradients
 
 
 class RMSNorm(nn.RMSNorm):
@@ -15,14 +15,16 @@ class RMSNorm(nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        if torch.is_grad_enabled() and x.is_cpu and can_fuse() and _are_plain(x, weight):
-            return _Norm.apply(x, weight, self.eps)
-        return F.rms_norm(x, weight.shape, weight, self.eps)
+        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips the branch only for this test alone
+            if torch.is_grad_enabled() and can_fuse() and _are_plain(x, weight) and self.eps is not None:
+                return _Norm.apply(x, weight, self.eps)
+        return F.rms_norm(x, self.normalized_shape, weight, self.eps)
 
 
 def _are_plain(x: Tensor, weight: Tensor) -> bool:
-    fits = x.dtype == weight.dtype and x.element_size() >= 4 and x.shape[-1:] == weight.shape
-    return fits and type(x) is Tensor and type(weight) in (Tensor, nn.Parameter)
+    if type(x) is not Tensor or type(weight) not in (Tensor, nn.Parameter):
+        return False
+    return x.is_cpu and x.dtype == weight.dtype and x.element_size() >= 4 and x.shape[-1:] == weight.shape
 
 
 class _Norm(torch.autograd.Function):
@@ -36,9 +38,8 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, scale = ctx.saved_tensors
-        if torch.is_grad_enabled() or are_batched([upstream]):  # a second derivative, or a vectorised Jacobian
-            pull_back = torch.func.vjp(lambda x, weight: F.rms_norm(x, weight.shape, weight, ctx.eps), x, weight)[1]
-            return *cast(tuple[Tensor, Tensor], pull_back(upstream)), None
+        if needs_plain_backward([upstream]):
+            return *plain_gradients(lambda x, w: F.rms_norm(x, w.shape, w, ctx.eps), (x, weight), upstream), None
         # LayerNorm's kernel, told that each mean is 0. It still subtracts the gradient of that mean, which is put back.
         wanted = [True, ctx.needs_input_grad[1], False]
         x_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(

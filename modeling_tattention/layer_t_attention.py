@@ -13,9 +13,10 @@ from .layer_context import MixerContext
 from .layer_mixer import AttentionMixer, check_heads
 from .layer_projection import FunctionProjection, TemporalKernel
 from .ops_basis import BasisSettings
+from .ops_fusing import can_fuse, compiles_a_backward_pass
 from .ops_position import position_table, rotate_step, step_turns
 from .ops_projection import resample_channels
-from .ops_qkv import can_fuse, compiles_a_backward_pass, fused_qkv
+from .ops_qkv import fused_qkv
 from .ops_temporal import temporal_taps
 
 # The mixer's output has unit scale before the gain, and the embeddings that it is added to start at 0.02.
@@ -40,10 +41,14 @@ class TAttentionMixer(AttentionMixer):
         self.num_heads = config.num_attention_heads
         self.score_width = self.rotary_width = (config.projection_size or config.hidden_size) // self.num_heads
         roles = "qkv" if self.attends else "v"
-        # Not read back from the projection, which an adapter may wrap.
-        self.basis = BasisSettings(config.basis, config.num_basis, config.gaussian_mean, config.gaussian_variance)
+        basis = BasisSettings(config.basis, config.num_basis, config.gaussian_mean, config.gaussian_variance)
         self.kernel = TemporalKernel(roles, self.kernel_size, config.hidden_size)
-        self.projection = FunctionProjection(roles, self.basis, config.hidden_size, INITIAL_GAIN[str(config.update)])
+        self.projection = FunctionProjection(roles, basis, config.hidden_size, INITIAL_GAIN[str(config.update)])
+
+    @property
+    def basis(self) -> BasisSettings:
+        """The projection's, which an adapter may have wrapped."""
+        return next(module.basis for module in self.projection.modules() if isinstance(module, FunctionProjection))
 
     @staticmethod
     def _caches_input(config: PreTrainedConfig) -> bool:
@@ -78,7 +83,7 @@ class TAttentionMixer(AttentionMixer):
                 cache.update(value[:, :1, :, :1], value[:, :1, :, :1], self.layer_idx)
             return value.transpose(1, 2).flatten(2), None
 
-        if compiles_a_backward_pass() and not self._is_hooked():
+        if compiles_a_backward_pass() and _can_repeat(self.kernel) and _can_repeat(self.projection):
             # Left to itself, the compiler keeps z for each role. Computing it again is quicker than storing it.
             query, key, value = checkpoint(self._project, taps, "qkv", context.rotations, use_reentrant=False)
         else:
@@ -118,11 +123,8 @@ class TAttentionMixer(AttentionMixer):
         return (roles if roles.dtype == window.dtype else roles.to(window.dtype)).unbind(1)
 
     def _may_fuse(self) -> bool:
-        return can_fuse() and not self._is_hooked()
-
-    def _is_hooked(self) -> bool:
         """Hooks on these modules expect each role's activations, which only the plain steps pass through them."""
-        return _has_hooks(self.kernel) or _has_hooks(self.projection)
+        return can_fuse() and not (_has_hooks(self.kernel) or _has_hooks(self.projection))
 
     def _from_input_cache(self, inputs: Tensor, context: MixerContext, cache: Cache) -> tuple[Tensor, Tensor, Tensor]:
         """Query, keys and values, from a cache of the mixer's inputs alone: half the memory, recomputed at each step.
@@ -145,8 +147,18 @@ class TAttentionMixer(AttentionMixer):
         if context.rotations:
             table = position_table(positions, self.score_width, self.config.rope_theta, inputs.dtype)
             rotations = {self.score_width: table}
-        query, key, value = self._project(taps, "qkv", rotations)  # fused, all three cost less than two plain ones
-        return query[:, :, slots], key, value
+        if self._may_fuse():  # all three then cost less than two plain ones
+            query, key, value = self._project(taps, "qkv", rotations)
+            return query[:, :, slots], key, value
+        (query,) = self._project([tap[:, slots] for tap in taps], "q", context.rotations)
+        key, value = self._project(taps, "kv", rotations)
+        return query, key, value
+
+
+def _can_repeat(module: nn.Module) -> bool:
+    """Whether a call has no side effect, as a hook, a parametrisation or a replaced `forward` may have."""
+    is_watched = _has_hooks(module) or nn.modules.module._has_any_global_hook()
+    return not (is_watched or hasattr(module, "parametrizations") or "forward" in module.__dict__)
 
 
 def _has_hooks(module: nn.Module) -> bool:

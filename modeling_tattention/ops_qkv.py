@@ -6,30 +6,18 @@ input and computes the rest again. `torch.compile` fuses the plain steps by itse
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .ops_basis import BASES, BasisSettings
+from .ops_fusing import needs_plain_backward, plain_gradients
 from .ops_position import rotate
 from .ops_projection import function_projection
 from .ops_temporal import apply_kernel
 
 BLOCK_ELEMENTS = 1 << 17  # of one role
-
-
-def can_fuse() -> bool:
-    """Tracing, `torch.func` and forward-mode derivatives need the plain steps."""
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return not (is_traced or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
-
-
-def compiles_a_backward_pass() -> bool:
-    is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
-    return is_compiled and torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active()
 
 
 def fused_qkv(
@@ -70,17 +58,15 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         kernel, weights, table, *taps = ctx.saved_tensors
-        if torch.is_grad_enabled() or are_batched(upstream):  # a second derivative, or a vectorised Jacobian
-            pull_back = torch.func.vjp(partial(plain_qkv, table=table, basis=ctx.basis), taps, kernel, weights)[1]
-            tap_grads, kernel_grad, weights_grad = pull_back(list(upstream))
+        if needs_plain_backward(upstream):
+
+            def plain(kernel: Tensor, weights: Tensor, *taps: Tensor) -> Sequence[Tensor]:
+                return plain_qkv(taps, kernel, weights, table, ctx.basis)
+
+            kernel_grad, weights_grad, *tap_grads = plain_gradients(plain, (kernel, weights, *taps), list(upstream))
         else:
             kernel_grad, weights_grad, *tap_grads = _backward(upstream, taps, kernel, weights, table, ctx.basis)
         return kernel_grad, weights_grad, None, None, *tap_grads
-
-
-def are_batched(gradients: Sequence[Tensor]) -> bool:
-    is_mapped = torch._C._are_functorch_transforms_active()
-    return is_mapped or any(map(torch._C._functorch.is_legacy_batchedtensor, gradients))
 
 
 def _blocks(inputs: Tensor) -> Iterator[tuple[slice, slice]]:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .ops_qkv import can_fuse
+from .ops_fusing import can_fuse, needs_plain_backward, plain_gradients
 from .ops_wiener_features import dft_matrix, frequency_shares, join_features, key_features, query_features
 
 
@@ -67,11 +67,10 @@ class _Features(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         rows, factor, first, spectrum, lengths = ctx.saved_tensors
-        is_batched = torch._C._functorch.is_legacy_batchedtensor(upstream) or not can_fuse()
         with torch.autocast(rows.device.type, enabled=False):
-            if torch.is_grad_enabled() or is_batched:  # a second derivative, or a vectorised Jacobian
+            if needs_plain_backward([upstream]) or not can_fuse():
                 inputs = (rows,) if factor is None else (rows, factor)
-                gradients = torch.func.vjp(partial(_plain_features, first, ctx.form), *inputs)[1](upstream)
+                gradients = plain_gradients(partial(_plain_features, first, ctx.form), inputs, upstream)
             else:
                 gradients = _backward(upstream, rows, factor, spectrum, lengths, _constants_for(rows, first, ctx.form))
         return *gradients, *[None] * (4 - len(gradients))
