@@ -63,9 +63,10 @@ class _Fused(torch.autograd.Function):
             def plain(kernel: Tensor, weights: Tensor, *taps: Tensor) -> Sequence[Tensor]:
                 return plain_qkv(taps, kernel, weights, table, ctx.basis)
 
-            kernel_grad, weights_grad, *tap_grads = plain_gradients(plain, (kernel, weights, *taps), list(upstream))
+            grads = plain_gradients(plain, (kernel, weights, *taps), list(upstream))
         else:
-            kernel_grad, weights_grad, *tap_grads = _backward(upstream, taps, kernel, weights, table, ctx.basis)
+            grads = _backward(upstream, taps, kernel, weights, table, ctx.basis)
+        kernel_grad, weights_grad, *tap_grads = grads
         return kernel_grad, weights_grad, None, None, *tap_grads
 
 
