@@ -37,7 +37,7 @@ RECALL_TASKS = {  # by length; each step has 2,048 tokens and 128 queries
     64: Task(pairs=4, length=64, batch=32, examples=512, solved_at=0.99),
     256: Task(pairs=16, length=256, batch=8, examples=128, solved_at=0.99),
 }
-RECALL_RATES = (1e-2, 3e-3)  # in this order, until one solves the task
+RECALL_RATES = (1e-2, 3e-3, 1e-3)  # in this order, until one solves the task
 
 
 class RecallTrial(NamedTuple):

@@ -84,4 +84,4 @@ def run(steps: int, trial: Trial) -> Result:
 
 if __name__ == "__main__":
     args = sweep_parser(__doc__, "recall", rates=[1e-3, 3e-3, 1e-2], steps=1200).parse_args()
-    sweep(partial(run, args.steps), args, "accuracy")
+    sweep(partial(run, args.steps), args, "accuracy", extra_rates=1)

@@ -37,6 +37,29 @@ def sweep_parser(description: str | None, name: str, rates: list[float], steps: 
     return parser
 
 
+def best_rates(
+    search: Callable[[list[tuple[str, float]]], list[Result]],
+    loss: Callable[[Result], float],
+    contenders: Iterable[str],
+    rates: Sequence[float],
+    extra_rates: int,
+) -> dict[str, float]:
+    """Each contender's rate with the lowest `loss`. `search` gives a result for each pair of a contender and a rate.
+
+    Up to `extra_rates` times, a search whose best rate lies at an end goes one step beyond it.
+    """
+    tried = {name: sorted(rates) for name in contenders}
+    best = dict.fromkeys(tried, rates[0])
+    for _ in range(1 + extra_rates if len(rates) > 1 else 0):
+        results = search([(name, rate) for name, own in tried.items() for rate in own])
+        for name, own in tried.items():
+            best[name] = min((result for result in results if result["contender"] == name), key=loss)["rate"]
+            for end, neighbour in ((own[0], own[1]), (own[-1], own[-2])):
+                if best[name] == end:
+                    tried[name] = sorted([*own, float(f"{end * end / neighbour:.2g}")])
+    return best
+
+
 def tuned_runs(
     runs: Runs,
     run: Callable[[Trial], Result],
@@ -45,19 +68,12 @@ def tuned_runs(
     seeds: int,
     extra_rates: int = 0,
 ) -> dict[str, list[Result]]:
-    """Each contender's results over new seeds, at the rate for which `run` gave the lowest "loss".
+    """Each contender's results over new seeds, at the rate for which `run` gave the lowest "loss"."""
 
-    Up to `extra_rates` times, a search whose best rate lies at an end goes one step beyond it.
-    """
-    tried = {name: sorted(rates) for name in contenders}
-    best = dict.fromkeys(tried, rates[0])
-    for _ in range(1 + extra_rates if len(rates) > 1 else 0):
-        search = runs.complete(run, [Trial(name, rate, 0, True) for name, own in tried.items() for rate in own])
-        for name, own in tried.items():
-            best[name] = min((result for result in search if result["contender"] == name), key=_loss)["rate"]
-            for end, neighbour in ((own[0], own[1]), (own[-1], own[-2])):
-                if best[name] == end:
-                    tried[name] = sorted([*own, float(f"{end * end / neighbour:.2g}")])
+    def search(pairs: list[tuple[str, float]]) -> list[Result]:
+        return runs.complete(run, [Trial(name, rate, 0, True) for name, rate in pairs])
+
+    best = best_rates(search, _loss, contenders, rates, extra_rates)
     final = runs.complete(run, [Trial(name, best[name], seed, False) for seed in range(1, seeds + 1) for name in best])
     return {name: [result for result in final if result["contender"] == name] for name in best}
 
