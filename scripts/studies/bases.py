@@ -187,7 +187,7 @@ def main() -> None:
     duration.add_argument("--steps", type=int, default=500)
     duration.add_argument("--epochs", type=int)
     parser.add_argument("--temporal-kernel", type=int, default=1, help="of every row; 1 is the paper's form")
-    parser.add_argument("--rates", type=float, nargs="+", default=[2e-3, 5e-3, 1.2e-2])
+    parser.add_argument("--rates", type=float, nargs="+", default=[2e-3, 5e-3, 1.2e-2, 3e-2])
     parser.add_argument("--seeds", type=int, default=3, help="for every row but the bases other than the default")
     parser.add_argument("--repeat-all", action="store_true", help="give every row --seeds seeds")
     parser.add_argument("--scored-tokens", type=int, default=65_536, help="of the held-out text; 0: all")
