@@ -4,9 +4,9 @@
     python scripts/studies/wiener.py FOLDER --hidden-size 128 --heads 4 --layers 3 3 --vocab-size 4000 --dropout 0.1 \\
         --batch-size 64 --beams 4 --steps 3000 --rates 1.5e-3 3e-3 6e-3 --repeat-all     # the command's default model
 
-FOLDER holds the raw train, val and test_2016_flickr files. Each row is trained with seed 1 at every rate, and reports
-the test scores of the run with the best BLEU on val. The default and dot product repeat that run with more seeds, which
-shows the noise. The plot is written beside the JSON file.
+FOLDER holds the raw train, val and test_2016_flickr files. Each row is trained with seed 1 at every rate, and beyond
+while the best lies at an end. It reports the test scores of the run with the best BLEU on val. The default and dot
+product repeat that run with more seeds, which shows the noise. The plot is written beside the JSON file.
 """
 
 import argparse
@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from multi30k import TEST_SPLIT, scores_on_test, sides, train
 from runs import Result, Runs, clock, spread, table
-from sweep import sweep_parser
+from sweep import best_rates, sweep_parser
 from torch import Tensor
 from transformers import AutoModelForSeq2SeqLM, DataCollatorForSeq2Seq
 
@@ -33,6 +33,7 @@ from modeling_tattention.layer_scores import DotScores
 from modeling_tattention.layer_seq2seq import SIMILARITIES
 
 CONTROL, DEFAULT = "dot product", "Wiener, default"
+EXTRA_RATES = 3
 SIZES = ("hidden_size", "heads", "layers", "vocab_size", "dropout", "batch_size", "beams", "steps")
 
 
@@ -106,12 +107,14 @@ def run(args: argparse.Namespace, trial: Trial) -> Result:
 def chosen_runs(args: argparse.Namespace, names: list[str]) -> dict[str, list[Result]]:
     """Each contender's runs at the rate that did best on val."""
     runs, run_trial = Runs(args, **{name: getattr(args, name) for name in SIZES}), partial(run, args)
-    search = runs.complete(run_trial, [Trial(name, rate, 1) for rate in args.rates for name in names])
+
+    def search(pairs: list[tuple[str, float]]) -> list[Result]:
+        return runs.complete(run_trial, [Trial(name, rate, 1) for name, rate in pairs])
+
     trials = []
-    for name in names:
-        best = max((result for result in search if result["contender"] == name), key=lambda r: r["validation_bleu"])
+    for name, rate in best_rates(search, lambda run: -run["validation_bleu"], names, args.rates, EXTRA_RATES).items():
         seeds = args.seeds if args.repeat_all or name in (CONTROL, DEFAULT) else 1
-        trials += [Trial(name, best["rate"], seed) for seed in range(1, seeds + 1)]
+        trials += [Trial(name, rate, seed) for seed in range(1, seeds + 1)]
     final = runs.complete(run_trial, trials)
     return {name: [result for result in final if result["contender"] == name] for name in names}
 
