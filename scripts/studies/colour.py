@@ -186,9 +186,9 @@ def main() -> None:
     parser = study_parser(__doc__, "colour")
     parser.add_argument("file", type=Path)
     parser.add_argument("--size", type=int, default=16, help="that the images are shrunk to")
-    for name, default in {"epochs": 8, "batch": 64, "seeds": 5}.items():
+    for name, default in {"epochs": 64, "batch": 64, "seeds": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 3e-3, 1e-2, 3e-2, 1e-1])
+    parser.add_argument("--rates", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1])
     parser.add_argument("--transforms", nargs="+", choices=TRANSFORMS, default=list(TRANSFORMS), metavar="NAME")
     args = parser.parse_args()
     if args.size <= 0 or args.size % SIZE_MULTIPLE:
