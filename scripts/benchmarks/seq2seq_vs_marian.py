@@ -17,6 +17,7 @@ from transformers import MarianConfig, MarianMTModel
 
 from modeling_tattention import WienerConfig, WienerSeq2Seq
 from modeling_tattention.configuration.recipe import load_preset
+from modeling_tattention.layer_seq2seq import SIMILARITIES
 
 TARGET = 1.15
 BEAMS = 4
@@ -25,7 +26,9 @@ TRAINING_BATCH = {"wiener-tiny": 64, "wiener-base": 16}
 
 
 def build_models(preset: str, args: argparse.Namespace) -> dict[str, Any]:
-    config = WienerConfig(**load_preset(preset, "wiener") | SPECIAL_TOKENS | {"hidden_dropout": 0})
+    config = WienerConfig(
+        **load_preset(preset, "wiener") | SPECIAL_TOKENS | {"hidden_dropout": 0}, similarity=args.similarity
+    )
     assert config.intermediate_size is not None
     marian: dict[str, Any] = {"vocab_size": config.vocab_size, "d_model": config.hidden_size, "dropout": 0.0}
     marian |= {"activation_function": "swish", "scale_embedding": True, "forced_eos_token_id": None}
@@ -66,6 +69,7 @@ def beam_search(model: Any, batch: int, length: int) -> Callable[[], object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--presets", nargs="+", choices=TRAINING_BATCH, default=list(TRAINING_BATCH))
+    parser.add_argument("--similarity", choices=SIMILARITIES, default="wiener", help="of our model")
     parser.add_argument("--length", type=int, default=20, help="tokens of each source and target")
     parser.add_argument("--rounds", type=int, default=8, help="halved for wiener-base")
     add_run_options(parser)
