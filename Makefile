@@ -8,10 +8,12 @@ TORCH ?= torch==2.13.0
 
 install: $(VENV)/installed
 
+# pip makes bytecode on one core, compileall on all. Like pip, we pass over files written for a newer Python.
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet "$(TORCH)"
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile "$(TORCH)"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
+	$(BIN)/python -m compileall -qq -j0 -x '/tests/' $(VENV)/lib || true
 	touch $@
 
 # A new folder each time, so that no model is ever overwritten.

@@ -10,6 +10,9 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
+# Importing and tracing make millions of objects that stay, so frequent collections only cost time.
+gc.set_threshold(100_000)
+
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
@@ -17,14 +20,16 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that compile for minutes")
 
 
-def pytest_collection_finish():
-    gc.collect()
-    gc.freeze()  # each Trainer run collects garbage, and would walk through every imported library each time
-
-
 def pytest_runtest_setup(item):
     if "slow" in item.keywords and not item.config.getoption("--slow"):
         pytest.skip("compiles for minutes: pass --slow")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """Each Trainer run collects garbage, and would walk through every library and every traced graph each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
