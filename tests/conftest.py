@@ -17,12 +17,12 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests that compile for minutes")
+    parser.addoption("--slow", action="store_true", help="also run the tests that compile, install or train for long")
 
 
 def pytest_runtest_setup(item):
     if "slow" in item.keywords and not item.config.getoption("--slow"):
-        pytest.skip("compiles for minutes: pass --slow")
+        pytest.skip("takes long: pass --slow")
 
 
 @pytest.fixture(autouse=True, scope="module")

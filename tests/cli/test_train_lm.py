@@ -256,6 +256,7 @@ def test_a_real_ctrl_c_without_a_compiler(corpus, tmp_path):
     assert "saved the model" in run("train", "lm", "--output", tmp_path / "run", "--resume", "--max-steps", 40).err
 
 
+@pytest.mark.slow
 def test_a_compiled_run_agrees_with_an_eager_one(corpus, tmp_path, needs_compiler):
     options = "model.num_hidden_layers=2", "training.optim=sgd", "training.learning_rate=0.5"
     torch.compiler.reset()

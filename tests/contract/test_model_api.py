@@ -15,7 +15,7 @@ from transformers import (
 
 import modeling_tattention as ours
 
-from .models import VOCAB, build, every_model, every_variant, gradients, shallow, tokens
+from .models import MODELS, VOCAB, build, every_model, every_variant, gradients, shallow, tokens
 
 HEADS = {
     AutoModel: ours.TAttentionModel,
@@ -112,14 +112,16 @@ def trace():
     return lambda model: torch.compile(model, fullgraph=True, backend="aot_eager")
 
 
-@every_model
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] if "hybrid" in name else []) for name in MODELS]
+)
 @pytest.mark.parametrize(
     "layout",
     [{}, {"attention_mask": MASK, "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]]), "use_cache": False}],
     ids=["plain", "padded_and_packed"],
 )
-def test_a_training_step_traces_whole_and_agrees_with_eager(settings, layout, trace):
-    assert_traced_training_agrees(settings, layout, trace)
+def test_a_training_step_traces_whole_and_agrees_with_eager(name, layout, trace):
+    assert_traced_training_agrees(MODELS[name], layout, trace)
 
 
 @pytest.mark.slow

@@ -21,7 +21,9 @@ sys.exit(status)
 """
 
 
-@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize(
+    "form", ["wheel", pytest.param("sdist", marks=pytest.mark.slow), pytest.param("git", marks=pytest.mark.slow)]
+)
 def test_it_installs_under_one_name_and_trains(form, tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
     unwanted = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "runs", "released", "*venv")
