@@ -14,29 +14,31 @@ from transformers import (
 )
 from transformers.pipelines import PIPELINE_REGISTRY
 
-from .configuration_reservoir import ReservoirAttentionConfig
-from .configuration_t_attention import TAttentionConfig
-from .configuration_wiener import WienerConfig
-from .feature_extraction_reservoir import ReservoirAttentionFeatureExtractor
-from .layer_curves import TimeAwareEmbedding
-from .layer_wiener_loss import WienerLoss
-from .modeling_reservoir import ReservoirAttentionClassifier, ReservoirAttentionModel
-from .modeling_t_attention import (
+from .legacy import MOVED, serve_released_paths
+from .models.common.private_tables import declare_built_in
+from .models.curves.embedding import TimeAwareEmbedding
+from .models.reservoir.configuration import ReservoirAttentionConfig
+from .models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
+from .models.reservoir.modeling import ReservoirAttentionClassifier, ReservoirAttentionModel
+from .models.reservoir.pipeline import SEQUENCE_TASK, SequenceClassificationPipeline
+from .models.t_attention.configuration import TAttentionConfig
+from .models.t_attention.modeling import (
     TAttentionForCausalLM,
     TAttentionForSequenceClassification,
     TAttentionForTokenClassification,
     TAttentionModel,
 )
-from .modeling_wiener import WienerModel, WienerSeq2Seq
-from .ops_wiener_features import wiener_similarity
-from .pipeline_reservoir import SEQUENCE_TASK, SequenceClassificationPipeline
-from .pipeline_translation import TRANSLATION_TASK, TranslationPipeline
-from .tasks.adapters import lora_config
-from .tasks.readout import fit_readout
+from .models.wiener.configuration import WienerConfig
+from .models.wiener.features import wiener_similarity
+from .models.wiener.loss import WienerLoss
+from .models.wiener.modeling import WienerModel, WienerSeq2Seq
+from .models.wiener.pipeline import TRANSLATION_TASK, TranslationPipeline
+from .tasks.classification.readout import fit_readout
+from .training.adapters import lora_config
 
 if TYPE_CHECKING:
-    from .tasks.convert import convert_model
-    from .tasks.estimator import ReservoirAttentionEstimator
+    from .tasks.classification.estimator import ReservoirAttentionEstimator
+    from .tasks.conversion.convert import convert_model
 
 __all__ = [
     "ReservoirAttentionClassifier",
@@ -70,8 +72,7 @@ AutoConfig.register(WienerConfig.model_type, WienerConfig)
 AutoModel.register(WienerConfig, WienerModel)
 AutoModelForSeq2SeqLM.register(WienerConfig, WienerSeq2Seq)
 PIPELINE_REGISTRY.register_pipeline(TRANSLATION_TASK, TranslationPipeline, pt_model=AutoModelForSeq2SeqLM, type="text")
-# With this mark, a saved pipeline would demand `trust_remote_code` even from those who have the package.
-delattr(TranslationPipeline, "_registered_impl")
+declare_built_in(TranslationPipeline)
 
 AutoConfig.register(ReservoirAttentionConfig.model_type, ReservoirAttentionConfig)
 AutoModel.register(ReservoirAttentionConfig, ReservoirAttentionModel)
@@ -80,11 +81,16 @@ AutoFeatureExtractor.register(ReservoirAttentionConfig, ReservoirAttentionFeatur
 PIPELINE_REGISTRY.register_pipeline(
     SEQUENCE_TASK, SequenceClassificationPipeline, pt_model=AutoModelForSequenceClassification
 )
-delattr(SequenceClassificationPipeline, "_registered_impl")
+declare_built_in(SequenceClassificationPipeline)
+
+serve_released_paths()
 
 
 def __getattr__(name: str) -> Any:
     """Only those who use these wait for scikit-learn, or for Llama, to load."""
-    if module := {"ReservoirAttentionEstimator": "estimator", "convert_model": "convert"}.get(name):
-        return getattr(import_module(f"{__name__}.tasks.{module}"), name)
+    late = {"ReservoirAttentionEstimator": "classification.estimator", "convert_model": "conversion.convert"}
+    if name in late:
+        return getattr(import_module(f"{__name__}.tasks.{late[name]}"), name)
+    if name in MOVED:  # these were attributes of the package as soon as it was imported
+        return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

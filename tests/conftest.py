@@ -1,5 +1,6 @@
 import gc
 import os
+import random
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 # Importing and tracing make millions of objects that stay, so frequent collections only cost time.
 gc.set_threshold(100_000)
+
+pytest.register_assert_rewrite("tests.support")
+from tests.support.command import train  # noqa: E402
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -43,3 +47,22 @@ def shared_data():
 def needs_compiler():
     if not any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "clang++", "cl")):
         pytest.skip("needs a C++ compiler for torch.compile")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """One bit of surprise a line, and characters of one to three bytes."""
+    choices = random.Random(0).choices(["the cat sat on the mat.\n", "a café sells 茶 by the cup.\n"], k=400)
+    path = tmp_path_factory.mktemp("corpus") / "text.txt"
+    path.write_text("".join(choices), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(corpus, tmp_path_factory):
+    """A model that has learned the corpus, and what its training printed. Tests must not change the folder."""
+    folder = tmp_path_factory.mktemp("trained") / "my model"
+    options = "training.learning_rate=1e-2", "model.vocab_size=262", "--json"
+    outcome = train(corpus, folder, *options, steps=150)
+    assert outcome.status == 0, outcome.err
+    return folder, outcome

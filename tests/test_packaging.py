@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from .jobs import ROOT, job, python
+from tests.support.jobs import ROOT, job, python
 
 BUILD = "import sys, setuptools.build_meta as backend; getattr(backend, 'build_' + sys.argv[1])('dist')"
 RUN = """

@@ -34,16 +34,16 @@ def train(args: Namespace) -> None:
     for assignment in args.set:
         flags.set(assignment)
 
-    from modeling_tattention.tasks.hub import check_access, push_folder
-    from modeling_tattention.tasks.run import with_flags
+    from modeling_tattention.training.hub import check_access, push_folder
+    from modeling_tattention.training.run import with_flags
 
     requested = with_flags(load_recipe(args.recipe), flags) if args.recipe else flags
     if args.task == "lm":
-        from modeling_tattention.tasks.lm import train_lm as train_task
+        from modeling_tattention.tasks.lm.train import train_lm as train_task
     elif args.task == "classifier":
-        from modeling_tattention.tasks.classification import train_classifier as train_task
+        from modeling_tattention.tasks.classification.train import train_classifier as train_task
     else:
-        from modeling_tattention.tasks.translation import train_translation as train_task
+        from modeling_tattention.tasks.translation.train import train_translation as train_task
 
     if args.private and not args.push_to_hub:
         raise InputError("--private needs --push-to-hub")
@@ -59,10 +59,10 @@ def train(args: Namespace) -> None:
 
 
 def evaluate(args: Namespace) -> None:
-    from modeling_tattention.tasks.classifying import evaluate_classifier
-    from modeling_tattention.tasks.lm_evaluation import evaluate_lm
-    from modeling_tattention.tasks.loading import load_config, model_kind
-    from modeling_tattention.tasks.translating import evaluate_translation
+    from modeling_tattention.tasks.classification.predict import evaluate_classifier
+    from modeling_tattention.tasks.lm.evaluate import evaluate_lm
+    from modeling_tattention.tasks.translation.predict import evaluate_translation
+    from modeling_tattention.training.loading import load_config, model_kind
 
     hub = {"config_name": args.dataset_config, "split": args.split}
     kind = model_kind(load_config(args.model))
@@ -87,7 +87,7 @@ def _refuse_flags(args: Namespace, kind: str, *names: str) -> None:
 
 
 def _layout(args: Namespace) -> Any:
-    from modeling_tattention.data.examples import Layout
+    from modeling_tattention.data.series.examples import Layout
 
     return Layout(
         **{name: getattr(args, name) for name in ("column", *LAYOUT_FLAGS) if getattr(args, name) is not None}
@@ -95,10 +95,10 @@ def _layout(args: Namespace) -> Any:
 
 
 def classify(args: Namespace) -> None:
-    from modeling_tattention.tasks import classifying
+    from modeling_tattention.tasks.classification import predict
 
     hub = {"config_name": args.dataset_config, "split": args.split}
-    for result in classifying.classify(args.model, args.file, _layout(args), **hub):
+    for result in predict.classify(args.model, args.file, _layout(args), **hub):
         if args.json:
             print(json.dumps(result, ensure_ascii=False))
         elif "values" in result:
@@ -108,13 +108,13 @@ def classify(args: Namespace) -> None:
 
 
 def translate(args: Namespace) -> None:
-    from modeling_tattention.tasks.translating import translate_file
+    from modeling_tattention.tasks.translation.predict import translate_file
 
     sys.stdout.writelines(f"{line}\n" for line in translate_file(args.model, args.file, args.num_beams))
 
 
 def generate(args: Namespace) -> None:
-    from modeling_tattention.tasks.lm_generation import generate_text
+    from modeling_tattention.tasks.lm.generate import generate_text
 
     check_text("--prompt", args.prompt)
     sampling = {name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")}

@@ -6,8 +6,8 @@ from typing import Any
 from modeling_tattention.cli.arguments import number
 from modeling_tattention.cli.commands import is_first_rank, print_metrics
 from modeling_tattention.configuration.recipe import SECTIONS, Recipe
-from modeling_tattention.layer_registry import MIXERS
-from modeling_tattention.tasks.convert import convert_model
+from modeling_tattention.models.mixers.registry import MIXERS
+from modeling_tattention.tasks.conversion.convert import convert_model
 
 DATA_FLAGS = ("eval", "column", "dataset_config", "train_split", "eval_split")
 

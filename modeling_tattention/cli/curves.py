@@ -6,7 +6,7 @@ from typing import Any
 
 from modeling_tattention.cli.arguments import number
 from modeling_tattention.cli.commands import check_text
-from modeling_tattention.layer_curves import WORDS_PER_CURVE
+from modeling_tattention.models.curves.embedding import WORDS_PER_CURVE
 
 ANY_SOURCE = "a word2vec, GloVe or fastText text file, an .npz, fitted curves, or a model's folder or Hub id"
 
@@ -46,7 +46,7 @@ def add_command(commands: Any) -> None:
 
 
 def fit(args: Namespace) -> None:
-    from modeling_tattention.tasks.curves import fit_curves
+    from modeling_tattention.tasks.curves.fit import fit_curves
 
     names = ("source", "output", "words_per_curve", "num_harmonics", "groups", "similarity", "limit", "overwrite")
     result = fit_curves(**{name: getattr(args, name) for name in names})
@@ -56,14 +56,14 @@ def fit(args: Namespace) -> None:
 
 
 def score(args: Namespace) -> None:
-    from modeling_tattention.tasks.curves import score_embeddings
+    from modeling_tattention.tasks.curves.fit import score_embeddings
 
     result = score_embeddings(args.source, args.similarity, args.limit)
     _print(args, result, list(map(_score_line, result["similarity"])))
 
 
 def plot(args: Namespace) -> None:
-    from modeling_tattention.tasks.curves_pictures import plot_curve
+    from modeling_tattention.tasks.curves.pictures import plot_curve
 
     check_text("--word", args.word)
     result = plot_curve(args.source, args.word, args.output)
@@ -71,7 +71,7 @@ def plot(args: Namespace) -> None:
 
 
 def travel(args: Namespace) -> None:
-    from modeling_tattention.tasks.curves_pictures import plot_travel
+    from modeling_tattention.tasks.curves.pictures import plot_travel
 
     check_text("--word", args.word)
     check_text("--sentence", "".join(args.sentence))

@@ -22,7 +22,7 @@ def add_command(commands: Any) -> None:
 
 
 def run(args: Namespace) -> None:
-    from modeling_tattention.tasks.model_pictures import plot_attention, plot_projections
+    from modeling_tattention.tasks.pictures import plot_attention, plot_projections
 
     if args.picture == "attention":
         check_text("--text", args.text or "")

@@ -1,1 +1,1 @@
-"""Readers of users' files, tokenizer training and task generators."""
+"""From users' files to examples."""

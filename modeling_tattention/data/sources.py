@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from modeling_tattention.data.files import BinaryFileError, TextFile, detect_text, find_local, format_suffix
-from modeling_tattention.data.table import Table, list_names
-from modeling_tattention.data.table_csv import read_csv
-from modeling_tattention.data.table_datasets import SPLIT_FLAGS, is_saved_dataset, read_hub_dataset, read_saved_dataset
-from modeling_tattention.data.table_json import read_json
-from modeling_tattention.data.table_parquet import is_parquet, read_parquet
+from modeling_tattention.data.tables.delimited import read_csv
+from modeling_tattention.data.tables.hub import SPLIT_FLAGS, is_saved_dataset, read_hub_dataset, read_saved_dataset
+from modeling_tattention.data.tables.parquet import is_parquet, read_parquet
+from modeling_tattention.data.tables.records import read_json
+from modeling_tattention.data.tables.table import Table, list_names
 from modeling_tattention.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -1,1 +1,1 @@
-"""Training and evaluation, on the stock Trainer."""
+"""What each command does: train, evaluate and predict."""

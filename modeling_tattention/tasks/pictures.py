@@ -8,16 +8,16 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from modeling_tattention.data.examples import Layout
-from modeling_tattention.data.labelled import read_examples
-from modeling_tattention.data.tokenizer import load_tokenizer
+from modeling_tattention.data.series.examples import Layout
+from modeling_tattention.data.series.labelled import read_examples
+from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError
-from modeling_tattention.layer_projection import FunctionProjection
-from modeling_tattention.ops_basis import SPAN
-from modeling_tattention.pipeline_translation import output_limit
-from modeling_tattention.tasks.classifier import Classifier, encode_inputs
-from modeling_tattention.tasks.loading import context_length_of, load_config, load_model, model_kind
-from modeling_tattention.tasks.plot import picture_path
+from modeling_tattention.models.t_attention.bases import SPAN
+from modeling_tattention.models.t_attention.channel_weights import FunctionProjection
+from modeling_tattention.models.wiener.pipeline import output_limit
+from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs
+from modeling_tattention.training.loading import context_length_of, load_config, load_model, model_kind
+from modeling_tattention.training.plot import picture_path
 
 MAX_TOKENS, MAX_LABELS = 1024, 48
 MAX_CHANNELS, MAX_UNITS = 32, 16

@@ -7,8 +7,8 @@ import torch
 from transformers import Trainer, TrainingArguments, get_scheduler
 
 from modeling_tattention.errors import InputError
-from modeling_tattention.tasks.options import checked_options, reported_as
-from modeling_tattention.tasks.run_folder import RunFolder
+from modeling_tattention.training.folder import RunFolder
+from modeling_tattention.training.options import checked_options, reported_as
 
 UNAVAILABLE = {
     "output_dir": "is set by --output",

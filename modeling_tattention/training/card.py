@@ -9,8 +9,8 @@ import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
 from modeling_tattention.configuration.recipe import Recipe
-from modeling_tattention.data.corpus import DEFAULT_CORPUS_NAME
-from modeling_tattention.tasks.run_folder import RunFolder
+from modeling_tattention.data.text.corpus import DEFAULT_CORPUS_NAME
+from modeling_tattention.training.folder import RunFolder
 
 PIPELINES = {"lm": "text-generation", "translation": "text-translation", "classifier": "sequence-classification"}
 

@@ -9,7 +9,7 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from modeling_tattention.errors import one_line
-from modeling_tattention.layer_block import TAttentionBlock
+from modeling_tattention.models.t_attention.block import TAttentionBlock
 
 logger = logging.getLogger(__name__)
 

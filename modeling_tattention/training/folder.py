@@ -16,6 +16,7 @@ from transformers import FeatureExtractionMixin, PreTrainedModel, PreTrainedToke
 
 from modeling_tattention.configuration.recipe import Recipe, load_recipe
 from modeling_tattention.errors import InputError, one_line
+from modeling_tattention.models.common.source import flat_source, is_saved_source
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ MODEL_FILE = re.compile(
     r"|(model(-\d{5}-of-\d{5})?\.safetensors|pytorch_model(-\d{5}-of-\d{5})?\.bin)(\.index\.json)?"
     r"|chat_template\.jinja|preprocessor_config\.json"
 )
-SOURCE_FILES = {path.name for path in Path(__file__).parents[1].glob("[a-z]*_*.py")}  # saved along with a model
+FAMILIES = ("t_attention", "wiener", "reservoir")
 
 Preprocessor = PreTrainedTokenizerBase | FeatureExtractionMixin
 
@@ -45,7 +46,7 @@ class RunFolder:
             raise InputError(f"{self.path}: the output must be a folder, but this is a file")
 
     def refuse_if_used(self) -> None:
-        ours = {METRICS_FILE, PLOT_FILE, CONFUSION_FILE, *SOURCE_FILES}
+        ours = {METRICS_FILE, PLOT_FILE, CONFUSION_FILE}.union(*map(flat_source, FAMILIES))
         taken = [*self._model_files(), *self._checkpoints(), *(path for path in self._entries() if path.name in ours)]
         recipe = self.path / RECIPE_FILE
         if recipe.is_file() and b"data_fingerprint" not in recipe.read_bytes():  # the user's own, not a failed run's
@@ -140,14 +141,14 @@ class RunFolder:
 
     def shareable_files(self) -> list[str]:
         """The model and what describes it. Not the recipe, which names local paths, nor anything of the user's."""
-        ours = {CARD_FILE, METRICS_FILE, PLOT_FILE, CONFUSION_FILE, *SOURCE_FILES}
-        return [path.name for path in self._entries() if path.name in ours or MODEL_FILE.fullmatch(path.name)]
+        records = [self.path / name for name in (CARD_FILE, METRICS_FILE, PLOT_FILE, CONFUSION_FILE)]
+        return sorted(path.name for path in (*self._model_files(), *filter(Path.is_file, records)))
 
     def _entries(self) -> list[Path]:
         return sorted(self.path.glob("*"))
 
     def _model_files(self) -> list[Path]:
-        return [path for path in self._entries() if MODEL_FILE.fullmatch(path.name)]
+        return [path for path in self._entries() if MODEL_FILE.fullmatch(path.name) or is_saved_source(path)]
 
     def _checkpoints(self) -> list[Path]:
         named = [path for path in self._entries() if re.fullmatch(r"checkpoint-[0-9]+", path.name)]

@@ -8,7 +8,7 @@ from huggingface_hub import HfApi, get_token
 from huggingface_hub.utils import validate_repo_id
 
 from modeling_tattention.errors import InputError, one_line
-from modeling_tattention.tasks.run_folder import RunFolder
+from modeling_tattention.training.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

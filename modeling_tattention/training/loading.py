@@ -16,10 +16,10 @@ from transformers import (
 )
 from transformers.utils import logging as transformers_logging
 
-from modeling_tattention.configuration_reservoir import ReservoirAttentionConfig
 from modeling_tattention.data.files import find_local
 from modeling_tattention.errors import InputError, one_line
-from modeling_tattention.tasks.options import checked_options
+from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
+from modeling_tattention.training.options import checked_options
 
 _KINDS = {AutoModelForSeq2SeqLM: "translation", AutoModelForSequenceClassification: "reservoir"}
 

@@ -13,10 +13,10 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments, set_seed
 
 from modeling_tattention.configuration.recipe import Recipe, load_recipe
 from modeling_tattention.errors import InputError
-from modeling_tattention.tasks.model_card import write_card
-from modeling_tattention.tasks.run_folder import METRICS_FILE, PLOT_FILE, Preprocessor, RunFolder
-from modeling_tattention.tasks.training import run_trainer
-from modeling_tattention.tasks.training_options import complete_schedule, training_arguments
+from modeling_tattention.training.arguments import complete_schedule, training_arguments
+from modeling_tattention.training.card import write_card
+from modeling_tattention.training.folder import METRICS_FILE, PLOT_FILE, Preprocessor, RunFolder
+from modeling_tattention.training.trainer import run_trainer
 
 logger = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from modeling_tattention.configuration.recipe import Recipe
-from modeling_tattention.data.corpus import Corpus
-from modeling_tattention.data.tokenizer import load_tokenizer, separator_id, train_tokenizer
+from modeling_tattention.data.text.corpus import Corpus
+from modeling_tattention.data.text.tokenizer import load_tokenizer, separator_id, train_tokenizer
 from modeling_tattention.errors import InputError
-from modeling_tattention.tasks.loading import load_model
-from modeling_tattention.tasks.run import Run
+from modeling_tattention.training.loading import load_model
+from modeling_tattention.training.run import Run
 
 
 def tokenizer_for(

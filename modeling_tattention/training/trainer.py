@@ -7,9 +7,9 @@ from pathlib import Path
 from transformers import PrinterCallback, ProgressCallback, Trainer
 
 from modeling_tattention.errors import Interrupted
-from modeling_tattention.tasks.callbacks import AfterFirstStep, Progress, StopOnDivergence, StopOnSignal
-from modeling_tattention.tasks.plot import save_loss_plot
-from modeling_tattention.tasks.run_folder import PLOT_FILE, RunFolder
+from modeling_tattention.training.callbacks import AfterFirstStep, Progress, StopOnDivergence, StopOnSignal
+from modeling_tattention.training.folder import PLOT_FILE, RunFolder
+from modeling_tattention.training.plot import save_loss_plot
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from modeling_tattention.data.corpus import read_corpus
-from modeling_tattention.data.tokenizer import encode_corpus, train_tokenizer
+from modeling_tattention.data.text.corpus import read_corpus
+from modeling_tattention.data.text.tokenizer import encode_corpus, train_tokenizer
 
 
 def own_megabytes(process: int | str | None) -> float:

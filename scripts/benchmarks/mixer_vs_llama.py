@@ -17,9 +17,9 @@ from torch import nn
 from transformers import LlamaConfig, LlamaModel
 
 from modeling_tattention import TAttentionConfig, TAttentionModel
-from modeling_tattention.layer_context import MixerContext
-from modeling_tattention.ops_basis import BASES
-from modeling_tattention.ops_position import position_table
+from modeling_tattention.models.common.context import MixerContext
+from modeling_tattention.models.common.positions import position_table
+from modeling_tattention.models.t_attention.bases import BASES
 
 PEER = "Llama's"
 TARGETS = {(False, False): 0.65, (False, True): 0.36, (True, False): 0.85, (True, True): 0.50}  # by backward, compiled

@@ -31,10 +31,10 @@ from modeling_tattention import (
     ReservoirAttentionEstimator,
     layer_reservoir_stream,
 )
-from modeling_tattention.data.examples import Expected, Layout
-from modeling_tattention.data.labelled import read_examples
-from modeling_tattention.ops_reservoir import queue_reference
-from modeling_tattention.tasks.reservoir_search import CLOSED_FORM, SEARCHED
+from modeling_tattention.data.series.examples import Expected, Layout
+from modeling_tattention.data.series.labelled import read_examples
+from modeling_tattention.models.reservoir.recurrence import queue_reference
+from modeling_tattention.tasks.classification.search import CLOSED_FORM, SEARCHED
 
 SPEED_TARGET, STEP_TARGET = 1.0, 0.35
 

@@ -17,7 +17,7 @@ from transformers import MarianConfig, MarianMTModel
 
 from modeling_tattention import WienerConfig, WienerSeq2Seq
 from modeling_tattention.configuration.recipe import load_preset
-from modeling_tattention.layer_seq2seq import SIMILARITIES
+from modeling_tattention.models.wiener.block import SIMILARITIES
 
 TARGET = 1.15
 BEAMS = 4

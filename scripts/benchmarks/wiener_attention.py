@@ -20,8 +20,8 @@ from torch import Tensor
 
 from modeling_tattention import WienerConfig, WienerSeq2Seq
 from modeling_tattention.configuration.recipe import load_preset
-from modeling_tattention.layer_scores import WienerScores
-from modeling_tattention.ops_wiener import wiener_metric_reference
+from modeling_tattention.models.wiener.metric import wiener_metric_reference
+from modeling_tattention.models.wiener.scores import WienerScores
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 

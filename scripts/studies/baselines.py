@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 
-from modeling_tattention.layer_context import MixerContext
-from modeling_tattention.layer_dot_product import ProjectingMixer
-from modeling_tattention.layer_mixer import Mixer
-from modeling_tattention.layer_registry import MIXERS
+from modeling_tattention.models.common.context import MixerContext
+from modeling_tattention.models.mixers.dot_product import ProjectingMixer
+from modeling_tattention.models.mixers.interface import Mixer
+from modeling_tattention.models.mixers.registry import MIXERS
 
 
 @contextmanager

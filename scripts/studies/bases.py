@@ -26,9 +26,9 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from modeling_tattention import TAttentionConfig
-from modeling_tattention.layer_projection import FunctionProjection
-from modeling_tattention.layer_t_attention import TAttentionMixer
-from modeling_tattention.ops_basis import BasisSettings
+from modeling_tattention.models.mixers.t_attention import TAttentionMixer
+from modeling_tattention.models.t_attention.bases import BasisSettings
+from modeling_tattention.models.t_attention.channel_weights import FunctionProjection
 
 
 class NoBasis(TAttentionMixer):

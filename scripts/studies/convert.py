@@ -21,13 +21,13 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from modeling_tattention.data.corpus import read_corpus
-from modeling_tattention.data.tokenizer import encode_corpus, separator_id
-from modeling_tattention.tasks.convert import convert_model
-from modeling_tattention.tasks.convert_distillation import WindowBatches
-from modeling_tattention.tasks.convert_selection import cheapest_layers
-from modeling_tattention.tasks.convert_swap import DEFAULT_CONTEXT_LENGTH, SELECTION_TOKENS
-from modeling_tattention.tasks.lm_evaluation import score
+from modeling_tattention.data.text.corpus import read_corpus
+from modeling_tattention.data.text.tokenizer import encode_corpus, separator_id
+from modeling_tattention.tasks.conversion.convert import convert_model
+from modeling_tattention.tasks.conversion.distillation import WindowBatches
+from modeling_tattention.tasks.conversion.selection import cheapest_layers
+from modeling_tattention.tasks.conversion.swap import DEFAULT_CONTEXT_LENGTH, SELECTION_TOKENS
+from modeling_tattention.tasks.lm.evaluate import score
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 from measure import environment

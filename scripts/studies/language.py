@@ -13,12 +13,12 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, default_data
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
 from modeling_tattention.configuration.recipe import load_recipe
-from modeling_tattention.data.corpus import read_corpus
-from modeling_tattention.data.tokenizer import encode_corpus, separator_id, train_tokenizer
-from modeling_tattention.data.windows import EvaluationWindows, TrainingWindows
-from modeling_tattention.tasks.callbacks import OnEpochBegin
-from modeling_tattention.tasks.run_folder import RunFolder
-from modeling_tattention.tasks.training_options import complete_schedule, training_arguments
+from modeling_tattention.data.text.corpus import read_corpus
+from modeling_tattention.data.text.tokenizer import encode_corpus, separator_id, train_tokenizer
+from modeling_tattention.data.text.windows import EvaluationWindows, TrainingWindows
+from modeling_tattention.training.arguments import complete_schedule, training_arguments
+from modeling_tattention.training.callbacks import OnEpochBegin
+from modeling_tattention.training.folder import RunFolder
 
 CURVE_TOKENS = 8192
 

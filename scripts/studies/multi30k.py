@@ -15,8 +15,8 @@ from sweep import Trial, sweep, sweep_parser
 from transformers import AutoModelForSeq2SeqLM
 
 from modeling_tattention.configuration.recipe import Recipe
-from modeling_tattention.tasks.translating import evaluate_translation
-from modeling_tattention.tasks.translation import train_translation
+from modeling_tattention.tasks.translation.predict import evaluate_translation
+from modeling_tattention.tasks.translation.train import train_translation
 
 TEST_SPLIT = "test_2016_flickr"
 CONTENDERS = {

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from recall_task import associative_recall, recall_accuracy
 from runs import Result
 from sweep import CONTENDERS, Trial, sweep, sweep_parser
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
-from modeling_tattention.data.recall import associative_recall, recall_accuracy
 
 SEARCH_SEED, TEST_SEED = 1000, 1001
 CHECK_EVERY = 50

@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from cross_situational import GROUP_SIZES, VOCABULARY, cross_situational, meaning_errors
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -25,11 +26,10 @@ from transformers import PrinterCallback, Trainer, TrainingArguments, set_seed
 
 from modeling_tattention import ReservoirAttentionClassifier, ReservoirAttentionConfig
 from modeling_tattention.configuration.recipe import Recipe
-from modeling_tattention.data.cross_situational import GROUP_SIZES, VOCABULARY, cross_situational, meaning_errors
-from modeling_tattention.data.examples import Expected, Layout
-from modeling_tattention.data.labelled import read_examples
-from modeling_tattention.feature_extraction_reservoir import pad_sequences
-from modeling_tattention.tasks.classification import train_classifier
+from modeling_tattention.data.series.examples import Expected, Layout
+from modeling_tattention.data.series.labelled import read_examples
+from modeling_tattention.models.reservoir.feature_extractor import pad_sequences
+from modeling_tattention.tasks.classification.train import train_classifier
 
 READOUT_SHRINKAGE = 0.9  # takes what is left of the scenes' noise below the threshold for asserting an attribute
 ONLY_AT_THE_END: dict[str, Any] = {"eval_strategy": "no", "save_strategy": "no", "disable_tqdm": True}

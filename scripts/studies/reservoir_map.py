@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from cross_situational import GROUP_SIZES, UNSTATED, VOCABULARY, cross_situational
 from reservoir import trained
 from reservoir_map_report import print_tables, save_plot
 from runs import Result, Runs, clock, study_parser
@@ -23,9 +24,8 @@ from modeling_tattention import (
     ReservoirAttentionConfig,
     ReservoirAttentionFeatureExtractor,
 )
-from modeling_tattention.data.cross_situational import GROUP_SIZES, UNSTATED, VOCABULARY, cross_situational
-from modeling_tattention.data.examples import Expected, Layout
-from modeling_tattention.data.labelled import read_examples
+from modeling_tattention.data.series.examples import Expected, Layout
+from modeling_tattention.data.series.labelled import read_examples
 
 SENTENCES, VOWELS = "Cross-situational learning", "Japanese vowels"
 SEARCH_SEED, SEARCH_WIDTH = 100, 128

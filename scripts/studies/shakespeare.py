@@ -20,7 +20,7 @@ from sweep import CONTENDERS, Trial, sweep, sweep_parser
 from transformers import AutoModelForCausalLM
 
 from modeling_tattention.configuration.recipe import Recipe, load_preset, load_recipe
-from modeling_tattention.tasks.lm import train_lm
+from modeling_tattention.tasks.lm.train import train_lm
 
 RECIPE, VOCAB_SIZE = "shakespeare-char", 257
 PAIR = "t_attention", "dot_product"

@@ -6,13 +6,13 @@ from modeling_tattention import ReservoirAttentionConfig, TAttentionConfig, Wien
 from modeling_tattention.configuration import recipe as recipe_module
 from modeling_tattention.configuration.recipe import Recipe, load_preset, load_recipe
 from modeling_tattention.errors import InputError
-from modeling_tattention.tasks.classification_data import ClassificationData
-from modeling_tattention.tasks.lm import TextData
-from modeling_tattention.tasks.options import checked_options
-from modeling_tattention.tasks.run import complete_recipe
-from modeling_tattention.tasks.run_folder import RunFolder
-from modeling_tattention.tasks.training_options import training_arguments
-from modeling_tattention.tasks.translation_data import TranslationData
+from modeling_tattention.tasks.classification.data import ClassificationData
+from modeling_tattention.tasks.lm.train import TextData
+from modeling_tattention.tasks.translation.data import TranslationData
+from modeling_tattention.training.arguments import training_arguments
+from modeling_tattention.training.folder import RunFolder
+from modeling_tattention.training.options import checked_options
+from modeling_tattention.training.run import complete_recipe
 
 BUNDLED = Path(recipe_module.__file__).parent
 

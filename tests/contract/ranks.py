@@ -1,4 +1,4 @@
-"""What each of two ranks does under torchrun: python -m tests.ecosystem.ranks FOLDER"""
+"""What each of two ranks does under torchrun: python -m tests.contract.ranks FOLDER"""
 
 import json
 import runpy
@@ -12,8 +12,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.distributed import DistributedConfig
 
 from modeling_tattention.cli.main import main
-
-from .samples import KINDS, sample
+from tests.support.samples import KINDS, sample
 
 
 def losses(model, batch, folder, ranks):

@@ -3,7 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .models import build, every_model, tokens
+from tests.contract.models import build, every_model, tokens
 
 aten = torch.ops.aten
 READS = {aten._local_scalar_dense, aten.is_nonzero, aten.nonzero, aten.equal, aten.masked_select}

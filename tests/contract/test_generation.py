@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 from transformers import CompileConfig, DynamicCache
 
-from .models import build, every_model, tokens
+from tests.contract.models import build, every_model, tokens
 
 pytestmark = every_model
 

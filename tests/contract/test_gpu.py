@@ -6,14 +6,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from modeling_tattention import ops_wiener_attention
-from modeling_tattention.ops_basis import BASES
-from tests.cli.conftest import corpus, run  # noqa: F401
+from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.models.wiener import tiles
 from tests.contract.models import SEQ2SEQ_MODELS, build, build_seq2seq, every_model, every_variant, gradients, tokens
-from tests.reference import assert_mixer_matches_reference
-from tests.reference_wiener import assert_scores_match_reference
-from tests.test_compiled import fused
-from tests.test_wiener import FORMS
+from tests.models.t_attention.reference import assert_mixer_matches_reference
+from tests.models.t_attention.test_compiled import fused
+from tests.models.wiener.reference import assert_scores_match_reference
+from tests.models.wiener.test_wiener import FORMS
+from tests.support.command import run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -72,8 +72,8 @@ def test_generation_agrees_with_the_cpu(settings, options):
 def test_wiener_attention_matches_the_reference(form, layout, monkeypatch):
     """Long enough for the plain metric to run on FlexAttention."""
     torch.compiler.reset()
-    calls, kernel = [], ops_wiener_attention._compiled_flex_attention()
-    monkeypatch.setattr(ops_wiener_attention, "_compiled_flex_attention", lambda: calls.append(1) or kernel)
+    calls, kernel = [], tiles._compiled_flex_attention()
+    monkeypatch.setattr(tiles, "_compiled_flex_attention", lambda: calls.append(1) or kernel)
     assert_scores_match_reference(form, layout, 1e-3, torch.float32, "cuda", length=130)
     assert bool(calls) == (form.get("wiener_metric") == "plain" and form.get("wiener_penalty") != "gaussian")
 
@@ -98,7 +98,7 @@ def test_translation_agrees_with_the_cpu(settings):
     assert_close(results(build_seq2seq(settings).cuda()), results(build_seq2seq(settings)), atol=1e-4, rtol=1e-3)
 
 
-def test_the_commands_train_compiled_evaluate_and_generate(corpus, tmp_path):  # noqa: F811
+def test_the_commands_train_compiled_evaluate_and_generate(corpus, tmp_path):
     options = "--max-steps", 150, "--set", "data.context_length=32", "training.torch_compile=true"
     outcome = run("train", "lm", "--train", corpus, "--output", tmp_path, *options)
     assert "on cuda" in outcome.err

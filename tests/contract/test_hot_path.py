@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .models import MODELS, build, every_model, shallow, tokens
+from tests.contract.models import MODELS, build, every_model, shallow, tokens
 
 READ_BY_THE_HOST = {"_local_scalar_dense", "is_nonzero", "item", "equal", "nonzero", "masked_select", "_unique2"}
 

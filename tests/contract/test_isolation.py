@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 from transformers import DynamicCache, StaticCache
 
-from .models import VOCAB, build, every_variant, tokens
+from tests.contract.models import VOCAB, build, every_variant, tokens
 
 pytestmark = every_variant
 

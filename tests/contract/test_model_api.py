@@ -14,8 +14,7 @@ from transformers import (
 )
 
 import modeling_tattention as ours
-
-from .models import MODELS, VOCAB, build, every_model, every_variant, gradients, shallow, tokens
+from tests.contract.models import MODELS, VOCAB, build, every_model, every_variant, gradients, shallow, tokens
 
 HEADS = {
     AutoModel: ours.TAttentionModel,

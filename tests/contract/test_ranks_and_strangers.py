@@ -14,11 +14,10 @@ from torch.testing import assert_close
 from transformers import AutoTokenizer, pipeline
 
 from modeling_tattention import ReservoirAttentionFeatureExtractor, lora_config
-from tests.cli.conftest import run
-
-from .jobs import ROOT, TASKS, TOKENIZER, job, python
-from .ranks import losses
-from .samples import KINDS, sample
+from tests.contract.ranks import losses
+from tests.support.command import run
+from tests.support.jobs import ROOT, TASKS, TOKENIZER, job, python
+from tests.support.samples import KINDS, sample
 
 pytestmark = pytest.mark.xdist_group("ranks")
 EXACT = ["training.optim=sgd", "training.learning_rate=0.1", "training.per_device_train_batch_size=4"]
@@ -59,7 +58,7 @@ def ranks(tmp_path_factory):
         commands.append([ROOT / "scripts" / f"finetune_{task}.py", *files, "--max-steps", 2])
     (folder / "commands.json").write_text(json.dumps([list(map(str, command)) for command in commands]))
     launch = "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()
-    python("-m", "torch.distributed.run", *launch, "-m", "tests.ecosystem.ranks", folder, CUDA_VISIBLE_DEVICES="")
+    python("-m", "torch.distributed.run", *launch, "-m", "tests.contract.ranks", folder, CUDA_VISIBLE_DEVICES="")
     return folder, alone
 
 
@@ -103,7 +102,7 @@ def test_someone_without_the_package_uses_checkpoints_of_every_origin(ranks, tmp
             part.save_pretrained(tmp_path / kind)
         folders.append(record(tmp_path / kind, model, batch))
 
-    printed = python(ROOT / "tests" / "ecosystem" / "stranger.py", *folders, cwd=tmp_path, HF_HOME=str(tmp_path))
+    printed = python(ROOT / "tests" / "contract" / "stranger.py", *folders, cwd=tmp_path, HF_HOME=str(tmp_path))
     results = json.loads(printed.splitlines()[-1])
     assert len(results) == len(KINDS)
     for folder, (task, example, theirs) in results.items():  # and with the package, what they saved needs no trust

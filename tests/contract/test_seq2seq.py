@@ -17,10 +17,9 @@ from transformers import (
 )
 
 from modeling_tattention import WienerLoss, WienerModel, WienerSeq2Seq, wiener_similarity
-
-from .models import SEQ2SEQ_MODELS, SEQ2SEQ_VARIANTS, VOCAB, build_seq2seq, gradients, tokens
-from .test_generation import STRATEGIES, assert_same_generation, generate
-from .test_isolation import assert_same, padded_batch
+from tests.contract.models import SEQ2SEQ_MODELS, SEQ2SEQ_VARIANTS, VOCAB, build_seq2seq, gradients, tokens
+from tests.contract.test_generation import STRATEGIES, assert_same_generation, generate
+from tests.contract.test_isolation import assert_same, padded_batch
 
 every_model = pytest.mark.parametrize("settings", SEQ2SEQ_MODELS.values(), ids=SEQ2SEQ_MODELS)
 ALL = SEQ2SEQ_MODELS | SEQ2SEQ_VARIANTS

@@ -3,7 +3,7 @@
 from torch import nn
 
 from modeling_tattention import TAttentionModel
-from modeling_tattention.modeling_t_attention import TAttentionPreTrainedModel
+from modeling_tattention.models.t_attention.modeling import TAttentionPreTrainedModel
 from tests.contract.models import build
 
 

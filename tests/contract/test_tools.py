@@ -12,9 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from modeling_tattention import TAttentionForSequenceClassification, lora_config
 from tests.contract.models import MODELS, build, tokens
-
-from .jobs import TOKENIZER
-from .samples import sample
+from tests.support.jobs import TOKENIZER
+from tests.support.samples import sample
 
 
 def classifier():

@@ -10,8 +10,7 @@ from modeling_tattention import (
     TAttentionForSequenceClassification,
     TAttentionForTokenClassification,
 )
-
-from .models import build, every_model, every_variant, gradients, tokens
+from tests.contract.models import build, every_model, every_variant, gradients, tokens
 
 IDS = tokens(8, 7)
 MASK = (torch.arange(7) < torch.tensor([7, 3, 5, 2, 7, 6, 4, 7])[:, None]).long()

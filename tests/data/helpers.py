@@ -1,8 +1,8 @@
 import pytest
 
-from modeling_tattention.data.corpus import read_corpus
-from modeling_tattention.data.examples import Expected, Layout
-from modeling_tattention.data.labelled import read_examples
+from modeling_tattention.data.series.examples import Expected, Layout
+from modeling_tattention.data.series.labelled import read_examples
+from modeling_tattention.data.text.corpus import read_corpus
 from modeling_tattention.errors import InputError
 
 PIECES = [

@@ -3,11 +3,11 @@
 import pytest
 
 from modeling_tattention.data import files
-from modeling_tattention.data.corpus import read_corpus
-from modeling_tattention.data.examples import Expected, Layout
-from modeling_tattention.data.labelled import read_examples
-from modeling_tattention.data.parallel_lines import iterate_lines
-from modeling_tattention.data.word_vectors import read_word_vectors
+from modeling_tattention.data.parallel.lines import iterate_lines
+from modeling_tattention.data.series.examples import Expected, Layout
+from modeling_tattention.data.series.labelled import read_examples
+from modeling_tattention.data.text.corpus import read_corpus
+from modeling_tattention.data.text.word_vectors import read_word_vectors
 from modeling_tattention.errors import InputError
 
 LONG = "1" * 100

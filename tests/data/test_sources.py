@@ -3,7 +3,7 @@ import gzip
 import pytest
 from datasets import Dataset, DatasetDict
 
-from modeling_tattention.data.corpus import read_corpus
+from modeling_tattention.data.text.corpus import read_corpus
 from modeling_tattention.errors import InputError
 from tests.data.helpers import documents, refusal, write
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests.cli.conftest import run
-from tests.cli.llamas import new_llama, save
+from tests.support.command import run
+from tests.support.llamas import new_llama, save
 
 WORDS = ["the", "river", "bank", "a", "savings", "cat", "sat", "dog", "runs", "on", "beach", "money"]
 SERIES = np.random.default_rng(0).normal(size=(12, 1, 8)) + 2 * (np.arange(12) % 2)[:, None, None]

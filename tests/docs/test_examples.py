@@ -10,13 +10,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from modeling_tattention.layer_registry import MIXERS
-from modeling_tattention.ops_basis import BASES
-from modeling_tattention.tasks import convert_fitting, convert_swap
-from tests.cli.conftest import run
-
-from .pages import PAGES, ROOT, examples_of, for_each, text_of
-from .stand_ins import HUB_IDS, LABELS, SERIES, lay_out
+from modeling_tattention.models.mixers.registry import MIXERS
+from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.tasks.conversion import fitting as convert_fitting
+from modeling_tattention.tasks.conversion import swap as convert_swap
+from tests.docs.pages import PAGES, ROOT, examples_of, for_each, text_of
+from tests.docs.stand_ins import HUB_IDS, LABELS, SERIES, lay_out
+from tests.support.command import run
 
 pytestmark = pytest.mark.xdist_group("docs")
 
@@ -40,7 +40,7 @@ def workplace(stand_ins, tmp_path, monkeypatch):
     for name in ("SELECTION_TOKENS", "FITTING_TOKENS", "VALIDATION_TOKENS"):
         monkeypatch.setattr(convert_swap, name, 64)
     monkeypatch.setattr(convert_fitting, "MIXER_STEPS", 1)
-    monkeypatch.setattr("modeling_tattention.tasks.training.save_loss_plot", lambda *_: None)
+    monkeypatch.setattr("modeling_tattention.training.trainer.save_loss_plot", lambda *_: None)
     before = [(registry, dict(registry)) for registry in (MIXERS, BASES)]
     yield
     for registry, entries in before:

@@ -12,9 +12,8 @@ import modeling_tattention
 from modeling_tattention import ReservoirAttentionConfig, TAttentionConfig, WienerConfig
 from modeling_tattention.cli import convert, curves, plot
 from modeling_tattention.cli.arguments import build_parser
-
-from .pages import PAGES, ROOT, for_each, prose_of, text_of
-from .test_examples import check_script
+from tests.docs.pages import PAGES, ROOT, for_each, prose_of, text_of
+from tests.docs.test_examples import check_script
 
 MANUAL = "\n".join(map(text_of, PAGES))
 

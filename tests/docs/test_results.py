@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import ModelCard
 from matplotlib.figure import Figure
 
-from .pages import ROOT, text_of
+from tests.docs.pages import ROOT, text_of
 
 RESULTS = ROOT / "docs" / "results"
 # For each page, the scripts whose output it holds. With their results in place, they read no data and train nothing.

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 import modeling_tattention
 from tests.contract.models import build, build_seq2seq, tokens
-from tests.reservoir import models as reservoirs
+from tests.models.reservoir import models as reservoirs
 
 CHECKPOINTS = Path(__file__).with_name("checkpoints")
 

@@ -11,10 +11,10 @@ from transformers import AutoConfig, AutoFeatureExtractor, AutoTokenizer
 
 import modeling_tattention
 from modeling_tattention.configuration.recipe import load_recipe
-from modeling_tattention.layer_registry import MIXERS
-from modeling_tattention.ops_basis import BASES
-from modeling_tattention.tasks.curves_files import load_embeddings
-from tests.cli.conftest import run
+from modeling_tattention.models.mixers.registry import MIXERS
+from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.tasks.curves.files import load_embeddings
+from tests.support.command import run
 
 HERE = Path(__file__).parent
 CHECKPOINTS = sorted((HERE / "checkpoints").iterdir())

@@ -8,7 +8,7 @@ import torch
 
 
 def test_peak_memory_leaves_out_what_only_the_first_call_allocates():
-    timed_rows = runpy.run_path(str(Path(__file__).parents[1] / "scripts/benchmarks/measure.py"))["timed_rows"]
+    timed_rows = runpy.run_path(str(Path(__file__).parents[2] / "scripts/benchmarks/measure.py"))["timed_rows"]
     optimizer_state = []
 
     def step():

@@ -1,9 +1,8 @@
+"""Runs the command in this process."""
+
 import contextlib
 import io
-import random
 from typing import NamedTuple
-
-import pytest
 
 from modeling_tattention.cli.main import main
 
@@ -39,22 +38,3 @@ def assert_refused(outcome, cause):
 
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-@pytest.fixture(scope="session")
-def corpus(tmp_path_factory):
-    """One bit of surprise a line, and characters of one to three bytes."""
-    choices = random.Random(0).choices(["the cat sat on the mat.\n", "a café sells 茶 by the cup.\n"], k=400)
-    path = tmp_path_factory.mktemp("corpus") / "text.txt"
-    path.write_text("".join(choices), encoding="utf-8")
-    return path
-
-
-@pytest.fixture(scope="session")
-def trained(corpus, tmp_path_factory):
-    """A model that has learned the corpus, and what its training printed. Tests must not change the folder."""
-    folder = tmp_path_factory.mktemp("trained") / "my model"
-    options = "training.learning_rate=1e-2", "model.vocab_size=262", "--json"
-    outcome = train(corpus, folder, *options, steps=150)
-    assert outcome.status == 0, outcome.err
-    return folder, outcome

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.cli.conftest import TINY
-from tests.cli.test_translation import PAIRS, SMALL, write_pairs
+from tests.support.command import TINY
+from tests.tasks.translation.test_translation import PAIRS, SMALL, write_pairs
 
 ROOT = Path(__file__).parents[2]
 TASKS = ("lm", "translation", "classifier")

@@ -3,7 +3,7 @@
 import torch
 
 from tests.contract.models import MODELS, build, build_seq2seq, tokens
-from tests.reservoir import models as reservoirs
+from tests.models.reservoir import models as reservoirs
 
 KINDS = ("t_attention", "wiener", "reservoir")
 

@@ -8,10 +8,9 @@ from transformers import AutoTokenizer
 
 from modeling_tattention import ReservoirAttentionFeatureExtractor
 from tests.contract.models import build, build_seq2seq
-from tests.ecosystem.jobs import TOKENIZER
-from tests.reservoir import models as reservoirs
-
-from .conftest import assert_refused, run
+from tests.models.reservoir import models as reservoirs
+from tests.support.command import assert_refused, run
+from tests.support.jobs import TOKENIZER
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 
-import modeling_tattention.tasks.lm  # noqa: F401
+import modeling_tattention.tasks.lm.train  # noqa: F401
 from modeling_tattention.cli.main import main
 
 

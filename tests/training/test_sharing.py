@@ -6,10 +6,9 @@ import pytest
 from huggingface_hub import ModelCard
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from tests.cli.conftest import assert_refused, run
-from tests.data.test_hub import run_client
-
-from .jobs import TASKS, TOKENIZER, job
+from tests.data.tables.test_hub import run_client
+from tests.support.command import assert_refused, run
+from tests.support.jobs import TASKS, TOKENIZER, job
 
 PUSHER = """
 import contextlib, io, os, pathlib
@@ -67,7 +66,7 @@ def test_the_command_trainer_and_the_model_push(tmp_path):
     assert results["private"]
     for task, preprocessor in zip(TASKS, ("tokenizer.json", "tokenizer.json", "preprocessor_config.json"), strict=True):
         result = results[task]
-        assert {preprocessor, "modeling_base.py", "metrics.json"} <= set(result["files"])
+        assert {preprocessor, "common_pretrained.py", "metrics.json"} <= set(result["files"])
         assert not {"my notes.txt", "training_recipe.yaml"} & set(result["files"])
         assert not any("checkpoint" in name for name in result["files"])
         assert str(tmp_path) not in result["command"]
@@ -89,7 +88,7 @@ def test_the_command_trainer_and_the_model_push(tmp_path):
     ],
 )
 def test_a_push_that_cannot_work_is_refused_before_training(flags, cause, tmp_path, monkeypatch):
-    monkeypatch.setattr("modeling_tattention.tasks.hub.get_token", lambda: None)
+    monkeypatch.setattr("modeling_tattention.training.hub.get_token", lambda: None)
     assert_refused(run(*job("lm", tmp_path), *flags, "--output", tmp_path / "run"), cause)
     assert not (tmp_path / "run").exists()
 

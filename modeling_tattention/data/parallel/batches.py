@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase
 
-from modeling_tattention.data.parallel import Pair
+from modeling_tattention.data.parallel.pairs import Pair
 from modeling_tattention.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from modeling_tattention.data.parallel_names import is_label, is_source_name, is_target_name
-from modeling_tattention.data.table import SAMPLE_ROWS, Row, Table, fold_name, list_names, matching_names
-from modeling_tattention.data.table_csv import looks_like_data
+from modeling_tattention.data.parallel.names import is_label, is_source_name, is_target_name
+from modeling_tattention.data.tables.delimited import looks_like_data
+from modeling_tattention.data.tables.table import SAMPLE_ROWS, Row, Table, fold_name, list_names, matching_names
 from modeling_tattention.errors import InputError, one_line
 
 logger = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 import re
 
-from modeling_tattention.data.table import fold_name
+from modeling_tattention.data.tables.table import fold_name
 
 _SOURCE = re.compile(r"(source|src)([ _-]?(text|sentence|segment))?s?")
 _TARGET = re.compile(r"(target|tgt|trg)([ _-]?(text|sentence|segment))?s?")

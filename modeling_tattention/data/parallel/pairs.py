@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from modeling_tattention.data.files import TextFile, find_local, format_suffix
-from modeling_tattention.data.parallel_columns import COLUMN_FLAGS, TRANSLATION_COLUMN, find_sides, is_header
-from modeling_tattention.data.parallel_lines import (
+from modeling_tattention.data.parallel.columns import COLUMN_FLAGS, TRANSLATION_COLUMN, find_sides, is_header
+from modeling_tattention.data.parallel.lines import (
     count_aligned_lines,
     iterate_lines,
     open_line_file,
     open_standard_input,
 )
 from modeling_tattention.data.sources import CSV_SUFFIXES, open_file, refuse_hub_options
-from modeling_tattention.data.table import SAMPLE_ROWS, Table
-from modeling_tattention.data.table_csv import looks_like_data, read_csv
-from modeling_tattention.data.table_datasets import is_saved_dataset, read_hub_dataset, read_saved_dataset
+from modeling_tattention.data.tables.delimited import looks_like_data, read_csv
+from modeling_tattention.data.tables.hub import is_saved_dataset, read_hub_dataset, read_saved_dataset
+from modeling_tattention.data.tables.table import SAMPLE_ROWS, Table
 from modeling_tattention.errors import InputError, one_line
 
 logger = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from modeling_tattention.data.examples import NO_COLUMN, Expected, Layout
-from modeling_tattention.data.number_cells import parse_number
-from modeling_tattention.data.table import SAMPLE_ROWS, Table, fold_name, list_names, matching_names
+from modeling_tattention.data.series.examples import NO_COLUMN, Expected, Layout
+from modeling_tattention.data.tables.number_cells import parse_number
+from modeling_tattention.data.tables.table import SAMPLE_ROWS, Table, fold_name, list_names, matching_names
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from modeling_tattention.data.table import fold_name, list_names
+from modeling_tattention.data.tables.table import fold_name, list_names
 from modeling_tattention.errors import InputError
 
 logger = logging.getLogger(__name__)

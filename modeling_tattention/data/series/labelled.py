@@ -8,10 +8,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from modeling_tattention.data.examples import NO_COLUMN, Examples, Expected, Layout, checked_series
 from modeling_tattention.data.files import TextFile, detect_text, find_local, format_suffix
-from modeling_tattention.data.number_cells import parse_number
-from modeling_tattention.data.series_columns import (
+from modeling_tattention.data.series.columns import (
     ID_NAMES,
     LABEL_NAMES,
     TIME_NAMES,
@@ -19,16 +17,18 @@ from modeling_tattention.data.series_columns import (
     find_columns,
     holds_lists,
 )
-from modeling_tattention.data.series_npz import read_npz
-from modeling_tattention.data.series_rows import number_rows, read_number_rows
-from modeling_tattention.data.series_table import read_series_table
-from modeling_tattention.data.series_ts import read_ts
+from modeling_tattention.data.series.examples import NO_COLUMN, Examples, Expected, Layout, checked_series
+from modeling_tattention.data.series.npz import read_npz
+from modeling_tattention.data.series.rows import number_rows, read_number_rows
+from modeling_tattention.data.series.table import read_series_table
+from modeling_tattention.data.series.ts import read_ts
 from modeling_tattention.data.sources import CSV_SUFFIXES, has_table_suffix, open_source, refuse_hub_options
-from modeling_tattention.data.table import SAMPLE_ROWS, Row, Table, fold_name, list_names
-from modeling_tattention.data.table_csv import looks_like_data, read_csv
-from modeling_tattention.data.table_datasets import is_saved_dataset
-from modeling_tattention.data.table_parquet import is_parquet
-from modeling_tattention.data.text_column import TEXT_COLUMNS, guess_text_column
+from modeling_tattention.data.tables.delimited import looks_like_data, read_csv
+from modeling_tattention.data.tables.hub import is_saved_dataset
+from modeling_tattention.data.tables.number_cells import parse_number
+from modeling_tattention.data.tables.parquet import is_parquet
+from modeling_tattention.data.tables.table import SAMPLE_ROWS, Row, Table, fold_name, list_names
+from modeling_tattention.data.text.column import TEXT_COLUMNS, guess_text_column
 from modeling_tattention.errors import InputError, one_line
 
 logger = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from modeling_tattention.data.examples import Examples, label_key
-from modeling_tattention.data.number_cells import NumberReader, parse_number
-from modeling_tattention.data.table import fold_name, list_names
+from modeling_tattention.data.series.examples import Examples, label_key
+from modeling_tattention.data.tables.number_cells import NumberReader, parse_number
+from modeling_tattention.data.tables.table import fold_name, list_names
 from modeling_tattention.errors import InputError, one_line
 
 logger = logging.getLogger(__name__)

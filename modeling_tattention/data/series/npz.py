@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from modeling_tattention.data.examples import NO_COLUMN, Examples, Expected, Layout, time_first
 from modeling_tattention.data.files import open_bytes
-from modeling_tattention.data.table import fold_name, list_names, matching_names
+from modeling_tattention.data.series.examples import NO_COLUMN, Examples, Expected, Layout, time_first
+from modeling_tattention.data.tables.table import fold_name, list_names, matching_names
 from modeling_tattention.errors import InputError, one_line
-from modeling_tattention.feature_extraction_reservoir import LARGEST_VALUE
+from modeling_tattention.models.reservoir.feature_extractor import LARGEST_VALUE
 
 SERIES_NAMES = ("x", "series", "data", "values", "inputs", "input_values", "arr_0")
 LABEL_NAMES = ("y", "labels", "label", "targets", "target", "arr_1")

@@ -8,10 +8,10 @@ from itertools import islice
 
 import numpy as np
 
-from modeling_tattention.data.examples import NO_COLUMN, Examples, Expected, Layout
 from modeling_tattention.data.files import TextFile
-from modeling_tattention.data.number_cells import NumberReader, parse_number
-from modeling_tattention.data.table import Row, fold_name
+from modeling_tattention.data.series.examples import NO_COLUMN, Examples, Expected, Layout
+from modeling_tattention.data.tables.number_cells import NumberReader, parse_number
+from modeling_tattention.data.tables.table import Row, fold_name
 from modeling_tattention.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from modeling_tattention.data.examples import NO_COLUMN, Examples, Expected, Layout, label_key, time_first
-from modeling_tattention.data.number_cells import NumberReader, parse_number
-from modeling_tattention.data.series_columns import CHANNEL_NAMES, Columns, holds_lists, plain_name
-from modeling_tattention.data.table import Table, fold_name, list_names, matching_names
+from modeling_tattention.data.series.columns import CHANNEL_NAMES, Columns, holds_lists, plain_name
+from modeling_tattention.data.series.examples import NO_COLUMN, Examples, Expected, Layout, label_key, time_first
+from modeling_tattention.data.tables.number_cells import NumberReader, parse_number
+from modeling_tattention.data.tables.table import Table, fold_name, list_names, matching_names
 from modeling_tattention.errors import InputError, one_line
 
 logger = logging.getLogger(__name__)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from modeling_tattention.data.examples import Examples
 from modeling_tattention.data.files import detect_text
-from modeling_tattention.data.number_cells import NumberReader
-from modeling_tattention.data.table import fold_name
+from modeling_tattention.data.series.examples import Examples
+from modeling_tattention.data.tables.number_cells import NumberReader
+from modeling_tattention.data.tables.table import fold_name
 from modeling_tattention.errors import InputError, one_line
 
 _STAMPED_VALUE = re.compile(r"\(([^()]*),([^(),]*)\)")

@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path
 
 from modeling_tattention.data.files import TextFile, detect_text, format_suffix
-from modeling_tattention.data.table import SAMPLE_ROWS, Row, Table, fold_name
+from modeling_tattention.data.tables.table import SAMPLE_ROWS, Row, Table, fold_name
 from modeling_tattention.errors import InputError, one_line
 
 logger = logging.getLogger(__name__)

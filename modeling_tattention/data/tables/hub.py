@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from modeling_tattention.data.table import Row, Table, list_names
-from modeling_tattention.data.table_parquet import BATCH_ROWS, arrow_rows
+from modeling_tattention.data.tables.parquet import BATCH_ROWS, arrow_rows
+from modeling_tattention.data.tables.table import Row, Table, list_names
 from modeling_tattention.errors import InputError, one_line
 
 if TYPE_CHECKING:

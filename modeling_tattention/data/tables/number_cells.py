@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from modeling_tattention.errors import InputError, one_line
-from modeling_tattention.feature_extraction_reservoir import LARGEST_VALUE
+from modeling_tattention.models.reservoir.feature_extractor import LARGEST_VALUE
 
 MISSING = frozenset(("", "?", "nan", "na", "n/a", "#n/a", "<na>", "null", "none"))
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from modeling_tattention.data.files import open_bytes
-from modeling_tattention.data.table import Row, Table
+from modeling_tattention.data.tables.table import Row, Table
 from modeling_tattention.errors import InputError, one_line
 
 BATCH_ROWS = 1024

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from modeling_tattention.data.files import TextFile, detect_text
-from modeling_tattention.data.table import SAMPLE_ROWS, Row, Table, list_names, matching_names
+from modeling_tattention.data.tables.table import SAMPLE_ROWS, Row, Table, list_names, matching_names
 from modeling_tattention.errors import InputError, one_line
 
 _BLANKS = re.compile(r"[\s\ufeff]*")  # files that were joined end to end have byte-order marks in the middle

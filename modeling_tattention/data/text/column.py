@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from modeling_tattention.data.table import SAMPLE_ROWS, Table, fold_name, list_names, matching_names
+from modeling_tattention.data.tables.table import SAMPLE_ROWS, Table, fold_name, list_names, matching_names
 from modeling_tattention.errors import InputError, one_line
 
 logger = logging.getLogger(__name__)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from modeling_tattention.data.default_corpus import default_documents
 from modeling_tattention.data.files import BLOCK_SIZE, TextFile
 from modeling_tattention.data.sources import open_source, refuse_hub_options
-from modeling_tattention.data.text_column import TEXT_COLUMNS, read_texts
+from modeling_tattention.data.text.column import TEXT_COLUMNS, read_texts
+from modeling_tattention.data.text.default_corpus import default_documents
 from modeling_tattention.errors import InputError
 
 DEFAULT_CORPUS_NAME = "Python's language reference"

@@ -10,8 +10,8 @@ import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
 
-from modeling_tattention.data.corpus import Corpus, Passage, spill_to_disk
 from modeling_tattention.data.files import find_local
+from modeling_tattention.data.text.corpus import Corpus, Passage, spill_to_disk
 from modeling_tattention.errors import InputError, one_line
 
 logger = logging.getLogger(__name__)

@@ -2,40 +2,39 @@
 
 import copy
 import math
-import shutil
-import sys
 import warnings
 from collections.abc import Collection
 from dataclasses import fields
 from difflib import get_close_matches
-from functools import cache
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
-from transformers.dynamic_module_utils import get_relative_imports
+
+from .private_tables import offer_lora_targets
+from .source import IS_PACKAGED, SavesOwnSource, entry_module, save_source
 
 
-class VersionedConfig(PreTrainedConfig):
+class VersionedConfig(SavesOwnSource, PreTrainedConfig):
     """A subclass declares a `format_version` field and implements `validate_architecture`."""
 
     newest_format: ClassVar[int]
-    # Auto class → "file.Class", for people who load a checkpoint with `trust_remote_code` instead of this package.
+    # For those who load a checkpoint with `trust_remote_code`: the folder whose source travels, and the names in its
+    # `modeling.py` of the class for each Auto class, and of the pipeline and the Auto class for each task.
+    family: ClassVar[str]
     auto_classes: ClassVar[dict[str, str]]
-    pipelines: ClassVar[dict[str, dict[str, Any]]] = {}  # for the same people, as transformers' `custom_pipelines`
-    # A model sets this to its own folder: as remote code, a config may lie in one without the model's files.
-    source_folder: ClassVar[Path] = Path(__file__).parent
+    pipelines: ClassVar[dict[str, tuple[str, str]]] = {}
     lora_targets: ClassVar[list[str]] = []
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache"]
 
     def __post_init__(self, **kwargs: Any) -> None:
         self._check_format(self.format_version)
         self._warn_of_misspellings(kwargs)
-        if __package__ == "modeling_tattention" and "custom_pipelines" in kwargs:
+        if IS_PACKAGED and "custom_pipelines" in kwargs:
             # The package registers its pipelines itself. Listed here, they would demand `trust_remote_code`.
             listed = kwargs.pop("custom_pipelines").items()
-            if others := {task: entry for task, entry in listed if entry != self.pipelines.get(task)}:
+            if others := {task: entry for task, entry in listed if not self._is_our_pipeline(task, entry)}:
                 kwargs["custom_pipelines"] = others
         # Strict validation would call this too, but it wraps the message in a second line and another exception type.
         self.validate_architecture()
@@ -48,25 +47,28 @@ class VersionedConfig(PreTrainedConfig):
         return super().from_dict(config_dict, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:
-        # PEFT reads this just before it looks up its default targets, and may have been imported after us.
-        if self.lora_targets and (peft := sys.modules.get("peft.utils.constants")):
-            peft.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.setdefault(self.model_type, self.lora_targets)
+        offer_lora_targets(self.model_type, self.lora_targets)  # PEFT calls this just before it looks them up
         return super().to_dict()
 
     def save_pretrained(self, save_directory: str | PathLike, push_to_hub: bool = False, **kwargs: Any) -> None:
         """Also saves the model's source. The stock way follows the saved object's class, so it lists only one head,
         and saves the wrong file for a subclass."""
-        entry_point = self.source_folder / f"{self.auto_classes['AutoModel'].split('.')[0]}.py"
-        saved = self
-        if entry_point.is_file() and not Path(save_directory).is_file():
-            Path(save_directory).mkdir(parents=True, exist_ok=True)
-            for source in _with_imports(entry_point):
-                shutil.copyfile(source, Path(save_directory, source.name))
-            self.auto_map = {**(getattr(self, "auto_map", None) or {}), **self.auto_classes}
+        saved, module = self, entry_module(self.family)
+        if not Path(save_directory).is_file():
+            save_source(self.family, save_directory)
+            classes = {auto: f"{module}.{name}" for auto, name in self.auto_classes.items()}
+            self.auto_map = {**(getattr(self, "auto_map", None) or {}), **classes}
             if self.pipelines:
+                ours = {
+                    task: {"impl": f"{module}.{name}", "pt": [auto]} for task, (name, auto) in self.pipelines.items()
+                }
                 saved = copy.copy(self)
-                saved.custom_pipelines = self.pipelines | getattr(self, "custom_pipelines", {})
+                saved.custom_pipelines = ours | getattr(self, "custom_pipelines", {})
         PreTrainedConfig.save_pretrained(saved, save_directory, push_to_hub=push_to_hub, **kwargs)
+
+    def _is_our_pipeline(self, task: str, entry: dict[str, Any]) -> bool:
+        """By task and class, since the file's name differs between releases."""
+        return task in self.pipelines and entry.get("impl", "").endswith(f".{self.pipelines[task][0]}")
 
     @classmethod
     def _check_format(cls, version: object) -> None:
@@ -102,9 +104,3 @@ class VersionedConfig(PreTrainedConfig):
     def _require_choice(name: str, value: object, choices: Collection[str]) -> None:
         if value not in choices:
             raise ValueError(f"unknown {name} {value!r}: choose from {', '.join(choices)}")
-
-
-@cache
-def _with_imports(source: Path) -> frozenset[Path]:
-    imported = (_with_imports(source.with_name(f"{name}.py")) for name in get_relative_imports(source))
-    return frozenset({source}).union(*imported)

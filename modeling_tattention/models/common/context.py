@@ -10,7 +10,7 @@ from transformers import Cache, PreTrainedConfig
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, create_causal_mask
 from transformers.utils.import_utils import is_tracing
 
-from .ops_layout import allowed_pairs, document_reach
+from .layout import allowed_pairs, document_reach
 
 
 @dataclass

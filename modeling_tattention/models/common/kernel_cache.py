@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionAndFullAttentionLayer
 
-from .ops_fusing import can_fuse
+from .dispatch import can_fuse
 
 SPARE_TOKENS = 64
 

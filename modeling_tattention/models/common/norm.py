@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .ops_fusing import can_fuse, needs_plain_backward, plain_gradients
+from .dispatch import can_fuse, needs_plain_backward, plain_gradients
 
 
 class RMSNorm(nn.RMSNorm):

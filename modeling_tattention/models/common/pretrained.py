@@ -1,23 +1,17 @@
 """What all our models share."""
 
-from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
 
+from .source import SavesOwnSource
 
-class PortableModel(PreTrainedModel):
+
+class PortableModel(SavesOwnSource, PreTrainedModel):
     """A model whose checkpoints load without this package, whichever class saved them."""
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        # Inherited from a class that came as remote code, this mark would save a subclass's own file in place of
-        # ours: the user's, or one of torch's under FSDP2.
-        cls._auto_class = None
 
     def __init__(self, config: Any) -> None:
         config.validate_architecture()  # fields set after construction, as by `from_pretrained`, are unchecked
-        type(config).source_folder = Path(__file__).parent
         super().__init__(config)
 
     def post_init(self) -> None:

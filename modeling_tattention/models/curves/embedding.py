@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from .ops_curve import curve_points, even_phases, fitting_matrix, harmonics, opened
-from .ops_grouping import closed_tours, similar_groups
+from .fourier import curve_points, even_phases, fitting_matrix, harmonics, opened
+from .grouping import closed_tours, similar_groups
 
 WORDS_PER_CURVE = 8
 CURVES_FILE, CURVES_FORMAT = "curves.safetensors", 1

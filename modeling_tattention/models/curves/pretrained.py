@@ -13,9 +13,9 @@ from transformers.modeling_outputs import (
     TokenClassifierOutput,
 )
 
-from .layer_curves import TimeAwareEmbedding
-from .layer_time import CurveHead, resized
-from .modeling_base import PortableModel
+from ..common.pretrained import PortableModel
+from .embedding import TimeAwareEmbedding
+from .time_update import CurveHead, resized
 
 # With `output_phases=True`: [batch, time, num_phases] in radians, at the start and after each layer.
 Phases = tuple[Tensor, ...] | None

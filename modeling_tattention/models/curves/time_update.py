@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layer_curves import TimeAwareEmbedding
-from .ops_curve import curve_points, phase_steps
+from .embedding import TimeAwareEmbedding
+from .fourier import curve_points, phase_steps
 
 
 class Travel(NamedTuple):

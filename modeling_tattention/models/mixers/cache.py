@@ -13,10 +13,10 @@ from transformers.cache_utils import (
     LinearAttentionLayer,
 )
 
-from .layer_context import MixerContext
-from .layer_kernel_cache import KernelCacheLayer
-from .layer_state_cache import Scan, StateCacheLayer
-from .ops_temporal import histories, temporal_convolution, temporal_taps
+from ..common.context import MixerContext
+from ..common.kernel_cache import KernelCacheLayer
+from ..common.state_cache import Scan, StateCacheLayer
+from ..t_attention.temporal import histories, temporal_convolution, temporal_taps
 
 Result = TypeVar("Result")
 

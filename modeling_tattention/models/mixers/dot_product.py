@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 
-from .layer_cache import cached_taps
-from .layer_context import MixerContext
-from .layer_mixer import AttentionMixer
-from .layer_projection import TemporalKernel
+from ..common.context import MixerContext
+from ..t_attention.channel_weights import TemporalKernel
+from .cache import cached_taps
+from .interface import AttentionMixer
 
 
 class ProjectingMixer(AttentionMixer):

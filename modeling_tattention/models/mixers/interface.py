@@ -2,15 +2,12 @@
 
 from typing import Any, ClassVar
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from .layer_context import MixerContext
-from .ops_layout import apply_mask
-from .ops_position import rotate
+from ..common.attention import check_heads, run_backend
+from ..common.context import MixerContext
+from ..common.positions import rotate
 
 
 class Mixer(nn.Module):
@@ -73,45 +70,3 @@ class AttentionMixer(Mixer):
             self, query, key, value, context.attention_mask, query.shape[-1] ** -0.5, **kwargs
         )
         return output.flatten(2), weights
-
-
-def run_backend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float, **kwargs: Any
-) -> tuple[Tensor, Tensor | None]:
-    """Softmax attention on the backend of `module.config`; gives [batch, time, heads, width]."""
-    backend = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager_attention)
-    dropout = module.config.attention_dropout if module.training else 0.0
-    return backend(module, query, key, value, mask, dropout=dropout, scaling=scaling, **kwargs)
-
-
-def check_heads(field: str, config: PreTrainedConfig, rotated: bool) -> None:
-    """The width in `field` must split into heads, and rotary positions turn channels in pairs."""
-    width, heads = getattr(config, field), config.num_attention_heads
-    if width % heads:
-        raise ValueError(f"{field} ({width}) must be a multiple of num_attention_heads ({heads})")
-    if rotated and config.position_embedding == "rotary" and width // heads % 2:
-        raise ValueError(
-            f"rotary positions need an even head width, but {field} ({width}) / num_attention_heads ({heads}) "
-            f"is {width // heads}"
-        )
-
-
-def eager_attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    scaling: float,
-    dropout: float,
-    **kwargs: Any,
-) -> tuple[Tensor, Tensor]:
-    """The backend that forms the weights, for `output_attentions`. Scores are fp32, since they overflow fp16."""
-    exact = torch.promote_types(query.dtype, torch.float32)
-    key, value = (heads.repeat_interleave(module.num_key_value_groups, dim=1) for heads in (key, value))
-    with torch.autocast(query.device.type, enabled=False):
-        scores = (query.to(exact) * scaling) @ key.to(exact).transpose(2, 3)
-    if attention_mask is not None:
-        scores = apply_mask(scores, attention_mask)
-    weights = F.dropout(scores.softmax(dim=-1).to(value.dtype), dropout)
-    return (weights @ value).transpose(1, 2), weights

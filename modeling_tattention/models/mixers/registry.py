@@ -1,11 +1,11 @@
 """Every sequence mixer, by the name that a config gives it. The shared model test covers each one listed here."""
 
-from .layer_dot_product import DotProductMixer
-from .layer_mixer import Mixer
-from .layer_selective_ssm import SelectiveSSMMixer
-from .layer_ssm import SSMMixer
-from .layer_t_attention import TAttentionMixer
-from .layer_wiener import WienerMixer
+from .dot_product import DotProductMixer
+from .interface import Mixer
+from .selective_ssm import SelectiveSSMMixer
+from .ssm import SSMMixer
+from .t_attention import TAttentionMixer
+from .wiener import WienerMixer
 
 MIXERS: dict[str, type[Mixer]] = {
     TAttentionMixer.name: TAttentionMixer,

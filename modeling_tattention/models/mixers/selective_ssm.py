@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers import initialization as init
 
-from .layer_state_cache import Scan
-from .layer_state_space import StateSpaceMixer, at_least_fp32
-from .ops_selective_ssm import selective_scan
+from ..common.state_cache import Scan
+from ..state_space.block import StateSpaceMixer, at_least_fp32
+from ..state_space.selective_scan import selective_scan
 
 FIRST_RATE_RANGE = (1.0, 16.0)
 

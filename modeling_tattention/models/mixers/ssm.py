@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers import initialization as init
 
-from .layer_state_cache import Scan
-from .layer_state_space import StateSpaceMixer, at_least_fp32
-from .ops_ssm import DiagonalSystem, ssm_scan
+from ..common.state_cache import Scan
+from ..state_space.block import StateSpaceMixer, at_least_fp32
+from ..state_space.scan import DiagonalSystem, ssm_scan
 
 
 class SSMMixer(StateSpaceMixer):

@@ -8,16 +8,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedConfig
 
-from .layer_cache import cached_taps, cached_window
-from .layer_context import MixerContext
-from .layer_mixer import AttentionMixer, check_heads
-from .layer_projection import FunctionProjection, TemporalKernel
-from .ops_basis import BasisSettings
-from .ops_fusing import can_fuse, compiles_a_backward_pass
-from .ops_position import position_table, rotate_step, step_turns
-from .ops_projection import resample_channels
-from .ops_qkv import fused_qkv
-from .ops_temporal import temporal_taps
+from ..common.attention import check_heads
+from ..common.context import MixerContext
+from ..common.dispatch import can_fuse, compiles_a_backward_pass
+from ..common.positions import position_table, rotate_step, step_turns
+from ..t_attention.bases import BasisSettings
+from ..t_attention.channel_weights import FunctionProjection, TemporalKernel
+from ..t_attention.projection import resample_channels
+from ..t_attention.qkv import fused_qkv
+from ..t_attention.temporal import temporal_taps
+from .cache import cached_taps, cached_window
+from .interface import AttentionMixer
 
 # The mixer's output has unit scale before the gain, and the embeddings that it is added to start at 0.02.
 # Under the time update, it is a step in radians.

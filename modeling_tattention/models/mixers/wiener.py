@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 from transformers import Cache, PreTrainedConfig
 
-from .layer_context import MixerContext
-from .layer_dot_product import ProjectingMixer
-from .layer_mixer import check_heads
-from .layer_scores import WienerScores
+from ..common.attention import check_heads
+from ..common.context import MixerContext
+from ..wiener.scores import WienerScores
+from .dot_product import ProjectingMixer
 
 
 class WienerMixer(ProjectingMixer):

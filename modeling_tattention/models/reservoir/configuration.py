@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from huggingface_hub.dataclasses import strict
 
-from .configuration_base import VersionedConfig
+from ..common.configuration import VersionedConfig
 
 POOLINGS = {"last": 1, "mean": 1, "stats": 4}  # and how many numbers each keeps of an output
 MAX_SCALES = 12
@@ -35,17 +35,15 @@ class ReservoirAttentionConfig(VersionedConfig):
 
     model_type = "reservoir_attention"
     newest_format: ClassVar[int] = 1
+    family: ClassVar[str] = "reservoir"
     auto_classes: ClassVar[dict[str, str]] = {
-        "AutoConfig": "configuration_reservoir.ReservoirAttentionConfig",
-        "AutoModel": "modeling_reservoir.ReservoirAttentionModel",
-        "AutoModelForSequenceClassification": "modeling_reservoir.ReservoirAttentionClassifier",
-        "AutoFeatureExtractor": "feature_extraction_reservoir.ReservoirAttentionFeatureExtractor",
+        "AutoConfig": "ReservoirAttentionConfig",
+        "AutoModel": "ReservoirAttentionModel",
+        "AutoModelForSequenceClassification": "ReservoirAttentionClassifier",
+        "AutoFeatureExtractor": "ReservoirAttentionFeatureExtractor",
     }
-    pipelines: ClassVar[dict[str, dict[str, Any]]] = {
-        "sequence-classification": {
-            "impl": "pipeline_reservoir.SequenceClassificationPipeline",
-            "pt": ["AutoModelForSequenceClassification"],
-        }
+    pipelines: ClassVar[dict[str, tuple[str, str]]] = {
+        "sequence-classification": ("SequenceClassificationPipeline", "AutoModelForSequenceClassification")
     }
 
     format_version: int = 1

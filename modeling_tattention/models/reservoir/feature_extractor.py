@@ -1,17 +1,21 @@
 """From users' series to the reservoir's input."""
 
 from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from transformers import BatchFeature, SequenceFeatureExtractor
+
+from ..common.source import SavesOwnSource, entry_module, save_source
 
 FORMAT_VERSION = 1
 LARGEST_VALUE = 1e100  # beyond any measurement, and small enough to be squared
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-class ReservoirAttentionFeatureExtractor(SequenceFeatureExtractor):
+class ReservoirAttentionFeatureExtractor(SavesOwnSource, SequenceFeatureExtractor):
     """Standardises each channel by the training data's `mean` and `std`, pads, and masks the padding.
 
     A series is [time, channels], or [time] for one channel. A missing value stays NaN, for the model to fill.
@@ -39,7 +43,13 @@ class ReservoirAttentionFeatureExtractor(SequenceFeatureExtractor):
         self.mean, self.std = [float(value) for value in mean], [float(value) for value in std]
         self.channel_names = None if channel_names is None else list(channel_names)
         self.format_version = format_version
-        self.auto_map = {"AutoFeatureExtractor": "feature_extraction_reservoir.ReservoirAttentionFeatureExtractor"}
+
+    def save_pretrained(self, save_directory: str | PathLike, push_to_hub: bool = False, **kwargs: Any) -> Any:
+        """Also saves the source, as the model does."""
+        if not Path(save_directory).is_file():
+            save_source("reservoir", save_directory)
+        self.auto_map = {"AutoFeatureExtractor": f"{entry_module('reservoir')}.ReservoirAttentionFeatureExtractor"}
+        return super().save_pretrained(save_directory, push_to_hub, **kwargs)
 
     @classmethod
     def from_series(cls, series: Sequence[Any], channel_names: Sequence[str] | None = None) -> Self:

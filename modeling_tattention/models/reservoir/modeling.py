@@ -9,13 +9,13 @@ from torch.nn import functional as F
 from transformers import initialization as init
 from transformers.utils import ModelOutput, can_return_tuple
 
-from .configuration_reservoir import ReservoirAttentionConfig
-from .feature_extraction_reservoir import ReservoirAttentionFeatureExtractor  # noqa: F401  (as for the pipeline)
-from .layer_reservoir import ReservoirUnits, Standardizer
-from .layer_reservoir_stream import Stream
-from .modeling_base import PortableModel
-from .ops_series import ReservoirState, pooled
-from .pipeline_reservoir import SEQUENCE_TASK  # noqa: F401  (as remote code, a model gets only what it imports)
+from ..common.pretrained import PortableModel
+from .configuration import ReservoirAttentionConfig
+from .feature_extractor import ReservoirAttentionFeatureExtractor  # noqa: F401  (as for the pipeline)
+from .pipeline import SequenceClassificationPipeline  # noqa: F401  (a saved config names it in this file)
+from .series import ReservoirState, pooled
+from .stream import Stream
+from .units import ReservoirUnits, Standardizer
 
 IGNORED = -100
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .ops_reservoir import NORM_EPS, Units
-from .ops_reservoir_frozen import queue_frozen
+from .recurrence import NORM_EPS, Units
+from .recurrence_frozen import queue_frozen
 
 
 class _Step(NamedTuple):

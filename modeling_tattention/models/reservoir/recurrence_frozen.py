@@ -11,7 +11,7 @@ As in `queue_fast`, the batch is the innermost axis and the queue is a ring.
 import torch
 from torch import Tensor
 
-from .ops_reservoir import NORM_EPS, Units
+from .recurrence import NORM_EPS, Units
 
 SHORT_CONTEXT = 4  # up to here, a pass for each step is cheaper than a product and a sum
 

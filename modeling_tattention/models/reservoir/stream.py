@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .configuration_reservoir import ReservoirAttentionConfig
-from .ops_reservoir import Units, block_reference, queue_reference
-from .ops_reservoir_fast import queue_fast
-from .ops_series import (
+from .configuration import ReservoirAttentionConfig
+from .recurrence import Units, block_reference, queue_reference
+from .recurrence_fast import queue_fast
+from .series import (
     ReservoirState,
     add_to_pooling,
     hold_missing,

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from .configuration_reservoir import ReservoirAttentionConfig
-from .ops_reservoir import Units
+from .configuration import ReservoirAttentionConfig
+from .recurrence import Units
 
 # How far the scales of a unit's inputs are mixed, as a share of all scales. A unit that sees slopes over 1 step and
 # over 100 steps finds no pattern in either.

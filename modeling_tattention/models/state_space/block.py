@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 from transformers import initialization as init
 
-from .layer_cache import cached_convolution, cached_scan
-from .layer_context import MixerContext
-from .layer_mixer import Mixer
-from .layer_state_cache import Scan, StateCacheLayer
-from .ops_temporal import is_eager_cpu
+from ..common.context import MixerContext
+from ..common.state_cache import Scan, StateCacheLayer
+from ..mixers.cache import cached_convolution, cached_scan
+from ..mixers.interface import Mixer
+from ..t_attention.temporal import is_eager_cpu
 
 FIRST_STEP_RANGE = (1e-3, 1e-1)
 SHORTEST_SEGMENT = 256

@@ -18,8 +18,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .ops_decay import decay_from, fills_chunks, fitted_chunk_size, in_chunks, trimmed
-from .ops_recurrence import conjugate, multiply, recurrence
+from .decay import decay_from, fills_chunks, fitted_chunk_size, in_chunks, trimmed
+from .recurrence import conjugate, multiply, recurrence
 
 
 class DiagonalSystem(NamedTuple):

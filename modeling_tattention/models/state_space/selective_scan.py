@@ -14,8 +14,8 @@ Both forms take the same arguments, and return y [batch, time, heads, width] and
 import torch
 from torch import Tensor
 
-from .ops_decay import FORGET, decay_from, fitted_chunk_size, in_chunks, trimmed
-from .ops_recurrence import recurrence
+from .decay import FORGET, decay_from, fitted_chunk_size, in_chunks, trimmed
+from .recurrence import recurrence
 
 
 def selective_scan(

@@ -2,28 +2,15 @@
 
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .layer_context import MixerContext
-from .layer_norm import RMSNorm
-from .layer_registry import MIXERS
-from .layer_time import Travel, advance
-
-
-class SwiGLU(nn.Module):
-    """W_down (silu(W_gate x) ⊙ W_up x)."""
-
-    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
-        super().__init__()
-        self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
-        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
-        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
-
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(hidden_states)) * self.up_proj(hidden_states))
+from ..common.context import MixerContext
+from ..common.mlp import SwiGLU
+from ..common.norm import RMSNorm
+from ..curves.time_update import Travel, advance
+from ..mixers.registry import MIXERS
 
 
 class TAttentionBlock(GradientCheckpointingLayer):

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from .ops_basis import BasisSettings
-from .ops_projection import function_projection
-from .ops_temporal import apply_kernel
+from .bases import BasisSettings
+from .projection import function_projection
+from .temporal import apply_kernel
 
 # Per-channel weights need about five times the learning rate of a matrix. Adam's step does not depend on a weight's
 # scale, so storing a fifth of each and multiplying in use gives them that under one rate. Checkpoints depend on it.

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
-from .configuration_wiener_scores import WienerScoresConfig
-from .layer_curves import WORDS_PER_CURVE, check_curves
-from .layer_registry import MIXERS
-from .ops_basis import BASES
+from ..curves.embedding import WORDS_PER_CURVE, check_curves
+from ..mixers.registry import MIXERS
+from ..wiener.score_settings import WienerScoresConfig
+from .bases import BASES
 
 
 @strict
@@ -50,12 +50,13 @@ class TAttentionConfig(WienerScoresConfig):
 
     model_type = "t_attention"
     newest_format: ClassVar[int] = 1
+    family: ClassVar[str] = "t_attention"
     auto_classes: ClassVar[dict[str, str]] = {
-        "AutoConfig": "configuration_t_attention.TAttentionConfig",
-        "AutoModel": "modeling_t_attention.TAttentionModel",
-        "AutoModelForCausalLM": "modeling_t_attention.TAttentionForCausalLM",
-        "AutoModelForSequenceClassification": "modeling_t_attention.TAttentionForSequenceClassification",
-        "AutoModelForTokenClassification": "modeling_t_attention.TAttentionForTokenClassification",
+        "AutoConfig": "TAttentionConfig",
+        "AutoModel": "TAttentionModel",
+        "AutoModelForCausalLM": "TAttentionForCausalLM",
+        "AutoModelForSequenceClassification": "TAttentionForSequenceClassification",
+        "AutoModelForTokenClassification": "TAttentionForTokenClassification",
     }
     # Every matrix of a block. A t_attention mixer has none.
     lora_targets: ClassVar[list[str]] = [

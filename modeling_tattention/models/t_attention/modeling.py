@@ -8,26 +8,20 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, GenerationMixin, StaticCache
 from transformers.modeling_utils import slice_logits_to_keep
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.import_utils import is_tracing
 from transformers.utils.output_capturing import capture_outputs
 
-from .configuration_t_attention import TAttentionConfig
-from .layer_block import TAttentionBlock
-from .layer_cache import prepare_cache
-from .layer_context import MixerContext, build_context
-from .layer_curves import TimeAwareEmbedding
-from .layer_embedding import embed, input_sizes
-from .layer_mixer import Mixer
-from .layer_norm import RMSNorm
-from .layer_projection import FunctionProjection, TemporalKernel
-from .layer_scores import DotScores
-from .layer_state_space import StateSpaceMixer
-from .layer_time import Travel, closest_ids, start_travel
-from .modeling_curves import (
+from ..common.context import MixerContext, build_context
+from ..common.inputs import embed, input_sizes
+from ..common.layout import allowed_pairs
+from ..common.norm import RMSNorm
+from ..common.positions import position_table, sinusoidal_positions
+from ..common.private_tables import declare_causal
+from ..curves.embedding import TimeAwareEmbedding
+from ..curves.pretrained import (
     BackboneOutput,
     NextTokenOutput,
     PreTrainedModelWithCurves,
@@ -36,8 +30,14 @@ from .modeling_curves import (
     build_embedding,
     build_head,
 )
-from .ops_layout import allowed_pairs
-from .ops_position import position_table, sinusoidal_positions
+from ..curves.time_update import Travel, closest_ids, start_travel
+from ..mixers.cache import prepare_cache
+from ..mixers.interface import Mixer
+from ..state_space.block import StateSpaceMixer
+from ..wiener.scores import DotScores
+from .block import TAttentionBlock
+from .channel_weights import FunctionProjection, TemporalKernel
+from .configuration import TAttentionConfig
 
 accept_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
@@ -155,8 +155,7 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
 
     def __init__(self, config: TAttentionConfig) -> None:
         super().__init__(config)
-        # Trainer's label smoothing shifts the labels only for class names listed here; any other learns to copy.
-        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[f"{config.model_type}.{type(self).__name__}"] = type(self).__name__
+        declare_causal(config.model_type, type(self))
         self.loss_type = "ForCausalLM"  # otherwise guessed from the class name, which a subclass changes
         self.model = TAttentionModel(config)
         self.lm_head = build_head(config, self.model.embed_tokens)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .ops_basis import BASES, BasisSettings
+from .bases import BASES, BasisSettings
 
 
 def function_projection(z: Tensor, slope: Tensor, bias: Tensor, coefficients: Tensor, basis: BasisSettings) -> Tensor:

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .ops_basis import BASES, BasisSettings
-from .ops_fusing import needs_plain_backward, plain_gradients
-from .ops_position import rotate
-from .ops_projection import function_projection
-from .ops_temporal import apply_kernel
+from ..common.dispatch import needs_plain_backward, plain_gradients
+from ..common.positions import rotate
+from .bases import BASES, BasisSettings
+from .projection import function_projection
+from .temporal import apply_kernel
 
 BLOCK_ELEMENTS = 1 << 17  # of one role
 

@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from transformers import EncoderDecoderCache, PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .layer_block import SwiGLU
-from .layer_norm import RMSNorm
-from .layer_scores import DotScores, WienerScores
+from ..common.mlp import SwiGLU
+from ..common.norm import RMSNorm
+from .scores import DotScores, WienerScores
 
 SIMILARITIES: dict[str, type[DotScores]] = {"wiener": WienerScores, "dot_product": DotScores}
 

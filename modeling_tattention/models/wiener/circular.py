@@ -1,4 +1,4 @@
-"""The features of ops_wiener_features.py for circular filters and a uniform penalty, as one eager operation.
+"""The features of features.py for circular filters and a uniform penalty, as one eager operation.
 
 Joining the parts, and memory for each step between, take longer than the arithmetic; in a decoding step, so does each
 call. So every part is made where it belongs, [..., first | powers | real parts | imaginary parts | constant | zeros],
@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .ops_fusing import can_fuse, needs_plain_backward, plain_gradients
-from .ops_wiener_features import dft_matrix, frequency_shares, join_features, key_features, query_features
+from ..common.dispatch import can_fuse, needs_plain_backward, plain_gradients
+from .features import dft_matrix, frequency_shares, join_features, key_features, query_features
 
 
 class CircularForm(NamedTuple):

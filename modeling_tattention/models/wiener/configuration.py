@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 from huggingface_hub.dataclasses import strict
 
-from .configuration_wiener_scores import WienerScoresConfig
-from .layer_mixer import check_heads
-from .layer_seq2seq import SIMILARITIES
+from ..common.attention import check_heads
+from .block import SIMILARITIES
+from .score_settings import WienerScoresConfig
 
 
 @strict
@@ -29,13 +29,14 @@ class WienerConfig(WienerScoresConfig):
 
     model_type = "wiener"
     newest_format: ClassVar[int] = 1
+    family: ClassVar[str] = "wiener"
     auto_classes: ClassVar[dict[str, str]] = {
-        "AutoConfig": "configuration_wiener.WienerConfig",
-        "AutoModel": "modeling_wiener.WienerModel",
-        "AutoModelForSeq2SeqLM": "modeling_wiener.WienerSeq2Seq",
+        "AutoConfig": "WienerConfig",
+        "AutoModel": "WienerModel",
+        "AutoModelForSeq2SeqLM": "WienerSeq2Seq",
     }
-    pipelines: ClassVar[dict[str, dict[str, Any]]] = {
-        "text-translation": {"impl": "pipeline_translation.TranslationPipeline", "pt": ["AutoModelForSeq2SeqLM"]}
+    pipelines: ClassVar[dict[str, tuple[str, str]]] = {
+        "text-translation": ("TranslationPipeline", "AutoModelForSeq2SeqLM")
     }
     lora_targets: ClassVar[list[str]] = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
     attribute_map: ClassVar[dict[str, str]] = {"num_hidden_layers": "encoder_layers"}

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
-from .ops_wiener import cosine_penalty_squared, filter_length, safe_root
+from .metric import cosine_penalty_squared, filter_length, safe_root
 
 UNIFORM = (1.0,)
 MAX_MATRIX_DFT = 256  # up to this width, a product with the DFT matrix beats the FFT

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from .ops_wiener import filter_error, filter_length, gaussian_penalty, relative_lags, safe_root
+from .metric import filter_error, filter_length, gaussian_penalty, relative_lags, safe_root
 
 
 class WienerLoss(nn.Module):

@@ -19,19 +19,19 @@ from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 
-from .configuration_wiener import WienerConfig
-from .layer_context import build_context
-from .layer_embedding import embed, input_sizes
-from .layer_norm import RMSNorm
-from .layer_scores import DotScores
-from .layer_seq2seq import Seq2SeqAttention, Seq2SeqBlock
-from .layer_source import check_packed_pairs, count_positions, document_numbers, real_tokens, source_mask
-from .layer_wiener_loss import WienerLoss
-from .modeling_base import PortableModel
-from .ops_position import sinusoidal_positions
-from .ops_wiener import filter_length
-from .ops_wiener_features import squared_errors
-from .pipeline_translation import TranslationPipeline  # noqa: F401  (as remote code, a model gets only what it imports)
+from ..common.context import build_context
+from ..common.inputs import embed, input_sizes
+from ..common.norm import RMSNorm
+from ..common.positions import sinusoidal_positions
+from ..common.pretrained import PortableModel
+from .block import Seq2SeqAttention, Seq2SeqBlock
+from .configuration import WienerConfig
+from .features import squared_errors
+from .loss import WienerLoss
+from .metric import filter_length
+from .pipeline import TranslationPipeline  # noqa: F401  (a saved config names it in this file)
+from .scores import DotScores
+from .source_layout import check_packed_pairs, count_positions, document_numbers, real_tokens, source_mask
 
 logger = logging.get_logger(__name__)
 

@@ -2,7 +2,7 @@
 
 import math
 
-from .configuration_base import VersionedConfig
+from ..common.configuration import VersionedConfig
 
 
 class WienerScoresConfig(VersionedConfig):

@@ -8,19 +8,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers import initialization as init
 
-from .layer_mixer import run_backend
-from .ops_wiener import filter_length, gaussian_penalty, safe_root
-from .ops_wiener_attention import (
-    POSITION_DIGITS,
-    distance_slopes,
-    penalised_errors,
-    position_digits,
-    root_flex_attention,
-    single_query_attention,
-    tiled_attention,
-)
-from .ops_wiener_circular import CircularForm, circular_features, takes_fused_features
-from .ops_wiener_features import (
+from ..common.attention import run_backend
+from .circular import CircularForm, circular_features, takes_fused_features
+from .features import (
     MAX_MATRIX_DFT,
     ROUNDINGS,
     UNIFORM,
@@ -29,6 +19,16 @@ from .ops_wiener_features import (
     query_features,
     spectrum,
     whitened,
+)
+from .metric import filter_length, gaussian_penalty, safe_root
+from .tiles import (
+    POSITION_DIGITS,
+    distance_slopes,
+    penalised_errors,
+    position_digits,
+    root_flex_attention,
+    single_query_attention,
+    tiled_attention,
 )
 
 # Default scales, per channel of a head: 200 and 100 at width 32. They give scores about the spread of a dot product's.
@@ -82,7 +82,7 @@ class DotScores(nn.Module):
 
 
 class WienerScores(DotScores):
-    """scores = −scale · WSM² / √width, or −scale · WSM / √width for the plain metric; see ops_wiener.py.
+    """scores = −scale · WSM² / √width, or −scale · WSM / √width for the plain metric; see metric.py.
 
     | penalty            | squared metric       | plain metric                     |
     | uniform, cosine    | features, stock SDPA | features, tiles or FlexAttention |

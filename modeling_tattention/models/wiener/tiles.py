@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from .ops_layout import apply_mask
-from .ops_wiener import safe_root
-from .ops_wiener_features import signal
+from ..common.layout import apply_mask
+from .features import signal
+from .metric import safe_root
 
 TILE_ELEMENTS = 1 << 21  # 8 MB in fp32
 POSITION_DIGITS, DIGIT_BASE = 3, 128
@@ -36,7 +36,7 @@ def distance_slopes(num_heads: int, like: Tensor) -> Tensor:
 def penalised_errors(query: Tensor, key: Tensor, penalty: Tensor) -> Tensor:
     """‖W ⊙ (v − δ)‖² with a filter for every pair, [batch, heads, Tq, Tk], for any penalty W of [heads or 1, n].
 
-    `query` holds the parts of Q side by side, and `key` those of m·A and m·B; see ops_wiener_features.py.
+    `query` holds the parts of Q side by side, and `key` those of m·A and m·B; see features.py.
     """
     q_real, q_imaginary = query[..., :, None, :].chunk(2, dim=-1)
     a_real, a_imaginary, b = key[..., None, :, :].chunk(3, dim=-1)

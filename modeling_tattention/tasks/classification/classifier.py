@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
-from modeling_tattention.data.examples import Examples, Expected, Layout
-from modeling_tattention.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSet
-from modeling_tattention.data.tokenizer import load_tokenizer
+from modeling_tattention.data.series.examples import Examples, Expected, Layout
+from modeling_tattention.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSet
+from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError, one_line
-from modeling_tattention.feature_extraction_reservoir import ReservoirAttentionFeatureExtractor
-from modeling_tattention.tasks.loading import load_model
-from modeling_tattention.tasks.readout import predict_logits
+from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
+from modeling_tattention.tasks.classification.readout import predict_logits
+from modeling_tattention.training.loading import load_model
 
 
 @dataclass

@@ -4,8 +4,8 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from modeling_tattention.data.examples import Examples, Expected, Layout
-from modeling_tattention.data.labelled import read_examples
+from modeling_tattention.data.series.examples import Examples, Expected, Layout
+from modeling_tattention.data.series.labelled import read_examples
 from modeling_tattention.errors import InputError
 
 METHODS = ("ridge", "gradient")

@@ -10,12 +10,12 @@ from sklearn.utils import check_consistent_length, check_random_state, column_or
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from modeling_tattention.configuration_reservoir import ReservoirAttentionConfig
-from modeling_tattention.feature_extraction_reservoir import ReservoirAttentionFeatureExtractor
-from modeling_tattention.pipeline_reservoir import scores_from
-from modeling_tattention.tasks.options import checked_options
-from modeling_tattention.tasks.readout import predict_logits
-from modeling_tattention.tasks.reservoir_search import fit_best_reservoir, label_fields
+from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
+from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
+from modeling_tattention.models.reservoir.pipeline import scores_from
+from modeling_tattention.tasks.classification.readout import predict_logits
+from modeling_tattention.tasks.classification.search import fit_best_reservoir, label_fields
+from modeling_tattention.training.options import checked_options
 
 
 class ReservoirAttentionEstimator(ClassifierMixin, BaseEstimator):

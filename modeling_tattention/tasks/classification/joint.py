@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling_tattention.configuration_reservoir import ReservoirAttentionConfig
-from modeling_tattention.layer_reservoir_stream import Stream
-from modeling_tattention.modeling_reservoir import ReservoirAttentionModel
-from modeling_tattention.ops_reservoir import Units
-from modeling_tattention.ops_series import pooled
-from modeling_tattention.tasks.readout import length_batches
+from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
+from modeling_tattention.models.reservoir.modeling import ReservoirAttentionModel
+from modeling_tattention.models.reservoir.recurrence import Units
+from modeling_tattention.models.reservoir.series import pooled
+from modeling_tattention.models.reservoir.stream import Stream
+from modeling_tattention.tasks.classification.readout import length_batches
 
 
 def can_join(config: ReservoirAttentionConfig) -> bool:

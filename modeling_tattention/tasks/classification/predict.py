@@ -4,22 +4,22 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from modeling_tattention.data.examples import Layout
-from modeling_tattention.data.labelled import read_examples
-from modeling_tattention.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
+from modeling_tattention.data.series.examples import Layout
+from modeling_tattention.data.series.labelled import read_examples
+from modeling_tattention.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from modeling_tattention.errors import InputError
-from modeling_tattention.pipeline_reservoir import scores_from
-from modeling_tattention.tasks.classifier import Classifier, score_logits
-from modeling_tattention.tasks.loading import best_device
-from modeling_tattention.tasks.options import reported_as
+from modeling_tattention.models.reservoir.pipeline import scores_from
+from modeling_tattention.tasks.classification.classifier import Classifier, score_logits
+from modeling_tattention.training.loading import best_device
+from modeling_tattention.training.options import reported_as
 
 logger = logging.getLogger(__name__)
 
 
 def evaluate_classifier(source: str, data: str, layout: Layout, plot: str | None, **hub: Any) -> dict[str, Any]:
     """The confusion matrix goes to `plot`, or else into the model's folder if it has one."""
-    from modeling_tattention.tasks.plot import save_confusion_plot
-    from modeling_tattention.tasks.run_folder import CONFUSION_FILE
+    from modeling_tattention.training.folder import CONFUSION_FILE
+    from modeling_tattention.training.plot import save_confusion_plot
 
     classifier = _load(source)
     label_set, folder = classifier.labels, Path(source).expanduser()

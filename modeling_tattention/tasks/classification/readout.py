@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from modeling_tattention.configuration_reservoir import ReservoirAttentionConfig
-from modeling_tattention.feature_extraction_reservoir import pad_sequences
-from modeling_tattention.modeling_reservoir import IGNORED, ReservoirAttentionClassifier
-from modeling_tattention.ops_ridge import Ridge, fit_ridge, sigmoid_scales, softmax_scale
+from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
+from modeling_tattention.models.reservoir.feature_extractor import pad_sequences
+from modeling_tattention.models.reservoir.modeling import IGNORED, ReservoirAttentionClassifier
+from modeling_tattention.tasks.classification.ridge import Ridge, fit_ridge, sigmoid_scales, softmax_scale
 
 # Outputs of one step of a batch; on a CPU, for each thread. Fewer make calls the main cost, and more spill its cache.
 CPU_STEP_OUTPUTS, GPU_STEP_OUTPUTS = 64_000, 1 << 20

@@ -9,10 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from modeling_tattention.configuration_reservoir import MAX_SCALES, ReservoirAttentionConfig
-from modeling_tattention.modeling_reservoir import ReservoirAttentionClassifier
-from modeling_tattention.tasks.readout import ReadoutFit, fit_input_statistics, fit_readout, solve_readout
-from modeling_tattention.tasks.reservoir_joint import can_join, joint_poolings
+from modeling_tattention.models.reservoir.configuration import MAX_SCALES, ReservoirAttentionConfig
+from modeling_tattention.models.reservoir.modeling import ReservoirAttentionClassifier
+from modeling_tattention.tasks.classification.joint import can_join, joint_poolings
+from modeling_tattention.tasks.classification.readout import (
+    ReadoutFit,
+    fit_input_statistics,
+    fit_readout,
+    solve_readout,
+)
 
 logger = logging.getLogger(__name__)
 

@@ -13,24 +13,24 @@ from transformers import Trainer
 
 from modeling_tattention import ReservoirAttentionClassifier, ReservoirAttentionConfig
 from modeling_tattention.configuration.recipe import Recipe
-from modeling_tattention.data.corpus import Corpus
-from modeling_tattention.data.examples import Examples, Expected
-from modeling_tattention.data.labels import REGRESSION, SINGLE_LABEL, LabelSet
+from modeling_tattention.data.series.examples import Examples, Expected
+from modeling_tattention.data.series.labels import REGRESSION, SINGLE_LABEL, LabelSet
+from modeling_tattention.data.text.corpus import Corpus
 from modeling_tattention.errors import InputError
-from modeling_tattention.feature_extraction_reservoir import ReservoirAttentionFeatureExtractor, pad_sequences
-from modeling_tattention.tasks.classification_data import ClassificationData
-from modeling_tattention.tasks.classifier import (
+from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor, pad_sequences
+from modeling_tattention.tasks.classification.classifier import (
     Classifier,
     encode_inputs,
     refuse_output_per_step,
     score_logits,
 )
-from modeling_tattention.tasks.options import checked_options, reported_as
-from modeling_tattention.tasks.readout import ReadoutFit, fit_input_statistics, fit_readout
-from modeling_tattention.tasks.reservoir_search import fit_best_reservoir, gradient_config, label_fields
-from modeling_tattention.tasks.run import Run
-from modeling_tattention.tasks.run_folder import Preprocessor
-from modeling_tattention.tasks.starting_point import tokenizer_for
+from modeling_tattention.tasks.classification.data import ClassificationData
+from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_input_statistics, fit_readout
+from modeling_tattention.tasks.classification.search import fit_best_reservoir, gradient_config, label_fields
+from modeling_tattention.training.folder import Preprocessor
+from modeling_tattention.training.options import checked_options, reported_as
+from modeling_tattention.training.run import Run
+from modeling_tattention.training.starting_point import tokenizer_for
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from modeling_tattention.configuration.recipe import SECTIONS, Recipe
 from modeling_tattention.data.files import find_local
-from modeling_tattention.data.tokenizer import load_tokenizer
+from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError
-from modeling_tattention.tasks.convert_llama import load_llama, read_llama_config
-from modeling_tattention.tasks.run_folder import METRICS_FILE, PLOT_FILE, RECIPE_FILE, RunFolder
+from modeling_tattention.tasks.conversion.llama import load_llama, read_llama_config
+from modeling_tattention.training.folder import METRICS_FILE, PLOT_FILE, RECIPE_FILE, RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def convert_model(
             raise InputError("a mixer, a text and settings apply only to swapped layers: add --layers or --cheapest")
         return _convert_exactly(source, folder, overwrite)
 
-    from modeling_tattention.tasks.convert_swap import swap_layers  # Trainer and matplotlib take seconds to import
+    from modeling_tattention.tasks.conversion.swap import swap_layers  # Trainer and matplotlib take seconds to import
 
     swap = {"original": source, "mixer": mixer, "layers": _checked_layers(layers, cheapest), "cheapest": cheapest}
     return swap_layers(swap, requested, folder.path, resume, overwrite)

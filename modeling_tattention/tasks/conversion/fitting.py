@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from modeling_tattention.layer_context import MixerContext
-from modeling_tattention.modeling_t_attention import TAttentionForCausalLM
-from modeling_tattention.tasks.convert_layers import after_mixer, after_mlp, by_window, embed_windows
+from modeling_tattention.models.common.context import MixerContext
+from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
+from modeling_tattention.tasks.conversion.layers import after_mixer, after_mlp, by_window, embed_windows
 
 MIXER_STEPS = 64  # of one window each
 WARMUP_STEPS = 4

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modeling_tattention.layer_context import MixerContext, build_context
-from modeling_tattention.modeling_t_attention import TAttentionForCausalLM
+from modeling_tattention.models.common.context import MixerContext, build_context
+from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
 
 
 def embed_windows(model: TAttentionForCausalLM, windows: Tensor) -> tuple[Tensor, MixerContext]:

@@ -9,10 +9,10 @@ from torch import Tensor
 from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, PreTrainedConfig
 from transformers.utils import GENERATION_CONFIG_NAME, find_adapter_config_file
 
-from modeling_tattention.configuration_t_attention import TAttentionConfig
 from modeling_tattention.errors import InputError, one_line
-from modeling_tattention.modeling_t_attention import TAttentionForCausalLM
-from modeling_tattention.tasks.loading import no_load_report, reading_model
+from modeling_tattention.models.t_attention.configuration import TAttentionConfig
+from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
+from modeling_tattention.training.loading import no_load_report, reading_model
 
 # Fields with the same name and meaning in both configs.
 SHARED_FIELDS = (

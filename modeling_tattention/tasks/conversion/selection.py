@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from modeling_tattention.modeling_t_attention import TAttentionForCausalLM
-from modeling_tattention.tasks.convert_layers import (
+from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
+from modeling_tattention.tasks.conversion.layers import (
     after_mixer,
     after_mlp,
     by_window,

@@ -10,22 +10,22 @@ import torch
 from transformers import PreTrainedTokenizerBase, TrainingArguments, set_seed
 
 from modeling_tattention.configuration.recipe import Recipe
-from modeling_tattention.configuration_t_attention import TAttentionConfig
-from modeling_tattention.data.corpus import Corpus
-from modeling_tattention.data.tokenizer import encode_corpus, load_tokenizer
-from modeling_tattention.data.windows import TrainingWindows
+from modeling_tattention.data.text.corpus import Corpus
+from modeling_tattention.data.text.tokenizer import encode_corpus, load_tokenizer
+from modeling_tattention.data.text.windows import TrainingWindows
 from modeling_tattention.errors import InputError
-from modeling_tattention.layer_t_attention import TAttentionMixer
-from modeling_tattention.tasks.callbacks import OnEpochBegin
-from modeling_tattention.tasks.compilation import compiled_if_worthwhile
-from modeling_tattention.tasks.convert_distillation import DistillationTrainer, WindowBatches, compare
-from modeling_tattention.tasks.convert_fitting import fit_layers
-from modeling_tattention.tasks.convert_llama import load_llama, read_llama_config
-from modeling_tattention.tasks.convert_selection import cheapest_layers
-from modeling_tattention.tasks.convert_student import build_student, swapped_config
-from modeling_tattention.tasks.lm import MAX_DEFAULT_EPOCHS, TextData
-from modeling_tattention.tasks.options import checked_options, reported_as
-from modeling_tattention.tasks.run import Run
+from modeling_tattention.models.mixers.t_attention import TAttentionMixer
+from modeling_tattention.models.t_attention.configuration import TAttentionConfig
+from modeling_tattention.tasks.conversion.distillation import DistillationTrainer, WindowBatches, compare
+from modeling_tattention.tasks.conversion.fitting import fit_layers
+from modeling_tattention.tasks.conversion.llama import load_llama, read_llama_config
+from modeling_tattention.tasks.conversion.selection import cheapest_layers
+from modeling_tattention.tasks.conversion.student import build_student, swapped_config
+from modeling_tattention.tasks.lm.train import MAX_DEFAULT_EPOCHS, TextData
+from modeling_tattention.training.callbacks import OnEpochBegin
+from modeling_tattention.training.compilation import compiled_if_worthwhile
+from modeling_tattention.training.options import checked_options, reported_as
+from modeling_tattention.training.run import Run
 
 logger = logging.getLogger(__name__)
 

@@ -11,13 +11,13 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from transformers import AutoModel, PreTrainedTokenizerBase
 
-from modeling_tattention.data.tokenizer import load_tokenizer
-from modeling_tattention.data.vocabulary import TokenList, Vocabulary, only_id
+from modeling_tattention.data.text.tokenizer import load_tokenizer
+from modeling_tattention.data.text.vocabulary import TokenList, Vocabulary, only_id
 from modeling_tattention.errors import InputError, one_line
-from modeling_tattention.layer_curves import TimeAwareEmbedding
-from modeling_tattention.tasks.curves_files import load_embeddings
-from modeling_tattention.tasks.loading import context_length_of, load_config, load_model
-from modeling_tattention.tasks.plot import picture_path
+from modeling_tattention.models.curves.embedding import TimeAwareEmbedding
+from modeling_tattention.tasks.curves.files import load_embeddings
+from modeling_tattention.training.loading import context_length_of, load_config, load_model
+from modeling_tattention.training.plot import picture_path
 
 SAMPLES = 360
 

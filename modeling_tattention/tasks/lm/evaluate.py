@@ -9,11 +9,11 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from modeling_tattention.data.corpus import read_corpus
-from modeling_tattention.data.tokenizer import encode_corpus, load_tokenizer, separator_id
-from modeling_tattention.data.windows import IGNORED, EvaluationWindows
+from modeling_tattention.data.text.corpus import read_corpus
+from modeling_tattention.data.text.tokenizer import encode_corpus, load_tokenizer, separator_id
+from modeling_tattention.data.text.windows import IGNORED, EvaluationWindows
 from modeling_tattention.errors import InputError
-from modeling_tattention.tasks.loading import best_device, context_length_of, load_model
+from modeling_tattention.training.loading import best_device, context_length_of, load_model
 
 TOKENS_PER_BATCH = 4096
 LOGITS_PER_BATCH = 1 << 26  # 256 MB in fp32

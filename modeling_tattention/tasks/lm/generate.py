@@ -9,8 +9,8 @@ from tokenizers.decoders import DecodeStream
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
 from transformers.generation import BaseStreamer
 
-from modeling_tattention.data.tokenizer import load_tokenizer, separator_id
-from modeling_tattention.tasks.loading import best_device, context_length_of, load_model
+from modeling_tattention.data.text.tokenizer import load_tokenizer, separator_id
+from modeling_tattention.training.loading import best_device, context_length_of, load_model
 
 logger = logging.getLogger(__name__)
 

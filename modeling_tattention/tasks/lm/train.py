@@ -13,17 +13,17 @@ from transformers import (
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
 from modeling_tattention.configuration.recipe import Recipe, load_preset
-from modeling_tattention.data.corpus import Corpus, read_corpus
-from modeling_tattention.data.tokenizer import encode_corpus, separator_id
-from modeling_tattention.data.windows import EvaluationWindows, TrainingWindows
+from modeling_tattention.data.text.corpus import Corpus, read_corpus
+from modeling_tattention.data.text.tokenizer import encode_corpus, separator_id
+from modeling_tattention.data.text.windows import EvaluationWindows, TrainingWindows
 from modeling_tattention.errors import InputError
-from modeling_tattention.tasks.callbacks import OnEpochBegin
-from modeling_tattention.tasks.compilation import compiled_if_worthwhile
-from modeling_tattention.tasks.lm_evaluation import check_context_fits, score
-from modeling_tattention.tasks.loading import context_length_of
-from modeling_tattention.tasks.options import checked_options, reported_as
-from modeling_tattention.tasks.run import Run
-from modeling_tattention.tasks.starting_point import starting_model, tokenizer_for
+from modeling_tattention.tasks.lm.evaluate import check_context_fits, score
+from modeling_tattention.training.callbacks import OnEpochBegin
+from modeling_tattention.training.compilation import compiled_if_worthwhile
+from modeling_tattention.training.loading import context_length_of
+from modeling_tattention.training.options import checked_options, reported_as
+from modeling_tattention.training.run import Run
+from modeling_tattention.training.starting_point import starting_model, tokenizer_for
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from modeling_tattention.data.parallel import Pair, ParallelText, read_parallel
+from modeling_tattention.data.parallel.pairs import Pair, ParallelText, read_parallel
 from modeling_tattention.errors import InputError
 
 MAX_HELD_OUT = 1000

@@ -9,11 +9,11 @@ from sacrebleu.metrics import BLEU, CHRF
 from tqdm import tqdm
 from transformers import AutoModelForSeq2SeqLM, PreTrainedTokenizerBase
 
-from modeling_tattention.data.parallel import Pair, read_lines, read_parallel
-from modeling_tattention.data.tokenizer import load_tokenizer
+from modeling_tattention.data.parallel.pairs import Pair, read_lines, read_parallel
+from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError
-from modeling_tattention.pipeline_translation import output_limit, source_limit
-from modeling_tattention.tasks.loading import best_device, load_model
+from modeling_tattention.models.wiener.pipeline import output_limit, source_limit
+from modeling_tattention.training.loading import best_device, load_model
 
 logger = logging.getLogger(__name__)
 

@@ -16,17 +16,17 @@ from transformers import (
 
 from modeling_tattention import WienerConfig, WienerSeq2Seq
 from modeling_tattention.configuration.recipe import Recipe, load_preset
-from modeling_tattention.data.corpus import Corpus
-from modeling_tattention.data.pair_batches import BatchedPairs, StreamedPairs, encode_pairs
-from modeling_tattention.data.tokenizer import end_every_text
+from modeling_tattention.data.parallel.batches import BatchedPairs, StreamedPairs, encode_pairs
+from modeling_tattention.data.text.corpus import Corpus
+from modeling_tattention.data.text.tokenizer import end_every_text
 from modeling_tattention.errors import InputError
-from modeling_tattention.pipeline_translation import source_limit
-from modeling_tattention.tasks.callbacks import OnEpochBegin
-from modeling_tattention.tasks.options import checked_options, reported_as
-from modeling_tattention.tasks.run import Run
-from modeling_tattention.tasks.starting_point import starting_model, tokenizer_for
-from modeling_tattention.tasks.translating import score_translation
-from modeling_tattention.tasks.translation_data import TrainingPairs, TranslationData
+from modeling_tattention.models.wiener.pipeline import source_limit
+from modeling_tattention.tasks.translation.data import TrainingPairs, TranslationData
+from modeling_tattention.tasks.translation.predict import score_translation
+from modeling_tattention.training.callbacks import OnEpochBegin
+from modeling_tattention.training.options import checked_options, reported_as
+from modeling_tattention.training.run import Run
+from modeling_tattention.training.starting_point import starting_model, tokenizer_for
 
 logger = logging.getLogger(__name__)
 

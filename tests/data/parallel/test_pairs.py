@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from modeling_tattention.data.parallel import Pair, read_lines, read_parallel
+from modeling_tattention.data.parallel.pairs import Pair, read_lines, read_parallel
 from modeling_tattention.errors import InputError
 from tests.data.helpers import random_text, write
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from modeling_tattention.data.examples import Expected, Layout
-from modeling_tattention.data.labels import LabelSet
+from modeling_tattention.data.series.examples import Expected, Layout
+from modeling_tattention.data.series.labels import LabelSet
 from modeling_tattention.errors import InputError
 from tests.data.helpers import read
 

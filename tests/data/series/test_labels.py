@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from modeling_tattention.data.labels import LabelSet
+from modeling_tattention.data.series.labels import LabelSet
 from tests.data.helpers import read
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from modeling_tattention.data.examples import Expected
+from modeling_tattention.data.series.examples import Expected
 from modeling_tattention.errors import InputError
 from tests.data.helpers import read
 

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from modeling_tattention.data.corpus import Corpus
-from modeling_tattention.data.tokenizer import train_tokenizer
-from tests.data.mock_hub import mock_hub
+from modeling_tattention.data.text.corpus import Corpus
+from modeling_tattention.data.text.tokenizer import train_tokenizer
+from tests.support.mock_hub import mock_hub
 
 CARD = b"""---
 configs:
@@ -40,8 +40,8 @@ sys.addaudithook(stay_on_loopback)
 """
 
 CLIENT = """
-from modeling_tattention.data.corpus import read_corpus
-from modeling_tattention.data.tokenizer import load_tokenizer
+from modeling_tattention.data.text.corpus import read_corpus
+from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError
 
 def read(source, **options):
@@ -73,7 +73,7 @@ configs:
 """
 
 PARALLEL_CLIENT = """
-from modeling_tattention.data.parallel import read_parallel
+from modeling_tattention.data.parallel.pairs import read_parallel
 from modeling_tattention.errors import InputError
 
 def read(config_name, seed=None, **options):

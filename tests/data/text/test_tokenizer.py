@@ -6,9 +6,9 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, GPT2Config, TokenizersBackend
 
-from modeling_tattention.data import corpus as corpus_module
-from modeling_tattention.data.corpus import Corpus
-from modeling_tattention.data.tokenizer import encode_corpus, load_tokenizer, separator_id, train_tokenizer
+from modeling_tattention.data.text import corpus as corpus_module
+from modeling_tattention.data.text.corpus import Corpus
+from modeling_tattention.data.text.tokenizer import encode_corpus, load_tokenizer, separator_id, train_tokenizer
 from modeling_tattention.errors import InputError
 from tests.data.helpers import random_text, write
 

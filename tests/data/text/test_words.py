@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from transformers import LlamaTokenizer
 
-from modeling_tattention.data.vocabulary import TokenList, WordList, read_groups
-from modeling_tattention.data.word_pairs import read_word_pairs
-from modeling_tattention.data.word_vectors import read_word_vectors
+from modeling_tattention.data.text.vocabulary import TokenList, WordList, read_groups
+from modeling_tattention.data.text.word_pairs import read_word_pairs
+from modeling_tattention.data.text.word_vectors import read_word_vectors
 from modeling_tattention.errors import InputError
 
 WORDS = ["the", '"', "#", "nan", "7", "\u00a0", ".\u00a0.", "\u0085", "a\u2028b", "茶", "=1+1"]

@@ -8,9 +8,9 @@ import torch
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
-from modeling_tattention import layer_kernel_cache
-from modeling_tattention.layer_t_attention import TAttentionMixer
-from modeling_tattention.ops_basis import BASES
+from modeling_tattention.models.common import kernel_cache
+from modeling_tattention.models.mixers.t_attention import TAttentionMixer
+from modeling_tattention.models.t_attention.bases import BASES
 from tests.contract.models import build, tokens
 
 IDS = tokens(2, 12)
@@ -24,7 +24,7 @@ FORMS = {name: {"basis": name, "num_basis": 4} for name in BASES} | {
 
 @pytest.fixture(autouse=True)
 def _little_room(monkeypatch):
-    monkeypatch.setattr(layer_kernel_cache, "SPARE_TOKENS", 2)
+    monkeypatch.setattr(kernel_cache, "SPARE_TOKENS", 2)
 
 
 def decode(model, ids, cache, mask=None):

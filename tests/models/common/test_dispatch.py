@@ -8,10 +8,12 @@ from torch.nn.utils.parametrizations import spectral_norm
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from modeling_tattention import layer_norm, ops_qkv, ops_wiener_circular
-from modeling_tattention.ops_basis import BasisSettings
+from modeling_tattention.models.common import norm as layer_norm
+from modeling_tattention.models.t_attention import qkv as ops_qkv
+from modeling_tattention.models.t_attention.bases import BasisSettings
+from modeling_tattention.models.wiener import circular as ops_wiener_circular
 from tests.contract.models import build, gradients, tokens
-from tests.test_ops import _seeded, normal  # noqa: F401
+from tests.models.t_attention.test_ops import _seeded, normal  # noqa: F401
 
 FORM = ops_wiener_circular.CircularForm(0.5, 1e-3, 1)
 

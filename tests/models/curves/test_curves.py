@@ -19,12 +19,12 @@ from modeling_tattention import (
     TAttentionForTokenClassification,
     TAttentionModel,
     TimeAwareEmbedding,
-    ops_grouping,
 )
-from modeling_tattention.ops_basis import BASES
-from modeling_tattention.ops_curve import curve_points, curve_points_reference
+from modeling_tattention.models.curves import grouping
+from modeling_tattention.models.curves.fourier import curve_points, curve_points_reference
+from modeling_tattention.models.t_attention.bases import BASES
 from tests.contract.models import VOCAB, build, tokens
-from tests.test_ops import _seeded, assert_same_with_gradients, normal  # noqa: F401
+from tests.models.t_attention.test_ops import _seeded, assert_same_with_gradients, normal  # noqa: F401
 
 TIME = {"update": "time"}
 
@@ -83,7 +83,7 @@ def test_similar_words_share_a_curve_in_the_order_of_a_short_tour():
 
 @pytest.mark.parametrize("matrix", [torch.ones(203, 4), torch.zeros(203, 4), torch.randn(203, 4) * 1e30])
 def test_grouping_by_halves_places_every_word_once(matrix, monkeypatch):
-    monkeypatch.setattr(ops_grouping, "MAX_BLOCK", 50)
+    monkeypatch.setattr(grouping, "MAX_BLOCK", 50)
     curves = TimeAwareEmbedding.from_vectors(matrix)
     assert len(curves.slots.unique()) == 203
     assert sorted(curves.sizes.tolist()) == [3] + [8] * 25

@@ -7,13 +7,13 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForSequenceClassification, Trainer
 
-from modeling_tattention import ReservoirAttentionClassifier, ReservoirAttentionConfig, layer_reservoir_stream
-from modeling_tattention.layer_reservoir import draw_route
+from modeling_tattention import ReservoirAttentionClassifier, ReservoirAttentionConfig
+from modeling_tattention.models.reservoir import stream as stream_module
+from modeling_tattention.models.reservoir.units import draw_route
 from tests.contract.models import gradients
 from tests.contract.test_training import arguments
-
-from .models import VARIANTS, build, every_variant, sequences
-from .reference import pool, reservoir_outputs
+from tests.models.reservoir.models import VARIANTS, build, every_variant, sequences
+from tests.models.reservoir.reference import pool, reservoir_outputs
 
 
 @pytest.mark.parametrize(("units", "size", "labels"), [(16, 20, 9), (3, 7, 2)])
@@ -66,7 +66,7 @@ def test_outputs_without_gradients_follow_the_equations(settings, context_length
     backbone = build(settings, torch.float64, output_per_step=False, context_length=context_length).model
     inputs, lengths = sequences(backbone, 3, 9), torch.tensor([9, 3, 6])
     mask = torch.arange(9) < lengths[:, None]
-    monkeypatch.setattr(layer_reservoir_stream, "CHUNK_STEPS", (4, 4))
+    monkeypatch.setattr(stream_module, "CHUNK_STEPS", (4, 4))
     result = backbone(inputs, mask)
     values = backbone.embed_tokens(inputs) if backbone.config.vocab_size else inputs
     expected = [reservoir_outputs(backbone, row[:length]) for row, length in zip(values, lengths, strict=True)]
@@ -115,7 +115,7 @@ def test_each_steps_output_is_that_of_the_sequence_so_far(pooling, monkeypatch):
     model, per_step = build({"pooling": pooling}), build({"pooling": pooling, "output_per_step": True})
     inputs = sequences(model, 2, 7)
     expected = torch.stack([model(inputs[:, : end + 1]).logits for end in range(7)], dim=1)
-    monkeypatch.setattr(layer_reservoir_stream, "CHUNK_STEPS", (3, 3))
+    monkeypatch.setattr(stream_module, "CHUNK_STEPS", (3, 3))
     assert_close(per_step(inputs).logits, expected)
 
 

@@ -13,8 +13,7 @@ from numpy.testing import assert_allclose
 from transformers import AutoFeatureExtractor, pipeline
 
 from modeling_tattention import ReservoirAttentionEstimator, ReservoirAttentionFeatureExtractor
-
-from .models import build, waves
+from tests.models.reservoir.models import build, waves
 
 SERIES, LABELS = waves(12)
 
@@ -81,7 +80,7 @@ def test_the_script_fine_tunes_the_closed_form(saved, tmp_path, monkeypatch, cap
     monkeypatch.setattr(
         sys, "argv", ["", str(saved[0]), str(tmp_path / "a.jsonl"), str(tmp_path / "new"), "--max-steps=2"]
     )
-    runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "finetune_classifier.py"))
+    runpy.run_path(str(Path(__file__).parents[3] / "scripts" / "finetune_classifier.py"))
     assert "1.000 before, 1.000 after" in capsys.readouterr().out
     assert [result["label"] for result in pipeline("sequence-classification", str(tmp_path / "new"))(SERIES)] == LABELS
 

@@ -7,9 +7,9 @@ import torch
 from torch.testing import assert_close
 from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 
-from modeling_tattention.ops_recurrence import recurrence
-from modeling_tattention.ops_selective_ssm import selective_scan, selective_scan_reference
-from modeling_tattention.ops_ssm import DiagonalSystem, ssm_convolution, ssm_scan, ssm_scan_reference
+from modeling_tattention.models.state_space.recurrence import recurrence
+from modeling_tattention.models.state_space.scan import DiagonalSystem, ssm_convolution, ssm_scan, ssm_scan_reference
+from modeling_tattention.models.state_space.selective_scan import selective_scan, selective_scan_reference
 from tests.contract.models import MODELS, build, tokens
 
 BATCH, CHUNK = 3, 8

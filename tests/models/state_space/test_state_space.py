@@ -10,8 +10,12 @@ from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
 from modeling_tattention.configuration.recipe import load_preset
-from modeling_tattention.layer_context import MixerContext
-from modeling_tattention.ops_temporal import SHORTEST_CONVOLUTION, temporal_convolution, temporal_kernel_reference
+from modeling_tattention.models.common.context import MixerContext
+from modeling_tattention.models.t_attention.temporal import (
+    SHORTEST_CONVOLUTION,
+    temporal_convolution,
+    temporal_kernel_reference,
+)
 from tests.contract.models import MODELS, SIZES, build, gradients, tokens
 
 every_mixer = pytest.mark.parametrize("name", ["ssm", "selective_ssm"])

@@ -2,10 +2,10 @@
 
 import torch
 
-from modeling_tattention.layer_context import MixerContext
-from modeling_tattention.ops_position import position_table, rotate_reference
-from modeling_tattention.ops_projection import function_projection_reference, resample_channels_reference
-from modeling_tattention.ops_temporal import temporal_kernel_reference
+from modeling_tattention.models.common.context import MixerContext
+from modeling_tattention.models.common.positions import position_table, rotate_reference
+from modeling_tattention.models.t_attention.projection import function_projection_reference, resample_channels_reference
+from modeling_tattention.models.t_attention.temporal import temporal_kernel_reference
 from tests.contract.models import build
 
 

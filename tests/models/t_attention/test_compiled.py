@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.contract.models import MODELS, build, gradients, shallow, tokens
-from tests.reference import assert_mixer_matches_reference
+from tests.models.t_attention.reference import assert_mixer_matches_reference
 
 pytestmark = pytest.mark.usefixtures("needs_compiler")
 

@@ -4,16 +4,21 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from modeling_tattention.ops_basis import BASES, BasisSettings
-from modeling_tattention.ops_layout import document_reach
-from modeling_tattention.ops_position import position_table, rotate, rotate_reference, sinusoidal_positions
-from modeling_tattention.ops_projection import (
+from modeling_tattention.models.common.layout import document_reach
+from modeling_tattention.models.common.positions import position_table, rotate, rotate_reference, sinusoidal_positions
+from modeling_tattention.models.t_attention.bases import BASES, BasisSettings
+from modeling_tattention.models.t_attention.projection import (
     function_projection,
     function_projection_reference,
     resample_channels,
     resample_channels_reference,
 )
-from modeling_tattention.ops_temporal import apply_kernel, histories, temporal_kernel_reference, temporal_taps
+from modeling_tattention.models.t_attention.temporal import (
+    apply_kernel,
+    histories,
+    temporal_kernel_reference,
+    temporal_taps,
+)
 
 
 @pytest.fixture(autouse=True)

@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from modeling_tattention import ops_qkv
-from modeling_tattention.ops_basis import BASES, Basis, BasisSettings
-from modeling_tattention.ops_position import position_table
-from modeling_tattention.ops_qkv import fused_qkv, plain_qkv
+from modeling_tattention.models.common.positions import position_table
+from modeling_tattention.models.t_attention import qkv as ops_qkv
+from modeling_tattention.models.t_attention.bases import BASES, Basis, BasisSettings
+from modeling_tattention.models.t_attention.qkv import fused_qkv, plain_qkv
 from tests.contract.models import build, gradients, tokens
-from tests.test_ops import _seeded, assert_same_with_gradients, normal  # noqa: F401
+from tests.models.t_attention.test_ops import _seeded, assert_same_with_gradients, normal  # noqa: F401
 
 
 def polynomial_qkv(taps, kernel, weights, table):

@@ -5,8 +5,8 @@ import copy
 import torch
 
 from modeling_tattention import WienerConfig
-from modeling_tattention.layer_scores import WienerScores
-from modeling_tattention.ops_wiener import wiener_similarity_reference
+from modeling_tattention.models.wiener.metric import wiener_similarity_reference
+from modeling_tattention.models.wiener.scores import WienerScores
 
 
 def reference_attention(scores, query, key, value, allowed):

@@ -7,19 +7,21 @@ import torch
 from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 
-from modeling_tattention import WienerLoss, layer_scores, ops_wiener_attention, wiener_similarity
-from modeling_tattention.ops_wiener import (
+from modeling_tattention import WienerLoss, wiener_similarity
+from modeling_tattention.models.wiener import scores as scores_module
+from modeling_tattention.models.wiener import tiles
+from modeling_tattention.models.wiener.circular import CircularForm, circular_features
+from modeling_tattention.models.wiener.features import key_features, query_features
+from modeling_tattention.models.wiener.metric import (
     cosine_penalty_squared,
     filter_length,
     wiener_filter_reference,
     wiener_metric_reference,
     wiener_similarity_reference,
 )
-from modeling_tattention.ops_wiener_circular import CircularForm, circular_features
-from modeling_tattention.ops_wiener_features import key_features, query_features
 from tests.contract.models import WIENER_FORMS
-from tests.reference_wiener import assert_scores_match_reference
-from tests.test_ops import _seeded, assert_same_with_gradients, normal  # noqa: F401
+from tests.models.t_attention.test_ops import _seeded, assert_same_with_gradients, normal  # noqa: F401
+from tests.models.wiener.reference import assert_scores_match_reference
 
 FORMS = {"default": {}, **WIENER_FORMS, "plain_cosine": {"wiener_metric": "plain", "wiener_penalty": "cosine"}}
 
@@ -131,7 +133,7 @@ def test_bad_input_names_its_cause(call, cause):
 @pytest.mark.parametrize("layout", ["causal", "cross", "masked"])
 @pytest.mark.parametrize("tile_elements", [1 << 21, 400])
 def test_attention_matches_the_reference(form, layout, tile_elements, monkeypatch):
-    monkeypatch.setattr(ops_wiener_attention, "TILE_ELEMENTS", tile_elements)
+    monkeypatch.setattr(tiles, "TILE_ELEMENTS", tile_elements)
     assert_scores_match_reference(form, layout, tolerance=1e-9)
 
 
@@ -140,8 +142,8 @@ def test_attention_matches_the_reference(form, layout, tile_elements, monkeypatc
 @pytest.mark.parametrize("multiple", [1, 8])
 @pytest.mark.parametrize("gradients", [False, True])
 def test_features_written_in_place_match_the_reference(form, layout, multiple, gradients, monkeypatch):
-    monkeypatch.setitem(layer_scores.WIDTH_MULTIPLE, "cpu", multiple)
-    monkeypatch.delattr(layer_scores, "join_features")  # which only the other path calls
+    monkeypatch.setitem(scores_module.WIDTH_MULTIPLE, "cpu", multiple)
+    monkeypatch.delattr(scores_module, "join_features")  # which only the other path calls
     assert_scores_match_reference(form, layout, tolerance=1e-9, gradients=gradients)
 
 
@@ -169,7 +171,7 @@ def test_fused_features_have_second_and_batched_derivatives():
 
 @pytest.mark.parametrize("layout", ["cross", "masked"])
 def test_a_single_query_matches_the_reference(layout, monkeypatch):
-    monkeypatch.delattr(layer_scores, "run_backend")  # which only the other path calls
+    monkeypatch.delattr(scores_module, "run_backend")  # which only the other path calls
     assert_scores_match_reference({}, layout, tolerance=1e-9, length=1)
 
 
@@ -178,8 +180,8 @@ def test_a_single_query_matches_the_reference(layout, monkeypatch):
 def test_the_flex_score_matches_the_reference(layout, monkeypatch):
     """Unfused and forward only, which is all that a CPU offers; test_gpu.py runs the kernel."""
     calls = []
-    monkeypatch.setattr(layer_scores.WienerScores, "_can_flex", lambda *_: True)
-    monkeypatch.setattr(ops_wiener_attention, "_compiled_flex_attention", lambda: calls.append(1) or flex_attention)
+    monkeypatch.setattr(scores_module.WienerScores, "_can_flex", lambda *_: True)
+    monkeypatch.setattr(tiles, "_compiled_flex_attention", lambda: calls.append(1) or flex_attention)
     assert_scores_match_reference(FORMS["plain"], layout, tolerance=1e-4, dtype=torch.float32, gradients=False)
     assert calls
 
@@ -187,8 +189,8 @@ def test_the_flex_score_matches_the_reference(layout, monkeypatch):
 @pytest.mark.parametrize("layout", ["causal", "masked"])
 @pytest.mark.parametrize("multiple", [1, 8])
 def test_the_features_that_a_compiler_sees_match_the_reference(layout, multiple, monkeypatch):
-    monkeypatch.setitem(layer_scores.WIDTH_MULTIPLE, "cpu", multiple)
-    monkeypatch.setattr(layer_scores, "takes_fused_features", lambda _: False)
+    monkeypatch.setitem(scores_module.WIDTH_MULTIPLE, "cpu", multiple)
+    monkeypatch.setattr(scores_module, "takes_fused_features", lambda _: False)
     assert_scores_match_reference({}, layout, tolerance=1e-9)
 
 

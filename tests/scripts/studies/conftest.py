@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 # The studies are scripts, and import each other by their bare names.
-sys.path.insert(0, str(Path(__file__).parents[2] / "scripts" / "studies"))
+sys.path.insert(0, str(Path(__file__).parents[3] / "scripts" / "studies"))
 
 
 @pytest.fixture

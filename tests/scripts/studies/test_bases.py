@@ -12,12 +12,12 @@ from baselines import BASELINES, registered
 from bases_costs import costs
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
-from modeling_tattention.layer_context import MixerContext
-from modeling_tattention.layer_registry import MIXERS
-from modeling_tattention.ops_basis import BASES
-from modeling_tattention.ops_position import position_table, rotate_reference
+from modeling_tattention.models.common.context import MixerContext
+from modeling_tattention.models.common.positions import position_table, rotate_reference
+from modeling_tattention.models.mixers.registry import MIXERS
+from modeling_tattention.models.t_attention.bases import BASES
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 NAMES = [mixer.name for mixer in BASELINES]
 SHAPE = {"vocab_size": 32, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "use_cache": False}
 

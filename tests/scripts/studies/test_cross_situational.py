@@ -1,6 +1,5 @@
 import numpy as np
-
-from modeling_tattention.data.cross_situational import UNSTATED, VOCABULARY, clauses, cross_situational, meaning_errors
+from cross_situational import UNSTATED, VOCABULARY, clauses, cross_situational, meaning_errors
 
 
 def test_the_grammar_has_688_clauses_of_20_tokens():

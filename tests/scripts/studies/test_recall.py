@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
-
-from modeling_tattention.data.recall import associative_recall, recall_accuracy
+from recall_task import associative_recall, recall_accuracy
 
 
 def test_each_key_is_asked_once_and_labelled_with_its_value():

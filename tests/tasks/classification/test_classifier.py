@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import pipeline
 
-from tests.cli.conftest import assert_refused, run
-from tests.reservoir.models import waves
+from tests.models.reservoir.models import waves
+from tests.support.command import assert_refused, run
 
 NAMES = ("007", "=$x^$", "走る fast")
 SMALL = ["--set", "model.num_units=8", "model.unit_size=6", "training.use_cpu=true"]

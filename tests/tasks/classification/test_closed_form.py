@@ -8,14 +8,13 @@ from sklearn.model_selection import LeaveOneOut, cross_val_predict, cross_val_sc
 from torch.testing import assert_close
 
 from modeling_tattention import ReservoirAttentionEstimator, fit_readout
-from modeling_tattention.feature_extraction_reservoir import pad_sequences
-from modeling_tattention.ops_ridge import fit_ridge, sigmoid_scales, softmax_scale
+from modeling_tattention.models.reservoir.feature_extractor import pad_sequences
 from modeling_tattention.tasks import readout
-from modeling_tattention.tasks.readout import predict_logits
-from modeling_tattention.tasks.reservoir_joint import joint_poolings
-from modeling_tattention.tasks.reservoir_search import candidates
-
-from .models import build, sequences, waves
+from modeling_tattention.tasks.classification.joint import joint_poolings
+from modeling_tattention.tasks.classification.readout import predict_logits
+from modeling_tattention.tasks.classification.ridge import fit_ridge, sigmoid_scales, softmax_scale
+from modeling_tattention.tasks.classification.search import candidates
+from tests.models.reservoir.models import build, sequences, waves
 
 SMALL = {"num_units": 8, "unit_size": 6}
 

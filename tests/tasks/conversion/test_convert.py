@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig, LlamaTokenizer
 
 from modeling_tattention import TAttentionForCausalLM, convert_model
-from tests.cli.conftest import assert_refused, contents, run
-from tests.cli.llamas import edited, load, new_llama, save
+from tests.support.command import assert_refused, contents, run
+from tests.support.llamas import edited, load, new_llama, save
 
 IDS = torch.randint(1, 257, (2, 40), generator=torch.Generator().manual_seed(0))
 

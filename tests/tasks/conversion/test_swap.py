@@ -9,15 +9,16 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from modeling_tattention.layer_registry import MIXERS
-from modeling_tattention.tasks import convert_fitting, convert_swap
-from modeling_tattention.tasks.convert import convert_model
-from modeling_tattention.tasks.convert_distillation import WindowBatches, compare
-from modeling_tattention.tasks.convert_llama import load_llama, read_llama_config
-from modeling_tattention.tasks.convert_selection import cheapest_layers
-from modeling_tattention.tasks.convert_student import build_student, swapped_config
-from tests.cli.conftest import assert_refused, contents, run
-from tests.cli.llamas import CHAT_TEMPLATE, edited, load, new_llama, new_tokenizer, save
+from modeling_tattention.models.mixers.registry import MIXERS
+from modeling_tattention.tasks.conversion import fitting as convert_fitting
+from modeling_tattention.tasks.conversion import swap as convert_swap
+from modeling_tattention.tasks.conversion.convert import convert_model
+from modeling_tattention.tasks.conversion.distillation import WindowBatches, compare
+from modeling_tattention.tasks.conversion.llama import load_llama, read_llama_config
+from modeling_tattention.tasks.conversion.selection import cheapest_layers
+from modeling_tattention.tasks.conversion.student import build_student, swapped_config
+from tests.support.command import assert_refused, contents, run
+from tests.support.llamas import CHAT_TEMPLATE, edited, load, new_llama, new_tokenizer, save
 
 QUICK = {"training.use_cpu": True, "training.eval_strategy": "no", "training.save_strategy": "no"}
 IDS = torch.randint(1, 257, (4, 48), generator=torch.Generator().manual_seed(0))
@@ -28,7 +29,7 @@ def small_samples(monkeypatch):
     for name in ("SELECTION_TOKENS", "FITTING_TOKENS", "VALIDATION_TOKENS"):
         monkeypatch.setattr(convert_swap, name, 192)
     monkeypatch.setattr(convert_fitting, "MIXER_STEPS", 16)
-    monkeypatch.setattr("modeling_tattention.tasks.training.save_loss_plot", lambda *_: None)
+    monkeypatch.setattr("modeling_tattention.training.trainer.save_loss_plot", lambda *_: None)
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,7 @@ from torch.testing import assert_close
 from transformers import AutoModel, AutoTokenizer
 
 from modeling_tattention import TimeAwareEmbedding
-
-from .conftest import assert_refused, contents, run, train
+from tests.support.command import assert_refused, contents, run, train
 
 WORDS = ["east", "north", "west", "$x^2$", "<b>&", "_south"]
 

@@ -7,10 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from modeling_tattention import TAttentionForCausalLM
-from modeling_tattention.tasks.lm_generation import _NewText, generate_text
-from tests.cli.llamas import new_tokenizer
-
-from .conftest import assert_refused, run
+from modeling_tattention.tasks.lm.generate import _NewText, generate_text
+from tests.support.command import assert_refused, run
+from tests.support.llamas import new_tokenizer
 
 
 @pytest.fixture

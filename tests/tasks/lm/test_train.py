@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, Trainer, pipeline
 
-from .conftest import TINY, assert_refused, contents, run, train
+from tests.support.command import TINY, assert_refused, contents, run, train
 
 
 def weights(folder):
@@ -218,7 +218,7 @@ def test_a_run_resumes_from_another_working_directory(corpus, tmp_path, monkeypa
     assert "step 5: validation loss" in run("train", "lm", "--output", ".", "--resume", "--max-steps", 5).err
 
 
-@pytest.mark.parametrize("name", ["training_recipe.yaml", "modeling_t_attention.py", "loss.png"])
+@pytest.mark.parametrize("name", ["training_recipe.yaml", "t_attention_modeling.py", "loss.png"])
 def test_a_users_file_of_the_same_name_is_not_replaced(corpus, tmp_path, name):
     (tmp_path / name).write_text("mine")
     assert_refused(train(corpus, tmp_path), f"already holds {name}")
@@ -270,7 +270,7 @@ def test_a_compiled_run_agrees_with_an_eager_one(corpus, tmp_path, needs_compile
 
 def test_the_finetuning_script_lowers_the_perplexity_of_new_text(trained, tmp_path):
     (tmp_path / "new.txt").write_text("the mat sat on a cup.\n" * 100)
-    script = Path(__file__).parents[2] / "scripts" / "finetune_lm.py"
+    script = Path(__file__).parents[3] / "scripts" / "finetune_lm.py"
     options = [trained[0], tmp_path / "new.txt", tmp_path / "out", "--max-steps", "30", "--learning-rate", "3e-3"]
     said = subprocess.run([sys.executable, script, *options], capture_output=True, text=True, check=True).stdout
     *_, before, _, after, _ = said.split()

@@ -14,9 +14,8 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, pipel
 
 from modeling_tattention import WienerConfig, WienerSeq2Seq
 from modeling_tattention.configuration.recipe import load_preset
-
-from .conftest import assert_refused, run
-from .test_train_lm import ctrl_c_in_step, weights  # noqa: F401
+from tests.support.command import assert_refused, run
+from tests.tasks.lm.test_train import ctrl_c_in_step, weights  # noqa: F401
 
 SMALL = ["--set", "model.hidden_size=32", "model.num_attention_heads=2", "model.encoder_layers=1"]
 SMALL += ["model.decoder_layers=1", "training.per_device_train_batch_size=16", "training.use_cpu=true"]
@@ -189,7 +188,7 @@ def test_fine_tuning_and_a_language_models_tokenizer(files, translator, trained,
 
 def test_the_finetuning_script_learns_a_new_word(translator, tmp_path):
     files = write_pairs(tmp_path, [(source, target.replace("voit", "vert")) for source, target in PAIRS])
-    script = Path(__file__).parents[2] / "scripts" / "finetune_translation.py"
+    script = Path(__file__).parents[3] / "scripts" / "finetune_translation.py"
     options = [translator, *files, tmp_path / "out", "--max-steps", "60", "--learning-rate", "3e-3"]
     said = subprocess.run([sys.executable, script, *options], capture_output=True, text=True, check=True).stdout
     *_, before, _, after, _ = said.split()

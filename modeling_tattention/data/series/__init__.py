@@ -1,0 +1,1 @@
+"""Series and texts to classify, with their labels."""

@@ -1,0 +1,1 @@
+"""Rows and columns, from each format of table."""

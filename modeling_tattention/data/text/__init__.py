@@ -1,0 +1,1 @@
+"""Corpora, tokenizers, windows of tokens, and word vectors."""

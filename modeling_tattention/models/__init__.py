@@ -1,0 +1,1 @@
+"""All that travels in a checkpoint: plain PyTorch, one folder for each family."""

@@ -1,0 +1,92 @@
+"""The source that travels in a checkpoint, for those who load it with `trust_remote_code` instead of this package.
+
+transformers loads such source only if it lies flat. So `wiener/scores.py` is saved as `wiener_scores.py`, with its
+imports rewritten to match, and a checkpoint holds what its family's `modeling.py` imports.
+"""
+
+import re
+import sys
+import zlib
+from functools import cache
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__)
+IS_PACKAGED = HERE.name == "source.py"  # or else this is a checkpoint's own copy
+MARK = "# Saved by tattention, and replaced whenever a model is saved in this folder.\n"
+RELATIVE_IMPORT = re.compile(r"^( *from )(\.[\w.]+)(?= import )", re.MULTILINE)
+# The first release saved its source without the mark. These are the CRCs of its files.
+UNMARKED = (
+    "0729abd4 0ba27fc9 0bce20a6 10d8efd4 172dd121 175d5292 1af8417d 1f8b08a7 2827187f 2b4c5a03 2f6582a5 30e7caf9 "
+    "36913674 40ece3d6 4dba1e58 537dc064 56652acc 59c9fdae 59d40980 5daa0280 5fbf84cf 6037c4d8 671fa628 6b3f6177 "
+    "6caab4d6 6d114c29 70279980 73fa9c3f 7e6814d3 81659882 88b20959 88c7a9f2 8bd4c4e5 8bf7de45 90c3a6e7 91a1186f "
+    "91f439e1 a0c7abee a2108138 a2249a55 a321802e a6d8b01c af1cd777 b0fad293 b182cd1b c0b61ff6 ca8a5118 d050b1a2 "
+    "d32b950c d34bee8a d56067b9 d7726e97 dab68b67 e361ca38 f0199437 f1abb08a f57ff31a f8a0edae fc548490 "
+)
+
+
+class SavesOwnSource:
+    """Listed before a transformers base class, keeps the stock way of saving source from our own classes. That way
+    cannot follow imports across folders, and would point a config at a second file, with a module folder of its own.
+    """
+
+    @classmethod
+    def register_for_auto_class(cls, *args: Any, **kwargs: Any) -> None:
+        file = Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
+        if not (file.is_relative_to(HERE.parents[1]) if IS_PACKAGED else is_saved_source(file)):
+            super().register_for_auto_class(*args, **kwargs)  # type: ignore[misc]
+
+
+def entry_module(family: str) -> str:
+    """The one module that a saved config names, so that all of a family's classes share a module folder."""
+    return f"{family}_modeling"
+
+
+def save_source(family: str, folder: str | PathLike) -> None:
+    """Writes the family's source, and removes what an earlier save wrote. A file of the user's is never touched."""
+    folder, files = Path(folder), flat_source(family)
+    for name in files:
+        if (folder / name).exists() and not is_saved_source(folder / name):
+            raise FileExistsError(f"{folder / name} would be replaced by the model's source: save in another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        (folder / name).write_bytes(text.encode())
+    for stale in [path for path in folder.glob("*.py") if path.name not in files and is_saved_source(path)]:
+        # A model and its feature extractor are saved one by one, and the other may still name the old file.
+        old, new = (f'"{module}.'.encode() for module in (stale.stem, entry_module(family)))
+        for settings in (folder / "config.json", folder / "preprocessor_config.json"):
+            if settings.is_file() and old in (content := settings.read_bytes()):
+                settings.write_bytes(content.replace(old, new))
+        stale.unlink()
+
+
+def is_saved_source(path: Path) -> bool:
+    """Whether this or an earlier release wrote the file."""
+    if path.suffix != ".py" or not path.is_file():
+        return False
+    text = path.read_text(encoding="utf-8", errors="replace")
+    return text.startswith(MARK) or f"{zlib.crc32(text.encode()):08x}" in UNMARKED
+
+
+@cache
+def flat_source(family: str) -> dict[str, str]:
+    """The text of each file that a checkpoint of the family holds, by its name there."""
+    files: dict[str, str] = {}
+    pending = [HERE.parents[1] / family / "modeling.py" if IS_PACKAGED else HERE.with_stem(entry_module(family))]
+
+    def flattened(statement: re.Match) -> str:
+        steps = statement[2][1:].replace(".", "/")  # "/common/norm" leaves the folder, and "scores" does not
+        start = path.parents[1] if steps.startswith("/") else path.parent
+        pending.append(start / f"{steps.lstrip('/')}.py")
+        return f"{statement[1]}.{_flat_name(pending[-1])}"
+
+    while pending:
+        path = pending.pop()
+        if (name := f"{_flat_name(path)}.py") not in files:
+            files[name] = MARK + RELATIVE_IMPORT.sub(flattened, path.read_text(encoding="utf-8").removeprefix(MARK))
+    return files
+
+
+def _flat_name(path: Path) -> str:
+    return f"{path.parent.name}_{path.stem}" if IS_PACKAGED else path.stem

@@ -1,0 +1,1 @@
+"""Time-aware embeddings, and the time update."""

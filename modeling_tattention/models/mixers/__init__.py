@@ -1,0 +1,1 @@
+"""The interface of a sequence mixer, the registry, and a file for each mixer."""

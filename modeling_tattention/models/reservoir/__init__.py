@@ -1,0 +1,1 @@
+"""The classifier of many small recurrent attention units."""

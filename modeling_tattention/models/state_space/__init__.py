@@ -1,0 +1,1 @@
+"""The block and the scans of the state-space mixers."""

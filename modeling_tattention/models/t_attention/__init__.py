@@ -1,0 +1,1 @@
+"""The language model, with T-Attention's bases, function projection and temporal kernel."""

@@ -1,0 +1,1 @@
+"""Classification and regression with the reservoir."""

@@ -1,0 +1,1 @@
+"""From a Llama checkpoint to one of our models."""

@@ -1,0 +1,1 @@
+"""Fitting, scoring and drawing curves."""

@@ -1,0 +1,1 @@
+"""One run on the stock Trainer: its recipe, folder, callbacks and card."""

@@ -1,1 +1,0 @@
-from tests.cli.conftest import corpus, trained  # noqa: F401
