@@ -3,11 +3,8 @@
 from argparse import Namespace
 from typing import Any
 
-from modeling_tattention.cli.arguments import number
-from modeling_tattention.cli.commands import is_first_rank, print_metrics
-from modeling_tattention.configuration.recipe import SECTIONS, Recipe
-from modeling_tattention.models.mixers.registry import MIXERS
-from modeling_tattention.tasks.conversion.convert import convert_model
+from .arguments import given, number
+from .printing import is_first_rank, print_metrics
 
 DATA_FLAGS = ("eval", "column", "dataset_config", "train_split", "eval_split")
 
@@ -23,10 +20,9 @@ def add_command(commands: Any) -> None:
     existing.add_argument("--overwrite", action="store_true", help="replace the model and checkpoints in --output")
 
     add = parser.add_argument_group("swapping layers").add_argument
-    others = ", ".join(name for name in MIXERS if name != "dot_product")
     add("--layers", metavar="I", type=number(int, 0), action="extend", nargs="+", help="swap these, counted from 0")
     add("--cheapest", metavar="N", type=number(int, 1), help="swap the N layers whose attention is missed least")
-    add("--mixer", metavar="NAME", help=f"what to swap in: {others} (default: t_attention)")
+    add("--mixer", metavar="NAME", help="what to swap in: t_attention (default), wiener, ssm or selective_ssm")
     add("--train", metavar="SOURCE", help="the text to choose layers and distil on: a file, folder or Hub data set")
     add("--eval", metavar="SOURCE", help="validation text (default: the last tenth of --train, at most 2 MB)")
     add("--column", help="the text column of a table (default: guessed where that is safe)")
@@ -39,7 +35,10 @@ def add_command(commands: Any) -> None:
 
 
 def run(args: Namespace) -> None:
-    flags = Recipe(data={name: getattr(args, name) for name in DATA_FLAGS if getattr(args, name) is not None})
+    from modeling_tattention.configuration.recipe import SECTIONS, Recipe
+    from modeling_tattention.tasks.conversion.convert import convert_model
+
+    flags = Recipe(data=given(args, *DATA_FLAGS))
     for assignment in args.set:
         flags.set(assignment)
     settings = {f"{section}.{name}": value for section in SECTIONS for name, value in getattr(flags, section).items()}

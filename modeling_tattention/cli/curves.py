@@ -4,9 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from modeling_tattention.cli.arguments import number
-from modeling_tattention.cli.commands import check_text
-from modeling_tattention.models.curves.embedding import WORDS_PER_CURVE
+from .arguments import check_text, number
 
 ANY_SOURCE = "a word2vec, GloVe or fastText text file, an .npz, fitted curves, or a model's folder or Hub id"
 
@@ -26,7 +24,7 @@ def add_command(commands: Any) -> None:
     add = fitting.add_argument
     add("--output", metavar="DIR", required=True, help="for the curves and their words")
     add("--overwrite", action="store_true", help="replace the curves in --output")
-    add("--words-per-curve", metavar="M", type=number(int, 1, 1024), default=WORDS_PER_CURVE, help="default: 8")
+    add("--words-per-curve", metavar="M", type=number(int, 1, 1024), default=8, help="default: %(default)s")
     add("--num-harmonics", metavar="K", type=number(int, 0), help="keep 2K + 1 of M coefficients (default: all, exact)")
     add("--groups", metavar="FILE", help="words that are to share a curve, a group on each line")
 

@@ -8,24 +8,34 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.metadata import version
 
-from transformers.utils import logging as transformers_logging
-
-from modeling_tattention.cli import convert, curves, plot
-from modeling_tattention.cli.arguments import build_parser
-from modeling_tattention.cli.commands import COMMANDS, is_first_rank
-from modeling_tattention.errors import InputError, Interrupted, one_line
+from . import classify, convert, curves, evaluate, generate, plot, train, translate
+from .arguments import Parser
+from .printing import is_first_rank
 
 EXIT_ON_SIGNAL = 128  # plus the signal's number, as shells report it
 
 
+def build_parser() -> Parser:
+    parser = Parser(prog="tattention", description="Train, evaluate and run tattention's models.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('tattention')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for command in (train, evaluate, generate, translate, classify, convert, curves, plot):
+        command.add_command(commands)
+    return parser
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser(convert.add_command, curves.add_command, plot.add_command).parse_args(argv)
+    args = build_parser().parse_args(argv)
+
+    from modeling_tattention.errors import InputError, Interrupted, one_line
+
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file or pipe on Windows would get a legacy code page
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         with _progress_on_stderr():
-            (COMMANDS.get(args.command) or args.run)(args)
+            args.run(args)
             sys.stdout.flush()
     except BrokenPipeError:  # as when piped into `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -50,6 +60,8 @@ def _fail(message: str, status: int) -> int:
 
 @contextmanager
 def _progress_on_stderr() -> Iterator[None]:
+    from transformers.utils import logging as transformers_logging
+
     transformers_logging.disable_progress_bar()  # it would draw one for every save and load
     logger, handler = logging.getLogger("modeling_tattention"), logging.StreamHandler(sys.stderr)
     logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)

@@ -3,8 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
-from modeling_tattention.cli.arguments import number
-from modeling_tattention.cli.commands import check_text
+from .arguments import check_text, number
 
 
 def add_command(commands: Any) -> None:

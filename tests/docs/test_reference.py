@@ -10,8 +10,7 @@ from transformers import PreTrainedConfig
 
 import modeling_tattention
 from modeling_tattention import ReservoirAttentionConfig, TAttentionConfig, WienerConfig
-from modeling_tattention.cli import convert, curves, plot
-from modeling_tattention.cli.arguments import build_parser
+from modeling_tattention.cli.main import build_parser
 from tests.docs.pages import PAGES, ROOT, for_each, prose_of, text_of
 from tests.docs.test_examples import check_script
 
@@ -62,5 +61,5 @@ def test_every_flag_is_documented():
                 for command in action.choices.values():
                     yield from flags(command)
 
-    every = set(flags(build_parser(convert.add_command, curves.add_command, plot.add_command)))
+    every = set(flags(build_parser()))
     assert every - set(re.findall(r"--[\w-]+", MANUAL)) == set()

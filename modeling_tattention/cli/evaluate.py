@@ -1,0 +1,58 @@
+"""`tattention evaluate`."""
+
+from argparse import Namespace
+from typing import Any
+
+from .arguments import add_beams, add_dataset_config, add_pair_columns, add_text_column, number
+from .printing import print_metrics
+from .table_flags import LAYOUT_FLAGS, add_layout, layout_of
+
+PAIR_FLAGS = ("data_target", "source_column", "target_column", "num_beams")
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("evaluate", help="score a model on held-out data")
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("model", metavar="DIR|HUB_ID")
+    add("--data", metavar="SOURCE", required=True, help="a file, folder or Hub data set")
+    add("--data-target", metavar="FILE", help="the reference translations of --data, line by line")
+    add_text_column(parser)
+    add_pair_columns(parser)
+    add_layout(parser)
+    add("--plot", metavar="FILE", help="for a classifier's confusion matrix (default: DIR/confusion_matrix.png)")
+    add_dataset_config(parser)
+    add_beams(parser)
+    add("--split", metavar="NAME", help="the split of a Hub data set")
+    add("--context-length", metavar="N", type=number(int, 1), help="tokens in a window (default: the model's context)")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: Namespace) -> None:
+    from modeling_tattention.tasks.classification.predict import evaluate_classifier
+    from modeling_tattention.tasks.lm.evaluate import evaluate_lm
+    from modeling_tattention.tasks.translation.predict import evaluate_translation
+    from modeling_tattention.training.loading import load_config, model_kind
+
+    hub = {"config_name": args.dataset_config, "split": args.split}
+    kind = model_kind(load_config(args.model))
+    if kind == "reservoir":
+        _refuse_flags(args, kind, "context_length", *PAIR_FLAGS)
+        metrics = evaluate_classifier(args.model, args.data, layout_of(args), args.plot, **hub)
+    elif kind == "translation":
+        _refuse_flags(args, kind, "column", "context_length", "plot", *LAYOUT_FLAGS)
+        columns = {"source_column": args.source_column, "target_column": args.target_column}
+        metrics = evaluate_translation(args.model, args.data, args.data_target, args.num_beams, **columns, **hub)
+    else:
+        _refuse_flags(args, kind, "plot", *PAIR_FLAGS, *LAYOUT_FLAGS)
+        metrics = evaluate_lm(args.model, args.data, args.context_length, column=args.column, **hub)
+    print_metrics(metrics, args.json)
+
+
+def _refuse_flags(args: Namespace, kind: str, *names: str) -> None:
+    from modeling_tattention.errors import InputError
+
+    for name in names:
+        if getattr(args, name) is not None:
+            flag = "ignore-column" if name == "ignored_columns" else name.replace("_", "-")
+            raise InputError(f"--{flag} does not apply to {args.model}, a {kind} model")

@@ -1,0 +1,26 @@
+"""The flags that say what the columns of a table of series are."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from .arguments import given
+
+LAYOUT_FLAGS = ("label_column", "id_column", "time_column", "ignored_columns", "channels_first")
+
+
+def add_layout(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--label-column", metavar="NAME", help="the labels: a name, a number if there is no header, last or none")
+    add("--id-column", metavar="NAME", help="what names each row's series in a long table, or none")
+    add("--time-column", metavar="NAME", help="what orders the steps in a long table, or none")
+    add("--ignore-column", metavar="NAME", dest="ignored_columns", action="append", help="leave it out; repeatable")
+    order = parser.add_mutually_exclusive_group().add_argument
+    flag: dict[str, Any] = {"dest": "channels_first", "default": None}
+    order("--channels-first", action="store_true", help="a nested series is [channels, time]", **flag)
+    order("--channels-last", action="store_false", help="a nested series is [time, channels]", **flag)
+
+
+def layout_of(args: Namespace) -> Any:
+    from modeling_tattention.data.series.examples import Layout
+
+    return Layout(**given(args, "column", *LAYOUT_FLAGS))

@@ -1,0 +1,111 @@
+"""`tattention train`."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from .arguments import add_dataset_config, add_pair_columns, add_text_column, given, number
+from .printing import is_first_rank, print_metrics
+from .train_classifier import CLASSIFIER_FLAGS, add_classifier_flags
+
+DATA_FLAGS: tuple[str, ...] = (
+    "train",
+    "train_target",
+    "eval",
+    "eval_target",
+    "column",
+    "source_column",
+    "target_column",
+)
+DATA_FLAGS += ("dataset_config", "train_split", "eval_split", "tokenizer", *CLASSIFIER_FLAGS)
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("train", help="train a model")
+    parser.set_defaults(run=run)
+    tasks = parser.add_subparsers(dest="task", required=True)
+    _add_train_lm(tasks.add_parser("lm", help="a causal language model"))
+    _add_train_translation(tasks.add_parser("translation", help="a translation model with Wiener attention"))
+    classifier = tasks.add_parser("classifier", help="a reservoir classifier of series or text")
+    add_classifier_flags(classifier)
+    _add_training(classifier, "classifier", presets=None, steps=2000)
+
+
+def _add_train_lm(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--train", metavar="SOURCE", help="a file, folder or Hub data set (default: Python's language reference)")
+    add("--eval", metavar="SOURCE", help="validation text (default: the last tenth of --train, at most 2 MB)")
+    add_text_column(parser)
+    _add_training(parser, "lm", presets="tiny (default), paper, base, hybrid-tiny and others", steps=2000)
+
+
+def _add_train_translation(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--train", metavar="SOURCE", help="a file of source sentences, a table of pairs or a Hub data set")
+    add("--train-target", metavar="FILE", help="the translations of --train, line by line")
+    add("--eval", metavar="SOURCE", help="validation pairs (default: a tenth of --train, at most 1,000)")
+    add("--eval-target", metavar="FILE", help="the translations of --eval, line by line")
+    add_pair_columns(parser)
+    _add_training(parser, "translation", presets="wiener-tiny (default), wiener-literal or wiener-base", steps=3000)
+
+
+def _add_training(parser: ArgumentParser, task: str, presets: str | None, steps: int) -> None:
+    add = parser.add_argument
+    add_dataset_config(parser)
+    add("--train-split", metavar="NAME", help="the split of a Hub data set to train on (default: train)")
+    add("--eval-split", metavar="NAME", help="the split of --eval, or else of --train, to validate on")
+    add("--output", metavar="DIR", default=f"runs/{task}", help="for model and checkpoints (default: %(default)s)")
+    add("--recipe", metavar="NAME|FILE", help="settings for the run, from the package or a YAML file")
+    if presets:
+        add("--preset", metavar="NAME", help=f"the size of a new model: {presets}")
+    add("--model", metavar="DIR|HUB_ID", help="fine-tune this checkpoint instead of starting a new model")
+    add("--tokenizer", metavar="bpe|char|DIR|HUB_ID", help="train a new tokenizer (default: bpe), or use this one")
+    add("--max-steps", metavar="N", type=number(int, 1), help=f"default: {steps}, or fewer for little data")
+    add(
+        "--set",
+        metavar="SECTION.FIELD=VALUE",
+        action="extend",
+        nargs="+",
+        default=[],
+        help="any field of the config (model.), of TrainingArguments (training.) or of the recipe's data (data.)",
+    )
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --output")
+    existing.add_argument("--overwrite", action="store_true", help="replace the model and checkpoints in --output")
+    add("--json", action="store_true", help="print the validation scores as one JSON object")
+    add("--push-to-hub", metavar="OWNER/NAME", help="upload the finished model and its card to this repository")
+    add("--private", action="store_true", help="if that repository is new, make it private")
+
+
+def run(args: Namespace) -> None:
+    from modeling_tattention.configuration.recipe import Recipe, load_recipe
+    from modeling_tattention.errors import InputError
+
+    flags = Recipe(preset=getattr(args, "preset", None), pretrained=args.model)
+    flags.data = given(args, *DATA_FLAGS)
+    if args.max_steps is not None:
+        flags.training["max_steps"] = args.max_steps
+    for assignment in args.set:
+        flags.set(assignment)
+
+    from modeling_tattention.training.hub import check_access, push_folder
+    from modeling_tattention.training.run import with_flags
+
+    requested = with_flags(load_recipe(args.recipe), flags) if args.recipe else flags
+    if args.task == "lm":
+        from modeling_tattention.tasks.lm.train import train_lm as train_task
+    elif args.task == "classifier":
+        from modeling_tattention.tasks.classification.train import train_classifier as train_task
+    else:
+        from modeling_tattention.tasks.translation.train import train_translation as train_task
+
+    if args.private and not args.push_to_hub:
+        raise InputError("--private needs --push-to-hub")
+    if args.push_to_hub and (ignored := [name for name in requested.training if str(name).startswith("hub_")]):
+        raise InputError(f"training.{ignored[0]} does not reach --push-to-hub, which uses --private and your login")
+    if is_first_rank() and args.push_to_hub is not None:
+        check_access(args.push_to_hub)
+    metrics = train_task(requested, args.output, resume=args.resume, overwrite=args.overwrite)
+    if is_first_rank():
+        print_metrics(metrics, args.json)
+        if args.push_to_hub:
+            push_folder(args.output, args.push_to_hub, args.private)

@@ -1,0 +1,21 @@
+"""`tattention translate`."""
+
+import sys
+from argparse import Namespace
+from typing import Any
+
+from .arguments import add_beams
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("translate", help="translate a file, line by line")
+    parser.set_defaults(run=run)
+    parser.add_argument("model", metavar="DIR|HUB_ID")
+    parser.add_argument("file", metavar="FILE", nargs="?", help="a sentence on each line (default: standard input)")
+    add_beams(parser)
+
+
+def run(args: Namespace) -> None:
+    from modeling_tattention.tasks.translation.predict import translate_file
+
+    sys.stdout.writelines(f"{line}\n" for line in translate_file(args.model, args.file, args.num_beams))
