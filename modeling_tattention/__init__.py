@@ -14,6 +14,7 @@ from transformers import (
 )
 from transformers.pipelines import PIPELINE_REGISTRY
 
+from .kernels.choice import use_kernels
 from .legacy import MOVED, serve_released_paths
 from .models.common.private_tables import declare_built_in
 from .models.curves.embedding import TimeAwareEmbedding
@@ -84,6 +85,7 @@ PIPELINE_REGISTRY.register_pipeline(
 declare_built_in(SequenceClassificationPipeline)
 
 serve_released_paths()
+use_kernels()
 
 
 def __getattr__(name: str) -> Any:

@@ -29,6 +29,14 @@ def pytest_runtest_setup(item):
         pytest.skip("takes long: pass --slow")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _compiling_announced():
+    """Or the notice would turn up in the output of whichever test first compiles a kernel."""
+    from modeling_tattention.kernels.launch import announce_compiling
+
+    announce_compiling()
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _frozen_heap():
     """Each Trainer run collects garbage, and would walk through every library and every traced graph each time."""

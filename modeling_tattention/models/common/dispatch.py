@@ -1,11 +1,39 @@
-"""When an operation with a hand-written backward pass may run, and the way back to the plain steps when it may not."""
+"""A hot operation has two forms. Its plain one is the definition, and is all that a checkpoint carries. Where the
+package is installed, eager calls on a CPU take a compiled one from its `kernels` folder instead.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+Operation = TypeVar("Operation", bound=Callable[..., Any])
+
+# Set by the package. Takes a kernel's name, the plain form and the arguments, and gives the result of either form.
+run_kernel: Callable[[str, Callable[..., Any], tuple[Any, ...]], Any] | None = None
+
+
+def has_kernel(name: str) -> Callable[[Operation], Operation]:
+    """Marks the plain form of what `kernels/<name>.py` computes. Its arguments are positional, a tensor first."""
+
+    def decorate(plain: Operation) -> Operation:
+        @wraps(plain)
+        def operation(*arguments: Any) -> Any:
+            return run_kernel(name, plain, arguments) if is_eager() and run_kernel else plain(*arguments)
+
+        return cast(Operation, operation)
+
+    return decorate
+
+
+def is_eager() -> bool:
+    """Whether no compiler, tracer, dispatch mode, `torch.func` or forward derivative needs to see each step."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():
+        return False
+    return not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0
 
 
 def can_fuse() -> bool:

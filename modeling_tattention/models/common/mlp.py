@@ -3,6 +3,13 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .dispatch import has_kernel
+
+
+@has_kernel("swiglu")
+def gated(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
 
 class SwiGLU(nn.Module):
     """W_down (silu(W_gate x) ⊙ W_up x)."""
@@ -14,4 +21,4 @@ class SwiGLU(nn.Module):
         self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(hidden_states)) * self.up_proj(hidden_states))
+        return self.down_proj(gated(self.gate_proj(hidden_states), self.up_proj(hidden_states)))

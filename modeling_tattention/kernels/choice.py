@@ -1,0 +1,109 @@
+"""The one place that chooses between an operation's kernel and its plain form."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from modeling_tattention.errors import one_line
+from modeling_tattention.models.common import dispatch
+
+logger = logging.getLogger(__name__)
+
+ORDINARY = (Tensor, nn.Parameter)  # a sharded, fake or quantised tensor has no plain memory to loop over
+
+
+class Unavailable(Exception):
+    """Numba cannot load or compile here."""
+
+
+def use_kernels() -> None:
+    dispatch.run_kernel = _run
+
+
+def _run(name: str, plain: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+    if type(arguments[0]) not in ORDINARY or not _are_ordinary(tensors):
+        return plain(*arguments)
+    try:
+        kernel = _load(name)
+        if kernel.takes(*arguments):
+            if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+                return kernel.forward(*arguments)[0]
+            if hasattr(kernel, "backward"):
+                return _Kernel.apply(kernel, plain, *arguments)
+    except Unavailable as error:
+        _give_up(error)
+    return plain(*arguments)
+
+
+def _are_ordinary(tensors: Sequence[Tensor]) -> bool:
+    return all(type(x) in ORDINARY and x.is_cpu and x.layout is torch.strided and not x.is_nested for x in tensors)
+
+
+@cache
+def _load(name: str) -> ModuleType:
+    try:
+        import_module(f"{__package__}.launch")
+    except Exception as error:  # a broken install raises many types: from NumPy's version to a missing library
+        raise Unavailable(one_line(error)) from error
+    return import_module(f"{__package__}.{name}")
+
+
+def _give_up(error: Unavailable) -> None:
+    if dispatch.run_kernel is not None:
+        dispatch.run_kernel = None
+        logger.warning("tattention's CPU kernels are off, so it runs more slowly, in plain PyTorch: %s", error)
+
+
+class _Kernel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: ModuleType, plain: Callable[..., Any], *arguments: Any) -> Any:
+        result, kept = kernel.forward(*arguments)
+        ctx.kernel, ctx.plain = kernel, plain
+        ctx.constants = [None if isinstance(argument, Tensor) else argument for argument in arguments]
+        ctx.save_for_backward(*(argument if isinstance(argument, Tensor) else None for argument in arguments), *kept)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        saved, count = ctx.saved_tensors, len(ctx.constants)
+        arguments = [constant if x is None else x for x, constant in zip(saved, ctx.constants, strict=False)]
+        is_batched = any(map(torch._C._functorch.is_legacy_batchedtensor, upstream))  # a vectorised Jacobian
+        if dispatch.is_eager() and _are_ordinary(upstream) and not (torch.is_grad_enabled() or is_batched):
+            try:
+                gradients = ctx.kernel.backward(upstream, saved[count:], *arguments)
+                return None, None, *gradients, *[None] * (count - len(gradients))
+            except Unavailable as error:
+                _give_up(error)
+        return None, None, *_plain_gradients(ctx.plain, arguments, ctx.needs_input_grad[2:], upstream)
+
+
+def _plain_gradients(
+    plain: Callable[..., Any], arguments: list[Any], is_wanted: Sequence[bool], upstream: tuple[Tensor, ...]
+) -> list[Tensor | None]:
+    """For a backward pass that is itself differentiated, batched or traced."""
+
+    def results_of(*wanted: Tensor) -> tuple[Tensor, ...]:
+        given = iter(wanted)
+        result = plain(*(next(given) if wants else x for x, wants in zip(arguments, is_wanted, strict=True)))
+        return (result,) if isinstance(result, Tensor) else tuple(result)
+
+    inputs = [x for x, wants in zip(arguments, is_wanted, strict=True) if wants]
+    if torch._C._are_functorch_transforms_active():
+        gradients = torch.func.vjp(results_of, *inputs)[1](upstream)
+    else:  # not torch.func, which refuses to run under checkpointing or offloading
+        is_recorded = torch.is_grad_enabled()
+        with torch.enable_grad():  # views, or an input that derives from another would count for both
+            inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
+            results = results_of(*inputs)
+        pairs = [pair for pair in zip(results, upstream, strict=True) if pair[0].requires_grad]
+        outputs, weights = zip(*pairs, strict=True)
+        gradients = torch.autograd.grad(outputs, inputs, weights, create_graph=is_recorded, allow_unused=True)
+    found = iter(gradients)
+    return [next(found) if wants else None for wants in is_wanted]
