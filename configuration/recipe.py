@@ -1,8 +1,11 @@
 """A recipe: everything that defines a training run. It is read from and saved as YAML."""
 
 import re
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import yaml
@@ -14,44 +17,50 @@ SECTIONS = ("data", "model", "training")
 _FOLDER = Path(__file__).parent
 
 
-@dataclass
+@dataclass(frozen=True)
 class Recipe:
     """`model` holds config fields, `training` holds `TrainingArguments` fields, and `data` the task's own settings."""
 
     task: str | None = None
     preset: str | None = None  # the sizes that `model` starts from
     pretrained: str | None = None  # a checkpoint to fine-tune, in place of a preset
-    data: dict[str, Any] = field(default_factory=dict)
-    model: dict[str, Any] = field(default_factory=dict)
-    training: dict[str, Any] = field(default_factory=dict)
+    data: Mapping[str, Any] = field(default_factory=dict)
+    model: Mapping[str, Any] = field(default_factory=dict)
+    training: Mapping[str, Any] = field(default_factory=dict)
     data_fingerprint: str | None = None  # written by a run, so that resuming can tell whether the data changed
 
-    def overridden_by(self, other: "Recipe") -> "Recipe":
-        merged = asdict(self)
-        for name, value in asdict(other).items():
-            if name in SECTIONS:
-                merged[name] |= value
-            elif value is not None:
-                merged[name] = value
-        return Recipe(**merged)
+    def __post_init__(self) -> None:
+        for section in SECTIONS:
+            object.__setattr__(self, section, MappingProxyType(dict(getattr(self, section))))
 
-    def set(self, assignment: str) -> None:
-        """Applies "section.field=value", whose value is YAML."""
-        match = re.fullmatch(r"(\w+)\.(\w+)=(.*)", assignment, re.DOTALL)
-        if not match:
-            raise InputError(f"--set {assignment!r} must have the form section.field=value, as in model.basis=fourier")
-        section, name, text = match.groups()
-        if section not in SECTIONS:
-            raise InputError(f"--set {assignment!r}: unknown section {section!r}; choose from {', '.join(SECTIONS)}")
-        getattr(self, section)[name] = _parse_yaml(text, f"--set {section}.{name}")
+    def __reduce__(self) -> tuple[Any, ...]:  # a read-only view cannot be pickled or copied
+        return partial(Recipe, **self._entries()), ()
+
+    def overridden_by(self, other: "Recipe") -> "Recipe":
+        sections: dict[str, Any] = {name: {**getattr(self, name), **getattr(other, name)} for name in SECTIONS}
+        return Recipe(**self._entries() | other._entries() | sections)
+
+    def with_assignments(self, assignments: list[str]) -> "Recipe":
+        """Overridden by each "section.field=value", whose value is YAML."""
+        sections: dict[str, Any] = {name: {} for name in SECTIONS}
+        for text in assignments:
+            match = re.fullmatch(r"(\w+)\.(\w+)=(.*)", text, re.DOTALL)
+            if not match:
+                raise InputError(f"--set {text!r} must have the form section.field=value, as in model.basis=fourier")
+            section, name, value = match.groups()
+            if section not in SECTIONS:
+                raise InputError(f"--set {text!r}: unknown section {section!r}; choose from {', '.join(SECTIONS)}")
+            sections[section][name] = _parse_yaml(value, f"--set {section}.{name}")
+        return self.overridden_by(Recipe(**sections))
 
     def save(self, path: Path) -> None:
-        content = {name: value for name, value in asdict(self).items() if value is not None}
+        content: dict[str, Any] = {"format_version": FORMAT_VERSION} | self._entries()
         content["training"].pop("hub_token", None)  # output folders get shared
-        text = yaml.dump({"format_version": FORMAT_VERSION} | content, Dumper=_Dumper, sort_keys=False)
-        draft = path.with_suffix(".tmp")
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
+        path.write_text(yaml.dump(content, Dumper=_Dumper, sort_keys=False), encoding="utf-8")
+
+    def _entries(self) -> dict[str, Any]:
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return given | {name: dict(given[name]) for name in SECTIONS}
 
 
 def load_recipe(name_or_path: str | Path) -> Recipe:

@@ -39,6 +39,11 @@ def check_text(flag: str, text: str) -> None:
         raise InputError(f"{flag} is not valid text in the terminal's encoding")
 
 
+def add_device(parser: ArgumentParser) -> None:
+    choices = "cpu, cuda, cuda:1, mps and so on (default: auto, which takes a GPU if there is one)"
+    parser.add_argument("--device", metavar="NAME", default="auto", help=choices)
+
+
 def add_dataset_config(parser: ArgumentParser) -> None:
     parser.add_argument("--dataset-config", metavar="NAME", help="the config of a Hub data set")
 

@@ -4,7 +4,7 @@ import json
 from argparse import Namespace
 from typing import Any
 
-from .arguments import add_dataset_config, add_text_column
+from .arguments import add_dataset_config, add_device, add_text_column
 from .table_flags import add_layout, layout_of
 
 
@@ -18,6 +18,7 @@ def add_command(commands: Any) -> None:
     add_layout(parser)
     add_dataset_config(parser)
     add("--split", metavar="NAME", help="the split of a Hub data set")
+    add_device(parser)
     add("--json", action="store_true", help="print a JSON object for each example, with its id and probabilities")
 
 
@@ -25,7 +26,7 @@ def run(args: Namespace) -> None:
     from modeling_tattention.tasks.classification import predict
 
     hub = {"config_name": args.dataset_config, "split": args.split}
-    for result in predict.classify(args.model, args.file, layout_of(args), **hub):
+    for result in predict.classify(args.model, args.file, layout_of(args), args.device, **hub):
         if args.json:
             print(json.dumps(result, ensure_ascii=False))
         elif "values" in result:

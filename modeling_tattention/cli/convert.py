@@ -1,12 +1,13 @@
 """`tattention convert`."""
 
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
-from .arguments import given, number
+from .arguments import add_device, given, number
 from .printing import is_first_rank, print_metrics
 
-DATA_FLAGS = ("eval", "column", "dataset_config", "train_split", "eval_split")
+DATA_FLAGS = ("train", "eval", "column", "dataset_config", "train_split", "eval_split")
 
 
 def add_command(commands: Any) -> None:
@@ -15,6 +16,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument("model", metavar="DIR|HUB_ID")
     parser.add_argument("--output", metavar="DIR", required=True, help="for the converted model")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    add_device(parser)
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="go on distilling from the last checkpoint in --output")
     existing.add_argument("--overwrite", action="store_true", help="replace the model and checkpoints in --output")
@@ -35,14 +37,11 @@ def add_command(commands: Any) -> None:
 
 
 def run(args: Namespace) -> None:
-    from modeling_tattention.configuration.recipe import SECTIONS, Recipe
-    from modeling_tattention.tasks.conversion.convert import convert_model
+    from modeling_tattention.configuration.recipe import Recipe
+    from modeling_tattention.tasks.conversion.convert import convert
 
-    flags = Recipe(data=given(args, *DATA_FLAGS))
-    for assignment in args.set:
-        flags.set(assignment)
-    settings = {f"{section}.{name}": value for section in SECTIONS for name, value in getattr(flags, section).items()}
-    names = ("layers", "cheapest", "mixer", "train", "max_steps", "resume", "overwrite")
-    result = convert_model(args.model, args.output, settings=settings, **{name: getattr(args, name) for name in names})
+    flags = Recipe(data=given(args, *DATA_FLAGS), training=given(args, "max_steps"))
+    swap, how = (args.layers, args.cheapest, args.mixer), (args.resume, args.overwrite, args.device)
+    result = convert(args.model, Path(args.output), flags.with_assignments(args.set), *swap, *how)
     if is_first_rank():
         print_metrics(result, args.json)

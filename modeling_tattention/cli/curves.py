@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from .arguments import check_text, number
+from .arguments import add_device, check_text, number
 
 ANY_SOURCE = "a word2vec, GloVe or fastText text file, an .npz, fitted curves, or a model's folder or Hub id"
 
@@ -38,6 +38,7 @@ def add_command(commands: Any) -> None:
     plotting = action("plot", plot, "draw a word's curve with its words", "fitted curves, or a model that has curves")
     travelling = action("travel", travel, "draw how a word moves, layer by layer", "a model with the time update")
     travelling.add_argument("--sentence", metavar="TEXT", action="append", required=True, help="once for each sentence")
+    add_device(travelling)
     for parser in (plotting, travelling):
         parser.add_argument("--word", required=True)
         parser.add_argument("--output", metavar="FILE", required=True, help="the picture: .png, .svg or .pdf")
@@ -73,7 +74,7 @@ def travel(args: Namespace) -> None:
 
     check_text("--word", args.word)
     check_text("--sentence", "".join(args.sentence))
-    result, lines = plot_travel(args.source, args.word, args.sentence, args.output), []
+    result, lines = plot_travel(args.source, args.word, args.sentence, args.output, args.device), []
     for way in result["sentences"]:
         stops = (f"{moved:.2f} {word!r}" for moved, word in zip(way["moved"], way["nearest"], strict=True))
         lines += [way["sentence"], "  " + " → ".join(stops)]

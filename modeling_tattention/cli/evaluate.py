@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
-from .arguments import add_beams, add_dataset_config, add_pair_columns, add_text_column, number
+from .arguments import add_beams, add_dataset_config, add_device, add_pair_columns, add_text_column, number
 from .printing import print_metrics
 from .table_flags import LAYOUT_FLAGS, add_layout, layout_of
 
@@ -25,6 +25,7 @@ def add_command(commands: Any) -> None:
     add_beams(parser)
     add("--split", metavar="NAME", help="the split of a Hub data set")
     add("--context-length", metavar="N", type=number(int, 1), help="tokens in a window (default: the model's context)")
+    add_device(parser)
     add("--json", action="store_true", help="print one JSON object")
 
 
@@ -34,18 +35,18 @@ def run(args: Namespace) -> None:
     from modeling_tattention.tasks.translation.predict import evaluate_translation
     from modeling_tattention.training.loading import load_config, model_kind
 
-    hub = {"config_name": args.dataset_config, "split": args.split}
+    common = {"device": args.device, "config_name": args.dataset_config, "split": args.split}
     kind = model_kind(load_config(args.model))
     if kind == "reservoir":
         _refuse_flags(args, kind, "context_length", *PAIR_FLAGS)
-        metrics = evaluate_classifier(args.model, args.data, layout_of(args), args.plot, **hub)
+        metrics = evaluate_classifier(args.model, args.data, layout_of(args), args.plot, **common)
     elif kind == "translation":
         _refuse_flags(args, kind, "column", "context_length", "plot", *LAYOUT_FLAGS)
         columns = {"source_column": args.source_column, "target_column": args.target_column}
-        metrics = evaluate_translation(args.model, args.data, args.data_target, args.num_beams, **columns, **hub)
+        metrics = evaluate_translation(args.model, args.data, args.data_target, args.num_beams, **columns, **common)
     else:
         _refuse_flags(args, kind, "plot", *PAIR_FLAGS, *LAYOUT_FLAGS)
-        metrics = evaluate_lm(args.model, args.data, args.context_length, column=args.column, **hub)
+        metrics = evaluate_lm(args.model, args.data, args.context_length, column=args.column, **common)
     print_metrics(metrics, args.json)
 
 

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
-from .arguments import check_text, number
+from .arguments import add_device, check_text, number
 
 
 def add_command(commands: Any) -> None:
@@ -17,6 +17,7 @@ def add_command(commands: Any) -> None:
     add("--top-k", metavar="K", type=number(int, 0), default=40, help="0 keeps all tokens (default: %(default)s)")
     add("--top-p", metavar="P", type=number(float, 0, 1), default=1.0, help="default: %(default)s")
     add("--seed", metavar="N", type=number(int, 0, 2**32 - 1), help="makes sampling repeatable")
+    add_device(parser)
 
 
 def run(args: Namespace) -> None:
@@ -24,5 +25,5 @@ def run(args: Namespace) -> None:
 
     check_text("--prompt", args.prompt)
     sampling = {name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")}
-    generate_text(args.model, args.prompt, lambda text: print(text, end="", flush=True), **sampling)
+    generate_text(args.model, args.prompt, lambda text: print(text, end="", flush=True), device=args.device, **sampling)
     print()

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
-from .arguments import check_text, number
+from .arguments import add_device, check_text, number
 
 
 def add_command(commands: Any) -> None:
@@ -18,6 +18,7 @@ def add_command(commands: Any) -> None:
         picture.add_argument("model", metavar="DIR|HUB_ID")
         picture.add_argument("--layer", metavar="I", type=number(int, 0), help="only this one, counted from 0")
         picture.add_argument("--output", metavar="FILE", required=True, help="the picture: .png, .svg or .pdf")
+        add_device(picture)
 
 
 def run(args: Namespace) -> None:
@@ -25,6 +26,6 @@ def run(args: Namespace) -> None:
 
     if args.picture == "attention":
         check_text("--text", args.text or "")
-        plot_attention(args.model, args.text, args.data, args.layer, args.output)
+        plot_attention(args.model, args.text, args.data, args.layer, args.output, args.device)
     else:
-        plot_projections(args.model, args.layer, args.output)
+        plot_projections(args.model, args.layer, args.output, args.device)

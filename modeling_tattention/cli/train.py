@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from .arguments import add_dataset_config, add_pair_columns, add_text_column, given, number
+from .arguments import add_dataset_config, add_device, add_pair_columns, add_text_column, given, number
 from .printing import is_first_rank, print_metrics
 from .train_classifier import CLASSIFIER_FLAGS, add_classifier_flags
 
@@ -68,6 +68,7 @@ def _add_training(parser: ArgumentParser, task: str, presets: str | None, steps:
         default=[],
         help="any field of the config (model.), of TrainingArguments (training.) or of the recipe's data (data.)",
     )
+    add_device(parser)
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --output")
     existing.add_argument("--overwrite", action="store_true", help="replace the model and checkpoints in --output")
@@ -80,12 +81,8 @@ def run(args: Namespace) -> None:
     from modeling_tattention.configuration.recipe import Recipe, load_recipe
     from modeling_tattention.errors import InputError
 
-    flags = Recipe(preset=getattr(args, "preset", None), pretrained=args.model)
-    flags.data = given(args, *DATA_FLAGS)
-    if args.max_steps is not None:
-        flags.training["max_steps"] = args.max_steps
-    for assignment in args.set:
-        flags.set(assignment)
+    sections = {"data": given(args, *DATA_FLAGS), "training": given(args, "max_steps")}
+    flags = Recipe(None, getattr(args, "preset", None), args.model, **sections).with_assignments(args.set)
 
     from modeling_tattention.training.hub import check_access, push_folder
     from modeling_tattention.training.run import with_flags
@@ -104,7 +101,7 @@ def run(args: Namespace) -> None:
         raise InputError(f"training.{ignored[0]} does not reach --push-to-hub, which uses --private and your login")
     if is_first_rank() and args.push_to_hub is not None:
         check_access(args.push_to_hub)
-    metrics = train_task(requested, args.output, resume=args.resume, overwrite=args.overwrite)
+    metrics = train_task(requested, args.output, resume=args.resume, overwrite=args.overwrite, device=args.device)
     if is_first_rank():
         print_metrics(metrics, args.json)
         if args.push_to_hub:

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from .arguments import add_beams
+from .arguments import add_beams, add_device
 
 
 def add_command(commands: Any) -> None:
@@ -13,9 +13,10 @@ def add_command(commands: Any) -> None:
     parser.add_argument("model", metavar="DIR|HUB_ID")
     parser.add_argument("file", metavar="FILE", nargs="?", help="a sentence on each line (default: standard input)")
     add_beams(parser)
+    add_device(parser)
 
 
 def run(args: Namespace) -> None:
     from modeling_tattention.tasks.translation.predict import translate_file
 
-    sys.stdout.writelines(f"{line}\n" for line in translate_file(args.model, args.file, args.num_beams))
+    sys.stdout.writelines(f"{line}\n" for line in translate_file(args.model, args.file, args.num_beams, args.device))

@@ -16,6 +16,7 @@ from modeling_tattention.models.t_attention.bases import SPAN
 from modeling_tattention.models.t_attention.channel_weights import FunctionProjection
 from modeling_tattention.models.wiener.pipeline import output_limit
 from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs
+from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_config, load_model, model_kind
 from modeling_tattention.training.plot import picture_path
 
@@ -31,17 +32,19 @@ class Weights(NamedTuple):
 
 
 @torch.no_grad()
-def plot_attention(source: str, text: str | None, data: str | None, layer: int | None, output: str) -> None:
+def plot_attention(
+    source: str, text: str | None, data: str | None, layer: int | None, output: str, device: str
+) -> None:
     """Each layer's mean over its heads, or every head of one `layer`."""
-    path, kind = picture_path(output), model_kind(load_config(source))
+    path, chosen, kind = picture_path(output), choose_device(device), model_kind(load_config(source))
     if kind == "reservoir":
         if layer is not None:
             raise InputError(f"--layer does not apply to {source}, a reservoir model")
-        panels = _reservoir_weights(source, text, data)
+        panels = _reservoir_weights(source, text, data, chosen)
     elif text is None or not text.strip():
         raise InputError(f"{source} is a {kind} model: give --text")
     else:
-        by_layer = (_translation_weights if kind == "translation" else _language_weights)(source, text)
+        by_layer = (_translation_weights if kind == "translation" else _language_weights)(source, text, chosen)
         panels = [weights for index in _chosen(by_layer, layer, "attention", source) for weights in by_layer[index]]
         if layer is not None:
             panels = [
@@ -53,7 +56,7 @@ def plot_attention(source: str, text: str | None, data: str | None, layer: int |
     figure = Figure(figsize=(4 * columns + 1, 4 * math.ceil(len(panels) / columns)), layout="constrained")
     for number, (title, heads, queries, keys) in enumerate(panels, 1):
         axes = figure.add_subplot(math.ceil(len(panels) / columns), columns, number, title=title)
-        image = axes.imshow(heads.float().mean(0).numpy(), vmin=0, vmax=1, aspect="auto", interpolation="nearest")
+        image = axes.imshow(heads.float().mean(0).cpu().numpy(), vmin=0, vmax=1, aspect="auto", interpolation="nearest")
         for axis, names, turn in ((axes.xaxis, keys, 90), (axes.yaxis, queries, 0)):
             if names is not None and len(names) <= MAX_LABELS:
                 axis.set_ticks(range(len(names)), names, parse_math=False, size="x-small", rotation=turn)
@@ -62,21 +65,21 @@ def plot_attention(source: str, text: str | None, data: str | None, layer: int |
 
 
 @torch.no_grad()
-def plot_projections(source: str, layer: int | None, output: str) -> None:
+def plot_projections(source: str, layer: int | None, output: str, device: str) -> None:
     """f_q, f_k and f_v (with its gain) for evenly spaced channels."""
-    path = picture_path(output)
+    path, chosen = picture_path(output), choose_device(device)
     if "t_attention" not in getattr(load_config(source), "layer_mixers", ()):
         raise InputError(f"{source} has no t_attention layer, and so no learned functions")
-    model: Any = load_model(source, AutoModel, dtype=torch.float32)
+    model: Any = load_model(source, AutoModel, dtype=torch.float32).to(chosen)
     projections = {index: getattr(block.mixer, "projection", None) for index, block in enumerate(model.layers)}
     found = {index: module for index, module in projections.items() if isinstance(module, FunctionProjection)}
     layers, z = _chosen(found, layer, "t_attention", source), torch.linspace(-SPAN, SPAN, 241)
     width, roles = model.config.hidden_size, found[layers[0]].roles
     figure = Figure(figsize=(4 * len(roles), 2.8 * len(layers)), layout="constrained")
     for index, row in zip(layers, figure.subplots(len(layers), len(roles), squeeze=False), strict=True):
-        values = found[index]([z[:, None].expand(-1, width)] * len(roles), roles)
+        values = found[index]([z[:, None].to(chosen).expand(-1, width)] * len(roles), roles)
         for axes, role, value in zip(row, roles, values, strict=True):
-            axes.plot(z.numpy(), value[:, :: math.ceil(width / MAX_CHANNELS)].numpy(), linewidth=0.8)
+            axes.plot(z.numpy(), value[:, :: math.ceil(width / MAX_CHANNELS)].cpu().numpy(), linewidth=0.8)
             axes.set(title=f"layer {index}: f_{role}, a line for each channel", xlabel="z")
     figure.savefig(path, dpi=110)
 
@@ -89,13 +92,13 @@ def _chosen(by_layer: dict[int, Any], layer: int | None, part: str, source: str)
     return list(by_layer) if layer is None else [layer]
 
 
-def _prepared(source: str, auto_class: Any, text: str) -> tuple[Any, Any, Tensor]:
+def _prepared(source: str, auto_class: Any, text: str, device: torch.device) -> tuple[Any, Any, Tensor]:
     model, tokenizer = load_model(source, auto_class, dtype=torch.float32), load_tokenizer(source)
     model.set_attn_implementation("eager")
     ids = tokenizer(text, return_tensors="pt", verbose=False)["input_ids"]
     if ids.shape[1] > (limit := min(MAX_TOKENS, context_length_of(model))):
         raise InputError(f"--text has {ids.shape[1]} tokens, but at most {limit} can be drawn for this model")
-    return model, tokenizer, ids
+    return model.to(device), tokenizer, ids.to(device)
 
 
 def _names(tokenizer: Any, ids: Tensor) -> list[str]:
@@ -103,8 +106,8 @@ def _names(tokenizer: Any, ids: Tensor) -> list[str]:
     return [name if name.isprintable() else repr(name) for name in names]
 
 
-def _language_weights(source: str, text: str) -> dict[int, list[Weights]]:
-    model, tokenizer, ids = _prepared(source, AutoModelForCausalLM, text)
+def _language_weights(source: str, text: str, device: torch.device) -> dict[int, list[Weights]]:
+    model, tokenizer, ids = _prepared(source, AutoModelForCausalLM, text, device)
     found, names = model(ids, output_attentions=True, use_cache=False).attentions or (), _names(tokenizer, ids)
     mixers = getattr(model.config, "layer_mixers", ["dot_product"] * len(found))
     without = {"ssm", "selective_ssm"} | (
@@ -116,9 +119,9 @@ def _language_weights(source: str, text: str) -> dict[int, list[Weights]]:
     }
 
 
-def _translation_weights(source: str, text: str) -> dict[int, list[Weights]]:
+def _translation_weights(source: str, text: str, device: torch.device) -> dict[int, list[Weights]]:
     """For the model's own translation. A decoder's row bears the token that it predicts."""
-    model, tokenizer, ids = _prepared(source, AutoModelForSeq2SeqLM, text)
+    model, tokenizer, ids = _prepared(source, AutoModelForSeq2SeqLM, text, device)
     target = model.generate(ids, max_length=min(MAX_TOKENS, 1 + output_limit(ids.shape[1])))
     output = model(ids, decoder_input_ids=target[:, :-1], output_attentions=True, use_cache=False)
     given, read, predicted = (_names(tokenizer, part) for part in (ids, target[:, :-1], target[:, 1:]))
@@ -129,7 +132,7 @@ def _translation_weights(source: str, text: str) -> dict[int, list[Weights]]:
     return by_layer
 
 
-def _reservoir_weights(source: str, text: str | None, data: str | None) -> list[Weights]:
+def _reservoir_weights(source: str, text: str | None, data: str | None, device: torch.device) -> list[Weights]:
     """For evenly spaced units, each step's weights over the steps that the unit still holds."""
     classifier = Classifier.load(source)
     model, names = classifier.model, None
@@ -144,7 +147,7 @@ def _reservoir_weights(source: str, text: str | None, data: str | None) -> list[
         names = _names(classifier.preprocessor, inputs)
     if model.config.num_memory_only_units == model.config.num_units:
         raise InputError(f"{source} has no unit with attention")
-    units = model(inputs, output_attentions=True).attentions[0][0]
+    units = model.to(device)(inputs.to(device), output_attentions=True).attentions[0][0]
     ages = [f"t − {age}" if age else "t" for age in reversed(range(units.shape[-1]))]
     shown = range(0, len(units), math.ceil(len(units) / MAX_UNITS))
     return [Weights(f"unit {index}", units[index, None], names, ages) for index in shown]

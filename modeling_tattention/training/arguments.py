@@ -1,6 +1,7 @@
 """From a recipe's `training` section to checked `TrainingArguments`."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -29,21 +30,36 @@ BELOW_ONE = ("adam_beta1", "adam_beta2", "label_smoothing_factor")
 
 
 def training_arguments(
-    options: dict[str, Any], folder: RunFolder, kind: type[TrainingArguments] = TrainingArguments
+    options: Mapping[str, Any],
+    folder: RunFolder,
+    device: torch.device,
+    steps: int | None = None,
+    kind: type[TrainingArguments] = TrainingArguments,
 ) -> TrainingArguments:
+    """With the default schedule filled in, if the number of `steps` is known."""
     options = checked_options("training", options, kind)
     _check_values(options)
-    on_gpu = torch.cuda.is_available() and not options.get("use_cpu")
+    if device.index is not None and torch.accelerator.device_count() > 1:
+        raise InputError(
+            f"--device {device}: Trainer takes every GPU that it sees; "
+            f"hide the others, as with CUDA_VISIBLE_DEVICES={device.index}, and pass --device {device.type}"
+        )
+    on_gpu = device.type == "cuda"
     defaults: dict[str, Any] = {
-        "use_cpu": not torch.accelerator.is_available(),  # without it, each rank of torchrun would train alone
         "bf16": on_gpu and not options.get("fp16") and torch.cuda.is_bf16_supported(including_emulation=False),
         "dataloader_pin_memory": on_gpu,
         "remove_unused_columns": False,
         "disable_tqdm": False,
     }
     options.pop("torch_compile", None)  # see compilation.py
+    if device.type == "mps":
+        options |= {"torch_compile_backend": None, "torch_compile_mode": None}
+    options["use_cpu"] = device.type == "cpu"  # without it, each CPU rank of torchrun would train alone
     with reported_as("training"):
-        return kind(output_dir=str(folder.path), **(defaults | options))
+        args = kind(output_dir=str(folder.path), **(defaults | options))
+        if steps is not None:
+            args.lr_scheduler_kwargs = _tried_schedule(args, steps)
+    return args
 
 
 def _check_values(options: dict[str, Any]) -> None:
@@ -69,16 +85,15 @@ def _check_values(options: dict[str, Any]) -> None:
         raise InputError("training.torch_compile is false, but a torch_compile_backend or torch_compile_mode is set")
 
 
-def complete_schedule(args: TrainingArguments, steps: int) -> None:
-    """Fills in the default schedule, and tries it and the optimizer, which Trainer builds only once it is under way."""
+def _tried_schedule(args: TrainingArguments, steps: int) -> dict[str, Any]:
+    """The schedule's options. It and the optimizer are tried here, as Trainer builds them only once it is under way."""
     warmup_steps, options = args.get_warmup_steps(steps), args.lr_scheduler_kwargs or {}
     if not isinstance(options, dict):
         raise InputError(f"training.lr_scheduler_kwargs must be a mapping, not {options!r}")
     if args.lr_scheduler_type == "warmup_stable_decay":
         options = {"num_decay_steps": max(1, min(steps // 2, steps - warmup_steps)), "decay_type": "linear"} | options
-        args.lr_scheduler_kwargs = options
-    with reported_as("training"):
-        stand_in: Any = torch.nn.Linear(1, 1)
-        Trainer.get_optimizer_cls_and_kwargs(args, stand_in)
-        optimizer = torch.optim.SGD(stand_in.parameters(), lr=args.learning_rate)
-        get_scheduler(args.lr_scheduler_type, optimizer, warmup_steps, steps, options)
+    stand_in: Any = torch.nn.Linear(1, 1)
+    Trainer.get_optimizer_cls_and_kwargs(args, stand_in)
+    optimizer = torch.optim.SGD(stand_in.parameters(), lr=args.learning_rate)
+    get_scheduler(args.lr_scheduler_type, optimizer, warmup_steps, steps, options)
+    return options

@@ -47,6 +47,7 @@ def _card(name: str, config: dict[str, Any], recipe: Recipe, metrics: dict[str, 
     origin = f"{origin} from {_as_text(_source_name(base))}" if base else "trained"
     rows = [f"| {metric} | {_as_text(_shown(value))} |" for metric, value in metrics.items() if metric != "scored_on"]
     settings = {key: value for key, value in recipe.training.items() if not _is_private(key, value)}
+    shown = {"model": dict(recipe.model), "training": settings}
     remote = ", trust_remote_code=True" if "auto_map" in config else ""
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
@@ -60,7 +61,7 @@ def _card(name: str, config: dict[str, Any], recipe: Recipe, metrics: dict[str, 
         *(["After `import modeling_tattention`, no remote code is needed."] if remote else []),
         "## Training settings",
         # An indented block, which no value can close.
-        "\n".join("    " + line for line in yaml.safe_dump({"model": recipe.model, "training": settings}).splitlines()),
+        "\n".join("    " + line for line in yaml.safe_dump(shown).splitlines()),
     ]
     return "\n\n".join(sections) + "\n\n"
 

@@ -54,6 +54,8 @@ def _reason_not_to_compile(
     args = trainer.args
     if forced is False:
         return "training.torch_compile is false"
+    if args.device.type == "mps":
+        return "nothing is compiled for Apple's MPS"
     if not blocks:
         return "only tattention's own models are compiled, unless training.torch_compile_backend is set"
     if args.n_gpu > 1:

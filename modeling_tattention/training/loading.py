@@ -1,10 +1,9 @@
 """Loads a model for the commands, with one-line errors and no weight left to chance."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import (
@@ -31,7 +30,7 @@ def model_kind(config: PreTrainedConfig) -> str:
 
 
 def load_model(
-    source: str, auto_class: Any, overrides: dict[str, Any] | None = None, dtype: Any = "auto"
+    source: str, auto_class: Any, overrides: Mapping[str, Any] | None = None, dtype: Any = "auto"
 ) -> PreTrainedModel:
     """Any model of `auto_class`, from a folder or the Hub. Code that comes with it is never run."""
     config = load_config(source)
@@ -83,10 +82,6 @@ def reading_model(source: str) -> Iterator[str]:
 def context_length_of(model: PreTrainedModel) -> int:
     # A recurrent model has no limit of its own.
     return getattr(model.config, "max_position_embeddings", None) or 1024
-
-
-def best_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Checks a recipe's sections against the classes that they configure, so that a mistake gets one line."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
@@ -12,7 +12,7 @@ from huggingface_hub.errors import StrictDataclassError
 from modeling_tattention.errors import InputError, did_you_mean, one_line
 
 
-def checked_options(section: str, options: dict[str, Any], target: type) -> dict[str, Any]:
+def checked_options(section: str, options: Mapping[str, Any], target: type) -> dict[str, Any]:
     """`options`, each a field of the dataclass `target` and of its type. 1 will do for 1.0, and 1e3 for 1000."""
     types: dict[str, Any] = {field.name: field.type for field in fields(target) if field.init}
     checked = {}

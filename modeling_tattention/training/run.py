@@ -4,17 +4,20 @@ import json
 import logging
 import math
 import os
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel, Trainer, TrainingArguments, set_seed
 
 from modeling_tattention.configuration.recipe import Recipe, load_recipe
 from modeling_tattention.errors import InputError
-from modeling_tattention.training.arguments import complete_schedule, training_arguments
+from modeling_tattention.training.arguments import training_arguments
 from modeling_tattention.training.card import write_card
+from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.folder import METRICS_FILE, PLOT_FILE, Preprocessor, RunFolder
 from modeling_tattention.training.trainer import run_trainer
 
@@ -29,59 +32,53 @@ SOURCES = ("train", "eval", "train_target", "eval_target")
 OF_THE_SOURCE = ("train_target", "dataset_config", "train_split", "eval_split")
 
 
+@dataclass(frozen=True)
 class Run:
-    """Nothing is written before the first step has succeeded, so a mistake costs nothing."""
+    """A task takes it from `open_run`, through `on_data` and `planned`, which return it with more of its recipe
+    settled, to `train` and `report`. Nothing is written before the first step has succeeded."""
 
-    def __init__(
-        self,
-        task: str,
-        requested: Recipe,
-        output: str | Path,
-        resume: bool,
-        overwrite: bool,
-        arguments_class: type[TrainingArguments] = TrainingArguments,
-    ) -> None:
-        self.folder = RunFolder(output)
-        self.checkpoint: Path | None
-        self.checkpoint, self.done_steps = self.folder.last_checkpoint() if resume else (None, 0)
-        self.resumed = self.folder.saved_recipe() if resume else None
-        if not (resume or overwrite):
-            self.folder.refuse_if_used()
-        self.recipe = complete_recipe(task, requested, self.resumed)
-        if self.resumed is not None:
-            _check_same_run(self.recipe, self.resumed)
-        elif self.recipe.pretrained:
-            self.folder.refuse_own_checkpoint(self.recipe.pretrained)
-        self.has_default_length = not resume and not any(name in requested.training for name in RUN_LENGTH)
-        self.args = training_arguments(self.recipe.training, self.folder, arguments_class)
-        set_seed(self.args.seed)
+    recipe: Recipe  # complete: the defaults or the resumed run's, under what was requested
+    requested: Recipe
+    resumed: Recipe | None
+    folder: RunFolder
+    checkpoint: Path | None
+    done_steps: int
+    device: torch.device
+    args: TrainingArguments  # made from the recipe, and fit for a Trainer once the run is planned
+    steps: int = 0
 
     @property
     def starting_model(self) -> str | None:
         """Where the weights come from, unless the model is new."""
         return str(self.checkpoint) if self.checkpoint else self.recipe.pretrained
 
-    def record_data(self, fingerprint: str, content: str = "the text") -> None:
+    def amended(self, **entries: Any) -> "Run":
+        return replace(self, recipe=self.recipe.overridden_by(Recipe(**entries)))
+
+    def on_data(self, fingerprint: str, content: str = "the text") -> "Run":
         if self.resumed is not None and fingerprint != self.resumed.data_fingerprint:
             raise _cannot_resume(content)
-        self.recipe.data_fingerprint = fingerprint
+        return self.amended(data_fingerprint=fingerprint)
 
-    def plan(self, num_examples: int | None, max_default_epochs: int) -> int:
-        """Settles the number of steps and the schedule. `num_examples` is None for a stream."""
-        args = self.args
+    def planned(self, num_examples: int | None, max_default_epochs: int, **options: Any) -> "Run":
+        """With its number of steps and its schedule. `num_examples` is None for a stream. `options` are Trainer's
+        arguments that follow from the data, and so are not saved in the recipe."""
+        run, args, steps = self, self.args, self.args.max_steps
         if num_examples is not None:
             batches = math.ceil(num_examples / (args.train_batch_size * args.world_size))
             steps_per_epoch = math.ceil(batches / args.gradient_accumulation_steps)
-            if self.has_default_length:  # with more passes over little data, the model only learns it by heart
-                enough = max(MIN_DEFAULT_STEPS, max_default_epochs * steps_per_epoch)
-                args.max_steps = self.recipe.training["max_steps"] = min(args.max_steps, enough)
-        elif args.max_steps < 0:
+            if self.resumed is None and self.requested.training.keys().isdisjoint(RUN_LENGTH):
+                # With more passes over little data, the model only learns it by heart.
+                steps = min(steps, max(MIN_DEFAULT_STEPS, max_default_epochs * steps_per_epoch))
+                run = self.amended(training={"max_steps": steps})
+            elif steps < 0:
+                steps = math.ceil(args.num_train_epochs * steps_per_epoch)
+        elif steps < 0:
             raise InputError("a stream has no known length, so it needs --max-steps in place of a number of epochs")
-        self.steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * steps_per_epoch)
-        if self.resumed is not None and self.done_steps >= self.steps and self.recipe.training != self.resumed.training:
+        if self.resumed is not None and self.done_steps >= steps and run.recipe.training != self.resumed.training:
             raise InputError(f"the run is already at step {self.done_steps}: raise --max-steps to train on")
-        complete_schedule(args, self.steps)
-        return self.steps
+        args = training_arguments({**run.recipe.training, **options}, self.folder, self.device, steps, type(args))
+        return replace(run, args=args, steps=steps)
 
     def train(
         self, trainer: Trainer, preprocessor: Preprocessor, around: AbstractContextManager | None = None
@@ -105,20 +102,49 @@ class Run:
         self._save_model(model, preprocessor)
         (self.folder.path / PLOT_FILE).unlink(missing_ok=True)
 
+    def report(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        """Saves the scores and the card, and returns the scores."""
+        if self.args.should_save:
+            (self.folder.path / METRICS_FILE).write_text(json.dumps(metrics, indent=2) + "\n")
+            write_card(self.folder, self.recipe, metrics)
+        return metrics
+
     def _save_model(self, model: PreTrainedModel, preprocessor: Preprocessor) -> None:
         if self.args.should_save:
             self.folder.save_model(model, preprocessor)
             logger.info("saved the model in %s", self.folder.path)
 
-    def save_metrics(self, metrics: dict[str, Any]) -> None:
-        if self.args.should_save:
-            (self.folder.path / METRICS_FILE).write_text(json.dumps(metrics, indent=2) + "\n")
-            write_card(self.folder, self.recipe, metrics)
-
     def _claim_folder(self) -> None:
         with self.args.main_process_first():
             if self.args.should_save:
                 self.folder.begin(self.recipe, after_step=self.done_steps)
+
+
+@contextmanager
+def open_run(
+    task: str,
+    requested: Recipe,
+    output: str | Path,
+    resume: bool = False,
+    overwrite: bool = False,
+    device: str = "auto",
+    arguments_class: type[TrainingArguments] = TrainingArguments,
+) -> Iterator[Run]:
+    """The device is no part of the recipe, so a run may be resumed on another."""
+    folder = RunFolder(output)
+    checkpoint, done_steps = folder.last_checkpoint() if resume else (None, 0)
+    resumed = folder.saved_recipe() if resume else None
+    if not (resume or overwrite):
+        folder.refuse_if_used()
+    recipe = complete_recipe(task, requested, resumed)
+    if resumed is not None:
+        _check_same_run(recipe, resumed)
+    elif recipe.pretrained:
+        folder.refuse_own_checkpoint(recipe.pretrained)
+    chosen = choose_device("cpu" if device == "auto" and recipe.training.get("use_cpu") else device)
+    args = training_arguments(recipe.training, folder, chosen, kind=arguments_class)
+    set_seed(args.seed)
+    yield Run(recipe, requested, resumed, folder, checkpoint, done_steps, chosen, args)
 
 
 def complete_recipe(task: str, requested: Recipe, resumed: Recipe | None) -> Recipe:
@@ -130,18 +156,15 @@ def complete_recipe(task: str, requested: Recipe, resumed: Recipe | None) -> Rec
         raise InputError(f"the preset {requested.preset!r} sizes a new model, so it cannot be used with --model")
     base = resumed or load_recipe(task)
     if requested.pretrained and not resumed:
-        base = base.overridden_by(load_recipe(f"{task}-finetune"))
-        base.preset = None
+        base = replace(base.overridden_by(load_recipe(f"{task}-finetune")), preset=None)
     if "num_train_epochs" in requested.training:  # Trainer would let the default number of steps win
         base = base.overridden_by(Recipe(training={"max_steps": -1}))
 
     # Absolute paths let the run be resumed from any working directory.
     recipe = base.overridden_by(requested)
-    recipe.pretrained = _absolute(recipe.pretrained)
-    for name, value in recipe.data.items():
-        if name in SOURCES or (name == "tokenizer" and value not in ("bpe", "char")):
-            recipe.data[name] = _absolute(value)
-    return recipe
+    paths = SOURCES if recipe.data.get("tokenizer") in ("bpe", "char") else (*SOURCES, "tokenizer")
+    data = {name: _absolute(value) if name in paths else value for name, value in recipe.data.items()}
+    return replace(recipe, pretrained=_absolute(recipe.pretrained), data=data)
 
 
 def with_flags(recipe: Recipe, flags: Recipe) -> Recipe:

@@ -1,35 +1,45 @@
-"""What a run starts from: the tokenizer of a new model, or an existing model with its tokenizer."""
+"""What a run starts from: the config and tokenizer of a new model, or an existing model with its tokenizer."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from modeling_tattention.configuration.recipe import Recipe
+from modeling_tattention.configuration.recipe import Recipe, load_preset
 from modeling_tattention.data.text.corpus import Corpus
 from modeling_tattention.data.text.tokenizer import load_tokenizer, separator_id, train_tokenizer
 from modeling_tattention.errors import InputError
 from modeling_tattention.training.loading import load_model
+from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.run import Run
 
 
-def tokenizer_for(
-    config: PreTrainedConfig, recipe: Recipe, choice: str | None, text: Corpus
-) -> PreTrainedTokenizerBase:
-    """Trains or loads the tokenizer of a new model, and fits the config's vocabulary and special tokens to it."""
+def new_config(kind: Any, recipe: Recipe, defaults: dict[str, Any], fields: dict[str, Any]) -> Any:
+    """From `defaults`, the recipe's preset, its `model` section and `fields`, each of which overrides those before."""
+    preset = load_preset(recipe.preset, kind.model_type) if recipe.preset else {}
+    with reported_as("model"):
+        return kind(**checked_options("model", {**defaults, **preset, **recipe.model}, kind) | fields)
+
+
+def new_tokenizer(choice: str | None, text: Corpus, size: int, settings: Mapping[str, Any]) -> PreTrainedTokenizerBase:
+    """Trained to at most `size` tokens, or loaded. `settings` are the config fields that the user has set."""
     if choice is None or choice in ("bpe", "char"):
-        tokenizer = train_tokenizer(text, "char" if choice == "char" else "bpe", config.vocab_size)
-    else:
-        tokenizer = load_tokenizer(choice)
-        if recipe.model.get("vocab_size", _rows_for(tokenizer)) != _rows_for(tokenizer):
-            raise InputError(f"model.vocab_size is {config.vocab_size}, but {choice} has {len(tokenizer)} tokens")
-    config.vocab_size = _rows_for(tokenizer)
-    special = {"bos": tokenizer.bos_token_id, "pad": tokenizer.pad_token_id, "eos": separator_id(tokenizer)}
-    for role, token_id in special.items():
-        if recipe.model.get(f"{role}_token_id", token_id) != token_id:
-            raise InputError(f"model.{role}_token_id comes from the tokenizer, which has {token_id}")
-        setattr(config, f"{role}_token_id", token_id)
+        return train_tokenizer(text, "char" if choice == "char" else "bpe", size)
+    tokenizer = load_tokenizer(choice)
+    if settings.get("vocab_size") not in (None, _rows_for(tokenizer)):
+        raise InputError(f"model.vocab_size is {size}, but {choice} has {len(tokenizer)} tokens")
     return tokenizer
+
+
+def tokenizer_fields(tokenizer: PreTrainedTokenizerBase, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The config fields that follow from the tokenizer."""
+    ids = {"bos": tokenizer.bos_token_id, "pad": tokenizer.pad_token_id, "eos": separator_id(tokenizer)}
+    fields = {f"{role}_token_id": token_id for role, token_id in ids.items()}
+    for name, token_id in fields.items():
+        if settings.get(name, token_id) != token_id:
+            raise InputError(f"model.{name} comes from the tokenizer, which has {token_id}")
+    return fields | {"vocab_size": _rows_for(tokenizer)}
 
 
 def starting_model(run: Run, auto_class: Any, choice: str | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:

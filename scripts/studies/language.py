@@ -16,8 +16,9 @@ from modeling_tattention.configuration.recipe import load_recipe
 from modeling_tattention.data.text.corpus import read_corpus
 from modeling_tattention.data.text.tokenizer import encode_corpus, separator_id, train_tokenizer
 from modeling_tattention.data.text.windows import EvaluationWindows, TrainingWindows
-from modeling_tattention.training.arguments import complete_schedule, training_arguments
+from modeling_tattention.training.arguments import training_arguments
 from modeling_tattention.training.callbacks import OnEpochBegin
+from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.folder import RunFolder
 
 CURVE_TOKENS = 8192
@@ -98,13 +99,12 @@ def train(
         loss = held_out_loss(model, texts["valid"], separator, budget.length, CURVE_TOKENS)
         return bits_per_byte(loss, texts["valid"])
 
-    options = load_recipe("lm").training | {"max_steps": steps, "per_device_train_batch_size": budget.batch}
+    options = {**load_recipe("lm").training, "max_steps": steps, "per_device_train_batch_size": budget.batch}
     options |= {"learning_rate": rate, "seed": seed, "bf16": False}
     options |= {"eval_strategy": "no", "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
     curve = _Curve(validate, points)
     with tempfile.TemporaryDirectory() as output:
-        args = training_arguments(options, RunFolder(Path(output)))
-        complete_schedule(args, steps)
+        args = training_arguments(options, RunFolder(Path(output)), choose_device(), steps)
         trainer = Trainer(model, args, default_data_collator, windows)
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(curve)

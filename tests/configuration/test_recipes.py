@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from modeling_tattention import ReservoirAttentionConfig, TAttentionConfig, WienerConfig
 from modeling_tattention.configuration import recipe as recipe_module
@@ -25,7 +26,8 @@ def test_bundled_recipes_name_only_real_options(name, tmp_path):
         "lm": (TextData, TAttentionConfig),
         "translation": (TranslationData, WienerConfig),
     }[recipe.task]
-    assert training_arguments(recipe.training, RunFolder(tmp_path)).learning_rate == recipe.training["learning_rate"]
+    args = training_arguments(recipe.training, RunFolder(tmp_path), torch.device("cpu"), steps=100)
+    assert args.learning_rate == recipe.training["learning_rate"]
     assert checked_options("data", recipe.data, data) == recipe.data
     assert checked_options("model", recipe.model, config) == recipe.model
 
@@ -46,8 +48,7 @@ def test_bundled_presets_build(name):
     ],
 )
 def test_values_mean_what_they_say_and_survive_saving(text, value, tmp_path):
-    recipe = Recipe()
-    recipe.set(f"training.field={text}")
+    recipe = Recipe().with_assignments([f"training.field={text}"])
     assert recipe.training["field"] == value
     assert type(recipe.training["field"]) is type(value)
     recipe.save(tmp_path / "saved.yaml")
@@ -76,6 +77,18 @@ def test_a_bad_recipe_gets_one_line(text, cause, tmp_path):
     with pytest.raises(InputError, match=cause) as error:
         load_recipe(tmp_path / "bad.yaml")
     assert "\n" not in str(error.value)
+
+
+def test_a_recipe_cannot_be_changed():
+    fields = {"basis": "haar"}
+    recipe = Recipe(model=fields)
+    fields["basis"] = "fourier"
+    assert recipe.with_assignments(["model.basis=legendre"]).model == {"basis": "legendre"}
+    with pytest.raises(TypeError):
+        recipe.model["basis"] = "fourier"
+    with pytest.raises(AttributeError):
+        recipe.preset = "tiny"
+    assert recipe == Recipe(model={"basis": "haar"})
 
 
 def test_a_hub_token_is_never_saved(tmp_path):

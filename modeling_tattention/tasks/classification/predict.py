@@ -10,18 +10,20 @@ from modeling_tattention.data.series.labels import MULTI_LABEL, REGRESSION, SING
 from modeling_tattention.errors import InputError
 from modeling_tattention.models.reservoir.pipeline import scores_from
 from modeling_tattention.tasks.classification.classifier import Classifier, score_logits
-from modeling_tattention.training.loading import best_device
+from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.options import reported_as
 
 logger = logging.getLogger(__name__)
 
 
-def evaluate_classifier(source: str, data: str, layout: Layout, plot: str | None, **hub: Any) -> dict[str, Any]:
+def evaluate_classifier(
+    source: str, data: str, layout: Layout, plot: str | None, device: str = "auto", **hub: Any
+) -> dict[str, Any]:
     """The confusion matrix goes to `plot`, or else into the model's folder if it has one."""
     from modeling_tattention.training.folder import CONFUSION_FILE
     from modeling_tattention.training.plot import save_confusion_plot
 
-    classifier = _load(source)
+    classifier = _load(source, device)
     label_set, folder = classifier.labels, Path(source).expanduser()
     if plot is not None and label_set.problem_type != SINGLE_LABEL:
         raise InputError(f"--plot draws a confusion matrix, and {source} is for {label_set.problem_type}")
@@ -40,9 +42,9 @@ def evaluate_classifier(source: str, data: str, layout: Layout, plot: str | None
     return score_logits(logits, labels, label_set.problem_type)
 
 
-def classify(source: str, data: str, layout: Layout, **hub: Any) -> list[dict[str, Any]]:
+def classify(source: str, data: str, layout: Layout, device: str = "auto", **hub: Any) -> list[dict[str, Any]]:
     """For each example: its "id" if it has one, then "label" or "labels" with "probabilities", or "values"."""
-    classifier = _load(source)
+    classifier = _load(source, device)
     examples, label_set = read_examples(data, layout, classifier.expects(needs_labels=False), **hub), classifier.labels
     results = []
     for index, scores in enumerate(scores_from(classifier.logits(examples), classifier.model.config).tolist()):
@@ -58,7 +60,7 @@ def classify(source: str, data: str, layout: Layout, **hub: Any) -> list[dict[st
     return results
 
 
-def _load(source: str) -> Classifier:
-    classifier = Classifier.load(source)
-    classifier.model.to(best_device())
+def _load(source: str, device: str) -> Classifier:
+    chosen, classifier = choose_device(device), Classifier.load(source)
+    classifier.model.to(chosen)
     return classifier

@@ -29,8 +29,8 @@ from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_inp
 from modeling_tattention.tasks.classification.search import fit_best_reservoir, gradient_config, label_fields
 from modeling_tattention.training.folder import Preprocessor
 from modeling_tattention.training.options import checked_options, reported_as
-from modeling_tattention.training.run import Run
-from modeling_tattention.training.starting_point import tokenizer_for
+from modeling_tattention.training.run import Run, open_run
+from modeling_tattention.training.starting_point import new_tokenizer, tokenizer_fields
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +40,13 @@ RIDGE_OPTIONS = ("seed", "use_cpu")  # all of `training` that has a meaning with
 FROM_THE_DATA = ("id2label", "label2id", "pad_token_id")
 
 
-def train_classifier(
-    requested: Recipe, output: str | Path, resume: bool = False, overwrite: bool = False
-) -> dict[str, Any]:
+def train_classifier(requested: Recipe, output: str | Path, resume: bool = False, **how: Any) -> dict[str, Any]:
     """Trains, saves the model in `output`, and returns its scores on validation data or by leave-one-out."""
-    run = Run("classifier", _with_method(requested, resume), output, resume, overwrite)
+    with open_run("classifier", _with_method(requested, resume), output, resume, **how) as run:
+        return _train(run)
+
+
+def _train(run: Run) -> dict[str, Any]:
     recipe = run.recipe
     data = ClassificationData(**checked_options("data", recipe.data, ClassificationData))
     settings = _checked_settings(recipe)
@@ -54,7 +56,7 @@ def train_classifier(
         expected = replace(expected, labels=())
 
     examples = data.read_train(expected)
-    run.record_data(examples.fingerprint(), "the data")
+    run = run.on_data(examples.fingerprint(), "the data")
     label_set = _label_set(examples, settings, start)
     labels = label_set.encode(examples)
     validation = data.read_eval(_like(examples, label_set, expected))
@@ -67,22 +69,24 @@ def train_classifier(
     if data.tokenizer is not None and (start or not examples.is_text):
         raise InputError("--tokenizer is only for a new model of text")
 
-    preprocessor = start.preprocessor if start else _new_preprocessor(examples, settings, recipe, data.tokenizer)
+    preprocessor, fields = (start.preprocessor, {}) if start else _new_preprocessor(examples, settings, data.tokenizer)
     inputs = encode_inputs(preprocessor, examples)
     logger.info("%s: %s", examples.name, _summary(examples, inputs, label_set, validation))
     if examples.is_text and data.method == "ridge" and start is None:
         logger.warning("the closed form leaves the embeddings random; on text, --method gradient is far more accurate")
     with reported_as("model"):
-        model, fit = _model(run, data.method, start, settings, inputs, labels, label_set)
+        model, fit = _model(run, data.method, start, settings | fields, inputs, labels, label_set)
     classifier = Classifier(model, preprocessor)
     if not run.checkpoint:
         classifier.remember(replace(data.layout, channels_first=examples.channels_first))
 
     if fit is not None:
-        recipe.training = {name: value for name, value in recipe.training.items() if name in RIDGE_OPTIONS}
+        used = {name: value for name, value in recipe.training.items() if name in RIDGE_OPTIONS}
+        run = replace(run, recipe=replace(run.recipe, training=used))
         run.save_without_trainer(model, preprocessor)
     else:
         held_out = None if validation is None else _rows(encode_inputs(preprocessor, validation), validation_labels)
+        run = run.planned(len(inputs), MAX_DEFAULT_EPOCHS, **({"eval_strategy": "no"} if held_out is None else {}))
         classifier.model = _descend(run, classifier, _rows(inputs, labels), held_out)
 
     if validation is not None and validation_labels is not None:
@@ -91,9 +95,7 @@ def train_classifier(
         logits, labels, scored_on = fit.logits, fit.labels.numpy(), "leave-one-out"
     else:
         logits, scored_on = classifier.logits(examples), "training data"
-    metrics = score_logits(logits, labels, label_set.problem_type) | {"scored_on": scored_on}
-    run.save_metrics(metrics)
-    return metrics
+    return run.report(score_logits(logits, labels, label_set.problem_type) | {"scored_on": scored_on})
 
 
 def _with_method(requested: Recipe, resume: bool) -> Recipe:
@@ -141,22 +143,21 @@ def _like(examples: Examples, label_set: LabelSet, expected: Expected) -> Expect
     )
 
 
-def _new_preprocessor(examples: Examples, settings: dict[str, Any], recipe: Recipe, choice: str | None) -> Preprocessor:
-    """Also adds the size of the input to `settings`."""
+def _new_preprocessor(
+    examples: Examples, settings: dict[str, Any], choice: str | None
+) -> tuple[Preprocessor, dict[str, Any]]:
+    """With the config fields that follow from it."""
     if examples.is_text:
-        with reported_as("model"):
-            config = ReservoirAttentionConfig(vocab_size=settings.get("vocab_size") or DEFAULT_VOCAB_SIZE)
-        tokenizer = tokenizer_for(config, recipe, choice, Corpus.from_texts(examples.name, examples.inputs))
+        text = Corpus.from_texts(examples.name, examples.inputs)
+        tokenizer = new_tokenizer(choice, text, settings.get("vocab_size") or DEFAULT_VOCAB_SIZE, settings)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        settings["vocab_size"] = config.vocab_size
-        settings |= {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("pad", "bos", "eos")}
-        return tokenizer
+        return tokenizer, tokenizer_fields(tokenizer, settings) | {"eos_token_id": tokenizer.eos_token_id}
     extractor = ReservoirAttentionFeatureExtractor.from_series(examples.inputs, examples.channel_names)
-    if settings.setdefault("input_size", extractor.feature_size) != extractor.feature_size or "vocab_size" in settings:
+    if settings.get("input_size", extractor.feature_size) != extractor.feature_size or "vocab_size" in settings:
         raise InputError(
             f"{examples.name}: has {extractor.feature_size} channel(s); leave out model.input_size and model.vocab_size"
         )
-    return extractor
+    return extractor, {"input_size": extractor.feature_size}
 
 
 def _summary(examples: Examples, inputs: list[np.ndarray], label_set: LabelSet, validation: Examples | None) -> str:
@@ -221,9 +222,6 @@ def _descend(run: Run, classifier: Classifier, train_set: Any, validation: Any) 
         raise InputError("training.torch_compile would unroll every step of every length; leave it out")
     if args.label_smoothing_factor and classifier.labels.problem_type != SINGLE_LABEL:
         raise InputError("training.label_smoothing_factor only applies to one class for each example")
-    if validation is None:
-        args.eval_strategy = type(args.eval_strategy)("no")
-    steps = run.plan(len(train_set), MAX_DEFAULT_EPOCHS)
     with reported_as("training"):
         trainer = Trainer(
             model,
@@ -233,5 +231,5 @@ def _descend(run: Run, classifier: Classifier, train_set: Any, validation: Any) 
             eval_dataset=validation,
             processing_class=classifier.preprocessor,
         )
-    logger.info("%s weights; %s steps on %s", f"{model.num_parameters():,}", f"{steps:,}", args.device.type)
+    logger.info("%s weights; %s steps on %s", f"{model.num_parameters():,}", f"{run.steps:,}", run.device.type)
     return run.train(trainer, classifier.preprocessor)

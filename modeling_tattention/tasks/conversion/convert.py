@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ from modeling_tattention.data.files import find_local
 from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError
 from modeling_tattention.tasks.conversion.llama import load_llama, read_llama_config
+from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.folder import METRICS_FILE, PLOT_FILE, RECIPE_FILE, RunFolder
+from modeling_tattention.training.options import checked_options
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +32,7 @@ def convert_model(
     settings: Mapping[str, Any] | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    device: str = "auto",
 ) -> dict[str, Any]:
     """Saves a Llama-architecture checkpoint as a `TAttentionForCausalLM`, with its tokenizer and generation config.
 
@@ -46,32 +50,57 @@ def convert_model(
         settings: As the command's `--set`, such as {"model.basis": "fourier", "data.eval": "valid.txt"}.
         resume: Go on distilling from the last checkpoint in `output`, with that run's own settings.
         overwrite: Replace a model that `output` holds.
+        device: Where to choose layers and distil, such as "cpu" or "cuda". "auto" takes a GPU if there is one.
 
     Returns:
         The swapped `layers` and the number of `weights`. After a swap also, on a sample of the validation text:
         `perplexity`, `original_perplexity`, the `divergence` between the two in nats a token, and `tokens`.
     """
+    sections: dict[str, Any] = {name: {} for name in SECTIONS}
+    given = {"data.train": train, "training.max_steps": max_steps}
+    for key, value in {**(settings or {}), **{key: value for key, value in given.items() if value is not None}}.items():
+        section, _, name = key.partition(".")
+        if section not in SECTIONS or not name:
+            raise InputError(f"the setting {key!r} must be section.field, with a section from {', '.join(SECTIONS)}")
+        sections[section][name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    requested = Recipe(**sections)
+    return convert(os.fspath(model), Path(output), requested, layers, cheapest, mixer, resume, overwrite, device)
+
+
+def convert(
+    source: str,
+    output: Path,
+    requested: Recipe,
+    layers: Iterable[int] | None,
+    cheapest: int | None,
+    mixer: str | None,
+    resume: bool,
+    overwrite: bool,
+    device: str,
+) -> dict[str, Any]:
     if resume and overwrite:
         raise InputError("--resume and --overwrite cannot be used together")
-    source, folder = os.fspath(model), RunFolder(Path(output))
+    folder = RunFolder(output)
     if (path := find_local(source, allow_bare_name=True)) is not None:
         source = str(path.resolve())
     _check_output(folder, source)
 
-    requested = _recipe_of(settings or {})
-    if train is not None:
-        requested.data["train"] = os.fspath(train)
-    if max_steps is not None:
-        requested.training["max_steps"] = max_steps
     if layers is None and cheapest is None and not resume:
         if mixer is not None or requested != Recipe():
             raise InputError("a mixer, a text and settings apply only to swapped layers: add --layers or --cheapest")
+        choose_device(device)  # nothing is computed, but a mistake is still one
         return _convert_exactly(source, folder, overwrite)
 
-    from modeling_tattention.tasks.conversion.swap import swap_layers  # Trainer and matplotlib take seconds to import
+    # Trainer and matplotlib take seconds to import.
+    from modeling_tattention.tasks.conversion.swap import swap_layers
+    from modeling_tattention.tasks.lm.train import TextData
+    from modeling_tattention.training.run import open_run
 
     swap = {"original": source, "mixer": mixer, "layers": _checked_layers(layers, cheapest), "cheapest": cheapest}
-    return swap_layers(swap, requested, folder.path, resume, overwrite)
+    data = checked_options("data", requested.data, TextData)
+    data |= {name: value for name, value in swap.items() if value is not None}
+    with open_run("convert", replace(requested, task="convert", data=data), output, resume, overwrite, device) as run:
+        return swap_layers(run)
 
 
 def _convert_exactly(source: str, folder: RunFolder, overwrite: bool) -> dict[str, Any]:
@@ -98,16 +127,6 @@ def _check_output(folder: RunFolder, source: str) -> None:
     nearest = next(parent for parent in (path, *path.parents) if parent.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise InputError(f"{folder.path}: cannot be written, since {nearest} is not a writable folder")
-
-
-def _recipe_of(settings: Mapping[str, Any]) -> Recipe:
-    recipe = Recipe()
-    for key, value in settings.items():
-        section, _, name = key.partition(".")
-        if section not in SECTIONS or not name:
-            raise InputError(f"the setting {key!r} must be section.field, with a section from {', '.join(SECTIONS)}")
-        getattr(recipe, section)[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
-    return recipe
 
 
 def _checked_layers(layers: Iterable[int] | None, cheapest: int | None) -> list[int] | None:

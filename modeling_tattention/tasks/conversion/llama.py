@@ -1,6 +1,7 @@
 """Loads a Llama checkpoint into our backbone exactly, or says what stands in the way."""
 
 from collections.abc import Iterator
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,7 @@ def load_llama(source: str, config: TAttentionConfig) -> TAttentionForCausalLM:
         if names:
             raise InputError(f"{source}: cannot be converted exactly: it {fault} {min(names)}")
     # Whatever the config says, transformers leaves a head untied if the checkpoint holds one of its own.
+    config = copy(config)
     config.tie_word_embeddings = llama.lm_head.weight is llama.model.embed_tokens.weight
     weights = {name.replace(".self_attn.", ".mixer."): weight for name, weight in llama.state_dict().items()}
     model = assemble(config, weights, llama.dtype, llama.generation_config)

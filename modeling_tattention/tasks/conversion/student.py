@@ -1,6 +1,6 @@
 """The model with some mixers swapped, before it has learned anything."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -20,7 +20,7 @@ FIXED_FIELDS = {*SHARED_FIELDS, "rope_theta", "position_embedding", "words_per_c
 
 
 def swapped_config(
-    original: TAttentionConfig, layers: Collection[int], mixer: str, options: dict[str, Any]
+    original: TAttentionConfig, layers: Collection[int], mixer: str, options: Mapping[str, Any]
 ) -> TAttentionConfig:
     """`options` are config fields for the new mixer. None of them may change a layer that is kept."""
     if mixer == DotProductMixer.name:
@@ -44,7 +44,6 @@ def build_student(
 ) -> TAttentionForCausalLM:
     """The blocks in `layers` can be trained, and the MLPs above the first of them have output matrices of their own,
     for fitting. All other weights are the teacher's, and take no more memory."""
-    config.tie_word_embeddings = teacher.config.tie_word_embeddings
     changing = tuple(
         f"model.layers.{layer}." if layer in layers else f"model.layers.{layer}.mlp.down_proj."
         for layer in range(min(layers), config.num_hidden_layers)

@@ -1,15 +1,14 @@
 """The run that swaps layers: it chooses them, fits them one by one, and then distils the model as a whole."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase, TrainingArguments, set_seed
 
-from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.data.text.corpus import Corpus
 from modeling_tattention.data.text.tokenizer import encode_corpus, load_tokenizer
 from modeling_tattention.data.text.windows import TrainingWindows
@@ -21,7 +20,7 @@ from modeling_tattention.tasks.conversion.fitting import fit_layers
 from modeling_tattention.tasks.conversion.llama import load_llama, read_llama_config
 from modeling_tattention.tasks.conversion.selection import cheapest_layers
 from modeling_tattention.tasks.conversion.student import build_student, swapped_config
-from modeling_tattention.tasks.lm.train import MAX_DEFAULT_EPOCHS, TextData
+from modeling_tattention.tasks.lm.train import MAX_DEFAULT_EPOCHS, TextData, fingerprint
 from modeling_tattention.training.callbacks import OnEpochBegin
 from modeling_tattention.training.compilation import compiled_if_worthwhile
 from modeling_tattention.training.options import checked_options, reported_as
@@ -46,17 +45,13 @@ class SwapData(TextData):
     cheapest: int | None = None
 
 
-def swap_layers(swap: dict[str, Any], requested: Recipe, output: Path, resume: bool, overwrite: bool) -> dict[str, Any]:
-    """`swap` holds the fields that `SwapData` adds, each None if it was not given."""
-    requested.task, requested.data = "convert", checked_options("data", requested.data, TextData)
-    requested.data |= {name: value for name, value in swap.items() if value is not None}
-    run = Run("convert", requested, output, resume, overwrite)
+def swap_layers(run: Run) -> dict[str, Any]:
     args, data = run.args, SwapData(**checked_options("data", run.recipe.data, SwapData))
     original = read_llama_config(data.original)
     _check_request(data, args, original, run.recipe.model)
 
     train_text, eval_text = data.read()
-    run.record_data(f"{train_text.fingerprint()[:32]}-{eval_text.fingerprint()[:32]}")
+    run = run.on_data(fingerprint(train_text, eval_text))
     tokenizer = load_tokenizer(data.original)
     length = data.context_length or min(DEFAULT_CONTEXT_LENGTH, original.max_position_embeddings)
     train_tokens = _encode(train_text, tokenizer, original, at_least=length + 1)
@@ -65,23 +60,24 @@ def swap_layers(swap: dict[str, Any], requested: Recipe, output: Path, resume: b
     windows = TrainingWindows(
         train_tokens, length, args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     )
-    steps = run.plan(len(windows), MAX_DEFAULT_EPOCHS)
+    run = run.planned(len(windows), MAX_DEFAULT_EPOCHS)
 
     # In fp32, since small updates vanish in 16-bit weights.
     teacher = load_llama(data.original, original).to(args.device, torch.float32).requires_grad_(False)
     # Cached casts would go stale, as fitting changes weights inside this context.
     precision = torch.autocast(args.device.type, torch.bfloat16, enabled=args.bf16, cache_enabled=False)
-    if data.cheapest and not data.layers:
+    layers = data.layers
+    if data.cheapest and not layers:
         with precision:
-            chosen = cheapest_layers(teacher, batches.inputs(train_tokens, SELECTION_TOKENS), data.cheapest)
-        data.layers = run.recipe.data["layers"] = sorted(chosen)
+            layers = sorted(cheapest_layers(teacher, batches.inputs(train_tokens, SELECTION_TOKENS), data.cheapest))
+        run = run.amended(data={"layers": layers})
     set_seed(args.seed)
-    student = build_student(teacher, swapped_config(original, data.layers, data.mixer, run.recipe.model), data.layers)
+    student = build_student(teacher, swapped_config(teacher.config, layers, data.mixer, run.recipe.model), layers)
     with reported_as("training"):
         trainer = DistillationTrainer(
             teacher,
             student,
-            args,
+            run.args,
             data_collator=batches,
             train_dataset=windows,
             eval_dataset=validation,
@@ -89,22 +85,22 @@ def swap_layers(swap: dict[str, Any], requested: Recipe, output: Path, resume: b
         )
     logger.info(
         "%s: %s tokens; swapping layers %s to %s, with %s weights to train; %s steps on %s",
-        *(train_text.name, f"{len(train_tokens):,}", data.layers, data.mixer),
-        *(f"{student.num_parameters(only_trainable=True):,}", f"{steps:,}", args.device.type),
+        *(train_text.name, f"{len(train_tokens):,}", layers, data.mixer),
+        *(f"{student.num_parameters(only_trainable=True):,}", f"{run.steps:,}", args.device.type),
     )
     if run.checkpoint is None:
         with precision:
-            fit_layers(teacher, student, data.layers, batches.inputs(train_tokens, FITTING_TOKENS))
-    compiled = compiled_if_worthwhile(trainer, steps, length, run.recipe.training.get("torch_compile"))
+            fit_layers(teacher, student, layers, batches.inputs(train_tokens, FITTING_TOKENS))
+    compiled = compiled_if_worthwhile(trainer, run.steps, length, run.recipe.training.get("torch_compile"))
     run.train(trainer, tokenizer, compiled)
     with precision:
         scores = compare(teacher, student, (batches([window]) for window in validation))
-    result = {"layers": data.layers, "weights": student.num_parameters()} | scores
-    run.save_metrics(result)
-    return result
+    return run.report({"layers": layers, "weights": student.num_parameters()} | scores)
 
 
-def _check_request(data: SwapData, args: TrainingArguments, original: TAttentionConfig, fields: dict[str, Any]) -> None:
+def _check_request(
+    data: SwapData, args: TrainingArguments, original: TAttentionConfig, fields: Mapping[str, Any]
+) -> None:
     depth = original.num_hidden_layers
     if outside := [layer for layer in data.layers if not 0 <= layer < depth]:
         raise InputError(f"--layers {outside[0]}: the model's layers are 0 to {depth - 1}")

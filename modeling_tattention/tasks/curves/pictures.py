@@ -16,6 +16,7 @@ from modeling_tattention.data.text.vocabulary import TokenList, Vocabulary, only
 from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.models.curves.embedding import TimeAwareEmbedding
 from modeling_tattention.tasks.curves.files import load_embeddings
+from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_config, load_model
 from modeling_tattention.training.plot import picture_path
 
@@ -37,11 +38,11 @@ def plot_curve(source: str, word: str, output: str) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def plot_travel(source: str, word: str, sentences: Sequence[str], output: str) -> dict[str, Any]:
+def plot_travel(source: str, word: str, sentences: Sequence[str], output: str, device: str = "auto") -> dict[str, Any]:
     """For each sentence: the word's mean phase, how far its phases have moved (their root mean square), and the word
     nearest to it, at the start and after each layer.
     """
-    path = picture_path(output)
+    path, chosen = picture_path(output), choose_device(device)
     if getattr(load_config(source), "update", None) != "time":
         raise InputError(f"{source}: words travel only in a model with the time update (--set model.update=time)")
     tokenizer = load_tokenizer(source)
@@ -55,14 +56,15 @@ def plot_travel(source: str, word: str, sentences: Sequence[str], output: str) -
     model = load_model(source, AutoModel, dtype=torch.float32)
     if (length := max(map(len, found))) > context_length_of(model):
         raise InputError(f"{word!r} is token {length} of a sentence, beyond the context of {context_length_of(model)}")
-    curves: Any = model.get_input_embeddings()
+    model.to(chosen)
+    outputs = (model(torch.tensor([ids], device=chosen), output_phases=True, use_cache=False) for ids in found)
+    ways = [torch.stack(output.phases)[:, 0, -1].cpu() for output in outputs]  # each [layers + 1, num_phases]
+    curves: Any = model.get_input_embeddings().cpu()
 
     figure = Figure(figsize=(11, 6), layout="constrained")
     plane, by_layer = figure.subplots(ncols=2, width_ratios=(3, 2))
     project, results = _draw_curve(plane, curves, word_id, vocabulary), []
-    for number, (sentence, ids) in enumerate(zip(sentences, found, strict=True), 1):
-        layers = model(torch.tensor([ids]), output_phases=True, use_cache=False).phases
-        phases = torch.stack(layers)[:, 0, -1]  # [layers + 1, num_phases]
+    for number, (sentence, phases) in enumerate(zip(sentences, ways, strict=True), 1):
         points = curves(torch.tensor(word_id), phases, per_channel=True)
         _draw_way(
             plane, by_layer, project(points), phases - phases[0], f"C{number}", f"{number}: {one_line(sentence, 80)}"

@@ -13,17 +13,18 @@ from modeling_tattention.data.text.corpus import read_corpus
 from modeling_tattention.data.text.tokenizer import encode_corpus, load_tokenizer, separator_id
 from modeling_tattention.data.text.windows import IGNORED, EvaluationWindows
 from modeling_tattention.errors import InputError
-from modeling_tattention.training.loading import best_device, context_length_of, load_model
+from modeling_tattention.training.devices import choose_device
+from modeling_tattention.training.loading import context_length_of, load_model
 
 TOKENS_PER_BATCH = 4096
 LOGITS_PER_BATCH = 1 << 26  # 256 MB in fp32
 
 
 def evaluate_lm(
-    source: str, data: str, context_length: int | None = None, **data_options: str | None
+    source: str, data: str, context_length: int | None = None, device: str = "auto", **data_options: str | None
 ) -> dict[str, float]:
-    corpus = read_corpus(data, **data_options)
-    model, tokenizer = load_model(source, AutoModelForCausalLM).to(best_device()), load_tokenizer(source)
+    chosen, corpus = choose_device(device), read_corpus(data, **data_options)
+    model, tokenizer = load_model(source, AutoModelForCausalLM).to(chosen), load_tokenizer(source)
     length = context_length or context_length_of(model)
     check_context_fits(model, length)
     return score(model, encode_corpus(corpus, tokenizer), separator_id(tokenizer), corpus.num_bytes, length)

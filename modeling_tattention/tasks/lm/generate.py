@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
 from transformers.generation import BaseStreamer
 
 from modeling_tattention.data.text.tokenizer import load_tokenizer, separator_id
-from modeling_tattention.training.loading import best_device, context_length_of, load_model
+from modeling_tattention.training.devices import choose_device
+from modeling_tattention.training.loading import context_length_of, load_model
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +52,11 @@ def generate_text(
     top_k: int,
     top_p: float,
     seed: int | None,
+    device: str = "auto",
 ) -> None:
     """Calls `write` with the prompt, and then with each new piece of text. A temperature of 0 is greedy."""
-    model, tokenizer = load_model(source, AutoModelForCausalLM).to(best_device()), load_tokenizer(source)
+    chosen = choose_device(device)
+    model, tokenizer = load_model(source, AutoModelForCausalLM).to(chosen), load_tokenizer(source)
     sampling: dict[str, Any] = {"do_sample": False}
     if temperature > 1e-6:  # a smaller one is greedy too, but would overflow the logits
         sampling = {"do_sample": True, "temperature": temperature, "top_k": top_k, "top_p": top_p}

@@ -3,16 +3,12 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from transformers import (
-    AutoModelForCausalLM,
-    PreTrainedModel,
-    Trainer,
-    default_data_collator,
-)
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase, Trainer, default_data_collator
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
-from modeling_tattention.configuration.recipe import Recipe, load_preset
+from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.data.text.corpus import Corpus, read_corpus
 from modeling_tattention.data.text.tokenizer import encode_corpus, separator_id
 from modeling_tattention.data.text.windows import EvaluationWindows, TrainingWindows
@@ -22,8 +18,8 @@ from modeling_tattention.training.callbacks import OnEpochBegin
 from modeling_tattention.training.compilation import compiled_if_worthwhile
 from modeling_tattention.training.loading import context_length_of
 from modeling_tattention.training.options import checked_options, reported_as
-from modeling_tattention.training.run import Run
-from modeling_tattention.training.starting_point import starting_model, tokenizer_for
+from modeling_tattention.training.run import Run, open_run
+from modeling_tattention.training.starting_point import new_config, new_tokenizer, starting_model, tokenizer_fields
 
 logger = logging.getLogger(__name__)
 
@@ -69,22 +65,23 @@ class TextData:
         return corpus, validation
 
 
-def train_lm(requested: Recipe, output: str | Path, resume: bool = False, overwrite: bool = False) -> dict[str, float]:
-    """Trains, saves model and tokenizer in `output`, and returns the scores on the validation text."""
-    run = Run("lm", requested, output, resume, overwrite)
-    recipe, args = run.recipe, run.args
-    data = TextData(**checked_options("data", recipe.data, TextData))
-    config = None if run.starting_model else _new_config(recipe, data)
-    train_text, eval_text = data.read()
-    run.record_data(f"{train_text.fingerprint()[:32]}-{eval_text.fingerprint()[:32]}")
+def fingerprint(train_text: Corpus, eval_text: Corpus) -> str:
+    return f"{train_text.fingerprint()[:32]}-{eval_text.fingerprint()[:32]}"
 
-    if config is None:
-        model, tokenizer = starting_model(run, AutoModelForCausalLM, data.tokenizer)
-    else:
-        tokenizer = tokenizer_for(config, recipe, data.tokenizer, train_text)
-        tokenizer.model_max_length = config.max_position_embeddings
-        model = TAttentionForCausalLM(config)
-    length = _window_length(model, data)
+
+def train_lm(requested: Recipe, output: str | Path, **how: Any) -> dict[str, float]:
+    """Trains, saves model and tokenizer in `output`, and returns the scores on the validation text. See `open_run`."""
+    with open_run("lm", requested, output, **how) as run:
+        return _train(run)
+
+
+def _train(run: Run) -> dict[str, float]:
+    data = TextData(**checked_options("data", run.recipe.data, TextData))
+    if not run.starting_model:
+        _new_config(run.recipe, data)  # finds a mistake before the text is read
+    train_text, eval_text = data.read()
+    run = run.on_data(fingerprint(train_text, eval_text))
+    model, tokenizer, length = _model(run, data, train_text)
     train_tokens, eval_tokens = encode_corpus(train_text, tokenizer), encode_corpus(eval_text, tokenizer)
     if len(train_tokens) - 2 <= length:
         raise InputError(
@@ -93,12 +90,12 @@ def train_lm(requested: Recipe, output: str | Path, resume: bool = False, overwr
         )
 
     separator = separator_id(tokenizer)
-    windows = TrainingWindows(train_tokens, length, args.train_batch_size * args.world_size)
-    steps = run.plan(len(windows), MAX_DEFAULT_EPOCHS)
+    windows = TrainingWindows(train_tokens, length, run.args.train_batch_size * run.args.world_size)
+    run = run.planned(len(windows), MAX_DEFAULT_EPOCHS)
     with reported_as("training"):
         trainer = Trainer(
             model,
-            args,
+            run.args,
             data_collator=default_data_collator,
             train_dataset=windows,
             eval_dataset=EvaluationWindows(eval_tokens, length, separator, max(1, VALIDATION_TOKENS // length)),
@@ -108,29 +105,35 @@ def train_lm(requested: Recipe, output: str | Path, resume: bool = False, overwr
     logger.info(
         "%s: %s tokens to train on, %s to validate on; %s weights; %s steps on %s",
         train_text.name,
-        *(f"{count:,}" for count in (len(train_tokens), len(eval_tokens), model.num_parameters(), steps)),
-        args.device.type,
+        *(f"{count:,}" for count in (len(train_tokens), len(eval_tokens), model.num_parameters(), run.steps)),
+        run.device.type,
     )
-    if config is not None and length < config.max_position_embeddings:
+    if not run.starting_model and length < model.config.max_position_embeddings:
         logger.warning("windows of %d tokens will not prepare the model for its max_position_embeddings", length)
     # By the whole run, not what is left of it, so that a resumed run computes as an unbroken one does.
-    compiled = compiled_if_worthwhile(trainer, steps, length, recipe.training.get("torch_compile"))
-    metrics = score(run.train(trainer, tokenizer, compiled), eval_tokens, separator, eval_text.num_bytes, length)
-    run.save_metrics(metrics)
-    return metrics
+    compiled = compiled_if_worthwhile(trainer, run.steps, length, run.recipe.training.get("torch_compile"))
+    model = run.train(trainer, tokenizer, compiled)
+    return run.report(score(model, eval_tokens, separator, eval_text.num_bytes, length))
 
 
-def _window_length(model: PreTrainedModel, data: TextData) -> int:
+def _model(run: Run, data: TextData, text: Corpus) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, int]:
+    """The model to train, its tokenizer, and the length of its windows."""
+    if run.starting_model:
+        model, tokenizer = starting_model(run, AutoModelForCausalLM, data.tokenizer)
+    else:
+        tokenizer = new_tokenizer(data.tokenizer, text, _new_config(run.recipe, data).vocab_size, run.recipe.model)
+        model = TAttentionForCausalLM(_new_config(run.recipe, data, **tokenizer_fields(tokenizer, run.recipe.model)))
+        tokenizer.model_max_length = model.config.max_position_embeddings
     length = data.context_length or min(DEFAULT_CONTEXT_LENGTH, context_length_of(model))
     check_context_fits(model, length)
     if isinstance(model.config, TAttentionConfig):  # `evaluate` and `generate` take the trained context from here
         model.config.max_position_embeddings = max(length, context_length_of(model))
-    return length
+    return model, tokenizer, length
 
 
-def _new_config(recipe: Recipe, data: TextData) -> TAttentionConfig:
-    options = (load_preset(recipe.preset, TAttentionConfig.model_type) if recipe.preset else {}) | recipe.model
-    options.setdefault("max_position_embeddings", data.context_length or DEFAULT_CONTEXT_LENGTH)
-    options.setdefault("vocab_size", MAX_CHARACTERS if data.tokenizer == "char" else DEFAULT_VOCAB_SIZE)
-    with reported_as("model"):
-        return TAttentionConfig(**checked_options("model", options, TAttentionConfig))
+def _new_config(recipe: Recipe, data: TextData, **fields: Any) -> TAttentionConfig:
+    defaults = {
+        "max_position_embeddings": data.context_length or DEFAULT_CONTEXT_LENGTH,
+        "vocab_size": MAX_CHARACTERS if data.tokenizer == "char" else DEFAULT_VOCAB_SIZE,
+    }
+    return new_config(TAttentionConfig, recipe, defaults, fields)

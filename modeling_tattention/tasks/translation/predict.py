@@ -13,28 +13,29 @@ from modeling_tattention.data.parallel.pairs import Pair, read_lines, read_paral
 from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError
 from modeling_tattention.models.wiener.pipeline import output_limit, source_limit
-from modeling_tattention.training.loading import best_device, load_model
+from modeling_tattention.training.devices import choose_device
+from modeling_tattention.training.loading import load_model
 
 logger = logging.getLogger(__name__)
 
 TOKENS_PER_BATCH = 4096  # source tokens times beams
 
 
-def translate_file(source: str, path: str | None, num_beams: int | None) -> list[str]:
+def translate_file(source: str, path: str | None, num_beams: int | None, device: str = "auto") -> list[str]:
     """`path` None is standard input."""
-    model, tokenizer = _load(source)
+    model, tokenizer = _load(source, choose_device(device))
     return translate(model, tokenizer, read_lines(path), num_beams)
 
 
 def evaluate_translation(
-    source: str, data: str, target: str | None, num_beams: int | None, **data_options: Any
+    source: str, data: str, target: str | None, num_beams: int | None, device: str = "auto", **data_options: Any
 ) -> dict[str, Any]:
-    pairs = list(read_parallel(data, target, **data_options))
-    return score_translation(*_load(source), pairs, num_beams)
+    chosen, pairs = choose_device(device), list(read_parallel(data, target, **data_options))
+    return score_translation(*_load(source, chosen), pairs, num_beams)
 
 
-def _load(source: str) -> tuple[Any, PreTrainedTokenizerBase]:
-    return load_model(source, AutoModelForSeq2SeqLM).to(best_device()), load_tokenizer(source)
+def _load(source: str, device: torch.device) -> tuple[Any, PreTrainedTokenizerBase]:
+    return load_model(source, AutoModelForSeq2SeqLM).to(device), load_tokenizer(source)
 
 
 def score_translation(

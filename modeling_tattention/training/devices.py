@@ -1,0 +1,30 @@
+"""Where a model runs: what `--device` means, for every command."""
+
+import logging
+
+import torch
+
+from modeling_tattention.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+MPS_IS_RIGHT_FROM = "2.13"  # earlier releases of torch give wrong results on Apple's GPUs
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """`name` is "auto", for the accelerator if there is a sound one, or a name of torch's such as "cpu" or "cuda:1"."""
+    cpu, accelerator = torch.device("cpu"), torch.accelerator.current_accelerator(check_available=True)
+    kind = accelerator.type if accelerator else None
+    is_sound = kind != "mps" or torch.__version__ >= MPS_IS_RIGHT_FROM
+    if name == "cpu" or (name == "auto" and kind is None):
+        return cpu
+    present = [kind, *(f"{kind}:{index}" for index in range(torch.accelerator.device_count()))] if kind else []
+    if name not in ("auto", *present):
+        choices = ", ".join(["auto", "cpu", *present])
+        raise InputError(f"--device {name}: torch {torch.__version__} finds no such device here; choose from {choices}")
+    if not is_sound:
+        outcome = "running on the CPU" if name == "auto" else "do not trust these results"
+        logger.warning("torch before %s computes wrongly on Apple's MPS, so %s", MPS_IS_RIGHT_FROM, outcome)
+    if name == "auto":
+        return torch.device(present[0]) if is_sound else cpu
+    return torch.device(name)
