@@ -3,21 +3,48 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The release that the figures in docs/ were measured with. The package itself also accepts others.
 TORCH ?= torch==2.13.0
+# Where torch comes from, if not from pip's usual index.
+TORCH_INDEX ?=
+CPU_INDEX := https://download.pytorch.org/whl/cpu
 
-.PHONY: install demo test format
+IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
+HAS_PIP := $(BIN)/python -m pip --version
+PIP := $(BIN)/python -m pip install --quiet --no-compile
+# pip makes bytecode on one core, compileall on all. Like pip, we pass over files written for a newer Python.
+COMPILE := $(BIN)/python -m compileall -qq -j0 -x '/tests/' $(VENV)/lib || true
+PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup
+
+.PHONY: install demo test test-slow format
 
 install: $(VENV)/installed
 
-# pip makes bytecode on one core, compileall on all. Like pip, we pass over files written for a newer Python.
-$(VENV)/installed: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile "$(TORCH)"
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
-	$(BIN)/python -m compileall -qq -j0 -x '/tests/' $(VENV)/lib || true
+# The package and what it needs to run. An environment that cannot be given a working pip is made anew.
+$(VENV)/runnable: pyproject.toml $(BIN)/python
+	@{ $(BIN)/python $(IS_RECENT) && { $(HAS_PIP) || { $(BIN)/python -m ensurepip && $(HAS_PIP); }; }; } >/dev/null 2>&1 || { \
+	    $(PYTHON) $(IS_RECENT) 2>/dev/null || { \
+	        echo "tattention needs Python 3.11 or later, but $(PYTHON) is $$($(PYTHON) --version 2>&1)." \
+	            "Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }; \
+	    $(PYTHON) -m venv $$(test -f $(VENV)/pyvenv.cfg && echo --clear) $(VENV); }
+	@if [ "$$(uname -s)" = Linux ] && [ -z "$(TORCH_INDEX)" ] && ! nvidia-smi >/dev/null 2>&1 \
+	    && ! $(BIN)/python -m pip show torch >/dev/null 2>&1; then \
+	    echo "No NVIDIA GPU was found, but torch for Linux comes with gigabytes of CUDA. To do without them," \
+	        "press Ctrl-C and run: make $(MAKECMDGOALS) TORCH_INDEX=$(CPU_INDEX)" >&2; fi
+	$(PIP) $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) "$(TORCH)"
+	$(PIP) --editable .
+	$(COMPILE)
+	touch $@
+
+# If the interpreter has gone, as after an upgrade of Python, this empty rule puts the environment out of date.
+$(BIN)/python:
+
+# The tools for development too.
+$(VENV)/installed: $(VENV)/runnable
+	$(PIP) --editable ".[dev]"
+	$(COMPILE)
 	touch $@
 
 # A new folder each time, so that no model is ever overwritten.
-demo: install
+demo: $(VENV)/runnable
 	@output=runs/demo; number=1; \
 	while [ -e $$output ]; do number=$$((number + 1)); output=runs/demo-$$number; done; \
 	$(BIN)/tattention train lm --recipe demo --output $$output && echo && \
@@ -27,7 +54,11 @@ test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup
+	$(PYTEST)
+
+# The tests that `make test` skips for their length.
+test-slow: install
+	$(PYTEST) --slow -m slow
 
 format: install
 	$(BIN)/ruff check --fix --select I .
