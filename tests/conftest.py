@@ -2,6 +2,7 @@ import gc
 import os
 import random
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -74,3 +75,20 @@ def trained(corpus, tmp_path_factory):
     outcome = train(corpus, folder, *options, steps=150)
     assert outcome.status == 0, outcome.err
     return folder, outcome
+
+
+@pytest.fixture
+def ctrl_c_in_step(monkeypatch):
+    from transformers import Trainer
+
+    def arrange(step):
+        training_step = Trainer.training_step
+
+        def interrupted(self, *args, **kwargs):
+            if self.state.global_step + 1 == step:
+                signal.raise_signal(signal.SIGINT)
+            return training_step(self, *args, **kwargs)
+
+        monkeypatch.setattr(Trainer, "training_step", interrupted)
+
+    return arrange

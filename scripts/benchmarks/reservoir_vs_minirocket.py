@@ -29,10 +29,10 @@ from modeling_tattention import (
     ReservoirAttentionClassifier,
     ReservoirAttentionConfig,
     ReservoirAttentionEstimator,
-    layer_reservoir_stream,
 )
 from modeling_tattention.data.series.examples import Expected, Layout
 from modeling_tattention.data.series.labelled import read_examples
+from modeling_tattention.models.reservoir import stream
 from modeling_tattention.models.reservoir.recurrence import queue_reference
 from modeling_tattention.tasks.classification.search import CLOSED_FORM, SEARCHED
 
@@ -132,7 +132,7 @@ def step(args: argparse.Namespace) -> list[Row]:
         model.zero_grad()
 
     def plain() -> None:
-        with patch.object(layer_reservoir_stream, "queue_fast", lambda *operands: queue_reference(*operands)[0]):
+        with patch.object(stream, "queue_fast", lambda *operands: queue_reference(*operands)[0]):
             fast()
 
     work = "Reservoir, a Trainer step on 32 series of 150 steps"

@@ -6,36 +6,18 @@ from torch.testing import assert_close
 from transformers import CompileConfig, DynamicCache
 
 from tests.contract.models import build, every_model, tokens
+from tests.support.contract import STRATEGIES, assert_same_generation, generate
 
 pytestmark = every_model
 
 MASK = torch.tensor([[1, 1, 1, 1, 1, 1], [0, 0, 1, 1, 1, 1]])
 PROMPT = tokens(2, 6) * MASK
-STRATEGIES = {
-    "greedy": {},
-    "sampling": {"do_sample": True},
-    "beams": {"num_beams": 3},
-    "several_samples": {"do_sample": True, "num_return_sequences": 3},
-    "several_beams": {"num_beams": 3, "num_return_sequences": 2},
-}
 
 
 @pytest.fixture
 def model(settings):
     # Untied: a random tied model repeats its last token whatever came before.
     return build(settings, pad_token_id=0, tie_word_embeddings=False)
-
-
-def generate(model, *prompt, **options):
-    torch.manual_seed(2)
-    return model.generate(*prompt, max_new_tokens=8, return_dict_in_generate=True, output_logits=True, **options)
-
-
-def assert_same_generation(actual, expected):
-    assert torch.equal(actual.sequences[:, -8:], expected.sequences[:, -8:])
-    assert_close(actual.logits, expected.logits)
-    if "sequences_scores" in expected:
-        assert_close(actual.sequences_scores, expected.sequences_scores)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES.values(), ids=STRATEGIES)

@@ -4,19 +4,13 @@ import itertools
 
 import pytest
 import torch
-from torch.testing import assert_close
 from transformers import DynamicCache, StaticCache
 
 from tests.contract.models import VOCAB, build, every_variant, tokens
+from tests.support.contract import assert_same, padded_batch
 
 pytestmark = every_variant
 
-PADDINGS = {
-    "left": [0, 0, 0, 1, 1, 1, 1, 1, 1, 1],
-    "right": [1, 1, 1, 1, 1, 1, 1, 0, 0, 0],
-    "interior": [1, 0, 1, 1, 0, 0, 1, 1, 1, 1],
-    "mixed": [0, 1, 1, 1, 1, 1, 0, 1, 1, 0],
-}
 DOCUMENTS = [4, 1, 2, 5]
 
 
@@ -25,10 +19,6 @@ def model(settings):
     # In float64, so that a small leak cannot hide behind a tolerance.
     with torch.no_grad():
         yield build(settings, dtype=torch.float64)
-
-
-def assert_same(actual, expected):
-    assert_close(actual, expected, atol=1e-9, rtol=0)
 
 
 def new_caches(model):
@@ -43,11 +33,6 @@ def in_chunks(model, cache, cuts, input_ids, attention_mask=None, position_ids=N
         logits.append(model(input_ids[:, start:end], mask, positions, cache=cache).logits)
     assert cache.get_seq_length() == input_ids.shape[1]
     return torch.cat(logits, dim=1)
-
-
-def padded_batch(filler):
-    text, mask = tokens(len(PADDINGS), 7), torch.tensor(list(PADDINGS.values()))
-    return text, torch.full(mask.shape, filler).masked_scatter(mask.bool(), text), mask
 
 
 def packed_batch(model):

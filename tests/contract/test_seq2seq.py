@@ -18,8 +18,7 @@ from transformers import (
 
 from modeling_tattention import WienerLoss, WienerModel, WienerSeq2Seq, wiener_similarity
 from tests.contract.models import SEQ2SEQ_MODELS, SEQ2SEQ_VARIANTS, VOCAB, build_seq2seq, gradients, tokens
-from tests.contract.test_generation import STRATEGIES, assert_same_generation, generate
-from tests.contract.test_isolation import assert_same, padded_batch
+from tests.support.contract import STRATEGIES, assert_same, assert_same_generation, generate, padded_batch
 
 every_model = pytest.mark.parametrize("settings", SEQ2SEQ_MODELS.values(), ids=SEQ2SEQ_MODELS)
 ALL = SEQ2SEQ_MODELS | SEQ2SEQ_VARIANTS

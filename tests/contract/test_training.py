@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer
 
 from modeling_tattention import (
     TAttentionForCausalLM,
@@ -11,6 +11,7 @@ from modeling_tattention import (
     TAttentionForTokenClassification,
 )
 from tests.contract.models import build, every_model, every_variant, gradients, tokens
+from tests.support.contract import arguments
 
 IDS = tokens(8, 7)
 MASK = (torch.arange(7) < torch.tensor([7, 3, 5, 2, 7, 6, 4, 7])[:, None]).long()
@@ -28,10 +29,6 @@ every_task = pytest.mark.parametrize(("head", "fields", "labels"), TASKS.values(
 
 def examples(labels):
     return [{"input_ids": i, "attention_mask": m, "labels": y} for i, m, y in zip(IDS, MASK, labels, strict=True)]
-
-
-def arguments(folder, **options):
-    return TrainingArguments(folder, use_cpu=True, save_strategy="no", disable_tqdm=True, **options)
 
 
 @every_model

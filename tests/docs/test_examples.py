@@ -1,9 +1,6 @@
 """Every example in the docs runs, page by page and in order, on stand-ins for its files and for a step of training."""
 
-import argparse
-import runpy
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,18 +11,15 @@ from modeling_tattention.models.mixers.registry import MIXERS
 from modeling_tattention.models.t_attention.bases import BASES
 from modeling_tattention.tasks.conversion import fitting as convert_fitting
 from modeling_tattention.tasks.conversion import swap as convert_swap
-from tests.docs.pages import PAGES, ROOT, examples_of, for_each, text_of
+from tests.docs.pages import PAGES, examples_of, for_each, text_of
 from tests.docs.stand_ins import HUB_IDS, LABELS, SERIES, lay_out
 from tests.support.command import run
+from tests.support.parsing import assert_accepted, check_script
 
 pytestmark = pytest.mark.xdist_group("docs")
 
-LAUNCHERS = "torchrun", "accelerate"  # tests/ecosystem/ starts these
+LAUNCHERS = "torchrun", "accelerate"  # tests/contract/ starts these
 NOT_OURS = "make", "hf", "pip", "git", "cd", "."
-
-
-class ParsedError(Exception):
-    """Stops a command once its arguments have been accepted."""
 
 
 @pytest.fixture(scope="module")
@@ -48,30 +42,10 @@ def workplace(stand_ins, tmp_path, monkeypatch):
         registry.update(entries)
 
 
-def assert_accepted(start):
-    def parse_args(parser, arguments=None):
-        parse(parser, arguments)
-        raise ParsedError
-
-    parse = argparse.ArgumentParser.parse_args
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(argparse.ArgumentParser, "parse_args", parse_args)
-        with pytest.raises(ParsedError):
-            start()
-
-
-def check_script(script, *arguments):
-    """Benchmarks and studies take too long to run."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", [script, *arguments])
-        patch.syspath_prepend((ROOT / script).parent)
-        assert_accepted(lambda: runpy.run_path(str(ROOT / script), run_name="__main__"))
-
-
 def run_command(*written):
     words = [HUB_IDS.get(word, word) for word in written[: written.index(">") if ">" in written else None]]
     assert_accepted(lambda: run(*words))
-    if "--push-to-hub" in words:  # tests/ecosystem/ uploads to a mock
+    if "--push-to-hub" in words:  # tests/training/ uploads to a mock
         words = words[: words.index("--push-to-hub")]
     if "--train" in words and words[1] != "classifier":
         words += ["--max-steps", "1", "--set", "training.per_device_train_batch_size=1", "training.save_strategy=no"]

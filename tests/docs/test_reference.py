@@ -12,7 +12,7 @@ import modeling_tattention
 from modeling_tattention import ReservoirAttentionConfig, TAttentionConfig, WienerConfig
 from modeling_tattention.cli.main import build_parser
 from tests.docs.pages import PAGES, ROOT, for_each, prose_of, text_of
-from tests.docs.test_examples import check_script
+from tests.support.parsing import check_script
 
 MANUAL = "\n".join(map(text_of, PAGES))
 

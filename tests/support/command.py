@@ -4,6 +4,8 @@ import contextlib
 import io
 from typing import NamedTuple
 
+from safetensors.torch import load_file
+
 from modeling_tattention.cli.main import main
 
 TINY = ["--set", "model.hidden_size=32", "model.num_hidden_layers=1", "data.context_length=16", "training.use_cpu=true"]
@@ -38,3 +40,7 @@ def assert_refused(outcome, cause):
 
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")

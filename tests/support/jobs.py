@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.support.command import TINY
-from tests.tasks.translation.test_translation import PAIRS, SMALL, write_pairs
+from tests.support.pairs import PAIRS, SMALL, write_pairs
 
 ROOT = Path(__file__).parents[2]
 TASKS = ("lm", "translation", "classifier")

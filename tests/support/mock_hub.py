@@ -3,11 +3,30 @@
 import base64
 import hashlib
 import json
+import os
 import re
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
+
+# The libraries read their endpoint on import, hence a process of its own.
+PREAMBLE = """
+import json, sys
+import datasets, huggingface_hub
+
+assert datasets.config.HF_ENDPOINT == huggingface_hub.constants.ENDPOINT == sys.argv[1]
+assert sys.argv[1].startswith("http://127.0.0.1:")
+
+datasets.config.USE_PARQUET_EXPORT = False  # the data set viewer lives on another host
+
+def stay_on_loopback(event, args):
+    assert event != "socket.getaddrinfo" or args[0] == "127.0.0.1", args
+
+sys.addaudithook(stay_on_loopback)
+"""
 
 
 @contextmanager
@@ -93,3 +112,20 @@ def mock_hub(repo_id, files):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def run_client(client, files, tmp_path):
+    env = {key: value for key, value in os.environ.items() if not key.startswith("HF_") and "proxy" not in key.lower()}
+    with mock_hub("someone/tales", files) as endpoint:
+        env |= {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        env["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # the counter has an address of its own
+        run = subprocess.run(
+            [sys.executable, "-c", PREAMBLE + client, endpoint],
+            env=env,
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=900,
+        )
+    assert run.returncode == 0, run.stderr
+    return json.loads(run.stdout)

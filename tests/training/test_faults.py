@@ -70,7 +70,8 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint(training, share_of_
     limits, size = resource.getrlimit(resource.RLIMIT_FSIZE), (training.unbroken / "model.safetensors").stat().st_size
     limit = int(share_of_the_weights * size), limits[1]
     with monkeypatch.context() as patch:
-        patch.setattr(shutil, "copyfile", lambda *_: None)  # some source files are larger than these weights
+        # Some source files are larger than these weights.
+        patch.setattr("modeling_tattention.models.common.source.flat_source", lambda _: {})
         before_step(patch, 3, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, limit))
         try:
             outcome = training.run(tmp_path)
@@ -78,6 +79,7 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint(training, share_of_
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert outcome.status == 1
     assert "is the disk full?" in outcome.err.splitlines()[-1]
+    assert (tmp_path / "checkpoint-4" / "optimizer.pt").exists() == (share_of_the_weights > 1)
     training.assert_resumes(tmp_path)
 
 
@@ -94,6 +96,7 @@ def test_a_loss_gone_nan_is_named_and_leaves_the_last_checkpoint(training, tmp_p
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt"])
 def test_a_truncated_file_is_named_and_an_earlier_checkpoint_is_used(training, name, tmp_path):
     folder = shutil.copytree(training.unbroken, tmp_path / "run")
+    (folder / "model.safetensors").unlink()
     os.truncate(folder / "checkpoint-6" / name, 3000)
     assert f"{name} is missing, damaged or cut short; going on from step 4" in training.assert_resumes(folder).err
 

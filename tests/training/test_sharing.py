@@ -6,9 +6,9 @@ import pytest
 from huggingface_hub import ModelCard
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from tests.data.tables.test_hub import run_client
 from tests.support.command import assert_refused, run
 from tests.support.jobs import TASKS, TOKENIZER, job
+from tests.support.mock_hub import run_client
 
 PUSHER = """
 import contextlib, io, os, pathlib

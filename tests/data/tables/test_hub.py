@@ -1,8 +1,5 @@
 import io
 import json
-import os
-import subprocess
-import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,7 +7,7 @@ import pytest
 
 from modeling_tattention.data.text.corpus import Corpus
 from modeling_tattention.data.text.tokenizer import train_tokenizer
-from tests.support.mock_hub import mock_hub
+from tests.support.mock_hub import run_client
 
 CARD = b"""---
 configs:
@@ -23,21 +20,6 @@ configs:
 ---
 """
 
-# The libraries read their endpoint on import, hence a process of its own.
-PREAMBLE = """
-import json, sys
-import datasets, huggingface_hub
-
-assert datasets.config.HF_ENDPOINT == huggingface_hub.constants.ENDPOINT == sys.argv[1]
-assert sys.argv[1].startswith("http://127.0.0.1:")
-
-datasets.config.USE_PARQUET_EXPORT = False  # the data set viewer lives on another host
-
-def stay_on_loopback(event, args):
-    assert event != "socket.getaddrinfo" or args[0] == "127.0.0.1", args
-
-sys.addaudithook(stay_on_loopback)
-"""
 
 CLIENT = """
 from modeling_tattention.data.text.corpus import read_corpus
@@ -96,23 +78,6 @@ for streaming in (True, False):
     }
 print(json.dumps(results))
 """
-
-
-def run_client(client, files, tmp_path):
-    env = {key: value for key, value in os.environ.items() if not key.startswith("HF_") and "proxy" not in key.lower()}
-    with mock_hub("someone/tales", files) as endpoint:
-        env |= {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
-        env["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # the counter has an address of its own
-        run = subprocess.run(
-            [sys.executable, "-c", PREAMBLE + client, endpoint],
-            env=env,
-            cwd=tmp_path,
-            capture_output=True,
-            text=True,
-            timeout=900,
-        )
-    assert run.returncode == 0, run.stderr
-    return json.loads(run.stdout)
 
 
 def test_data_set_and_tokenizer_from_the_hub(tmp_path):

@@ -11,9 +11,9 @@ from modeling_tattention import ReservoirAttentionClassifier, ReservoirAttention
 from modeling_tattention.models.reservoir import stream as stream_module
 from modeling_tattention.models.reservoir.units import draw_route
 from tests.contract.models import gradients
-from tests.contract.test_training import arguments
 from tests.models.reservoir.models import VARIANTS, build, every_variant, sequences
 from tests.models.reservoir.reference import pool, reservoir_outputs
+from tests.support.contract import arguments
 
 
 @pytest.mark.parametrize(("units", "size", "labels"), [(16, 20, 9), (3, 7, 2)])

@@ -75,14 +75,16 @@ def test_the_pipeline_gives_a_result_for_each_real_step():
 
 
 def test_the_script_fine_tunes_the_closed_form(saved, tmp_path, monkeypatch, capsys):
-    lines = [json.dumps({"series": x.tolist(), "label": y}) for x, y in zip(SERIES, LABELS, strict=True)]
-    (tmp_path / "a.jsonl").write_text("\n".join(lines))
-    monkeypatch.setattr(
-        sys, "argv", ["", str(saved[0]), str(tmp_path / "a.jsonl"), str(tmp_path / "new"), "--max-steps=2"]
-    )
+    """On labels that are each one class further on, so that the model starts with none right."""
+    names = sorted(set(LABELS))
+    shifted = [names[names.index(label) - 1] for label in LABELS]
+    lines = [json.dumps({"series": x.tolist(), "label": y}) for x, y in zip(SERIES, shifted, strict=True)]
+    (tmp_path / "a.jsonl").write_text("\n".join(lines * 2))
+    files = map(str, (saved[0], tmp_path / "a.jsonl", tmp_path / "new"))
+    monkeypatch.setattr(sys, "argv", ["", *files, "--max-steps=20", "--learning-rate=3e-2"])
     runpy.run_path(str(Path(__file__).parents[3] / "scripts" / "finetune_classifier.py"))
-    assert "1.000 before, 1.000 after" in capsys.readouterr().out
-    assert [result["label"] for result in pipeline("sequence-classification", str(tmp_path / "new"))(SERIES)] == LABELS
+    assert "0.000 before, 1.000 after" in capsys.readouterr().out
+    assert [result["label"] for result in pipeline("sequence-classification", str(tmp_path / "new"))(SERIES)] == shifted
 
 
 STRANGER = """

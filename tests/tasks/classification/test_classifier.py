@@ -67,6 +67,7 @@ def test_trainer_goes_on_from_the_closed_form_and_resumes(fitted, tmp_path):
     unbroken = load_file(tmp_path / "model.safetensors")
     assert not unbroken["model.units.in_weight"].equal(load_file(model / "model.safetensors")["model.units.in_weight"])
     shutil.rmtree(tmp_path / "checkpoint-4")
+    (tmp_path / "model.safetensors").unlink()
     assert run("train", "classifier", "--output", tmp_path, "--resume").status == 0
     assert_close(load_file(tmp_path / "model.safetensors"), unbroken, rtol=0, atol=0)
 

@@ -1,6 +1,7 @@
 """`tattention curves`."""
 
 import json
+from itertools import combinations
 from xml.etree import ElementTree
 
 import matplotlib
@@ -97,11 +98,15 @@ def test_curves_are_fitted_to_a_model(trained, tmp_path):
     result("fit", trained[0], "--output", tmp_path / "curves")
     assert_close(TimeAwareEmbedding.load(tmp_path / "curves").weight, model.embed_tokens.weight)
 
-    means = {w: model.embed_tokens.weight[tokenizer.encode(f" {w}", add_special_tokens=False)] for w in ("cat", "cup")}
-    assert min(map(len, means.values())) > 1
-    (tmp_path / "ratings.csv").write_text("cat,cat,2\ncat,cup,1\n")
+    words = ["cat", "cup", "mat", "sells", "dog", "café"]
+    (space,) = tokenizer.encode(" ")  # alone, it is no part of a word
+    rows = {w: model.embed_tokens.weight[[i for i in tokenizer.encode(f" {w}") if i != space]] for w in words}
+    assert min(map(len, rows.values())) > 1
+    cosines = {(a, b): torch.cosine_similarity(rows[a].mean(0), rows[b].mean(0), 0) for a, b in combinations(words, 2)}
+    ratings = "".join(f"{a},{b},{cosine.item():f}\n" for (a, b), cosine in cosines.items())
+    (tmp_path / "ratings.csv").write_text(ratings, encoding="utf-8")
     (score,) = result("score", tmp_path / "curves", "--similarity", tmp_path / "ratings.csv")["similarity"]
-    assert (score["spearman"], score["covered"]) == (pytest.approx(1), 2)
+    assert (score["spearman"], score["covered"]) == (pytest.approx(1), 15)
     picture = "--output", tmp_path / "picture.png"
     assert_refused(run("curves", "plot", trained[0], "--word", "a", *picture), "has no curves")
     assert_refused(run("curves", "plot", tmp_path / "curves", "--word", "cupboard", *picture), "is not one token")

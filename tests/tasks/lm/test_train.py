@@ -9,35 +9,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, Trainer, pipeline
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, pipeline
 
-from tests.support.command import TINY, assert_refused, contents, run, train
-
-
-def weights(folder):
-    return load_file(folder / "model.safetensors")
+from tests.support.command import TINY, assert_refused, contents, run, train, weights
 
 
 def in_a_new_process(*arguments, **options):
     command = [sys.executable, "-m", "modeling_tattention", *map(str, arguments)]
     return subprocess.Popen(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
-
-
-@pytest.fixture
-def ctrl_c_in_step(monkeypatch):
-    def arrange(step):
-        training_step = Trainer.training_step
-
-        def interrupted(self, *args, **kwargs):
-            if self.state.global_step + 1 == step:
-                signal.raise_signal(signal.SIGINT)
-            return training_step(self, *args, **kwargs)
-
-        monkeypatch.setattr(Trainer, "training_step", interrupted)
-
-    return arrange
 
 
 def test_training_learns_and_reports(trained):

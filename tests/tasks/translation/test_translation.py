@@ -1,7 +1,5 @@
 import io
-import itertools
 import json
-import random
 import subprocess
 import sys
 from pathlib import Path
@@ -14,28 +12,8 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, pipel
 
 from modeling_tattention import WienerConfig, WienerSeq2Seq
 from modeling_tattention.configuration.recipe import load_preset
-from tests.support.command import assert_refused, run
-from tests.tasks.lm.test_train import ctrl_c_in_step, weights  # noqa: F401
-
-SMALL = ["--set", "model.hidden_size=32", "model.num_attention_heads=2", "model.encoder_layers=1"]
-SMALL += ["model.decoder_layers=1", "training.per_device_train_batch_size=16", "training.use_cpu=true"]
-NOUNS = {"cat": "chat", "dog": "chien", "tea": "thé", "bird": "oiseau"}
-COLOURS = {"red": "rouge", "blue": "bleu", "green": "vert"}
-PHRASES = [(f"{colour} {noun}", f"{NOUNS[noun]} {COLOURS[colour]}") for colour in COLOURS for noun in NOUNS]
-PAIRS = [(f"a {a} sees a {b}", f"un {x} voit un {y}") for (a, x), (b, y) in itertools.product(PHRASES, repeat=2)]
-random.Random(0).shuffle(PAIRS)
-
-
-def write_lines(path, lines):
-    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-    return path
-
-
-def write_pairs(folder, pairs):
-    return [
-        write_lines(folder / name, side)
-        for name, side in zip(("in.en", "in.fr"), zip(*pairs, strict=True), strict=True)
-    ]
+from tests.support.command import assert_refused, run, weights
+from tests.support.pairs import PAIRS, SMALL, write_lines, write_pairs
 
 
 def train(files, output, *arguments, steps=3):
@@ -145,7 +123,7 @@ def test_a_model_of_the_other_kind_is_refused(translator, trained, files):
 
 
 @pytest.mark.parametrize("streaming", ["false", "true"])
-def test_resuming_ends_with_the_weights_of_an_unbroken_run(files, tmp_path, ctrl_c_in_step, streaming):  # noqa: F811
+def test_resuming_ends_with_the_weights_of_an_unbroken_run(files, tmp_path, ctrl_c_in_step, streaming):
     options = f"data.streaming={streaming}", "model.objective=both"
     train(files, tmp_path / "whole", *options, steps=14)
     ctrl_c_in_step(11)
@@ -169,6 +147,8 @@ def test_fine_tuning_and_a_language_models_tokenizer(files, translator, trained,
     options = "--train", files[0], "--train-target", files[1], "--max-steps", 2, "--json"
     tuned = run("train", "translation", *options, "--model", translator, "--output", tmp_path / "tuned")
     assert json.loads(tuned.out)["bleu"] > 95
+    start, end = weights(translator), weights(tmp_path / "tuned")
+    assert 0 < max((end[name] - start[name]).abs().max() for name in start) < 2e-3
     train(files, tmp_path / "new", "--tokenizer", trained[0])
     before, after = (AutoTokenizer.from_pretrained(folder) for folder in (trained[0], tmp_path / "new"))
     assert after.encode("a cat") == [*before.encode("a cat"), before.eos_token_id]
