@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from modeling_tattention.data import sources
+from modeling_tattention.data.tables import arrow
 from tests.data.helpers import documents, refusal, write
 
 WESTERN = "Café “crème” à 3 €, s’il vous plaît.\nDie Größe ändert sich: „groß“ – ¿qué? Ações, 5 µm, 20 °C.\n"
@@ -69,7 +69,7 @@ def test_bad_files(tmp_path, name, content, cause):
 def test_missing_path_is_not_looked_up_on_the_hub(tmp_path, monkeypatch, source):
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sources, "read_hub_dataset", lambda *args: pytest.fail("asked the Hub"))
+    monkeypatch.setattr(arrow, "read_hub_dataset", lambda *args: pytest.fail("asked the Hub"))
     assert "no such file or folder" in refusal(source)
 
 

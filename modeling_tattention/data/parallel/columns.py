@@ -3,19 +3,35 @@
 import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
-from itertools import islice
-from typing import Any
+from functools import partial
 
-from modeling_tattention.data.parallel.names import is_label, is_source_name, is_target_name
 from modeling_tattention.data.tables.delimited import looks_like_data
-from modeling_tattention.data.tables.table import SAMPLE_ROWS, Row, Table, fold_name, list_names, matching_names
-from modeling_tattention.errors import InputError, one_line
+from modeling_tattention.data.tables.table import Record, Table, fold_name, list_names, matching_names, shown
+from modeling_tattention.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 TRANSLATION_COLUMN = "translation"
 COLUMN_FLAGS = "--source-column and --target-column"
 _BOOKKEEPING_NAME = re.compile(r"(.*[ _])?(id|idx|index|key|label|split|url)|unnamed: \d+|")
+_SOURCE = re.compile(r"(source|src)([ _-]?(text|sentence|segment))?s?")
+_TARGET = re.compile(r"(target|tgt|trg)([ _-]?(text|sentence|segment))?s?")
+_LABEL_WORDS = re.compile(
+    # ISO 639-1, then the three-letter codes and the names of widely translated languages.
+    "a[abfkmrsyz]|b[aegimnors]|c[aeosvy]|d[aevz]|e[elnostu]|f[afijory]|g[adlnuv]|h[aeirtuy]|i[adgostu]|j[apv]"
+    "|k[agiklmnouwy]|l[abginotuv]|m[giklnrsty]|n[bdelnoy]|o[cmrs]|p[alst]|qu|r[mnouw]|s[acdegiklmnoqrstuvw]"
+    "|t[aeghiklnorstwy]|u[gkrz]|vi|wo|xh|y[io]|z[hu]"
+    "|ara|ben|bul|ces|cmn|dan|deu|ell|eng|est|fas|fin|fra|fre|ger|heb|hin|hrv|hun|ind|ita|jpn|kor|lav|lit|nld|nor"
+    "|pol|por|ron|rus|slk|slv|spa|srp|swa|swe|tam|tha|tur|ukr|urd|vie|zho"
+    "|arabic|bengali|bulgarian|catalan|chinese|croatian|czech|danish|dutch|english|estonian|finnish|french|german"
+    "|greek|hebrew|hindi|hungarian|indonesian|italian|japanese|korean|latin|norwegian|persian|polish|portuguese"
+    "|romanian|russian|serbian|slovak|spanish|swahili|swedish|tamil|thai|turkish|ukrainian|urdu|vietnamese|welsh"
+    "|anglais|français|francais|allemand|deutsch|englisch|französisch|español|inglés|italiano|português"
+    "|source|src|target|tgt|trg|cible|input|output|original|translation|translated|reference|ref"
+    "|text|sentence|segment|word|lang|language|column|col"
+)
+_LOCALE_ENDING = re.compile(r"(?<=^[a-z]{2})[_-][a-z]{2,4}$")  # "pt-br", "zh_hans"
+_IDENTIFIER = re.compile(r"[a-z0-9]+(_[a-z0-9]+)+")  # "eng_latn", "text_a"
 
 
 def is_header(cells: list[str], wanted: Collection[str]) -> bool:
@@ -23,104 +39,79 @@ def is_header(cells: list[str], wanted: Collection[str]) -> bool:
     if any(matching_names(name, cells) for name in wanted if not name.isdigit()):
         return True
     has_sentence = any(" " in cell and looks_like_data(cell) for cell in cells)
-    if len({fold_name(cell) for cell in cells if is_label(cell)}) > 1 and not has_sentence:
-        return True
-    if cells in (["0", "1"], ["", "0", "1"]):  # pandas' names for columns that have none
+    if len({fold_name(cell) for cell in cells if _is_label(cell)}) > 1 and not has_sentence:
         return True
     # Two unknown words are more likely a pair than a header.
-    return len(cells) > 2 and not any(map(str.isdigit, wanted)) and not any(map(looks_like_data, cells))
+    has_only_names = len(cells) > 2 and not any(map(str.isdigit, wanted)) and not any(map(looks_like_data, cells))
+    return has_only_names or cells in (["0", "1"], ["", "0", "1"])  # pandas' names for columns that have none
+
+
+def _is_label(cell: str) -> bool:
+    """Whether the cell reads as a column name: "en", "pt-BR", "French", "Source text", "sentence1"."""
+    name = _LOCALE_ENDING.sub("", fold_name(cell))
+    words = re.findall(r"[^\d\s()/-]+", name)
+    # Many short words are also language codes, so a phrase of them ("to be") is no name.
+    is_phrase = len(words) > 1 and max(map(len, words)) < 4
+    has_known_words = 0 < len(words) < 4 and not is_phrase and all(map(_LABEL_WORDS.fullmatch, words))
+    return has_known_words or any(pattern.fullmatch(name) for pattern in (_SOURCE, _TARGET, _IDENTIFIER))
 
 
 def find_sides(table: Table, source: str | None, target: str | None) -> tuple[Table, list[str]]:
     """The table that holds the pair, and the names of its source and target columns."""
+    if not any(table.sample.values()):
+        raise InputError(f"{table.name}: holds no sentence pairs")
     wanted = [name for name in (source, target) if name is not None]
-    samples = _sample(table)
-    nested = [name for name in matching_names(TRANSLATION_COLUMN, samples) if _languages(samples[name])]
-    languages = _languages(samples[nested[0]]) if nested else []
-    if wanted:
-        is_flat = all(matching_names(name, table.columns) and not matching_names(name, languages) for name in wanted)
+    column = next(iter(matching_names(TRANSLATION_COLUMN, table.columns)), TRANSLATION_COLUMN)
+    languages = list({key: None for cell in table.sample.get(column, ()) if isinstance(cell, dict) for key in cell})
+    is_flat = all(matching_names(name, table.columns) and not matching_names(name, languages) for name in wanted)
+    if languages and not (is_flat if wanted else _named_pair(table.columns)):
+        table, pair = _unnest(table, column, languages), languages
     else:
-        is_flat = bool(_named_pair(table.columns))
-    if nested and not is_flat:
-        table = _unnest(table, nested[0], languages)
-        samples = _sample(table)
-        candidates = table.columns
-    else:
-        candidates = [name for name, values in samples.items() if _holds_text(name, values, len(samples))]
-
+        pair = [name for name in table.sample if _holds_text(table, name)]
     source, target = (None if name is None else table.find_column(name) for name in (source, target))
     if source is None or target is None:
-        source, target = _guess(table, samples, candidates, source, target)
+        given, named = source if target is None else target, _named_pair(table.columns)
+        pair = named if named and given in (None, *named) else pair
+        if len(pair) != 2 or given not in (None, *pair):
+            cause = "cannot tell which two columns or languages are the pair"
+            raise InputError(f"{table.name}: {cause}; pass {COLUMN_FLAGS} with two of {list_names(table.columns)}")
+        source, target = pair[::-1] if pair[1] == source or pair[0] == target else pair
+        if given is None and not named:
+            example = next(filter(all, zip(table.sample[source], table.sample[target], strict=True)), ("...", "..."))
+            message = "%s: translating from %r to %r, as in %s -> %s; %s choose otherwise"
+            logger.warning(message, table.name, source, target, *map(shown, example), COLUMN_FLAGS)
     if source == target:
         raise InputError(f"{table.name}: {COLUMN_FLAGS} both name {source!r}")
     return table, [table.find_column(source), table.find_column(target)]  # refuses a name that two columns share
 
 
-def _guess(
-    table: Table, samples: dict[str, list[Any]], candidates: list[str], source: str | None, target: str | None
-) -> tuple[str, str]:
-    given = source if target is None else target
-    named = _named_pair(table.columns)
-    pair = named if named and given in (None, *named) else candidates
-    if len(pair) != 2 or given not in (None, *pair):
-        raise InputError(
-            f"{table.name}: cannot tell which two columns or languages are the pair; "
-            f"pass {COLUMN_FLAGS} with two of {list_names(table.columns)}"
-        )
-    first, second = pair[::-1] if pair[1] == source or pair[0] == target else pair
-    if given is None and not named:
-        rows = zip(samples[first], samples[second], strict=True)
-        example = next((row for row in rows if all(str(value or "").strip() for value in row)), ("...", "..."))
-        logger.warning(
-            "%s: translating from %r to %r, as in %r -> %r; %s choose otherwise",
-            table.name,
-            first,
-            second,
-            *(one_line(value, 40) for value in example),
-            COLUMN_FLAGS,
-        )
-    return first, second
-
-
 def _named_pair(names: list[str]) -> list[str]:
-    sources, targets = list(filter(is_source_name, names)), list(filter(is_target_name, names))
+    sources, targets = ([name for name in names if side.fullmatch(fold_name(name))] for side in (_SOURCE, _TARGET))
     return sources + targets if len(sources) == len(targets) == 1 else []
 
 
-def _sample(table: Table) -> dict[str, list[Any]]:
-    if table.first_records:
-        return {name: [record.get(name) for record in table.first_records] for name in table.columns}
-    rows = [row.values for row in islice(table.rows(table.columns), SAMPLE_ROWS)] if table.columns else []
-    if not rows:
-        raise InputError(f"{table.name}: holds no sentence pairs")
-    return {name: [row[index] for row in rows] for index, name in enumerate(table.columns)}
-
-
-def _holds_text(name: str, values: list[Any], num_columns: int) -> bool:
-    texts = [value.strip() for value in values if isinstance(value, str) and value.strip()]
+def _holds_text(table: Table, name: str) -> bool:
+    texts = [cell.strip() for cell in table.sample[name] if isinstance(cell, str)]
     if _BOOKKEEPING_NAME.fullmatch(fold_name(name)) and not any(" " in text for text in texts):
         return False  # the values have a say, because "id" is also Indonesian
     # Strings of digits count only where there is nothing else to choose, and if they are not bare numbers.
-    return any(any(map(str.isalpha, text)) or (num_columns == 2 and " " in text) for text in texts)
+    return any(any(map(str.isalpha, text)) or (len(table.columns) == 2 and " " in text) for text in texts)
 
 
-def _languages(values: list[Any]) -> list[str]:
-    return list(dict.fromkeys(key for value in values if isinstance(value, dict) for key in value))
-
-
-def _unnest(table: Table, column: str, languages: list[str]) -> Table:
+def _unnest(table: Table, column: str, languages: list[str], seed: int | None = None) -> Table:
     """A table with a column for each language. Among more than two, a row may lack some, which are then null."""
+    if seed is not None and table.shuffled:
+        table = table.shuffled(seed)
+    shuffled = partial(_unnest, table, column, languages)
+    return Table(table.name, languages, partial(_nested_records, table, column, languages), shuffled=shuffled)
 
-    def rows(columns: Sequence[str]) -> Iterator[Row]:
-        for place, (value,) in table.rows([column]):
-            if not isinstance(value, dict | None):
-                raise InputError(
-                    f"{table.name}, {place}: column {column!r} holds {one_line(repr(value), 40)}, "
-                    "not a text for each language"
-                )
-            if value and len(languages) == 2 and (missing := [name for name in columns if name not in value]):
-                raise InputError(f"{table.name}, {place}: no language {missing[0]!r}; this row has {list_names(value)}")
-            yield Row(place, [value.get(name) if value else None for name in columns])
 
-    shuffled = table.shuffled
-    return Table(table.name, languages, rows, shuffled and (lambda seed: _unnest(shuffled(seed), column, languages)))
+def _nested_records(table: Table, column: str, languages: list[str], wanted: Sequence[str]) -> Iterator[Record]:
+    for place, (cell,) in table.rows([column]):
+        if not isinstance(cell, dict | None):
+            raise InputError(
+                f"{table.name}, {place}: column {column!r} holds {shown(cell)}, not a text for each language"
+            )
+        if cell and len(languages) == 2 and (missing := [name for name in wanted if name not in cell]):
+            raise InputError(f"{table.name}, {place}: no language {missing[0]!r}; this row has {list_names(cell)}")
+        yield place, dict.fromkeys(languages) | (cell or {})

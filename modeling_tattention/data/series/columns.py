@@ -1,152 +1,191 @@
-"""Finds which columns of a table hold the labels, the series' names and the times."""
+"""Finds which columns of a table hold the labels, the series' names and the times. Values outweigh likely names."""
 
 import logging
 import re
-from dataclasses import dataclass
-from itertools import islice
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from modeling_tattention.data.series import evidence
+from modeling_tattention.data.series.evidence import as_numbers, holds_lists, holds_words, plain_name
 from modeling_tattention.data.series.examples import NO_COLUMN, Expected, Layout
 from modeling_tattention.data.tables.number_cells import parse_number
-from modeling_tattention.data.tables.table import SAMPLE_ROWS, Table, fold_name, list_names, matching_names
+from modeling_tattention.data.tables.table import Table, fold_name, list_names, matching_names
 
 logger = logging.getLogger(__name__)
 
+# The likeliest names first.
 LABEL_NAMES = ("label", "labels", "class", "class_label", "class_val", "classlabel", "target", "category")
 _THINGS = ("series", "sequence", "seq", "case", "instance", "sample", "example", "recording", "segment", "trial")
 ID_NAMES = (*(f"{thing}_id" for thing in _THINGS), "unique_id", "item_id", "id", *_THINGS)
-TIME_NAMES: tuple[str, ...] = (
-    "time",
-    "t",
-    "step",
-    "timestep",
-    "time_step",
-    "timestamp",
-    "time_stamp",
-    "timepoint",
-    "time_point",
-)
-TIME_NAMES += (
-    "time_index",
-    "time_idx",
-    "seconds",
-    "frame",
-    "reading_id",
-    "datetime",
-    "date",
-    "ds",
-    "times",
-    "timestamps",
-)
+_TIMES = "time t step timestep time_step timestamp time_stamp timepoint time_point time_index time_idx seconds frame"
+TIME_NAMES = (*_TIMES.split(), "reading_id", "datetime", "date", "ds", "times", "timestamps")
 CHANNEL_NAMES = ("channel", "channel_id", "dim", "dim_id", "dimension", "variable", "sensor", "kind")
-_ROW_NUMBERS = ("", "unnamed_0", "index", "idx", "index_level_0")
+SUBJECT_NAME = re.compile(r"(subj(ect)?|participant|patient|person|user|session)(_?(id|no|nr|num|number))?")
+_FRAME_INDEX = re.compile(r"|unnamed_\d+(_\d+)?|index_level_\d|level_0")  # as pandas names it
 
 
 @dataclass(frozen=True)
 class Columns:
+    values: list[str]  # all that have no other role
+    kept: set[str]  # the user or the model says that these are measurements
     label: str | None
-    id: str | None
+    ids: list[str]  # together they name a series
     time: str | None
-    values: list[str]  # all that are left
-    samples: dict[str, list[Any]]  # of the first rows
+    left_out: dict[str, str] = field(default_factory=dict)  # with the reason
 
+    def without(self, reasons: dict[str, str]) -> "Columns":
+        values = [name for name in self.values if name not in reasons]
+        return Columns(values, self.kept, self.label, self.ids, self.time, self.left_out | reasons)
 
-def plain_name(name: str) -> str:
-    """One form for Series ID, seriesId and series_id, and for Time (s) and time."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", re.sub(r"(?<=\w)\s*[(\[].*[)\]]\s*$", "", name))
-    return "_".join(re.findall(r"[^\W_]+", fold_name(spaced)))
+    def describe(self, content: str) -> str:
+        roles: dict[str, Any] = {"label": [self.label], "id": self.ids, "time": [self.time]}
+        parts = [f"{role} {list_names(names)}" for role, names in roles.items() if any(names)] + [content]
+        for reason in dict.fromkeys(self.left_out.values()):
+            names = [name for name in self.left_out if self.left_out[name] == reason]
+            parts.append(f"left out {list_names(names)} ({reason})")
+        return "; ".join(parts)
 
 
 def find_columns(table: Table, layout: Layout, expected: Expected) -> Columns:
-    if len(set(table.columns)) < len(table.columns):
-        table.find_column(next(name for name in table.columns if table.columns.count(name) > 1))
-    ignored = {table.find_column(name) for name in layout.ignored_columns}
-    ignored.update(*(matching_names(name, table.columns) for name in expected.layout.ignored_columns))
-    left = [name for name in table.columns if name not in ignored]
-    if table.first_records is None:
-        rows = [row.values for row in islice(table.rows(left), SAMPLE_ROWS)]
-        samples = {name: [row[index] for row in rows] for index, name in enumerate(left)}
-    else:
-        samples = {name: [record.get(name) for record in table.first_records] for name in left}
+    table.find_column(Counter(table.columns).most_common(1)[0][0])  # refuses a name that two columns share
+    channels = set(map(fold_name, [*(expected.channel_names or ()), *expected.layout.kept_columns]))
+    channels |= {fold_name(table.find_column(name)) for name in [*layout.kept_columns, layout.column] if name}
+    kept = {name for name in table.columns if fold_name(name) in channels}
+    ignored = {name for hint in expected.layout.ignored_columns for name in matching_names(hint, table.columns)} - kept
+    ignored.update(map(table.find_column, layout.ignored_columns))
+    usable = [name for name in table.columns if name not in ignored and name not in kept]
+    roles = "label_column", "id_column", "time_column"
+    label, series, time = given = [
+        _given(table, usable, getattr(layout, r), getattr(expected.layout, r)) for r in roles
+    ]
+    free = {name: plain_name(name) for name in usable if name not in given}
 
-    roles: dict[str, str | None] = {}
-    for role in ("label_column", "id_column", "time_column"):
-        named, hint = getattr(layout, role), getattr(expected.layout, role)
-        if hint is not None and hint.isdecimal() and table.columns[0] != "1":
-            hint = None  # a position in a file without a header, and not the name of a step here
-        if named == "last" and not matching_names(named, table.columns):
-            roles[role] = table.columns[-1]
-        elif named is not None:
-            roles[role] = None if named == NO_COLUMN else table.find_column(named)
-        elif hint == NO_COLUMN or (hint is not None and matching_names(hint, left)):
-            roles[role] = None if hint == NO_COLUMN else table.find_column(hint)
-    content = {*(expected.channel_names or ()), *matching_names(layout.column or "", left)}
-    for role, usual in (("label_column", LABEL_NAMES), ("id_column", ID_NAMES), ("time_column", TIME_NAMES)):
-        free = [name for name in left if name not in roles.values() and name not in content]
-        if role != "label_column":
-            free = [name for name in free if not holds_lists(samples[name]) or role == "time_column"]
-        if role == "id_column":  # a column called "sequence" or "sample" may be the text itself
-            free = [name for name in free if not any(isinstance(v, str) and len(v.split()) > 3 for v in samples[name])]
-        roles.setdefault(role, _usual_column(table, free, usual, role))
+    def named(usual: tuple[str, ...]) -> list[str]:
+        return sorted((name for name in free if free[name] in usual), key=lambda name: usual.index(free[name]))
 
-    last = table.columns[-1]
-    if roles["label_column"] is None and (layout.label_column, expected.layout.label_column) == (None, "last"):
-        cells = [str(value).strip() for value in samples.get(last, ())]
-        has_known = sum(cell in expected.labels for cell in cells) > len(cells) / 2
-        if last not in content and (has_known or (expected.needs_labels and expected.is_regression)):
-            roles["label_column"] = last
-
-    left = [name for name in left if name not in roles.values() and plain_name(name) not in _ROW_NUMBERS]
-    if roles["label_column"] is None and NO_COLUMN not in (layout.label_column, expected.layout.label_column):
-        roles["label_column"] = _guess_label(
-            table, [name for name in left if name not in content], left, samples, expected
-        )
-    values = [name for name in left if name != roles["label_column"]]
-    return Columns(roles["label_column"], roles["id_column"], roles["time_column"], values, samples)
+    ids = [] if series in (None, NO_COLUMN) else [series]
+    if series is None:
+        subjects = [name for name in free if SUBJECT_NAME.fullmatch(free[name])]
+        ids = _guess_ids(table, named(ID_NAMES), subjects, bool(time or named(TIME_NAMES)), expected.per_step)
+    groups = series_codes(table, ids) if ids or expected.per_step else None
+    if time is None:
+        clocks = [name for name in free if evidence.CLOCK_WORD.search(free[name]) and name not in ids]
+        time = _guess_time(table, named(TIME_NAMES), clocks, groups)
+    values = [name for name in table.columns if name not in (label, time, *ids)]
+    left_out = {name: "ignored" for name in values if name in ignored}
+    left_out |= {name: "counts the rows" for name in values if name in free and _is_index(table, name, expected)}
+    values = [name for name in values if name not in left_out]
+    if label is None:
+        label = _guess_label(table, values, kept, named(LABEL_NAMES), groups, expected)
+    label, time = (None if name == NO_COLUMN else name for name in (label, time))
+    return Columns([name for name in values if name != label], kept, label, ids, time, left_out)
 
 
-def holds_lists(values: list[Any]) -> bool:
-    """As they are, or as the text that pandas writes for them."""
-    return any(
-        isinstance(value, list) or (isinstance(value, str) and re.match(r"\s*\[[-\[\s\d.]", value)) for value in values
-    )
+def series_codes(table: Table, ids: list[str]) -> np.ndarray:
+    """For each row, the number of its series."""
+    codes: dict[tuple[str, ...], int] = {}
+    keys = (tuple(str(cell).strip() for cell in cells) for _, cells in table.rows(ids))
+    return np.array([codes.setdefault(key, len(codes)) for key in keys])
 
 
-def _usual_column(table: Table, names: list[str], usual: tuple[str, ...], role: str) -> str | None:
-    found = sorted(
-        (name for name in names if plain_name(name) in usual), key=lambda name: usual.index(plain_name(name))
-    )
-    if len(found) > 1 and role == "label_column":
-        logger.warning("%s: the label is %r, of %s; --label-column chooses", table.name, found[0], list_names(found))
-    return found[0] if found else None
+def repeat(table: Table, ids: list[str]) -> bool:
+    codes = series_codes(table, ids)
+    return bool(codes.max() + 1 < len(codes))
+
+
+def _given(table: Table, usable: list[str], name: str | None, hint: str | None) -> str | None:
+    """The column that the user names now, or that had the role in the training data."""
+    if name == "last" and not matching_names(name, table.columns):
+        return table.columns[-1]
+    # A number is a position in a file without a header, and not the name of a step here.
+    if name is None and hint and (not hint.isdecimal() or table.columns[0] == "1"):
+        name = hint if hint == NO_COLUMN or matching_names(hint, usable) else None
+    return name if name in (None, NO_COLUMN) else table.find_column(name)
+
+
+def _guess_ids(table: Table, names: list[str], subjects: list[str], has_time: bool, per_step: bool) -> list[str]:
+    # A column called "sequence" or "sample" may be the series or the text itself.
+    names = [name for name in names if _is_short(table.sample[name]) and not holds_lists(table.sample[name])]
+    if has_time or per_step:  # an id that never repeats there only numbers the rows
+        names = [name for name in names if repeat(table, [name])] or (subjects if per_step else names)
+    ids = names[:1] or (subjects[:1] if per_step else [])
+    for name in subjects:  # trials are often numbered anew for each subject
+        is_filled = not any(cell in (None, "") for cell in table.sample[name])
+        if ids and is_filled and series_codes(table, [name, *ids]).max() > series_codes(table, ids).max():
+            ids = [name, *ids]
+    return ids
+
+
+def _guess_time(table: Table, names: list[str], clocks: list[str], groups: np.ndarray | None) -> str | None:
+    """T is as often a temperature, and `reaction_time` is no clock."""
+    for name in names + ([] if groups is None else clocks):
+        if groups is None or (name in names and name != "T"):
+            return name
+        if evidence.may_be_time(as_numbers(table.cells(name)), groups, if_in_doubt=name in names):
+            return name
+    return None
+
+
+def _is_index(table: Table, name: str, expected: Expected) -> bool:
+    if plain_name(name) not in ("index", "idx"):
+        return bool(_FRAME_INDEX.fullmatch(plain_name(name)))
+    values = as_numbers(table.cells(name))  # it may be a finger, or a price; if so, a model knows it
+    is_like_one = not (values % 1 > 0).any() and len(np.unique(values, equal_nan=False)) == len(values)
+    return is_like_one or bool(expected.channels)
 
 
 def _guess_label(
-    table: Table, free: list[str], left: list[str], samples: dict[str, list[Any]], expected: Expected
+    table: Table, values: list[str], kept: set[str], named: list[str], groups: np.ndarray | None, expected: Expected
 ) -> str | None:
-    """The column y, unless it is an axis beside x; or the one column of short words; or the one beside the input."""
-    flat = [name for name in free if not holds_lists(samples[name]) and plain_name(name) not in CHANNEL_NAMES]
-    has_x_axis = any(plain_name(name) == "x" and not holds_lists(samples[name]) for name in left)
-    if not has_x_axis and (ys := [name for name in flat if plain_name(name) == "y"]):
-        return ys[0]
-    if not expected.needs_labels and not expected.labels:
-        return None
+    """By its name, unless that is a doubtful one on a column that behaves like a measurement."""
+    flat = [name for name in values if name not in kept and not holds_lists(table.sample[name])]
+    if not named and expected.layout.label_column == "last" and (last := table.columns[-1]) in flat:
+        known = [str(cell).strip() in expected.labels for cell in table.sample[last]]
+        if sum(known) > len(known) / 2 or (expected.needs_labels and expected.is_regression):
+            return last
+    if not named and not any(plain_name(name) == "x" and not holds_lists(table.sample[name]) for name in values):
+        named = [name for name in flat if plain_name(name) == "y"]  # beside x, it is an axis
+    doubtful = [name for name in named if plain_name(name) in ("target", "category", "y")]
+    guesses = [name for name in named if name not in doubtful or not _is_measured(table, name, groups, expected)]
+    others = _like_labels(table, values, [name for name in flat if name not in named], expected)
+    if named:
+        others = [name for name in others if not SUBJECT_NAME.fullmatch(plain_name(name))]
+    label = next(iter(guesses or (others if len(others) == 1 else named)), None)
+    rivals = [name for name in named + (others if label in doubtful else []) if name != label]
+    if label is not None and (rivals or label not in named):
+        rest = f", not {list_names(rivals)}" if rivals else ""
+        logger.warning("%s: reading the labels from column %r%s; --label-column chooses", table.name, label, rest)
+    return label
 
-    def is_words(name: str) -> bool:
-        return all(isinstance(value, str) and parse_number(value) is None for value in samples[name] if value)
 
-    def is_short(name: str) -> bool:
-        return all(len(str(value).split()) <= 3 for value in samples[name]) and any(samples[name])
+def _like_labels(table: Table, values: list[str], names: list[str], expected: Expected) -> list[str]:
+    """The last column that the file calls classes, or those of short words, or the one beside the input."""
+    sample = table.sample
+    if declared := [name for name in names if name in table.class_names]:
+        return declared[-1:]
+    if len(values) < 2 or not (expected.needs_labels or expected.labels):
+        return []
+    short = [name for name in names if any(sample[name]) and _is_short(sample[name])]
+    short = [name for name in short if plain_name(name) not in CHANNEL_NAMES]
+    found = [name for name in short if all(isinstance(c, str) and parse_number(c) is None for c in sample[name] if c)]
+    found = [name for name in found if not SUBJECT_NAME.fullmatch(plain_name(name))] or found
+    if len(values) == 2 and len(found) != 1 and any(holds_words(sample[n]) or holds_lists(sample[n]) for n in values):
+        variety = {name: len(set(map(str, sample[name]))) for name in values}
+        found = [name for name in short if variety[name] < max(variety.values())]
+    known = set(expected.labels)
+    return [name for name in found if not known or known & {str(cell).strip() for cell in sample[name]}]
 
-    def variety(name: str) -> int:
-        return len(set(map(str, samples[name])))
 
-    guesses = [name for name in flat if is_words(name) and is_short(name)]
-    if len(left) == 2 and len(guesses) != 1 and any(is_words(name) or holds_lists(samples[name]) for name in left):
-        guesses = [name for name in flat if is_short(name) and variety(name) < max(map(variety, left))]
-    if len(guesses) != 1 or len(left) < 2:
-        return None
-    if expected.labels and not set(expected.labels) & {str(value).strip() for value in samples[guesses[0]]}:
-        return None
-    logger.warning("%s: reading the labels from column %r; --label-column chooses another", table.name, guesses[0])
-    return guesses[0]
+def _is_short(cells: list[Any]) -> bool:
+    return all(len(str(cell).split()) <= 3 for cell in cells)
+
+
+def _is_measured(table: Table, name: str, groups: np.ndarray | None, expected: Expected) -> bool:
+    """A series has one label, and that of a recording changes only now and then."""
+    if groups is None or (expected.per_step and expected.is_regression):
+        return False
+    steps = evidence.steps_within(as_numbers(table.cells(name)), groups)
+    return bool((steps % 1).any() or np.count_nonzero(steps) > (len(steps) / 2 if expected.per_step else 0))

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from modeling_tattention.data.series.evidence import idle_channels
 from modeling_tattention.data.tables.table import fold_name, list_names
 from modeling_tattention.errors import InputError
 
@@ -29,11 +30,12 @@ class Layout:
     time_column: str | None = None
     ignored_columns: list[str] = field(default_factory=list)
     channels_first: bool | None = None  # of nested lists and arrays
+    kept_columns: list[str] = field(default_factory=list)  # are measurements, whatever they look like
 
 
 @dataclass(frozen=True)
 class Expected:
-    """What a trained model says of its data."""
+    """What a model says of its data."""
 
     is_text: bool | None = None
     channels: int | None = None
@@ -42,6 +44,7 @@ class Expected:
     is_regression: bool = False
     layout: Layout = Layout()  # of the training data; it applies where this table has the same columns
     needs_labels: bool = True
+    per_step: bool = False  # recordings: each row of a table is a step with its own label, and the id is optional
 
 
 @dataclass
@@ -49,11 +52,13 @@ class Examples:
     name: str
     places: list[str]  # for messages: "line 7"
     inputs: list[Any]  # texts, or float64 arrays [time, channels] with NaN for what is missing
-    labels: list[Any] | None  # as the file has them
+    labels: list[Any] | None = None  # as the file has them; per step, a list for each recording, with None if blank
     channel_names: list[str] | None = None
     ids: list[str] | None = None
+    times: list[list[str]] | None = None  # only per step, as the file has them
     has_numeric_targets: bool = False  # the file says that it is for regression
-    channels_first: bool | None = None
+    layout: Layout = Layout()  # what the user said and what was guessed, for a model to remember
+    roles: str = ""  # what each column of a table became, for the user
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -66,10 +71,10 @@ class Examples:
         return f"{self.name}, {self.places[index]}"
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "Examples":
-        def chosen(values: Any) -> Any:
-            return values and [values[index] for index in indices]
+        def chosen(name: str) -> Any:
+            return getattr(self, name) and [getattr(self, name)[index] for index in indices]
 
-        return replace(self, **{name: chosen(getattr(self, name)) for name in ("places", "inputs", "labels", "ids")})
+        return replace(self, **{name: chosen(name) for name in ("places", "inputs", "labels", "ids", "times")})
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(json.dumps([self.labels, list(map(len, self.inputs))], default=str).encode())
@@ -85,7 +90,7 @@ def label_key(label: object) -> str:
 
 def checked_series(examples: Examples, expected: Expected) -> Examples:
     """With the model's channels in the model's order, and without the missing steps that pad the end of a series."""
-    order = _channel_order(examples, expected)
+    order, inputs = _channel_order(examples, expected), []
     channels = expected.channels or Counter(series.shape[1] for series in examples.inputs).most_common(1)[0][0]
     for index, series in enumerate(examples.inputs):
         present = np.flatnonzero(~np.isnan(series).all(1))
@@ -94,46 +99,43 @@ def checked_series(examples: Examples, expected: Expected) -> Examples:
         if series.shape[1] != channels:
             others = "the model takes" if expected.channels else "most other series have"
             raise InputError(f"{examples.where(index)}: {series.shape[1]} channel(s), but {others} {channels}")
-        examples.inputs[index] = series[: present[-1] + 1, order]
-    return examples
+        inputs.append(series[: None if expected.per_step else present[-1] + 1, order])
+    if expected.channels is None and channels > 1:
+        names = examples.channel_names or list(map(str, range(1, channels + 1)))
+        for name, fault in idle_channels(dict(zip(names, np.concatenate(inputs).T, strict=True))).items():
+            logger.warning("%s: channel %r is %s", examples.name, name, fault)
+    return replace(examples, inputs=inputs)
 
 
 def _channel_order(examples: Examples, expected: Expected) -> list[int] | slice:
-    if not examples.channel_names or not expected.channel_names:
+    found, wanted = examples.channel_names, expected.channel_names
+    if not found or not wanted or list(found) == list(wanted):
         return slice(None)
-    found, wanted = ([fold_name(name) for name in names] for names in (examples.channel_names, expected.channel_names))
-    if sorted(found) == sorted(wanted):
-        return [found.index(name) for name in wanted]
-    names = (
-        f"{list_names(examples.channel_names)}, but the model takes {len(wanted)}, {list_names(expected.channel_names)}"
-    )
-    if len(found) != len(wanted) or set(found) & set(wanted):
+    places = {fold_name(name): index for index, name in enumerate(found)}
+    order = [places[name] for name in map(fold_name, wanted) if name in places]
+    if len(set(order)) == len(found) == len(wanted):
+        return order
+    names = f"{list_names(found)}, but the model takes {len(wanted)}, {list_names(wanted)}"
+    if order or len(found) != len(wanted):
         raise InputError(f"{examples.where(0)}: {len(found)} channel(s), {names}")
     logger.warning("%s: the channels are %s; they are matched in order", examples.name, names)
     return slice(None)
 
 
-def time_first(examples: Examples, layout: Layout, expected: Expected) -> Examples:
+def time_first(examples: Examples, expected: Expected) -> Examples:
     """Settles which axis of nested lists or arrays is time: both orders are in common use."""
-    channels_first = layout.channels_first
+    channels_first = examples.layout.channels_first
     shapes = [series.shape for series in examples.inputs if series.ndim == 2]
     if channels_first is None and shapes:
-        (rows, row_count), (columns, column_count) = (
-            Counter(axis).most_common(1)[0] for axis in zip(*shapes, strict=True)
-        )
-        if rows != columns and expected.channels in (rows, columns):
-            channels_first = rows == expected.channels
-        elif (row_count > len(shapes) / 2) != (column_count > len(shapes) / 2):
-            channels_first = row_count > column_count  # lengths vary, and the number of channels does not
-        elif expected.layout.channels_first is not None:
-            channels_first = expected.layout.channels_first
-        else:
-            channels_first = rows < columns
-            if min(rows, columns) > 1:
-                logger.warning(
-                    "%s: a series is read as %d steps of %d channels; if it is the reverse, pass --channels-%s",
-                    *(examples.name, max(rows, columns), min(rows, columns), "last" if channels_first else "first"),
-                )
-    examples.channels_first = channels_first
-    examples.inputs = [one[:, None] if one.ndim == 1 else one.T if channels_first else one for one in examples.inputs]
-    return examples
+        sizes, counts = zip(*(Counter(axis).most_common(1)[0] for axis in zip(*shapes, strict=True)), strict=True)
+        if sizes[0] != sizes[1] and expected.channels in sizes:
+            channels_first = sizes[0] == expected.channels
+        elif min(counts) <= len(shapes) / 2 < max(counts):
+            channels_first = counts[0] > counts[1]  # lengths vary, and the number of channels does not
+        elif (channels_first := expected.layout.channels_first) is None:
+            channels_first = sizes[0] < sizes[1]
+            if min(sizes) > 1:
+                message = "%s: a series is read as %d steps of %d channels; if it is the reverse, pass --channels-%s"
+                logger.warning(message, examples.name, max(sizes), min(sizes), "last" if channels_first else "first")
+    inputs = [one[:, None] if one.ndim == 1 else one.T if channels_first else one for one in examples.inputs]
+    return replace(examples, inputs=inputs, layout=replace(examples.layout, channels_first=channels_first))

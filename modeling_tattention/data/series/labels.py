@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from modeling_tattention.data.series.examples import Examples, label_key
-from modeling_tattention.data.tables.number_cells import NumberReader, parse_number
-from modeling_tattention.data.tables.table import fold_name, list_names
-from modeling_tattention.errors import InputError, one_line
+from modeling_tattention.data.tables.number_cells import parse_number, read_numbers
+from modeling_tattention.data.tables.table import Row, fold_name, list_names, shown
+from modeling_tattention.errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -70,23 +70,23 @@ class LabelSet:
         return rows
 
     def _numbers(self, examples: Examples) -> np.ndarray:
-        reader, rows = NumberReader(examples.name), []
-        for place, label in zip(examples.places, _labels(examples), strict=True):
-            rows.append(reader.read(_listed(label), f"{place}, label"))
-            if len(rows[-1]) != len(self.names) or not (abs(rows[-1]) < 1e30).all():
-                found = one_line(repr(label), 40)
-                raise InputError(
-                    f"{examples.name}, {place}: the label must be {len(self.names)} number(s), not {found}"
-                )
-        reader.finish()
-        return np.stack(rows)
+        rows = [
+            Row(f"{place}, label", _listed(label))
+            for place, label in zip(examples.places, _labels(examples), strict=True)
+        ]
+        numbers = list(read_numbers(examples.name, rows))
+        for index, values in enumerate(numbers):
+            if len(values) != len(self.names) or not (abs(values) < 1e30).all():
+                found = shown(_labels(examples)[index])
+                raise InputError(f"{examples.where(index)}: the label must be {len(self.names)} number(s), not {found}")
+        return np.stack(numbers)
 
     def _find(self, name: str, where: str) -> int:
         """Another program may have written 1 as 1.0."""
         number = parse_number(name)
         same = [index for index, known in enumerate(self.names) if number is not None and parse_number(known) == number]
         if len(same) != 1:
-            raise InputError(f"{where}: unknown label {one_line(name, 40)!r}; the model knows {list_names(self.names)}")
+            raise InputError(f"{where}: unknown label {shown(name)}; the model knows {list_names(self.names)}")
         return same[0]
 
 
@@ -140,9 +140,7 @@ def _names(examples: Examples, index: int, problem_type: str) -> list[str]:
         if value is None or name in ("", "?") or (isinstance(value, float) and math.isnan(value)):
             raise InputError(f"{examples.where(index)}: the label is missing")
         if isinstance(value, list | dict) or re.search("[\x00-\x1f\x7f\x85\u2028\u2029\ud800-\udfff]", name):
-            raise InputError(
-                f"{examples.where(index)}: a label must be one line of text, not {one_line(repr(value), 40)}"
-            )
+            raise InputError(f"{examples.where(index)}: a label must be one line of text, not {shown(value)}")
         names.append(name)
     return names
 

@@ -1,15 +1,13 @@
-"""Reads series from NumPy's .npz files, without pickle."""
+"""Reads series from NumPy's .npz files."""
 
-import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
 
-from modeling_tattention.data.files import open_bytes
+from modeling_tattention.data.files import read_arrays
 from modeling_tattention.data.series.examples import NO_COLUMN, Examples, Expected, Layout, time_first
 from modeling_tattention.data.tables.table import fold_name, list_names, matching_names
-from modeling_tattention.errors import InputError, one_line
+from modeling_tattention.errors import InputError
 from modeling_tattention.models.reservoir.feature_extractor import LARGEST_VALUE
 
 SERIES_NAMES = ("x", "series", "data", "values", "inputs", "input_values", "arr_0")
@@ -18,80 +16,58 @@ _SPLITS = frozenset(("train", "test", "val", "valid", "validation", "dev", "eval
 
 
 def read_npz(path: Path, layout: Layout, expected: Expected) -> Examples:
-    arrays = _load(path)
-    values = _choose(path, arrays, layout.column, expected.layout.column, SERIES_NAMES, "x")
-    if values is None:
+    arrays = read_arrays(path)
+
+    def choose(names: list[str], given: str | None, hint: str | None, usual: tuple[str, ...]) -> str | None:
+        """The array that is named, or has a usual name, or is the only one with a name such as X_train."""
+        if given is not None and not matching_names(given, arrays):
+            raise InputError(f"{path}: no array {given!r}; it has {list_names(arrays)}")
+        found = [
+            match
+            for name in (given, hint, *usual)
+            if name
+            for match in matching_names(name, arrays if given else names)
+        ]
+        found = found[:1] or [name for name in names if usual[0] in fold_name(name).split("_")]
+        return found[0] if len(found) == 1 else None
+
+    if (chosen := choose(list(arrays), layout.column, expected.layout.column, SERIES_NAMES)) is None:
         raise InputError(
             f"{path}: cannot tell which array holds the series; pass --column with one of {list_names(arrays)}"
         )
+    values = arrays[chosen]
     if values.ndim not in (2, 3) or values.dtype.kind not in "fiub":
         raise InputError(f"{path}: the series must be numbers on 2 or 3 axes, not {values.dtype} {list(values.shape)}")
-    beside = _of_same_split(arrays, values)
     values = values.astype(np.float64)
     if len(huge := np.argwhere(abs(values) > LARGEST_VALUE)):
         raise InputError(f"{path}, row {huge[0, 0] + 1}: the value at {huge[0].tolist()} is infinite or absurdly large")
-    examples = Examples(str(path), [f"row {row + 1}" for row in range(len(values))], list(values), None)
+    places = [f"row {row + 1}" for row in range(len(values))]
+    examples = time_first(Examples(str(path), places, list(values), layout=layout), expected)
 
-    labels = None
-    if layout.label_column != NO_COLUMN:
-        choices = arrays if layout.label_column else beside
-        labels = _choose(path, choices, layout.label_column, expected.layout.label_column, LABEL_NAMES, "y")
-    if labels is not None:
+    # In a file with the series of several splits, X_test must not get y_train.
+    splits = {name: _SPLITS.intersection(fold_name(name).split("_")) for name in arrays}
+    has_one = all(splits[name] == splits[chosen] for name in arrays if arrays[name].ndim == values.ndim)
+    beside = [name for name in arrays if has_one or splits[name] == splits[chosen]]
+    if layout.label_column != NO_COLUMN and (
+        name := choose(beside, layout.label_column, expected.layout.label_column, LABEL_NAMES)
+    ):
+        labels = arrays[name]
         if labels.ndim not in (1, 2) or len(labels) != len(values):
             raise InputError(f"{path}: {len(values)} series, but labels of shape {list(labels.shape)}")
-        examples.labels = _label_list(labels)
-
-    time_first(examples, layout, expected)
-    if (lengths := _choose(path, beside, None, None, ("lengths",), "lengths")) is not None:
-        if lengths.shape != (len(values),) or lengths.dtype.kind not in "iu":
-            raise InputError(f"{path}: lengths must be {len(values)} whole numbers, one for each series")
-        for index, (series, length) in enumerate(zip(examples.inputs, lengths, strict=True)):
-            if not 0 < length <= len(series):
-                raise InputError(f"{examples.where(index)}: its length is {length}, not from 1 to {len(series)}")
-            examples.inputs[index] = series[:length]
+        if labels.dtype.kind == "S":
+            labels = np.char.decode(labels, "utf-8", "backslashreplace")
+        if labels.dtype.kind == "f":  # through the shortest text, or float32's 0.1 would become 0.10000000149
+            labels = labels.astype(str).astype(np.float64)
+        examples.labels = (labels[:, 0] if labels.shape[1:] == (1,) else labels).tolist()
+    if name := choose(beside, None, None, ("lengths",)):
+        lengths, most = arrays[name], max(map(len, examples.inputs), default=0)
+        if (
+            lengths.shape != (len(values),)
+            or lengths.dtype.kind not in "iu"
+            or ((lengths < 1) | (lengths > most)).any()
+        ):
+            raise InputError(
+                f"{path}: {name} must hold a whole number from 1 to {most} for each of the {len(values)} series"
+            )
+        examples.inputs = [series[:length] for series, length in zip(examples.inputs, lengths, strict=True)]
     return examples
-
-
-def _load(path: Path) -> dict[str, np.ndarray]:
-    with open_bytes(path) as stream:
-        if stream.read(2) != b"PK":
-            raise InputError(f"{path}: not an .npz file; write it with numpy.savez(file, X=series, y=labels)")
-        stream.seek(0)
-        try:
-            with np.load(stream, allow_pickle=False) as archive:
-                return {name: np.asarray(archive[name]) for name in archive.files}
-        except (ValueError, zipfile.BadZipFile, zlib.error, EOFError) as error:
-            cause = f"the file is damaged ({one_line(error)})"
-            if "allow_pickle" in str(error):
-                cause = (
-                    "holds Python objects, which could run code; pad the series with NaN, and use labels.astype(str)"
-                )
-            raise InputError(f"{path}: {cause}") from error
-
-
-def _choose(
-    path: Path, arrays: dict[str, np.ndarray], named: str | None, hint: str | None, usual: tuple[str, ...], stem: str
-) -> np.ndarray | None:
-    """The array that is named, or has a usual name, or is the only one with a name such as X_train."""
-    if named is not None and not matching_names(named, arrays):
-        raise InputError(f"{path}: no array {named!r}; it has {list_names(arrays)}")
-    found = [match for name in (named, hint, *usual) if name for match in matching_names(name, arrays)][:1]
-    found = found or [name for name in arrays if stem in fold_name(name).split("_")]
-    return arrays[found[0]] if len(found) == 1 else None
-
-
-def _of_same_split(arrays: dict[str, np.ndarray], values: np.ndarray) -> dict[str, np.ndarray]:
-    """In a file with the series of several splits, X_test must not get y_train."""
-    splits = {name: _SPLITS.intersection(fold_name(name).split("_")) for name in arrays}
-    own = next(splits[name] for name, array in arrays.items() if array is values)
-    if all(splits[name] == own for name, array in arrays.items() if array.ndim == values.ndim):
-        return arrays
-    return {name: array for name, array in arrays.items() if splits[name] == own}
-
-
-def _label_list(labels: np.ndarray) -> list:
-    if labels.dtype.kind == "S":
-        labels = np.char.decode(labels, "utf-8", "backslashreplace")
-    if labels.dtype.kind == "f":  # through the shortest text, or float32's 0.1 would become 0.10000000149
-        labels = labels.astype(str).astype(np.float64)
-    return (labels[:, 0] if labels.shape[1:] == (1,) else labels).tolist()

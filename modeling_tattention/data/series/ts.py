@@ -1,92 +1,85 @@
-"""Reads the .ts format of aeon, sktime and the UCR and UEA archives."""
+"""Reads the formats of the UCR and UEA archives: .ts, as aeon and sktime write it, and Weka's ARFF."""
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import replace
+from itertools import starmap
 
 import numpy as np
 
-from modeling_tattention.data.files import detect_text
+from modeling_tattention.data.files import TextFile
 from modeling_tattention.data.series.examples import Examples
-from modeling_tattention.data.tables.number_cells import NumberReader
-from modeling_tattention.data.tables.table import fold_name
+from modeling_tattention.data.tables.delimited import split_line
+from modeling_tattention.data.tables.number_cells import parse_number, read_numbers
+from modeling_tattention.data.tables.table import Row, Table, fold_name, shown, table_of
 from modeling_tattention.errors import InputError, one_line
 
-_STAMPED_VALUE = re.compile(r"\(([^()]*),([^(),]*)\)")
-_CHANNEL_END = re.compile(r":(?![^(]*\))")  # a time of day has colons too
+_STAMPED_VALUE = re.compile(r"\(([^()]*),([^(),]*+)\)")
+_CHANNEL = re.compile(r"(?:^|:)((?:\([^()]*+\)|[^:])*+)")  # a time of day has colons too
+_ATTRIBUTE = re.compile(r"""@attribute\s+('[^']*'|"[^"]*"|[^\s{]+)[ \t]*(.*)""", re.IGNORECASE)
+_INNER_ATTRIBUTES = re.compile(r"(\srelational)\n(?:(?!.*relational$).*\n)*?@end.*", re.IGNORECASE | re.MULTILINE)
 
 
-def read_ts(path: Path) -> Examples:
-    with detect_text(path).open() as text:
-        stripped = ((f"line {number}", line.strip()) for number, line in enumerate(text, 1))
-        lines = ((place, line) for place, line in stripped if line and line[0] not in "#%")
-        header = _read_header(path, lines)
-        is_stamped, has_classes, has_targets = (
-            _is_on(header, key) for key in ("timestamps", "classlabel", "targetlabel")
+def _sections(file: TextFile) -> tuple[list[tuple[str, str]], Iterator[tuple[str, str]]]:
+    """The lines before @data and those after it, without comments."""
+    lines = ((place, line.strip()) for place, line in file.lines() if line.strip()[:1] not in "#%")
+    header: list[tuple[str, str]] = []
+    for place, line in lines:
+        if not line.startswith("@"):
+            raise InputError(f"{file.path}, {place}: expected a header line or @data, not {shown(line)}")
+        if fold_name(line[1:]).partition(" ")[0] == "data":
+            return header, lines
+        header.append((place, line))
+    raise InputError(f"{file.path}: has no @data line, so it holds no series")
+
+
+def read_ts(file: TextFile) -> Examples:
+    head, lines = _sections(file)
+    header = {key: value for key, _, value in (fold_name(line[1:]).partition(" ") for _, line in head)}
+    switches = {
+        key: value.partition(" ")[0]
+        for key, value in header.items()
+        if key in ("classlabel", "targetlabel", "timestamps")
+    }
+    if {*switches.values()} - {"true", "false"} or switches.keys() <= {"timestamps"}:
+        raise InputError(
+            f"{file.path}: the header needs @classLabel, and true or false after that and after @timeStamps"
         )
-        examples = Examples(
-            str(path), [], [], [] if has_classes or has_targets else None, has_numeric_targets=has_targets
-        )
-        numbers = NumberReader(str(path))
-        for place, line in lines:
-            fields = _CHANNEL_END.split(line) if is_stamped else line.split(":")
-            if examples.labels is not None:
-                examples.labels.append(fields.pop().strip())
-                _check_label(header, examples.labels[-1] if fields else None, f"{path}, {place}")
-            channels = (
-                _stamped_cells(fields, f"{path}, {place}") if is_stamped else [part.split(",") for part in fields]
-            )
-            _check_sizes(header, channels, f"{path}, {place}")
-            values = [numbers.read(cells, f"{place}, channel {index}") for index, cells in enumerate(channels, 1)]
-            examples.inputs.append(np.stack(values, axis=1))
-            examples.places.append(place)
+    on = {key for key, value in header.items() if value.startswith("true")}
+    classes = header["classlabel"].removeprefix("true") if "classlabel" in on else ""
+    labels: list[str] | None = [] if on & {"classlabel", "targetlabel"} else None
+    examples = Examples(str(file.path), [], [], labels, has_numeric_targets="targetlabel" in on)
+    for place, line in lines:
+        where = f"{file.path}, {place}"
+        fields = _CHANNEL.findall(line) if "timestamps" in on else line.split(":")
+        if labels is None:
+            fields = fields if fields[-1] else fields[:-1]  # aeon ends each channel with a colon
+        elif len(fields) == 1:
+            raise InputError(f"{where}: no label; it follows the values, after a colon")
+        else:
+            labels.append(fields.pop().strip())
+            if classes and f" {fold_name(labels[-1])} " not in f"{classes} ":
+                raise InputError(
+                    f"{where}: unknown label {shown(labels[-1])}: @classLabel lists {one_line(classes, 80)}"
+                )
+        channels = _stamped_cells(fields, where) if "timestamps" in on else [part.split(",") for part in fields]
+        _check_sizes(header, on, channels, where)
+        rows = (Row(f"{place}, channel {number}", cells) for number, cells in enumerate(channels, 1))
+        examples.inputs.append(np.stack(list(read_numbers(examples.name, rows)), axis=1))
+        examples.places.append(place)
     return examples
 
 
-def _read_header(path: Path, lines: Iterator[tuple[str, str]]) -> dict[str, str]:
-    header: dict[str, str] = {}
-    for place, line in lines:
-        if not line.startswith("@"):
-            raise InputError(f"{path}, {place}: expected a header line or @data, not {one_line(line, 40)!r}")
-        key, _, value = fold_name(line[1:]).partition(" ")
-        if key == "data":
-            if not header.keys() & {"classlabel", "targetlabel"}:
-                raise InputError(f"{path}, {place}: the header must say @classLabel true or false before @data")
-            return header
-        if key in ("classlabel", "targetlabel", "timestamps") and value.partition(" ")[0] not in ("true", "false"):
-            raise InputError(f"{path}, {place}: {line.split()[0]} must be followed by true or false")
-        header[key] = value
-    raise InputError(f"{path}: has no @data line, so it holds no series")
-
-
-def _is_on(header: dict[str, str], key: str) -> bool:
-    return header.get(key, "").startswith("true")
-
-
-def _check_label(header: dict[str, str], label: str | None, where: str) -> None:
-    if label is None:
-        raise InputError(f"{where}: no label; it follows the values, after a colon")
-    declared = header["classlabel"].removeprefix("true") if _is_on(header, "classlabel") else ""
-    if declared and f" {fold_name(label)} " not in f"{declared} ":
-        raise InputError(
-            f"{where}: unknown label {one_line(repr(label), 40)}: @classLabel lists {one_line(declared, 80)}"
-        )
-
-
-def _check_sizes(header: dict[str, str], channels: list[list[str]], where: str) -> None:
-    declared = "1" if _is_on(header, "univariate") else header.get("dimensions", header.get("dimension", ""))
-    if declared.isdecimal() and len(channels) != int(declared):
-        raise InputError(f"{where}: {len(channels)} channel(s), but the header says {declared}")
-    lengths = sorted(set(map(len, channels)))
-    if len(lengths) > 1:
-        raise InputError(
-            f"{where}: its channels have from {lengths[0]} to {lengths[-1]} values; write ? for a missing one"
-        )
+def _check_sizes(header: dict[str, str], on: set[str], channels: list[list[str]], where: str) -> None:
+    declared = "1" if "univariate" in on else header.get("dimensions", header.get("dimension", ""))
+    if declared.isdecimal() and len(channels) != float(declared):
+        raise InputError(f"{where}: {len(channels)} channel(s), but the header says {one_line(declared, 20)}")
+    shortest, longest = min(map(len, channels)), max(map(len, channels))
+    if shortest < longest:
+        raise InputError(f"{where}: its channels have from {shortest} to {longest} values; write ? for a missing one")
     declared = header.get("serieslength", "")
-    if _is_on(header, "equallength") and declared.isdecimal() and lengths[0] != int(declared):
-        raise InputError(
-            f"{where}: {lengths[0]} step(s), but the header says @equalLength true and @seriesLength {declared}"
-        )
+    if "equallength" in on and declared.isdecimal() and longest != float(declared):
+        raise InputError(f"{where}: {longest} step(s), but the header says @seriesLength {one_line(declared, 20)}")
 
 
 def _stamped_cells(fields: list[str], where: str) -> list[list[str]]:
@@ -99,12 +92,28 @@ def _stamped_cells(fields: list[str], where: str) -> list[list[str]]:
             raise InputError(
                 f"{where}: with @timeStamps true, a channel is a list of (time,value), each time only once"
             )
-    times = sorted({time for channel in channels for time in channel}, key=_time_order)
+    # The format's dates are ISO, which sorts as text.
+    times = sorted({time for channel in channels for time in channel}, key=lambda time: (parse_number(time) or 0, time))
     return [[channel.get(time, "?") for time in times] for channel in channels]
 
 
-def _time_order(time: str) -> tuple[float, str]:
-    try:
-        return float(time), ""
-    except ValueError:
-        return 0.0, time  # the format's dates are ISO, which sorts as text
+def read_arff(file: TextFile) -> Table:
+    """SciPy's reader takes no string attribute and no class beyond ASCII, and drops surplus fields without a word."""
+    head, lines = _sections(file)
+    outer = _INNER_ATTRIBUTES.sub(r"\1", "\n".join(line for _, line in head))
+    attributes = [(name.strip("'\""), kind.lower()) for name, kind in _ATTRIBUTE.findall(outer)]
+
+    def row(place: str, line: str) -> Row:
+        if line.startswith("{"):
+            raise InputError(f"{file.path}, {place}: a sparse row; save the file with every value written out")
+        quote = next((mark for mark in line if mark in "'\""), '"') if "'" in line else '"'
+        cells = split_line(line, "," if "," in line else None, quote)
+        return Row(place, [_relation(cell) if is_nested and "," in cell else cell for cell in cells])
+
+    is_nested = any(kind.startswith("relational") for _, kind in attributes)
+    table = table_of(str(file.path), [name for name, _ in attributes], starmap(row, lines))
+    return replace(table, class_names={name: [] for name, kind in attributes if kind.startswith("{")})
+
+
+def _relation(cell: str) -> list[list[str]]:
+    return [channel.split(",") for channel in cell.split("\\n")]

@@ -1,277 +1,235 @@
-"""Reads CSV and TSV files, finding their delimiter, header row and quoting.
+"""Reads CSV, TSV and Excel files, finding their delimiter, header row and quoting.
 
 The standard library's parser is used because it converts nothing ("NA" and "007" stay text) and reports line numbers.
 """
 
 import csv
+import io
 import logging
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from modeling_tattention.data.files import TextFile, detect_text, format_suffix
-from modeling_tattention.data.tables.table import SAMPLE_ROWS, Row, Table, fold_name
+from modeling_tattention.data.files import TextFile, format_suffix, open_bytes
+from modeling_tattention.data.tables.table import SAMPLE_ROWS, Record, Row, Table, fold_name, shown
 from modeling_tattention.errors import InputError, one_line
 
 logger = logging.getLogger(__name__)
+# The parser has one limit for all its users. The default refuses a long document; this one stops an unclosed quote.
+csv.field_size_limit(max(csv.field_size_limit(), 1 << 27))
 
-MAX_FIELD_CHARACTERS = 1 << 27  # stops an unclosed quotation mark from pulling a huge file into memory
+CSV_SUFFIXES = (".csv", ".tsv", ".tab")
+EXCEL_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _MAX_TITLE_ROWS = 20
-_DELIMITERS = ",;\t|"
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
-_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+_LIKE_DATA = re.compile(r"[-+]?\d+([.,]\d+)?|.*[!。]|[^ ]* .*\.", re.DOTALL)  # a number, or the end of a sentence
 
 
-@dataclass(frozen=True)
-class _Layout:
-    file: TextFile
-    delimiter: str
-    quoted: bool = True
-    padded: bool = False  # a space follows every delimiter
-    header_line: int = 1
-    numbered_columns: int = 0  # the width of a file without a header, whose data starts on `header_line`
+def excel_as_csv(path: Path) -> TextFile:
+    """The first sheet that is not empty."""
+    import pandas as pd
 
-    def records(self, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
-        """Every row that is not blank, from the header on, with the line on which it starts."""
-        with self.file.open() as text:
-            reader = csv.reader(
-                islice(text, self.header_line - 1, None),
-                delimiter=self.delimiter,
-                quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
-                skipinitialspace=self.padded,
-                strict=strict,
-            )
-            line = self.header_line
-            try:
-                for cells in reader:
-                    if any(map(str.strip, cells)):
-                        yield line, cells
-                    line = self.header_line + reader.line_num
-            except csv.Error as error:
-                cause = 'a quotation mark is not closed, or one inside a quoted field is not doubled ("")'
-                if "field limit" in str(error):
-                    cause = f"a field has over {MAX_FIELD_CHARACTERS:,} characters; is a quotation mark not closed?"
-                raise InputError(f"{self.file.path}, line {line}: {cause}") from error
-
-    def header(self) -> list[str]:
-        if self.numbered_columns:
-            return [str(number + 1) for number in range(self.numbered_columns)]
-        return [name.strip() for name in _without_trailing_blanks(next(self.records(strict=False))[1])]
-
-    def body(self) -> Iterator[tuple[int, list[str]]]:
-        records = self.records()
-        header = [] if self.numbered_columns else next(records)[1]
-        width = self.numbered_columns or len(_without_trailing_blanks(header))
-        model = f"the header on line {self.header_line}" if header else "the table"
-        for line, cells in records:
-            if len(cells) < width or any(map(str.strip, cells[width:])):
-                raise InputError(
-                    f"{self.file.path}, line {line}: {len(cells)} field(s), but {model} "
-                    f"has {width}; a text that holds {self.delimiter!r} or a line break must be in double quotes"
-                )
-            # Files that were joined end to end repeat their header.
-            if width == 1 or [cells[0].removeprefix("\ufeff"), *cells[1:]] != header:
-                yield line, cells
+    with open_bytes(path) as stream:
+        content = io.BytesIO(stream.read())
+    try:
+        sheets = pd.read_excel(content, sheet_name=None, engine="calamine", header=None, dtype=str, na_filter=False)
+    except Exception as error:  # each kind of workbook has its own types of error
+        raise InputError(f"{path}: not a workbook, or a damaged or encrypted one ({one_line(error)})") from error
+    names = [name for name, sheet in sheets.items() if not sheet.empty]
+    if len(names) > 1:
+        logger.warning("%s: of %d sheets, only the first is read, %r", path, len(names), names[0])
+    sheet = sheets[names[0]] if names else pd.DataFrame()
+    return TextFile(path, content=sheet.loc[:, (sheet != "").any()].to_csv(header=False, index=False).encode())
 
 
-def read_csv(
-    path: Path,
-    expected_columns: Collection[str] = (),
-    is_header: Callable[[list[str]], bool] | None = None,
-    may_look_like_data: bool = False,
-) -> Table:
-    """`expected_columns` are names that the header may hold, which help to tell it from a title or from data.
-
-    With `is_header`, the header is optional: if that rejects the first row, the columns are named "1", "2", ...
-    `may_look_like_data` admits a header without an expected name even if it holds numbers or sentences.
-    """
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
-    file, expected = detect_text(path), {fold_name(name) for name in expected_columns}
-    if is_header is None:
-        layout = _find_layout(file, expected, may_look_like_data)
-    else:
-        layout = _find_optional_header(file, expected, is_header)
-    if layout is None:
-        return Table(str(path), [], lambda columns: iter(()))
-    if layout.delimiter == "\t":
-        layout = _settle_quoting(layout)
-    header = layout.header()
-
-    def rows(columns: Sequence[str]) -> Iterator[Row]:
-        indices = [header.index(column) for column in columns]
-        for line, cells in layout.body():
-            yield Row(f"line {line}", [cells[index] for index in indices])
-
-    return Table(str(path), header, rows)
+def split_line(line: str, delimiter: str | None, quote: str = '"') -> list[str]:
+    """The cells of one line, in which a lone quotation mark is text. No delimiter stands for any white space."""
+    if delimiter is None:
+        return line.split()
+    mark = None if line.count(quote) % 2 else quote
+    try:
+        return next(csv.reader([line.strip(" \r\n")], delimiter=delimiter, quotechar=mark, skipinitialspace=True))
+    except csv.Error:
+        return [line]
 
 
-def _possible_layouts(file: TextFile) -> list[_Layout]:
-    """One for each delimiter, the likeliest first."""
-    with file.open() as text:
-        declared = re.fullmatch(r'"?sep=([^"\n])"?[,;\t]*\n', text.readline(100), re.IGNORECASE)  # Excel's convention
-    usual = "," if format_suffix(file.path) == ".csv" else "\t"
-    delimiters = declared[1] if declared else usual + _DELIMITERS.replace(usual, "")
-    return [_Layout(file, delimiter, header_line=2 if declared else 1) for delimiter in delimiters]
+def split_lines(file: TextFile, delimiter: str | None) -> Iterator[Row]:
+    rows = (Row(place, split_line(line, delimiter)) for place, line in file.lines())
+    return (row for row in rows if any(map(str.strip, row.values)))
 
 
-def _find_layout(file: TextFile, expected: set[str], may_look_like_data: bool = False) -> _Layout | None:
-    layouts = _possible_layouts(file)
-    candidates = []
-    for layout in layouts:
-        delimiter, sample = layout.delimiter, _sample(layout)
-        if layout is layouts[0] and not sample:
-            return None
-        if not sample:
-            continue
-        index = _header_index([cells for _, cells in sample], expected)
-        line, header = sample[index]
-        if len(header) == 1 and layout is not layouts[0]:
-            continue  # a delimiter that the header lacks would only hide ragged rows
-        is_named = any(_bare_name(cell) in expected for cell in header)
-        agreement = sum(len(cells) == len(header) for _, cells in sample[index:]) / len(sample)
-        padded = len(header) > 1 and delimiter != "\t" and all(cell.startswith(" ") for cell in header[1:])
-        rank = (is_named, len(header) > 1, agreement)
-        candidates.append((rank, replace(layout, header_line=line, padded=padded), index))
-    if not candidates:
-        return None
-
-    (is_named, _, _), layout, num_titles = max(candidates, key=lambda candidate: candidate[0])
-    header = layout.header()
-    if not (is_named or may_look_like_data) and any(map(looks_like_data, header)):
-        raise InputError(
-            f"{file.path}, line {layout.header_line}: {one_line(layout.delimiter.join(header), 60)!r} looks like data; "
-            "add a header row that names the columns, or pass --column if this is the header"
-        )
-    if num_titles:
-        logger.warning("%s: the header is on line %d; the title above it is left out", file.path, layout.header_line)
-    return layout
-
-
-def _find_optional_header(file: TextFile, expected: set[str], is_header: Callable[[list[str]], bool]) -> _Layout | None:
-    """For tables of two columns or more."""
-    layouts = _possible_layouts(file)
-    candidates = []
-    for layout in layouts:
-        # Until the quoting of a TSV is settled, a lone quotation mark must not join rows.
-        rows = [cells for _, cells in _sample(replace(layout, quoted=layout.delimiter != "\t"))]
-        widths = Counter(width for row in rows if (width := len(_without_trailing_blanks(row))) > 1)
-        if widths:
-            width, count = widths.most_common(1)[0]
-            # Sentences are full of commas, so in a TSV these never outvote the tabs.
-            is_tsv = layout is layouts[0] and layout.delimiter == "\t" and count > len(rows) / 10
-            first = rows[_header_index(rows, expected)]
-            is_named = any(_bare_name(cell) in expected for cell in first)
-            candidates.append(((is_tsv, is_named, count / len(rows)), layout, width, first))
-
-    if candidates:
-        _, layout, width, first = max(candidates, key=lambda candidate: candidate[0])
-        names = [cell.strip().strip('"') for cell in _without_trailing_blanks(first)]
-        if is_header(names):
-            return _find_layout(file, {_bare_name(name) for name in names if name})
-        # Only a header can show that the commas in a TSV are more than punctuation.
-        if layout is layouts[0] or layouts[0].delimiter != "\t":
-            return replace(layout, numbered_columns=width)
-    if sample := _sample(layouts[0]):
-        raise InputError(f"{file.path}, line {sample[0][0]}: only one column is filled, and two are needed")
-    return None
-
-
-def _sample(layout: _Layout) -> list[tuple[int, list[str]]]:
-    # Quoting may turn out to be off, and one lone quotation mark would then swallow the rest of the sample.
-    with suppress(InputError):
-        return list(islice(layout.records(), SAMPLE_ROWS))
-    return list(islice(replace(layout, quoted=False).records(), SAMPLE_ROWS))
-
-
-def _header_index(rows: list[list[str]], expected: set[str]) -> int:
-    """The header is the first row that holds an expected name or is as wide as the table. Titles are narrower."""
-    widths = [_named_width(row) for row in rows]
-    usual_width = Counter(widths).most_common(1)[0][0]
-    for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
-        # Above a single column, a title cannot be narrower than the header.
-        is_below_titles = all(width < widths[index] for width in widths[:index]) or max(widths[index:]) == 1
-        if is_below_titles and any(_bare_name(cell) in expected for cell in row):
-            return index
-    return next((index for index, width in enumerate(widths[:_MAX_TITLE_ROWS]) if width >= usual_width), 0)
-
-
-def _named_width(row: list[str]) -> int:
-    filled = sum(bool(cell.strip()) for cell in row)
-    # pandas and R leave the name of the first column, the index, empty.
-    return len(row) if filled == len(row) - 1 and not row[0].strip() else filled
-
-
-def _bare_name(cell: str) -> str:
-    return fold_name(cell).strip('"')
+def trimmed(cells: list[str]) -> list[str]:
+    """Without the blank cells at the end."""
+    return cells[: next((end for end in range(len(cells), 0, -1) if cells[end - 1].strip()), 0)]
 
 
 def looks_like_data(cell: str) -> bool:
-    return (
-        bool(_NUMBER.fullmatch(cell))
-        or len(cell.split()) > 4
-        or cell.endswith(("!", "。"))
-        or (" " in cell and cell.endswith("."))
-    )
+    return bool(_LIKE_DATA.fullmatch(cell)) or len(cell.split()) > 4
 
 
-def _without_trailing_blanks(cells: list[str]) -> list[str]:
-    return cells[: max(index for index, cell in enumerate(cells) if cell.strip()) + 1]
+@dataclass(frozen=True)
+class _Dialect:
+    file: TextFile
+    delimiter: str
+    quoted: bool
+    first_line: int
+    padded: bool = False  # a space follows every delimiter
+    numbered_columns: int = 0  # the width of a file without a header
 
-
-def _settle_quoting(quoted: _Layout) -> _Layout:
-    """Spreadsheets and pandas quote the fields of a TSV, while most corpora use quotation marks as plain text."""
-    plain = replace(quoted, quoted=False)
-    if not any('"' in block for block in plain.file.blocks()):
-        return plain
-    (plain_fits, plain_line), (quoted_fits, quoted_line) = _try_layout(plain), _try_layout(quoted)
-    if not (plain_fits and quoted_fits):
-        # If neither fits, the reading that gets further reports the real fault.
-        return quoted if (quoted_fits, quoted_line) > (plain_fits, plain_line) else plain
-    if plain.header() != quoted.header():
-        return quoted
-    if plain.numbered_columns and len(_sample(plain)) > 1 and _is_all_quoted(plain):
-        return quoted
-
-    is_escaped = False
-    first_quoted_line = None
-    for line, cells in plain.body():
-        for cell in cells:
-            if '"' not in cell:
-                continue
-            if not _QUOTED_CELL.fullmatch(cell):
-                if len(cells) == 1 and any("\n" in texts[0] for _, texts in quoted.body()):
-                    raise InputError(
-                        f"{plain.file.path}, line {line}: cannot tell whether the quotation mark is text or opens a "
-                        "field of several lines; save the file as CSV or JSON Lines"
-                    )
-                return plain
-            is_escaped |= '""' in cell
-            first_quoted_line = first_quoted_line or line
-    if is_escaped:
-        return quoted
-    if first_quoted_line:
-        logger.warning(
-            "%s, line %d: the quotation marks around a field are kept as text; if they are not, save the file as CSV",
-            plain.file.path,
-            first_quoted_line,
+    def rows(self, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+        """Every row that is not blank, with the line on which it starts."""
+        lines = (line for _, line in islice(self.file.lines(), self.first_line - 1, None))
+        mark = '"' if self.quoted else None
+        reader = csv.reader(
+            lines, delimiter=self.delimiter, quotechar=mark, skipinitialspace=self.padded, strict=strict
         )
-    return plain
+        line = self.first_line
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    yield line, cells
+                line = self.first_line + reader.line_num
+        except csv.Error as error:
+            cause = f'a quotation mark is not closed, or one inside a quoted field is not doubled (""): {error}'
+            raise InputError(f"{self.file.path}, line {line}: {cause}") from error
+
+    def sample(self) -> list[tuple[int, list[str]]]:
+        try:
+            return list(islice(self.rows(), SAMPLE_ROWS))
+        except InputError:  # the reading proper names the fault
+            return list(islice(replace(self, quoted=False).rows(), SAMPLE_ROWS))
+
+    def columns(self) -> list[str]:
+        numbers = [str(number + 1) for number in range(self.numbered_columns)]
+        return numbers or [name.strip() for name in trimmed(next(self.rows(strict=False))[1])]
+
+    def records(self, wanted: Sequence[str] = ()) -> Iterator[Record]:
+        rows, columns = self.rows(), self.columns()
+        header = [] if self.numbered_columns else next(rows)[1]
+        for line, cells in rows:
+            if len(cells) < len(columns) or any(map(str.strip, cells[len(columns) :])):
+                model = f"the header on line {self.first_line}" if header else "the table"
+                raise InputError(
+                    f"{self.file.path}, line {line}: {len(cells)} field(s), but {model} has {len(columns)}; "
+                    f"a text that holds {self.delimiter!r} or a line break must be in double quotes"
+                )
+            # Files that were joined end to end repeat their header.
+            if len(columns) == 1 or [cells[0].removeprefix("\ufeff"), *cells[1:]] != header:
+                yield f"line {line}", dict(zip(columns, cells, strict=False))
 
 
-def _is_all_quoted(plain: _Layout) -> bool:
-    return all(_QUOTED_CELL.fullmatch(cell) for _, cells in plain.body() for cell in cells if cell)
+def read_csv(
+    file: TextFile, names: Collection[str], is_header: Callable[[list[str], list[list[str]]], bool] | None = None
+) -> Table:
+    """`names` are columns that the header may hold, which help to tell it from a title or from data.
+
+    `is_header` takes a row and the next ones. With it the header is optional, and columns without one are "1", "2", ...
+    """
+    names = set(map(fold_name, names))
+    usual, *others = _dialects(file)
+    if not usual.sample():
+        return Table(str(file.path), [], lambda columns: ())
+    dialect = max([usual, *others], key=lambda dialect: _fitness(dialect, dialect is usual, names))
+    lines, rows = zip(*dialect.sample(), strict=True)
+    start = _header_index(rows, names)
+    header = [cell.strip().strip('"') for cell in trimmed(rows[start])]
+    if is_header is None and not _is_named(header, names) and any(map(looks_like_data, header)):
+        raise InputError(
+            f"{file.path}, line {lines[start]}: {shown(dialect.delimiter.join(header))} looks like data; "
+            "add a header row that names the columns, or pass --column if this is the header"
+        )
+    if is_header is None or is_header(header, list(rows[start + 1 :])):
+        if start:
+            logger.warning("%s: the header is on line %d; the title above it is left out", file.path, lines[start])
+        padded = len(header) > 1 and dialect.quoted and all(cell.startswith(" ") for cell in rows[start][1:])
+        dialect = replace(dialect, first_line=lines[start], padded=padded)
+    else:
+        if usual.delimiter == "\t":  # only a header can show that the commas in a TSV are more than punctuation
+            dialect = usual
+        widths = Counter(width for _, cells in dialect.sample() if (width := len(trimmed(cells))) > 1)
+        dialect = replace(dialect, numbered_columns=max(widths, key=widths.__getitem__, default=1))
+    if not dialect.quoted and file.find('"'):
+        dialect = _settle_quoting(dialect)
+    return Table(str(file.path), dialect.columns(), dialect.records)
 
 
-def _try_layout(layout: _Layout) -> tuple[bool, int]:
-    """Whether the whole file can be read this way, and the last line at which a good row starts."""
-    last_line = 0
+def _dialects(file: TextFile) -> list[_Dialect]:
+    """The usual one for the file's type comes first. A TSV is not taken to be quoted until it shows that it is."""
+    suffix = format_suffix(file.path)
+    delimiters = "," if suffix in EXCEL_SUFFIXES else ",;\t|" if suffix == ".csv" else "\t,;|"
+    declared = re.match(r'"?sep=([^"\n])"?[,;\t]*\n', next(file.blocks(), ""), re.IGNORECASE)  # Excel's convention
+    return [
+        _Dialect(file, mark, mark != "\t", 2 if declared else 1) for mark in (declared[1] if declared else delimiters)
+    ]
+
+
+def _fitness(dialect: _Dialect, is_usual: bool, names: set[str]) -> tuple[float, ...]:
+    rows = [cells for _, cells in dialect.sample()] or [[""]]
+    start = _header_index(rows, names)
+    is_split = len(rows[start]) > 1
+    if not is_split and not is_usual:
+        return ()  # a delimiter that the header lacks would only hide ragged rows
+    is_tsv = is_usual and is_split and dialect.delimiter == "\t"  # sentences are full of commas, but not of tabs
+    agreement = sum(len(cells) == len(rows[start]) for cells in rows[start:]) / len(rows)
+    return is_tsv, _is_named(rows[start], names), is_split, agreement
+
+
+def _is_named(cells: list[str], names: set[str]) -> bool:
+    return any(fold_name(cell).strip('"') in names for cell in cells)
+
+
+def _header_index(rows: Sequence[list[str]], names: set[str]) -> int:
+    """The header is the first row that holds an expected name or is as wide as the table. Titles are narrower."""
+    filled = [sum(map(bool, map(str.strip, row))) for row in rows]
+    # pandas and R leave the name of the first column, the index, empty.
+    widths = [count + (count == len(row) - 1 and not row[0].strip()) for count, row in zip(filled, rows, strict=True)]
+    for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
+        # Above a single column, a title cannot be narrower than the header.
+        is_below_titles = max(widths[:index], default=0) < widths[index] or max(widths[index:]) == 1
+        if is_below_titles and _is_named(row, names):
+            return index
+    usual_width = Counter(widths).most_common(1)[0][0]
+    return next((index for index, width in enumerate(widths[:_MAX_TITLE_ROWS]) if width >= usual_width), 0)
+
+
+def _settle_quoting(plain: _Dialect) -> _Dialect:
+    """Spreadsheets and pandas quote the fields of a TSV, while most corpora use quotation marks as plain text."""
+    quoted = replace(plain, quoted=True)
+    plain_reach, quoted_reach = _reach(plain), _reach(quoted)
+    if min(plain_reach, quoted_reach) < math.inf:  # if neither fits, the one that gets further names the real fault
+        return quoted if quoted_reach > plain_reach else plain
+    if plain.columns() != quoted.columns():
+        return quoted
+    first_quoted, is_escaped, is_all_quoted = None, False, bool(plain.numbered_columns) and len(plain.sample()) > 1
+    for line, cells in plain.rows():
+        for cell in filter(None, cells):
+            if _QUOTED_CELL.fullmatch(cell):
+                first_quoted, is_escaped = first_quoted or line, is_escaped or '""' in cell
+            elif '"' not in cell:
+                is_all_quoted = False
+            elif len(cells) == 1 and any("\n" in texts[0] for _, texts in quoted.rows()):
+                raise InputError(
+                    f"{plain.file.path}, line {line}: cannot tell whether the quotation mark is text or opens a "
+                    "field of several lines; save the file as CSV or JSON Lines"
+                )
+            else:
+                return plain
+    if first_quoted and not (is_escaped or is_all_quoted):
+        message = "%s, line %d: the quotation marks around a field are kept as text; if they are not, save it as CSV"
+        logger.warning(message, plain.file.path, first_quoted)
+    return quoted if is_escaped or is_all_quoted else plain
+
+
+def _reach(dialect: _Dialect) -> float:
+    """The last line at which a good row starts, or infinity if the whole file can be read this way."""
+    place = "line 0"
     try:
-        for line, _ in layout.body():
-            last_line = line
+        for place, _ in dialect.records():  # noqa: B007
+            pass
     except InputError:
-        return False, last_line
-    return True, last_line
+        return int(place.split()[1])
+    return math.inf

@@ -1,114 +1,94 @@
-"""Reads JSON Lines and JSON arrays of records. The content decides which it is, since both are saved as .json."""
+"""Reads JSON Lines and JSON. The content decides which it is, since both are saved as .json."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-from modeling_tattention.data.files import TextFile, detect_text
-from modeling_tattention.data.tables.table import SAMPLE_ROWS, Row, Table, list_names, matching_names
+from modeling_tattention.data.files import TextFile
+from modeling_tattention.data.tables.table import SAMPLE_ROWS, Record, Table, fold_name, matching_names, shown
 from modeling_tattention.errors import InputError, one_line
 
 _BLANKS = re.compile(r"[\s\ufeff]*")  # files that were joined end to end have byte-order marks in the middle
-_REPEATED = object()  # stands for the value of a key that a record has twice
 
 
-def read_json(path: Path, expected_columns: Collection[str] = ()) -> Table:
-    """A bare string counts as a record with the one field "text".
-
-    A file that is one object around one list of records, such as {"data": [...]}, is read as those records,
-    unless the object itself has one of the `expected_columns`.
-    """
-    file = detect_text(path)
-    whole = None if _is_json_lines(file) else _read_whole(file, expected_columns)
-
-    def records() -> Iterator[tuple[str, dict[str, Any]]]:
-        for place, value in _read_lines(file) if whole is None else whole:
-            if isinstance(value, str):
-                yield place, {"text": value}
-            elif not isinstance(value, dict | None):
-                raise InputError(f'{path}, {place}: expected a record like {{"text": ...}}, not {one_line(value, 40)}')
-            elif value:
-                yield place, value
-
-    def rows(columns: Sequence[str]) -> Iterator[Row]:
-        for place, record in records():
-            yield Row(place, [_field(record, column, f"{path}, {place}") for column in columns])
-
-    names: list[str] = []
-    first_records = [record for _, record in islice(records(), SAMPLE_ROWS)]
-    for record in first_records:
-        names += [key for key in record if key not in names and not matching_names(key, names)]
-    return Table(str(path), names, rows, first_records=first_records)
+def read_json(file: TextFile, names: Collection[str]) -> Table:
+    """`names` are columns that the table may have. A bare string counts as a record with the one field "text"."""
+    first = [line.strip() for line in islice((line for _, line in file.lines() if line.strip()), 2)]
+    # A record that is indented over several lines breaks off after an opening bracket or a comma.
+    is_lines = len(first) == 2 and not first[0].startswith("[") and not first[0].endswith(("{", "[", ","))
+    whole = None if is_lines else list(_parse(file, file.read().rstrip(), 1))
+    if whole and len(whole) == 1 and isinstance(content := _unwrapped(whole[0][1], names), list):
+        whole = [(f"record {number}", value) for number, value in enumerate(content, 1)]
+    records = partial(_records, file, whole)
+    columns: dict[str, None] = {}
+    for _, record in islice(records(()), SAMPLE_ROWS):
+        if record.keys() - columns.keys():
+            known = set(map(fold_name, columns))
+            columns |= {key: None for key in record if fold_name(key) not in known}
+    return Table(str(file.path), list(columns), records)
 
 
-def _field(record: dict[str, Any], column: str, where: str) -> Any:
-    keys = [column] if column in record else matching_names(column, record)
-    if not keys:
-        raise InputError(f"{where}: no field {column!r}; this record has {list_names(record)}")
-    if len(keys) > 1 or record[keys[0]] is _REPEATED:
-        raise InputError(f"{where}: the field {column!r} is given more than once")
-    return record[keys[0]]
+def _records(file: TextFile, whole: Iterable[tuple[str, Any]] | None, columns: Sequence[str]) -> Iterator[Record]:
+    if whole is None:
+        whole = (item for start, (_, line) in enumerate(file.lines(), 1) for item in _parse(file, line.rstrip(), start))
+    for place, value in whole:
+        if not isinstance(value, str | dict | None):
+            raise InputError(f'{file.path}, {place}: expected a record like {{"text": ...}}, not {shown(value)}')
+        if value not in (None, {}):
+            yield place, value if isinstance(value, dict) else {"text": value}
 
 
-def _mark_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unwrapped(content: Any, names: Collection[str]) -> Any:
+    """The records in a file that is one object: as pandas writes a frame, or as in {"data": [...]}."""
+    if not isinstance(content, dict) or not content:
+        return content
+    parts = list(content.values())
+    is_named = any(matching_names(name, content) for name in names)
+    if all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
+        has_inner_index = all(map(str.isdecimal, parts[0]))
+        is_by_row = any(matching_names(name, parts[0]) for name in names) or all(map(str.isdecimal, content))
+        is_by_column = len(parts[0]) > 1 and "translation" not in content and (is_named or not is_by_row)
+        if has_inner_index or is_by_column:  # orient="columns"
+            return [{name: part[key] for name, part in content.items()} for key in parts[0]]
+        if is_by_row and not is_named:  # orient="index"
+            return parts
+    columns, rows = content.get("columns", 0), content.get("data", 0)
+    is_split = isinstance(columns, list) and isinstance(rows, list)  # orient="split"
+    if is_split and all(isinstance(row, list) and len(row) == len(columns) for row in rows):
+        return [_record(list(zip(map(str, columns), row, strict=True))) for row in rows]
+    lists = [part for part in parts if isinstance(part, list) and part and isinstance(part[0], dict)]
+    return lists[0] if len(lists) == 1 and not is_named else content
+
+
+def _record(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A key that is given twice gets a value that no reader takes, and that shows why in the reader's message."""
     record = dict(pairs)
     if len(record) < len(pairs):
-        record.update((key, _REPEATED) for key, count in Counter(key for key, _ in pairs).items() if count > 1)
+        counts = Counter(key for key, _ in pairs)
+        record |= {key: {key: "is given more than once"} for key in record if counts[key] > 1}
     return record
 
 
 # Not strict, so that a raw tab in a string is accepted. Python and pandas write a missing value as NaN.
 _DECODER = json.JSONDecoder(
-    object_pairs_hook=_mark_repeated_keys,
-    strict=False,
-    parse_constant=lambda name: None if name == "NaN" else float(name),
+    object_pairs_hook=_record, strict=False, parse_constant=lambda name: None if name == "NaN" else float(name)
 )
 
 
-def _parse_values(path: Path, text: str, line: int) -> Iterator[tuple[int, Any]]:
-    """The JSON values in `text`, which starts on `line`, each with the line on which it starts."""
-    first_line, counted, end = line, 0, 0
+def _parse(file: TextFile, text: str, first_line: int) -> Iterator[tuple[str, Any]]:
+    """The JSON values in `text`, each after the place where it starts."""
+    line, counted, end = first_line, 0, 0
     while (blanks := _BLANKS.match(text, end)) and (start := blanks.end()) < len(text):
-        line += text.count("\n", counted, start)
-        counted = start
+        line, counted = line + text.count("\n", counted, start), start
         try:
             value, end = _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
             cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-            raise InputError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({cause})") from error
+            raise InputError(f"{file.path}, line {first_line + error.lineno - 1}: not valid JSON ({cause})") from error
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}, line {line}: unreadable JSON ({one_line(error, 80)})") from error
-        yield line, value
-
-
-def _is_json_lines(file: TextFile) -> bool:
-    with file.open() as text:
-        lines = list(islice(filter(str.strip, text), 2))
-    if len(lines) < 2 or lines[0].lstrip().startswith("["):
-        return False
-    # A record that is indented over several lines breaks off after an opening bracket or a comma.
-    return not lines[0].rstrip().endswith(("{", "[", ","))
-
-
-def _read_lines(file: TextFile) -> Iterator[tuple[str, Any]]:
-    with file.open() as text:
-        for number, line in enumerate(text, 1):
-            for _, value in _parse_values(file.path, line.rstrip("\n"), number):
-                yield f"line {number}", value
-
-
-def _read_whole(file: TextFile, expected_columns: Collection[str]) -> list[tuple[str, Any]]:
-    with file.open() as text:
-        values = list(_parse_values(file.path, text.read().rstrip(), 1))
-    if len(values) == 1:
-        content = values[0][1]
-        if isinstance(content, dict) and not any(matching_names(name, content) for name in expected_columns):
-            lists = [item for item in content.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
-            content = lists[0] if len(lists) == 1 else content
-        if isinstance(content, list):
-            return [(f"record {number}", value) for number, value in enumerate(content, 1)]
-    return [(f"line {line}", value) for line, value in values]
+            raise InputError(f"{file.path}, line {line}: unreadable JSON ({one_line(error, 80)})") from error
+        yield f"line {line}", value

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from modeling_tattention.data.files import BLOCK_SIZE, TextFile
-from modeling_tattention.data.sources import open_source, refuse_hub_options
+from modeling_tattention.data.sources import open_parts, refuse_hub_options
 from modeling_tattention.data.text.column import TEXT_COLUMNS, read_texts
 from modeling_tattention.data.text.default_corpus import default_documents
 from modeling_tattention.errors import InputError
@@ -122,8 +122,7 @@ def read_corpus(
         return Corpus.from_texts(DEFAULT_CORPUS_NAME, default_documents())
 
     def documents() -> Iterator[Iterable[str]]:
-        expected = TEXT_COLUMNS if column is None else [column]
-        for part in open_source(source, config_name=config_name, split=split, expected_columns=expected):
+        for part in open_parts(source, TEXT_COLUMNS if column is None else [column], config_name, split):
             if isinstance(part, TextFile):
                 yield part.blocks()
             else:

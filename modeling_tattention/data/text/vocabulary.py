@@ -64,20 +64,18 @@ def only_id(vocabulary: Vocabulary, word: str, place: str) -> int:
 def read_groups(path: Path, vocabulary: Vocabulary, max_size: int) -> list[list[int]]:
     """A group on each line, its words separated by spaces, tabs, commas or semicolons."""
     groups: list[list[int]] = []
-    lines: dict[int, int] = {}
-    with detect_text(path).open() as text:
-        for number, line in enumerate(text, 1):
-            place = f"{path}, line {number}"
-            words = [re.sub(r'^"(.*)"$', r"\1", word) for word in re.split(r"[ \t\n,;]+", line)]
-            # A table of inflections repeats words: walk, walked, walked.
-            group = {only_id(vocabulary, word, place): word for word in words if word}
-            if len(group) > max_size:
-                raise InputError(f"{place}: {len(group)} words, but a curve holds {max_size}; raise --words-per-curve")
-            for index, word in group.items():
-                if index in lines:
-                    raise InputError(f"{place}: {word!r} is already in the group on line {lines[index]}")
-                lines[index] = number
-            groups += [list(group)] if group else []
+    places: dict[int, str] = {}
+    for place, line in detect_text(path).lines():
+        words = [re.sub(r'^"(.*)"$', r"\1", word) for word in re.split(r"[ \t\n,;]+", line)]
+        # A table of inflections repeats words: walk, walked, walked.
+        group = {only_id(vocabulary, word, f"{path}, {place}"): word for word in words if word}
+        if len(group) > max_size:
+            cause = f"{len(group)} words, but a curve holds {max_size}"
+            raise InputError(f"{path}, {place}: {cause}; raise --words-per-curve")
+        for index, word in group.items():
+            if places.setdefault(index, place) != place:
+                raise InputError(f"{path}, {place}: {word!r} is already in the group on {places[index]}")
+        groups += [list(group)] if group else []
     if not groups:
         raise InputError(f"{path}: holds no group of words")
     return groups

@@ -1,6 +1,6 @@
 """The `data` section of a classifier's recipe."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 
 import numpy as np
 
@@ -48,7 +48,7 @@ class ClassificationData(Layout):
         source = self.eval or self.train
         assert source is not None
         config = self.dataset_config if self.eval_split is not None or source == self.train else None
-        return read_examples(source, Layout(), replace(expected, layout=self.layout), config, self.eval_split)
+        return read_examples(source, Layout(), expected, config, self.eval_split)
 
     def held_out(self, labels: np.ndarray) -> np.ndarray:
         """Which examples to validate on: evenly from all classes, never a class's last one, and whatever the seed."""

@@ -71,6 +71,8 @@ def _train(run: Run) -> dict[str, Any]:
 
     preprocessor, fields = (start.preprocessor, {}) if start else _new_preprocessor(examples, settings, data.tokenizer)
     inputs = encode_inputs(preprocessor, examples)
+    if examples.roles:
+        logger.info("%s: %s", examples.name, examples.roles)
     logger.info("%s: %s", examples.name, _summary(examples, inputs, label_set, validation))
     if examples.is_text and data.method == "ridge" and start is None:
         logger.warning("the closed form leaves the embeddings random; on text, --method gradient is far more accurate")
@@ -78,7 +80,7 @@ def _train(run: Run) -> dict[str, Any]:
         model, fit = _model(run, data.method, start, settings | fields, inputs, labels, label_set)
     classifier = Classifier(model, preprocessor)
     if not run.checkpoint:
-        classifier.remember(replace(data.layout, channels_first=examples.channels_first))
+        classifier.remember(examples.layout)
 
     if fit is not None:
         used = {name: value for name, value in recipe.training.items() if name in RIDGE_OPTIONS}
@@ -139,6 +141,7 @@ def _like(examples: Examples, label_set: LabelSet, expected: Expected) -> Expect
         channels=None if examples.is_text else examples.inputs[0].shape[1],
         channel_names=expected.channel_names or examples.channel_names,
         labels=label_set.names,
+        layout=examples.layout,
         is_regression=label_set.problem_type == REGRESSION,
     )
 

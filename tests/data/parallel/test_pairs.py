@@ -168,7 +168,11 @@ def test_guesses_are_announced(tmp_path, caplog, content, options, warning):
         ("a.jsonl", json_lines([{"translation": {"en": "a", "fr": "b", "de": "c"}}]), "two of 'en', 'fr', 'de'"),
         ("a.jsonl", json_lines([*NESTED, {"translation": {"en": "a"}}]), "line 3: no language 'fr'"),
         ("a.jsonl", json_lines([*NESTED, {"translation": "a"}]), "line 3: column 'translation' holds 'a'"),
-        ("a.jsonl", '{"src": "a", "tgt": "b"}\n{"src": "c", "tgt": ["d"]}\n', "line 2: 'tgt' holds ['d'] (list)"),
+        (
+            "a.jsonl",
+            '{"src": "a", "tgt": "b"}\n{"src": "c", "tgt": ["d"]}\n',
+            "line 2: column 'tgt' holds ['d'] (list)",
+        ),
         ("a.jsonl", '{"translation": {"en": "a", "en": "b", "fr": "c"}}', "more than once"),
         ("a.jsonl", '{"src": "a", "tgt": "\\ud83d"}', "surrogate"),
     ],

@@ -177,7 +177,7 @@ def test_the_labels_place_in_the_training_data_is_remembered(tmp_path):
         ("a.csv", "who,time,x,label\n1,1,2,a\n1,2,3,a\n", "pass --id-column"),
         ("a.csv", "id,time,x,label\n1,1,2,a\n1,2,3,b\n", "line 3: series '1' has the label 'b' here"),
         ("a.csv", "id,time,x,label\n1,1,2,a\n1,1,3,a\n", "line 3: series '1' already has the time '1'"),
-        ("a.csv", "id,date,x,label\n1,01/02/2024,2,a\n1,02/02/2024,3,a\n", "line 2: the time '01/02/2024'"),
+        ("a.csv", "id,date,x,label\n1,01/02/2024,2,a\n1,02/01/2024,3,a\n", "line 2: the time '01/02/2024'"),
         ("a.jsonl", '{"x": [1], "label": 1}\n{"x": [1, Infinity], "label": 2}', "line 2, value 2: inf is infinite"),
         ("a.jsonl", '{"x": [[1, 2], [3]], "label": 1}', "line 1: its lists hold from 1 to 2 values"),
         ("a.tsv", "text\tlabel\nfine\ta\n\tb\n", "line 3: column 'text' holds '', not a text"),

@@ -24,12 +24,98 @@ from tests.data.helpers import read
         ("x_-2,x_-1,x_0,x_1", [0, 1, 2, 3]),
         ("t-1,t-2,t-3,t-4", [0, 1, 2, 3]),
         ("t-4,t-3,t-2,t-1", [0, 1, 2, 3]),
+        ("t2,t3,t4,t1", [3, 0, 1, 2]),
+        ("Q3 2021,Q4 2021,Q1 2022,Q2 2022", [0, 1, 2, 3]),
+        ("Q1 2021,Q1 2022,Q2 2021,Q2 2022", [0, 2, 1, 3]),
+        ("2022Q2,2022Q1,2021Q4,2021Q3", [3, 2, 1, 0]),
+        ("Q3-21,Q4-21,Q1-22,Q2-22", [0, 1, 2, 3]),
+        ("3Q21,4Q21,1Q22,2Q22", [0, 1, 2, 3]),
+        ("FY21 Q3,FY21 Q4,FY22 Q1,FY22 Q2", [0, 1, 2, 3]),
+        ("H1 2021,H2 2021,H1 2022,H2 2022", [0, 1, 2, 3]),
+        ("2023-W51,2023-W52,2024-W01,2024-W02", [0, 1, 2, 3]),
+        ("Week 51,Week 52,Week 1,Week 2", [0, 1, 2, 3]),
+        ("week1,week10,week11,week2", [0, 3, 1, 2]),
+        ("2023M11,2023M12,2024M01,2024M02", [0, 1, 2, 3]),
+        ("sales_2023_11,sales_2023_12,sales_2024_01,sales_2024_02", [0, 1, 2, 3]),
+        ("sales_11_2023,sales_12_2023,sales_01_2024,sales_02_2024", [0, 1, 2, 3]),
+        ("11.2023,12.2023,01.2024,02.2024", [0, 1, 2, 3]),
+        ("11/2023,12/2023,1/2024,2/2024", [0, 1, 2, 3]),
+        ("2023年11月,2023年12月,2024年1月,2024年2月", [0, 1, 2, 3]),
+        ("Dec2023,Feb2024,Jan2024,Nov2023", [3, 0, 2, 1]),
+        ("2023 November,2023 December,2024 January,2024 February", [0, 1, 2, 3]),
+        ("Okt 2023,Dez 2023,Mär 2024,Mai 2024", [0, 1, 2, 3]),
+        ("Apr,Feb,Jan,Mar", [2, 1, 3, 0]),
+        ("Nov,Dec,Jan,Feb", [0, 1, 2, 3]),
+        ("30 Jan,31 Jan,1 Feb,2 Feb", [0, 1, 2, 3]),
+        ("11am,12pm,1pm,2pm", [0, 1, 2, 3]),
+        ("1 AM,1 PM,12 AM,12 PM", [2, 0, 3, 1]),
+        ("10 p.m.,11 p.m.,12 a.m.,1 a.m.", [0, 1, 2, 3]),
+        ("11:00 PM,11:30 PM,12:00 AM,12:30 AM", [0, 1, 2, 3]),
+        ("22h,23h,0h,1h", [0, 1, 2, 3]),
+        ("22,23,0,1", [0, 1, 2, 3]),
+        ("9h00,9h30,10h00,10h30", [0, 1, 2, 3]),
+        ("day1_h0,day1_h12,day2_h0,day2_h12", [0, 1, 2, 3]),
+        ("Sun 9am,Sun 3pm,Mon 9am,Mon 3pm", [0, 1, 2, 3]),
     ],
 )
 @pytest.mark.parametrize("extra", ["", "age"])
 def test_a_wide_tables_steps_are_in_the_order_of_time(names, order, extra, tmp_path):
     content = f"{extra},{names},label\n30,0,1,2,3,a\n40,4,2,6,1,b\n"
     assert read(tmp_path / "a.csv", content).inputs[0].tolist() == [[step] for step in order]
+
+
+@pytest.mark.parametrize(
+    ("names", "channels"),
+    [
+        ("x_Q4 2021,y_Q4 2021,x_Q1 2022,y_Q1 2022", ["x_q", "y_q"]),
+        ("x_jan,y_jan,x_feb,y_feb", ["x", "y"]),
+        ("q1_t1,q2_t1,q1_t2,q2_t2", ["q1", "q2"]),
+        ("q1_10,q2_10,q1_11,q2_11", ["q1", "q2"]),
+        ("q1_00:30,q2_00:30,q1_01:00,q2_01:00", ["q1", "q2"]),
+        ("sensor_1_2021,sensor_2_2021,sensor_1_2022,sensor_2_2022", ["sensor_1", "sensor_2"]),
+        ("sun_1,rain_1,sun_2,rain_2", ["sun", "rain"]),
+    ],
+)
+def test_a_wide_tables_channels_are_no_part_of_its_times(names, channels, tmp_path):
+    examples = read(tmp_path / "a.csv", f"{names},label\n0,1,2,3,a\n")
+    assert (examples.channel_names, examples.inputs[0].tolist()) == (channels, [[0, 1], [2, 3]])
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        "03/14/2024 11:00 AM|03/14/2024 12:00 PM|03/14/2024 01:00 PM",
+        "12/31/23|1/2/24|1/13/24",
+        "12/01/2024|13/01/2024|01/02/2024",
+        "01/02/2024|02/02/2024|03/02/2024",
+        "02.01.2024|01.02.2024|02.02.2024",
+        "2024-01-02|2024-02-01|2024-02-02",
+        "2024/1/2 9:00|2024/1/2 10:00|2024/2/1 8:00",
+        "9 Jan 2024|10 Jan 2024|1 Feb 2024",
+        "Dec 31, 2023|January 1, 2024|Feb 1, 2024",
+        "31-Dec-23|01-Jan-24|02-Jan-24",
+        "2024-01-01T12:00+09:00|2024-01-01T04:00Z|2024-01-01T00:00-05:00",
+        "2024-01-01 00:00:00.000000001|2024-01-01 00:00:00.000000002|2024-01-01 00:00:00.000000003",
+        "1700000000000000001|1700000000000000002|1700000000000000003",
+        "9:00 am|12:30 PM|1 pm",
+        "0 days 09:00:00|0 days 10:00:00|1 days 00:00:00",
+        "9:00:00|23:00:00|25:00:00",
+        "09:59.5|24:00.0|59:00.0",
+        "2023-W52|2024-W01|2024-W10",
+        "Q4 2023|Q1 2024|Q2 2024",
+    ],
+)
+def test_a_long_tables_steps_are_in_the_order_of_time(times, tmp_path):
+    rows = [f"1;{times.split('|')[step]};{step};a\n" for step in (1, 0, 2)]
+    assert read(tmp_path / "a.csv", "id;time;x;label\n" + "".join(rows)).inputs[0].tolist() == [[0], [1], [2]]
+
+
+@pytest.mark.parametrize(
+    "times", ["Dec-23|Jan-24", "Dec|Jan", "24-01-31|24-02-01", "13/01/2024 9:00|01/13/2024 9:00", "1|"]
+)
+def test_times_that_give_no_sure_order_are_refused(times, tmp_path):
+    with pytest.raises(InputError, match="--time-column none"):
+        read(tmp_path / "a.csv", "id,time,x,label\n" + "".join(f"1,{time},5,a\n" for time in times.split("|")))
 
 
 def test_a_date_and_a_time_of_day_order_the_steps_together(tmp_path):

@@ -43,7 +43,6 @@ def test_vectors_come_back_however_they_were_saved(seed, tmp_path):
     [
         ("a 1 2\n\nb 1\n", "line 3: 'b' has 1 values, but line 1 has 2"),
         ("2 3\na 1 2\n", "line 2: 'a' has 2 values, but line 1 announces 3"),
-        ("a 1 2\nb 1 2\na 3 4\n", "line 3: the word 'a' is also on line 1"),
         ("a 1 2\nb nan 2\n", "line 2: 'b' has the value nan"),
         ("a 1 -inf\n", "line 1: 'a' has the value -inf"),
         ("a 1 1e99\n", r"line 1: 'a' has the value 1e\+99"),
@@ -65,7 +64,6 @@ def test_a_faulty_vector_file_names_the_line(content, cause, tmp_path):
     [
         ({"words": np.array(["a"], dtype=object), "vectors": np.ones((1, 2))}, "dtype=str"),
         ({"words": ["a", "b"], "vectors": np.ones((3, 2))}, r"vectors float64 \[3, 2\]"),
-        ({"words": ["a", "a"], "vectors": np.ones((2, 2))}, "row 2: the word 'a' is also on row 1"),
         ({"words": ["a"], "vectors": [[1, np.nan]]}, "row 1: 'a' has the value nan"),
     ],
 )
@@ -137,3 +135,11 @@ def test_sentencepieces_lone_space_is_no_part_of_a_word():
     pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a"]
     words = TokenList(LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[("▁", "a")]))
     assert (words.ids_of("a"), words.ids_of("b"), words.ids_of("bb")) == ([6], [5], [5, 5])
+
+
+def test_a_repeated_word_keeps_its_first_vector_and_a_word_may_hold_spaces(tmp_path, caplog):
+    path = saved(tmp_path, "4 2\na 1 2\na 3 4\n. . . 5 6\nb 7 8\n")
+    words, vectors = read_word_vectors(path)
+    assert (words, vectors.tolist()) == (["a", ". . .", "b"], [[1, 2], [5, 6], [7, 8]])
+    assert "keeps its first vector: 'a'" in caplog.text
+    assert read_word_vectors(path, 2)[0] == ["a", ". . ."]

@@ -1,0 +1,111 @@
+"""Series as Excel, Weka, pandas, aeon and `datasets` write them."""
+
+import zipfile
+
+import datasets
+import pandas as pd
+import pytest
+
+from modeling_tattention.data.parallel.pairs import read_parallel
+from modeling_tattention.data.series.examples import Expected
+from modeling_tattention.errors import InputError
+from tests.data.helpers import documents, read, write
+
+ARFF = "% a comment\n@RELATION 'a b'\n\n@attribute 't 1' numeric\n@attribute\t\"t 2\"\treal\n"
+SCHEMA = "http://schemas.openxmlformats.org"
+
+
+def save_workbook(path, *sheets):
+    def cell(row, column, value):
+        content = f't="inlineStr"><is><t>{value}</t></is>' if isinstance(value, str) else f"><v>{value}</v>"
+        return "" if value is None else f'<c r="{chr(65 + column)}{row}" {content}</c>'
+
+    def links(kind, targets):
+        kind = f"{SCHEMA}/officeDocument/2006/relationships/{kind}"
+        items = "".join(f'<Relationship Id="r{n}" Type="{kind}" Target="{name}"/>' for n, name in enumerate(targets))
+        return f'<Relationships xmlns="{SCHEMA}/package/2006/relationships">{items}</Relationships>'
+
+    numbers = range(len(sheets))
+    with zipfile.ZipFile(path, "w") as book:
+        names = "".join(f'<sheet name="S{n}" sheetId="{n + 1}" r:id="r{n}"/>' for n in numbers)
+        spaces = f'xmlns:r="{SCHEMA}/officeDocument/2006/relationships"'
+        book.writestr("_rels/.rels", links("officeDocument", ["xl/workbook.xml"]))
+        book.writestr("xl/workbook.xml", f"<workbook {spaces}><sheets>{names}</sheets></workbook>")
+        book.writestr("xl/_rels/workbook.xml.rels", links("worksheet", [f"worksheets/{n}.xml" for n in numbers]))
+        for n, sheet in enumerate(sheets):
+            rows = ["".join(cell(r, c, value) for c, value in enumerate(row)) for r, row in enumerate(sheet, 1)]
+            data = "".join(f'<row r="{r}">{row}</row>' for r, row in enumerate(rows, 1))
+            book.writestr(f"xl/worksheets/{n}.xml", f"<worksheet><sheetData>{data}</sheetData></worksheet>")
+    return path
+
+
+def values_and_labels(examples):
+    return [series[:, 0].tolist() for series in examples.inputs], examples.labels
+
+
+def test_excel(tmp_path, caplog):
+    rows = [["My export"], [], [None, "t1", "t2", "label"], [None, 0.1, 3, "007"], [None, -2.5, None, 1]]
+    rows[0].insert(0, None)
+    path = save_workbook(tmp_path / "a.XLSX", [], rows, [["notes"]])
+    assert values_and_labels(read(path)) == ([[0.1, 3], [-2.5]], ["007", "1"])
+    assert "only the first is read, 'S1'" in caplog.text
+    path = save_workbook(tmp_path / "b.xlsx", [["en", "fr"], ['NA; "so", a', "1"], ["cat", "chat"]])
+    assert documents(path, column="en") == ['NA; "so", a', "cat"]
+    assert list(read_parallel(str(path))) == [('NA; "so", a', "1"), ("cat", "chat")]
+    with pytest.raises(InputError, match="not a workbook"):
+        read(tmp_path / "c.xlsx", path.read_bytes()[:99])
+
+
+@pytest.mark.parametrize(
+    ("content", "labels"),
+    [
+        ("@attribute kind_of {1, 2}\n@DATA\n0.5, 3, 1\n\n%\n4,?,2\n", ["1", "2"]),
+        ("@attribute class string\n@data\n0.5,3,'a, b'\n4,?,\"l'été\"\n", ["a, b", "l'été"]),
+        ("@attribute target numeric\n@data\n0.5\t3\t1.5\n4\t?\t2\n", ["1.5", "2"]),
+    ],
+)
+def test_arff(content, labels, tmp_path):
+    assert values_and_labels(read(tmp_path / "a.arff", ARFF + content)) == ([[0.5, 3], [4]], labels)
+
+
+def test_arff_of_several_channels(tmp_path):
+    header = "@relation a\n@attribute input relational\n@attribute t1 numeric\n@attribute t2 numeric\n@end input\n"
+    examples = read(tmp_path / "a.arff", header + "@attribute c {a,b}\n@data\n'1,2\\n3,4\\n5,6',a\n")
+    assert (examples.inputs[0].tolist(), examples.labels) == ([[1, 3, 5], [2, 4, 6]], ["a"])
+
+
+@pytest.mark.parametrize(("row", "cause"), [("1,2,3,a", "line 8: 4 field"), ("{0 1, 2 a}", "line 8: a sparse row")])
+def test_faulty_arff(row, cause, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path / "a.arff", f"{ARFF}@attribute c {{a,b}}\n@data\n{row}\n")
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "records", "table"])
+@pytest.mark.parametrize("index", [[7, 10, 2], ["r", "s", "u"]])
+def test_json_of_pandas(orient, index, tmp_path):
+    frame = pd.DataFrame({"id": [1, 1, 2], "time": [1, 0, 0], "x": [3, 0.5, 4], "label": ["a", "a", "b"]}, index)
+    frame.to_json(tmp_path / "a.json", orient=orient)
+    assert values_and_labels(read(tmp_path / "a.json")) == ([[0.5, 3], [4]], ["a", "b"])
+    pd.DataFrame({"text": ["b", "a", "c"]}, index).to_json(tmp_path / "a.json", orient=orient)
+    assert documents(tmp_path / "a.json") == ["b", "a", "c"]
+
+
+@pytest.mark.parametrize(("stamps", "row"), [("false", "1,2:3,4:"), ("true", "(0,1),(1,2):(0,3),(1,4): ")])
+def test_unlabelled_ts_may_end_its_rows_in_a_colon(stamps, row, tmp_path):
+    path = write(tmp_path / "a.ts", f"@timeStamps {stamps}\n@classLabel false\n@data\n{row}\n")
+    assert read(path, None, Expected(needs_labels=False)).inputs[0].tolist() == [[1, 3], [2, 4]]
+
+
+def test_classes_of_datasets_keep_their_names_and_minus_one_is_none(tmp_path, caplog):
+    def saved(labels):
+        features = datasets.Features(text=datasets.Value("string"), intent=datasets.ClassLabel(names=["bad", "good"]))
+        datasets.Dataset.from_dict({"text": list("abc"), "intent": labels}, features).to_parquet(tmp_path / "a.parquet")
+        return tmp_path / "a.parquet"
+
+    examples = read(path := saved([1, -1, 0]))
+    assert (examples.inputs, examples.labels) == (["a", "c"], ["good", "bad"])
+    assert "left out 1 example(s) without a label" in caplog.text
+    assert read(path, None, Expected(needs_labels=False)).inputs == ["a", "b", "c"]
+    assert read(path, None, Expected(labels=["0", "1"])).labels == [1, 0]  # a model that knows them by number
+    with pytest.raises(InputError, match="found no labels"):
+        read(saved([-1] * 3))
