@@ -55,5 +55,5 @@ def _refuse_flags(args: Namespace, kind: str, *names: str) -> None:
 
     for name in names:
         if getattr(args, name) is not None:
-            flag = "ignore-column" if name == "ignored_columns" else name.replace("_", "-")
+            flag = {"ignored_columns": "ignore-column", "kept_columns": "keep-column"}.get(name, name.replace("_", "-"))
             raise InputError(f"--{flag} does not apply to {args.model}, a {kind} model")

@@ -5,7 +5,7 @@ from typing import Any
 
 from .arguments import given
 
-LAYOUT_FLAGS = ("label_column", "id_column", "time_column", "ignored_columns", "channels_first")
+LAYOUT_FLAGS = ("label_column", "id_column", "time_column", "ignored_columns", "kept_columns", "channels_first")
 
 
 def add_layout(parser: ArgumentParser) -> None:
@@ -14,6 +14,7 @@ def add_layout(parser: ArgumentParser) -> None:
     add("--id-column", metavar="NAME", help="what names each row's series in a long table, or none")
     add("--time-column", metavar="NAME", help="what orders the steps in a long table, or none")
     add("--ignore-column", metavar="NAME", dest="ignored_columns", action="append", help="leave it out; repeatable")
+    add("--keep-column", metavar="NAME", dest="kept_columns", action="append", help="it is a channel; repeatable")
     order = parser.add_mutually_exclusive_group().add_argument
     flag: dict[str, Any] = {"dest": "channels_first", "default": None}
     order("--channels-first", action="store_true", help="a nested series is [channels, time]", **flag)
