@@ -1,11 +1,10 @@
 """The entry point: results go to standard output; progress, and a mistake as one line, to standard error."""
 
-import io
 import logging
-import os
 import re
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -13,8 +12,15 @@ from importlib.metadata import version
 from . import classify, convert, curves, evaluate, generate, plot, train, translate
 from .arguments import Parser
 from .printing import is_first_rank
+from .streams import ReaderLeft, guarded_streams
 
 EXIT_ON_SIGNAL = 128  # plus the signal's number, as shells report it
+# Each system and allocator has its own words, and most raise a plain RuntimeError or OSError.
+OUT_OF_MEMORY = re.compile(
+    r"out of memory|not enough memory|(can't|cannot|failed to|unable to) allocate|bad[_ ]alloc|alloc_failed"
+    r"|invalid buffer size|paging file is too small",
+    re.IGNORECASE,
+)
 
 
 def build_parser() -> Parser:
@@ -28,24 +34,27 @@ def build_parser() -> Parser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    with guarded_streams():
+        return _run(args)
 
+
+def _run(args: Namespace) -> int:
     from modeling_tattention.errors import InputError, Interrupted, one_line
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a file or pipe on Windows would get a legacy code page
-        sys.stdout.reconfigure(encoding="utf-8")
     try:
         with _progress_on_stderr():
             args.run(args)
             sys.stdout.flush()
-    except BrokenPipeError:  # as when piped into `head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except ReaderLeft:
         return 0
-    except (InputError, OSError) as error:
+    except InputError as error:
         return _fail(f"error: {one_line(error, 1000)}", 1)
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
+    except (MemoryError, OSError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
+            return _fail(f"error: out of memory; use a smaller model, batch or context ({one_line(error)})", 1)
+        if isinstance(error, RuntimeError):
             raise
-        return _fail(f"error: out of memory; use a smaller model, batch or context ({one_line(error)})", 1)
+        return _fail(f"error: {one_line(error, 1000)}", 1)
     except Interrupted as stop:
         return _fail(str(stop), EXIT_ON_SIGNAL + stop.signal_number)
     except KeyboardInterrupt:
