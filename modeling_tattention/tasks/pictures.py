@@ -18,7 +18,7 @@ from modeling_tattention.models.wiener.pipeline import output_limit
 from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_config, load_model, model_kind
-from modeling_tattention.training.plot import picture_path
+from modeling_tattention.training.plot import picture_path, save_picture
 
 MAX_TOKENS, MAX_LABELS = 1024, 48
 MAX_CHANNELS, MAX_UNITS = 32, 16
@@ -61,7 +61,7 @@ def plot_attention(
             if names is not None and len(names) <= MAX_LABELS:
                 axis.set_ticks(range(len(names)), names, parse_math=False, size="x-small", rotation=turn)
     figure.colorbar(image, ax=figure.axes, label="weight that a query (row) gives a key (column)", aspect=40)
-    figure.savefig(path, dpi=110)
+    save_picture(figure, path, dpi=110)
 
 
 @torch.no_grad()
@@ -81,7 +81,7 @@ def plot_projections(source: str, layer: int | None, output: str, device: str) -
         for axes, role, value in zip(row, roles, values, strict=True):
             axes.plot(z.numpy(), value[:, :: math.ceil(width / MAX_CHANNELS)].cpu().numpy(), linewidth=0.8)
             axes.set(title=f"layer {index}: f_{role}, a line for each channel", xlabel="z")
-    figure.savefig(path, dpi=110)
+    save_picture(figure, path, dpi=110)
 
 
 def _chosen(by_layer: dict[int, Any], layer: int | None, part: str, source: str) -> list[int]:

@@ -1,13 +1,19 @@
-"""The loss plot of a training run, a classifier's confusion matrix, and where a picture may go."""
+"""The loss plot of a training run, a classifier's confusion matrix, and how any picture is saved."""
 
+import logging
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from matplotlib import font_manager, get_cachedir
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from modeling_tattention.errors import InputError, one_line
+
+logger = logging.getLogger(__name__)
 
 MAX_NAMED_CLASSES = 60
 PICTURE_FORMATS = (".png", ".svg", ".pdf")
@@ -43,9 +49,36 @@ def save_confusion_plot(labels: np.ndarray, predicted: np.ndarray, names: Sequen
         for row, column in np.argwhere(counts):
             colour = "white" if shares[row, column] > 0.6 else "black"
             axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, size="small")
+    save_picture(figure, path)
+
+
+def save_picture(figure: Figure, path: Path, dpi: int = 120) -> None:
+    """matplotlib's font lacks many scripts, such as Chinese. Takes them from other fonts, or says why not."""
+    texts = figure.findobj(Text)
+    missing = {letter for text in texts for letter in text.get_text() if letter.isprintable()}
+    missing -= _letters_in(font_manager.findfont(font_manager.FontProperties()), missing)
+    for font in sorted(font_manager.fontManager.ttflist, key=lambda font: (font.weight != 400, font.name)):
+        is_usable = missing and font.style == "normal" and "Last" not in font.name  # Last Resort has only boxes
+        if is_usable and (found := _letters_in(font.fname, missing)):
+            missing -= found
+            for text in texts:
+                text.set_fontfamily([*text.get_fontfamily(), font.name])
+    if missing:
+        logger.warning(
+            "%s shows boxes for %s, which no installed font has: install one that does, such as Noto Sans CJK, "
+            "and delete matplotlib's list of fonts in %s",
+            *(path, one_line("".join(sorted(missing)), 12), get_cachedir()),
+        )
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")  # one for every letter of another script
-        figure.savefig(path, dpi=120)
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")  # one for every letter
+        figure.savefig(path, dpi=dpi)
+
+
+def _letters_in(font_file: str, letters: set[str]) -> set[str]:
+    with suppress(OSError, RuntimeError):  # a font that is listed may have gone
+        font = font_manager.get_font(font_file)
+        return {letter for letter in letters if font.get_char_index(ord(letter))}
+    return set()
 
 
 def picture_path(output: str) -> Path:

@@ -18,7 +18,7 @@ from modeling_tattention.models.curves.embedding import TimeAwareEmbedding
 from modeling_tattention.tasks.curves.files import load_embeddings
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_config, load_model
-from modeling_tattention.training.plot import picture_path
+from modeling_tattention.training.plot import picture_path, save_picture
 
 SAMPLES = 360
 
@@ -32,7 +32,7 @@ def plot_curve(source: str, word: str, output: str) -> dict[str, Any]:
     word_id = only_id(vocabulary, word, source)
     figure = Figure(figsize=(6.5, 6), layout="constrained")
     _draw_curve(figure.subplots(), curves.float(), word_id, vocabulary)
-    figure.savefig(path, dpi=120)
+    save_picture(figure, path)
     ids = curves.words_on_curve(word_id)
     return {"words": [vocabulary.name_of(index) for index in ids.tolist()], "phases": curves.phase_of(ids).tolist()}
 
@@ -77,7 +77,7 @@ def plot_travel(source: str, word: str, sentences: Sequence[str], output: str, d
     by_layer.xaxis.get_major_locator().set_params(integer=True)
     for label in figure.legend(loc="outside lower center").get_texts():
         label.set_parse_math(False)
-    figure.savefig(path, dpi=120)
+    save_picture(figure, path)
     return {"token": vocabulary.name_of(word_id), "sentences": results}
 
 
@@ -87,6 +87,8 @@ def _up_to_word(tokenizer: PreTrainedTokenizerBase, sentence: str, word: str) ->
         raise InputError(f"{word!r} does not occur in {one_line(sentence, 80)!r}")
     whole = [match.end() for match in re.finditer(rf"(?<!\w){re.escape(word)}(?!\w)", sentence)]
     end = whole[-1] if whole else sentence.rindex(word) + len(word)  # some scripts have no spaces
+    if not tokenizer.is_fast:  # and so without offsets
+        return tokenizer.encode(sentence[:end], add_special_tokens=False)
     encoded = tokenizer(sentence, return_offsets_mapping=True)
     last = max(index for index, (start, stop) in enumerate(encoded["offset_mapping"]) if start < end and stop)
     return encoded["input_ids"][: last + 1]
