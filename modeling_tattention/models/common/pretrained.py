@@ -1,18 +1,33 @@
 """What all our models share."""
 
+import re
+import shutil
+from contextlib import suppress
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
 
-from .source import SavesOwnSource
+from .private_tables import offer_architecture
+from .source import IS_PACKAGED, SavesOwnSource, is_our_class
 
 
 class PortableModel(SavesOwnSource, PreTrainedModel):
     """A model whose checkpoints load without this package, whichever class saved them."""
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not IS_PACKAGED and is_our_class(cls):  # a server runs the checkpoint's source, and never this package
+            offer_architecture(cls)
+
     def __init__(self, config: Any) -> None:
         config.validate_architecture()  # fields set after construction, as by `from_pretrained`, are unchecked
         super().__init__(config)
+
+    def save_pretrained(self, save_directory: str | PathLike, *args: Any, **kwargs: Any) -> None:
+        super().save_pretrained(save_directory, *args, **kwargs)
+        share_weights(save_directory, kwargs.get("variant"))
 
     def post_init(self) -> None:
         super().post_init()
@@ -22,3 +37,12 @@ class PortableModel(SavesOwnSource, PreTrainedModel):
             # divide among the ranks, one of them misses every update. So it is tied now, and sharded with the root.
             self.get_output_embeddings().weight = self.get_input_embeddings().weight
             self.fsdp_plan.pop("lm_head", None)
+
+
+def share_weights(folder: str | PathLike, variant: str | None = None) -> None:
+    """Gives the weights the permissions of the config. safetensors leaves them readable by their owner alone."""
+    stem = re.escape(f"model.{variant}" if variant else "model")
+    for path in Path(folder).glob("*.safetensors"):
+        if re.fullmatch(rf"{stem}(-\d+-of-\d+)?", path.stem):
+            with suppress(OSError):  # not every file system has permissions
+                shutil.copymode(path.with_name("config.json"), path)

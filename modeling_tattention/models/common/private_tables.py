@@ -16,6 +16,11 @@ def declare_causal(model_type: str, model_class: type) -> None:
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[f"{model_type}.{model_class.__name__}"] = model_class.__name__
 
 
+def offer_architecture(model_class: type) -> None:
+    """`transformers serve` looks for a config's `architectures` only in transformers itself."""
+    setattr(sys.modules["transformers"], model_class.__name__, model_class)
+
+
 def declare_built_in(pipeline_class: type) -> None:
     """Removes the mark of registering, with which a saved pipeline demands `trust_remote_code` from everyone."""
     delattr(pipeline_class, "_registered_impl")

@@ -33,9 +33,13 @@ class SavesOwnSource:
 
     @classmethod
     def register_for_auto_class(cls, *args: Any, **kwargs: Any) -> None:
-        file = Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
-        if not (file.is_relative_to(HERE.parents[1]) if IS_PACKAGED else is_saved_source(file)):
+        if not is_our_class(cls):
             super().register_for_auto_class(*args, **kwargs)  # type: ignore[misc]
+
+
+def is_our_class(kind: type) -> bool:
+    file = Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
+    return file.is_relative_to(HERE.parents[1]) if IS_PACKAGED else is_saved_source(file)
 
 
 def entry_module(family: str) -> str:

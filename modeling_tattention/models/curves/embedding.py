@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 from transformers import initialization as init
 
@@ -149,7 +149,9 @@ class TimeAwareEmbedding(nn.Module):
     def save(self, folder: str | PathLike) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
         settings = {"format_version": CURVES_FORMAT, **{name: getattr(self, name) for name in SIZE_NAMES}}
-        save_file(self.state_dict(), Path(folder, CURVES_FILE), metadata={"curves": json.dumps(settings)})
+        draft = Path(folder, f".{CURVES_FILE}")  # written here, since safetensors' own files only their owner can read
+        draft.write_bytes(save(self.state_dict(), metadata={"curves": json.dumps(settings)}))
+        draft.replace(Path(folder, CURVES_FILE))
 
     @classmethod
     def load(cls, folder: str | PathLike) -> Self:
