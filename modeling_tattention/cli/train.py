@@ -1,6 +1,8 @@
 """`tattention train`."""
 
+import sys
 from argparse import ArgumentParser, Namespace
+from contextlib import redirect_stdout
 from typing import Any
 
 from .arguments import add_dataset_config, add_device, add_pair_columns, add_text_column, given, number
@@ -16,7 +18,7 @@ DATA_FLAGS: tuple[str, ...] = (
     "source_column",
     "target_column",
 )
-DATA_FLAGS += ("dataset_config", "train_split", "eval_split", "tokenizer", *CLASSIFIER_FLAGS)
+DATA_FLAGS += ("dataset_config", "eval_config", "train_split", "eval_split", "tokenizer", *CLASSIFIER_FLAGS)
 
 
 def add_command(commands: Any) -> None:
@@ -51,6 +53,7 @@ def _add_train_translation(parser: ArgumentParser) -> None:
 def _add_training(parser: ArgumentParser, task: str, presets: str | None, steps: int) -> None:
     add = parser.add_argument
     add_dataset_config(parser)
+    add("--eval-config", metavar="NAME", help="the config of the Hub data set to validate on")
     add("--train-split", metavar="NAME", help="the split of a Hub data set to train on (default: train)")
     add("--eval-split", metavar="NAME", help="the split of --eval, or else of --train, to validate on")
     add("--output", metavar="DIR", default=f"runs/{task}", help="for model and checkpoints (default: %(default)s)")
@@ -100,9 +103,12 @@ def run(args: Namespace) -> None:
     if args.push_to_hub and (ignored := [name for name in requested.training if str(name).startswith("hub_")]):
         raise InputError(f"training.{ignored[0]} does not reach --push-to-hub, which uses --private and your login")
     if is_first_rank() and args.push_to_hub is not None:
-        check_access(args.push_to_hub)
-    metrics = train_task(requested, args.output, resume=args.resume, overwrite=args.overwrite, device=args.device)
+        check_access(args.push_to_hub, args.private)
+    with redirect_stdout(sys.stderr):  # what a tracker prints is no result, and a run must outlive its reader
+        metrics = train_task(requested, args.output, resume=args.resume, overwrite=args.overwrite, device=args.device)
     if is_first_rank():
-        print_metrics(metrics, args.json)
-        if args.push_to_hub:
-            push_folder(args.output, args.push_to_hub, args.private)
+        try:
+            print_metrics(metrics, args.json)
+        finally:  # also when nobody reads the scores
+            if args.push_to_hub:
+                push_folder(args.output, args.push_to_hub, args.private)

@@ -26,12 +26,13 @@ def _card(name: str, config: dict[str, Any], recipe: Recipe, metrics: dict[str, 
     if task == "convert":
         task, base, command, origin = "lm", recipe.data["original"], "convert", "distilled"
     data = _source_name(train) if train else DEFAULT_CORPUS_NAME
-    scored = _source_name(recipe.data["eval"]) if recipe.data.get("eval") else data
+    source = recipe.data.get("eval") or train
+    scored = _source_name(source) if source else data
     how = metrics.get("scored_on", "validation data")
     hub_task = {"lm": "text-generation", "translation": "translation"}.get(task)
     hub_task = hub_task or ("text-classification" if config.get("vocab_size") else "other")
     results = [
-        EvalResult(hub_task, scored, f"{scored} ({how})", metric, value)
+        EvalResult(hub_task, _dataset_id(source), f"{scored} ({how})", metric, value)
         for metric, value in metrics.items()
         if isinstance(value, float) and metric != "original_perplexity"  # which is another model's
     ]
@@ -78,6 +79,14 @@ def _shown(value: object) -> str:
 def _is_hub_id(source: str | None) -> bool:
     """A recipe holds local paths in absolute form."""
     return source is not None and not Path(source).expanduser().is_absolute()
+
+
+def _dataset_id(source: str | None) -> str:
+    """The Hub rejects a card unless this has the form of an id. The prefix keeps it from naming a public data set."""
+    if source and _is_hub_id(source):
+        return source
+    words = re.findall("[A-Za-z0-9]+", Path(source or DEFAULT_CORPUS_NAME).name)
+    return "-".join(["local", *words])[:96].rstrip("-")
 
 
 def _source_name(source: str) -> str:

@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from huggingface_hub import HfApi, get_token
+from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
 from modeling_tattention.errors import InputError, one_line
@@ -12,14 +13,27 @@ from modeling_tattention.training.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
+PUBLIC = "--private was given, but the repository exists and is public"
 
-def check_access(repo_id: str) -> None:
-    """Finds a bad name, a missing login or an unreachable Hub before training, and creates nothing."""
+
+def check_access(repo_id: str, private: bool) -> None:
+    """Finds before training what would stop the upload, and creates nothing."""
     with _reported(f"--push-to-hub {one_line(repo_id)}"):
         validate_repo_id(repo_id)
         if get_token() is None:
             raise ValueError("not logged in: run `hf auth login`, or set HF_TOKEN")
-        HfApi().whoami()
+        api = HfApi()
+        user = api.whoami()
+        owner, _, name = repo_id.rpartition("/")
+        role = user.get("auth", {}).get("accessToken", {}).get("role")  # a fine-grained token may hide organisations
+        owners = [account["name"].lower() for account in (user, *user.get("orgs", ()))]
+        if role == "read":
+            raise ValueError("your token may only read: log in with one that may write")
+        if role == "write" and owner and owner.lower() not in owners:
+            raise ValueError(f"you are {user['name']}, and no member of {owner}")
+        with suppress(RepositoryNotFoundError):
+            if private and api.model_info(f"{owner or user['name']}/{name}").private is False:
+                raise ValueError(PUBLIC)
 
 
 def push_folder(output: str, repo_id: str, private: bool) -> None:
@@ -27,7 +41,7 @@ def push_folder(output: str, repo_id: str, private: bool) -> None:
     with _reported(f"the model is saved in {folder.path}, but was not uploaded to {repo_id}"):
         repo = api.create_repo(repo_id, private=private or None, exist_ok=True)
         if private and not api.model_info(repo.repo_id).private:
-            raise ValueError("--private was given, but the repository exists and is public")
+            raise ValueError(PUBLIC)
         files = folder.shareable_files()
         api.upload_folder(repo_id=repo.repo_id, folder_path=folder.path, allow_patterns=files)
     logger.info("uploaded the model to %s", repo)

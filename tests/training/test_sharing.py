@@ -1,6 +1,7 @@
 """Pushing to a Hub on loopback, and model cards."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import ModelCard
@@ -93,6 +94,19 @@ def test_a_push_that_cannot_work_is_refused_before_training(flags, cause, tmp_pa
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    ("role", "repository", "cause"),
+    [("read", "me/new", "may only read"), ("write", "them/new", "no member of them"), ("write", "Ours/old", "public")],
+)
+def test_a_push_that_the_hub_would_refuse_is_refused_before_training(role, repository, cause, tmp_path, monkeypatch):
+    user = {"name": "me", "orgs": [{"name": "ours"}], "auth": {"accessToken": {"role": role}}}
+    hub = SimpleNamespace(whoami=lambda: user, model_info=lambda _: SimpleNamespace(private=False))
+    monkeypatch.setattr("modeling_tattention.training.hub.get_token", lambda: "token")
+    monkeypatch.setattr("modeling_tattention.training.hub.HfApi", lambda: hub)
+    flags = "--push-to-hub", repository, "--private", "--output", tmp_path / "run"
+    assert_refused(run(*job("lm", tmp_path), *flags), cause)
+
+
 def test_a_card_keeps_names_as_text_and_is_never_written_over_edits(tmp_path):
     arguments, folder, name = job("lm", tmp_path, steps=1), tmp_path / "run", "<b>[a](b) #1: $x$.txt"
     data = (tmp_path / "text.txt").rename(tmp_path / name)
@@ -100,7 +114,11 @@ def test_a_card_keeps_names_as_text_and_is_never_written_over_edits(tmp_path):
     run(*again)
     loss = json.loads(run(*again, "--max-steps", 2).out)["loss"]
     card = ModelCard.load(folder / "README.md")
-    assert (card.data.eval_results[0].dataset_type, card.data.eval_results[0].metric_value) == (name, loss)
+    result = card.data.eval_results[0]
+    assert (result.dataset_type, result.metric_value) == ("local-b-a-b-1-x-txt", loss), (
+        "the Hub wants the form of an id"
+    )
+    assert result.dataset_name.startswith(name)
     assert r"\<b\>\[a\](b) \#1: \$x\$.txt" in card.text
     assert name not in card.text
 
