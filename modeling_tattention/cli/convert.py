@@ -1,13 +1,15 @@
 """`tattention convert`."""
 
+import sys
 from argparse import Namespace
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from .arguments import add_device, given, number
 from .printing import is_first_rank, print_metrics
 
-DATA_FLAGS = ("train", "eval", "column", "dataset_config", "train_split", "eval_split")
+DATA_FLAGS = ("train", "eval", "column", "dataset_config", "eval_config", "train_split", "eval_split")
 
 
 def add_command(commands: Any) -> None:
@@ -29,6 +31,7 @@ def add_command(commands: Any) -> None:
     add("--eval", metavar="SOURCE", help="validation text (default: the last tenth of --train, at most 2 MB)")
     add("--column", help="the text column of a table (default: guessed where that is safe)")
     add("--dataset-config", metavar="NAME", help="the config of a Hub data set")
+    add("--eval-config", metavar="NAME", help="the config of the Hub data set to validate on")
     add("--train-split", metavar="NAME", help="the split of a Hub data set to distil on (default: train)")
     add("--eval-split", metavar="NAME", help="the split of --eval, or else of --train, to validate on")
     add("--max-steps", metavar="N", type=number(int, 1), help="default: 200, or fewer for little text")
@@ -42,6 +45,7 @@ def run(args: Namespace) -> None:
 
     flags = Recipe(data=given(args, *DATA_FLAGS), training=given(args, "max_steps"))
     swap, how = (args.layers, args.cheapest, args.mixer), (args.resume, args.overwrite, args.device)
-    result = convert(args.model, Path(args.output), flags.with_assignments(args.set), *swap, *how)
+    with redirect_stdout(sys.stderr):  # as in training
+        result = convert(args.model, Path(args.output), flags.with_assignments(args.set), *swap, *how)
     if is_first_rank():
         print_metrics(result, args.json)

@@ -17,6 +17,9 @@ logger = logging.getLogger(__name__)
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _PARQUET_SUFFIXES = (".parquet", ".pq")
 TABLE_SUFFIXES = (*CSV_SUFFIXES, *_JSON_SUFFIXES, *_PARQUET_SUFFIXES)
+# What marks the output folder of a run, which is never data.
+RUN_RECIPE, RUN_LIST = "training_recipe.yaml", ".tattention-files"
+_CONFIG_FLAGS = "--dataset-config or --eval-config"
 _SYSTEM_FILES = ("desktop.ini", "thumbs.db")  # Windows hides these by an attribute, not by a leading dot
 
 
@@ -51,7 +54,7 @@ def is_delimited(file: TextFile) -> bool:
 
 def refuse_hub_options(name: str, config_name: str | None, split: str | None) -> None:
     if config_name is not None:
-        raise InputError(f"{name}: only a Hub data set has configs; leave out --dataset-config {config_name!r}")
+        raise InputError(f"{name}: only a Hub data set has configs; leave out {config_name!r} ({_CONFIG_FLAGS})")
     if split is not None:
         raise InputError(f"{name}: only a Hub or saved data set has splits; leave out {split!r} ({arrow.SPLIT_FLAGS})")
 
@@ -94,6 +97,8 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
                 continue
             if entry.is_file() or arrow.is_saved_dataset(entry):
                 yield entry
+            elif (entry / RUN_RECIPE).is_file() or (entry / RUN_LIST).is_file():
+                logger.warning("%s is the output of a run, and is not read as data", entry)
             elif entry.is_dir():
                 yield from _walk(entry, visited)
             else:

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers.integrations import get_available_reporting_integrations, get_reporting_integration_callbacks
 
-from modeling_tattention.errors import InputError
+from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.training.folder import RunFolder
 from modeling_tattention.training.options import checked_options, reported_as
 
@@ -57,6 +58,7 @@ def training_arguments(
     options["use_cpu"] = device.type == "cpu"  # without it, each CPU rank of torchrun would train alone
     with reported_as("training"):
         args = kind(output_dir=str(folder.path), **(defaults | options))
+        _check_trackers(args.report_to)
         if steps is not None:
             args.lr_scheduler_kwargs = _tried_schedule(args, steps)
     return args
@@ -83,6 +85,15 @@ def _check_values(options: dict[str, Any]) -> None:
     names_a_compiler = options.get("torch_compile_backend") or options.get("torch_compile_mode")
     if options.get("torch_compile") is False and names_a_compiler:
         raise InputError("training.torch_compile is false, but a torch_compile_backend or torch_compile_mode is set")
+
+
+def _check_trackers(names: Any) -> None:
+    for name, tracker in zip(names, get_reporting_integration_callbacks(names), strict=True):
+        if name not in get_available_reporting_integrations():
+            try:
+                tracker()
+            except (RuntimeError, ImportError) as error:
+                raise InputError(f"training.report_to={name}: {one_line(error)}") from error
 
 
 def _tried_schedule(args: TrainingArguments, steps: int) -> dict[str, Any]:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from tqdm import tqdm
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from modeling_tattention.errors import InputError
+from modeling_tattention.models.common.pretrained import share_weights
 
 
 class Progress(TrainerCallback):
@@ -66,6 +67,23 @@ class OnEpochBegin(TrainerCallback):
         self.notify(int(state.epoch or 0))
 
 
+class SoundCheckpoints(TrainerCallback):
+    """Lets the checkpoints of any model be saved, and be read by whoever can read their folder."""
+
+    def on_train_begin(self, *_: Any, **given: Any) -> None:
+        accept_generation_settings(given["model"])  # Trainer has just put the tokenizer's ids in them
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        share_weights(f"{args.output_dir}/checkpoint-{state.global_step}")
+
+
+def accept_generation_settings(model: PreTrainedModel) -> None:
+    """Many published models have settings that contradict each other, such as a temperature without sampling.
+    transformers saves those only while they count as unchanged, and has no public way to say so."""
+    if settings := getattr(model, "generation_config", None):
+        settings._original_object_hash = hash(settings)
+
+
 class StopOnSignal(TrainerCallback):
     """After Ctrl-C or SIGTERM, finishes the step, saves a checkpoint and stops. A second signal acts at once."""
 
@@ -108,7 +126,7 @@ class StopOnDivergence(TrainerCallback):
     """Keeps weights that are not finite out of the checkpoints. Trainer's log hides a NaN loss."""
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
-        if not (control.should_log or control.should_save or control.should_training_stop):
+        if not (state.global_step == 1 or control.should_log or control.should_save or control.should_training_stop):
             return
         if not torch.stack([weight.isfinite().all() for weight in given["model"].parameters()]).all():
             raise InputError(

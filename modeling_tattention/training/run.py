@@ -1,10 +1,9 @@
 """One training run of any task: its recipe, its folder, and the way from a Trainer to a saved model."""
 
-import json
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,9 +15,10 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments, set_seed
 from modeling_tattention.configuration.recipe import Recipe, load_recipe
 from modeling_tattention.errors import InputError
 from modeling_tattention.training.arguments import training_arguments
+from modeling_tattention.training.callbacks import accept_generation_settings
 from modeling_tattention.training.card import write_card
 from modeling_tattention.training.devices import choose_device
-from modeling_tattention.training.folder import METRICS_FILE, PLOT_FILE, Preprocessor, RunFolder
+from modeling_tattention.training.folder import PLOT_FILE, RECIPE_FILE, Preprocessor, RunFolder
 from modeling_tattention.training.trainer import run_trainer
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ RUN_LENGTH = ("max_steps", "num_train_epochs")
 RESTORED = ("learning_rate", "weight_decay", "adam_", "optim", "logging_steps", "eval_steps", "save_steps")
 # Data options that say where the data is. On resuming they may change, since the fingerprint vouches for the content.
 SOURCES = ("train", "eval", "train_target", "eval_target")
-OF_THE_SOURCE = ("train_target", "dataset_config", "train_split", "eval_split")
+OF_THE_SOURCE = {"train": ("train_target", "dataset_config", "train_split", "eval_split"), "eval": ("eval_config",)}
 
 
 @dataclass(frozen=True)
@@ -84,40 +84,50 @@ class Run:
         self, trainer: Trainer, preprocessor: Preprocessor, around: AbstractContextManager | None = None
     ) -> PreTrainedModel:
         """Trains inside the context `around`, then saves the model and returns it."""
+        model: Any = trainer.model
+        accept_generation_settings(model)
+        claim = self._rehearsed(model, preprocessor, (PLOT_FILE,))
         if self.done_steps < self.steps:  # Trainer would take one step more from a checkpoint at the end
             with around or nullcontext():
-                run_trainer(trainer, self.folder, self.checkpoint, on_first_step=self._claim_folder)
+                run_trainer(trainer, self.folder, self.checkpoint, on_first_step=claim)
         else:
             logger.info("the run is already at step %d; raise --max-steps to train on", self.done_steps)
-        model: Any = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False, keep_torch_compile=False)
+            claim()
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False, keep_torch_compile=False)
         model.config.use_cache = True  # Trainer switched it off
         if model.can_generate():
             model.generation_config.use_cache = True
-        self._save_model(model, preprocessor)
+        accept_generation_settings(model)
+        self._save_model(model, preprocessor, (RECIPE_FILE, PLOT_FILE))
         return model
 
     def save_without_trainer(self, model: PreTrainedModel, preprocessor: Preprocessor) -> None:
         """For a model that was fitted in closed form."""
-        self._claim_folder()
-        self._save_model(model, preprocessor)
-        (self.folder.path / PLOT_FILE).unlink(missing_ok=True)
+        self._rehearsed(model, preprocessor, ())()
+        self._save_model(model, preprocessor, (RECIPE_FILE,))
 
     def report(self, metrics: dict[str, Any]) -> dict[str, Any]:
         """Saves the scores and the card, and returns the scores."""
         if self.args.should_save:
-            (self.folder.path / METRICS_FILE).write_text(json.dumps(metrics, indent=2) + "\n")
+            self.folder.save_metrics(metrics)
             write_card(self.folder, self.recipe, metrics)
         return metrics
 
-    def _save_model(self, model: PreTrainedModel, preprocessor: Preprocessor) -> None:
+    def _save_model(self, model: PreTrainedModel, preprocessor: Preprocessor, records: tuple[str, ...]) -> None:
         if self.args.should_save:
-            self.folder.save_model(model, preprocessor)
+            self.folder.save_model(model, preprocessor, records)
             logger.info("saved the model in %s", self.folder.path)
 
-    def _claim_folder(self) -> None:
-        with self.args.main_process_first():
-            if self.args.should_save:
-                self.folder.begin(self.recipe, after_step=self.done_steps)
+    def _rehearsed(self, model: PreTrainedModel, preprocessor: Preprocessor, records: tuple[str, ...]) -> Callable:
+        """Tries saving, and returns the function with which the run takes over its folder."""
+        names = self.folder.rehearse(model, preprocessor, self.done_steps) if self.args.should_save else set()
+
+        def claim() -> None:
+            with self.args.main_process_first():
+                if self.args.should_save:
+                    self.folder.begin(self.recipe, self.done_steps, {*names, *records})
+
+        return claim
 
 
 @contextmanager
@@ -132,19 +142,22 @@ def open_run(
 ) -> Iterator[Run]:
     """The device is no part of the recipe, so a run may be resumed on another."""
     folder = RunFolder(output)
-    checkpoint, done_steps = folder.last_checkpoint() if resume else (None, 0)
     resumed = folder.saved_recipe() if resume else None
-    if not (resume or overwrite):
-        folder.refuse_if_used()
     recipe = complete_recipe(task, requested, resumed)
-    if resumed is not None:
-        _check_same_run(recipe, resumed)
-    elif recipe.pretrained:
-        folder.refuse_own_checkpoint(recipe.pretrained)
     chosen = choose_device("cpu" if device == "auto" and recipe.training.get("use_cpu") else device)
     args = training_arguments(recipe.training, folder, chosen, kind=arguments_class)
-    set_seed(args.seed)
-    yield Run(recipe, requested, resumed, folder, checkpoint, done_steps, chosen, args)
+    with folder.locked() if args.process_index == 0 else nullcontext():
+        checkpoint, done_steps = folder.last_checkpoint() if resume else (None, 0)
+        if resumed is not None:
+            _check_same_run(recipe, resumed)
+        else:
+            folder.check_new_run(overwrite)
+            if recipe.pretrained:
+                folder.refuse_own_checkpoint(recipe.pretrained)
+            for name in recipe.data.keys() & SOURCES:
+                folder.refuse_among_data(str(recipe.data[name]))
+        set_seed(args.seed)
+        yield Run(recipe, requested, resumed, folder, checkpoint, done_steps, chosen, args)
 
 
 def complete_recipe(task: str, requested: Recipe, resumed: Recipe | None) -> Recipe:
@@ -168,11 +181,13 @@ def complete_recipe(task: str, requested: Recipe, resumed: Recipe | None) -> Rec
 
 
 def with_flags(recipe: Recipe, flags: Recipe) -> Recipe:
-    """Flags override a recipe. With another --train, the config and splits of the recipe's own data set go too."""
-    if "train" in recipe.data and flags.data.get("train", recipe.data["train"]) != recipe.data["train"]:
-        dropped = OF_THE_SOURCE + (("source_column", "target_column") if "train_target" in flags.data else ())
-        recipe = replace(recipe, data={name: value for name, value in recipe.data.items() if name not in dropped})
-    return recipe.overridden_by(flags)
+    """Flags override a recipe. With another source, the config and splits of the recipe's own data set go too."""
+    dropped = set()
+    for source, options in OF_THE_SOURCE.items():
+        if source in recipe.data and flags.data.get(source, recipe.data[source]) != recipe.data[source]:
+            dropped |= {*options, *(("source_column", "target_column") if "train_target" in flags.data else ())}
+    kept = {name: value for name, value in recipe.data.items() if name not in dropped}
+    return replace(recipe, data=kept).overridden_by(flags)
 
 
 def _absolute(source: Any) -> Any:

@@ -53,8 +53,9 @@ def starting_model(run: Run, auto_class: Any, choice: str | None) -> tuple[PreTr
     # In fp32, since small updates vanish in 16-bit weights.
     model = load_model(source, auto_class, run.recipe.model, dtype=torch.float32)
     tokenizer = load_tokenizer(choice or source)
-    if _rows_for(tokenizer) > model.config.vocab_size:
-        raise InputError(f"the tokenizer has {len(tokenizer)} tokens, but the model only {model.config.vocab_size}")
+    rows = getattr(model.get_input_embeddings(), "num_embeddings", None) or model.config.get_text_config().vocab_size
+    if _rows_for(tokenizer) > rows:
+        raise InputError(f"the tokenizer has {len(tokenizer)} tokens, but the model only {rows}")
     return model, tokenizer
 
 

@@ -7,7 +7,13 @@ from pathlib import Path
 from transformers import PrinterCallback, ProgressCallback, Trainer
 
 from modeling_tattention.errors import Interrupted
-from modeling_tattention.training.callbacks import AfterFirstStep, Progress, StopOnDivergence, StopOnSignal
+from modeling_tattention.training.callbacks import (
+    AfterFirstStep,
+    Progress,
+    SoundCheckpoints,
+    StopOnDivergence,
+    StopOnSignal,
+)
 from modeling_tattention.training.folder import PLOT_FILE, RunFolder
 from modeling_tattention.training.plot import save_loss_plot
 
@@ -21,7 +27,7 @@ def run_trainer(
     progress, stop = Progress(), StopOnSignal(trainer.accelerator)
     for stock in (PrinterCallback, ProgressCallback):
         trainer.remove_callback(stock)
-    for callback in (progress, stop, StopOnDivergence(), AfterFirstStep(on_first_step)):
+    for callback in (progress, stop, SoundCheckpoints(), StopOnDivergence(), AfterFirstStep(on_first_step)):
         trainer.add_callback(callback)
     if checkpoint and not any(checkpoint.glob("optimizer*")):  # Trainer would say nothing
         logger.warning("%s has no optimizer state, so the optimizer and the schedule start anew", checkpoint)

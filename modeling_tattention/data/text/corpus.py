@@ -137,8 +137,8 @@ def spill_to_disk(chunks: Iterable[bytes], dtype: type[np.unsignedinteger], name
         with tempfile.TemporaryFile() as file:
             file.writelines(chunks)
             file.flush()
-            # Copy-on-write, because torch warns about arrays that are read-only.
-            return np.memmap(file, dtype, mode="c") if file.tell() else np.empty(0, dtype)
+            # Read-only, since a system may reserve memory for all of a map that could be written.
+            return np.memmap(file, dtype, mode="r") if file.tell() else np.empty(0, dtype)
     except OSError as error:
         raise InputError(
             f"{name}: cannot keep a working copy in {tempfile.gettempdir()} ({error.strerror}); "

@@ -3,12 +3,13 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
+from transformers import AutoTokenizer, GPT2Tokenizer, PreTrainedTokenizerBase, TokenizersBackend
 
 from modeling_tattention.data.files import find_local
 from modeling_tattention.data.text.corpus import Corpus, Passage, spill_to_disk
@@ -35,11 +36,14 @@ def train_tokenizer(corpus: Corpus, kind: Literal["bpe", "char"], vocab_size: in
             f"vocab_size {vocab_size} is too small: a tokenizer needs at least {MIN_VOCAB_SIZE} tokens, "
             f"one for each byte and {END_OF_TEXT}"
         )
-    return TokenizersBackend(
+    # GPT-2's class builds the same tokenizer on loading, and unlike the generic one it honours `add_prefix_space`.
+    tokenizer_class: Any = GPT2Tokenizer if kind == "bpe" else TokenizersBackend
+    return tokenizer_class(
         tokenizer_object=_train_bpe(corpus, vocab_size) if kind == "bpe" else _train_characters(corpus, vocab_size),
         bos_token=END_OF_TEXT,
         eos_token=END_OF_TEXT,
         pad_token=END_OF_TEXT,
+        unk_token=None,
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
     )
@@ -115,14 +119,21 @@ def _load_tokenizer_file(path: Path) -> PreTrainedTokenizerBase:
 
 
 def end_every_text(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """Makes the tokenizer close each text with its separator and add nothing else, as a translation model needs."""
+    """A tokenizer that closes each text with its separator and adds nothing else, as a translation model needs."""
     separator = separator_id(tokenizer)
-    token, backend = tokenizer.convert_ids_to_tokens(separator), tokenizer.backend_tokenizer
+    if not tokenizer.is_fast:  # written in Python, as ByT5's and Marian's are, and so not to be changed
+        if tokenizer.encode("a")[-1] != tokenizer.eos_token_id or tokenizer.pad_token is None:
+            raise InputError(f"{tokenizer.name_or_path}: a translation model's tokenizer must pad and end each text")
+        return tokenizer
+    token, backend = tokenizer.convert_ids_to_tokens(separator), deepcopy(tokenizer.backend_tokenizer)
     backend.post_processor = processors.TemplateProcessing(single=["$A", token], special_tokens=[(token, separator)])
-    # As the generic class, since a model's own class would rebuild its post-processor on loading.
-    return TokenizersBackend(
+    roles = {**tokenizer.special_tokens_map, "eos_token": token, "pad_token": tokenizer.pad_token or token}
+    # As the generic class, since most models' own classes would rebuild their post-processor on loading.
+    tokenizer_class: Any = GPT2Tokenizer if type(tokenizer) is GPT2Tokenizer else TokenizersBackend
+    return tokenizer_class(
         tokenizer_object=backend,
-        **{**tokenizer.special_tokens_map, "eos_token": token, "pad_token": tokenizer.pad_token or token},
+        **{"bos_token": None, "unk_token": None, **roles},
+        add_prefix_space=tokenizer.add_prefix_space,
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
     )
@@ -139,8 +150,17 @@ def separator_id(tokenizer: PreTrainedTokenizerBase) -> int:
     )
 
 
-def encode_corpus(corpus: Corpus, tokenizer: PreTrainedTokenizerBase) -> np.ndarray:
-    """Separator, document, separator, ..., separator, as uint16, or as uint32 if the vocabulary needs it."""
+def opening_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """The token, such as BOS, that the tokenizer puts before every text."""
+    first = tokenizer.encode("a")[:1]
+    return first[0] if first != tokenizer.encode("a", add_special_tokens=False)[:1] else None
+
+
+def encode_corpus(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, opener: int | None = None) -> np.ndarray:
+    """Separator, document, separator, ..., separator, as uint16, or as uint32 if the vocabulary needs it.
+
+    An `opener` stands before each document, and in place of the first separator.
+    """
     separator = separator_id(tokenizer)
     dtype = np.uint16 if max(tokenizer.get_vocab().values()) <= np.iinfo(np.uint16).max else np.uint32
     unknown_id = tokenizer.unk_token_id
@@ -148,11 +168,12 @@ def encode_corpus(corpus: Corpus, tokenizer: PreTrainedTokenizerBase) -> np.ndar
 
     def chunks() -> Iterator[bytes]:
         nonlocal num_tokens, num_unknown
-        yield dtype(separator).tobytes()
+        before = [separator if opener is None else opener]
         for ids, ends_document in _encode_passages(corpus, tokenizer):
             num_tokens += len(ids)
             num_unknown += 0 if unknown_id is None else ids.count(unknown_id)
-            yield np.array([*ids, separator] if ends_document else ids, dtype).tobytes()
+            yield np.array([*before, *ids, *[separator] * ends_document], dtype).tobytes()
+            before = [opener] if ends_document and opener is not None and opener != separator else []
 
     tokens = spill_to_disk(chunks(), dtype, corpus.name)
     if num_unknown:

@@ -17,6 +17,7 @@ class ClassificationData(Layout):
     train: str | None = None
     eval: str | None = None
     dataset_config: str | None = None
+    eval_config: str | None = None
     train_split: str | None = None
     eval_split: str | None = None
     tokenizer: str | None = None
@@ -43,12 +44,12 @@ class ClassificationData(Layout):
 
     def read_eval(self, expected: Expected) -> Examples | None:
         """It may be in another format than the training data, so the options only apply where they fit."""
-        if self.eval is None and self.eval_split is None:
+        if self.eval is None and self.eval_split is None and self.eval_config is None:
             return None
         source = self.eval or self.train
         assert source is not None
         config = self.dataset_config if self.eval_split is not None or source == self.train else None
-        return read_examples(source, Layout(), expected, config, self.eval_split)
+        return read_examples(source, Layout(), expected, self.eval_config or config, self.eval_split)
 
     def held_out(self, labels: np.ndarray) -> np.ndarray:
         """Which examples to validate on: evenly from all classes, never a class's last one, and whatever the seed."""

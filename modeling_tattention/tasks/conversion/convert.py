@@ -14,7 +14,7 @@ from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError
 from modeling_tattention.tasks.conversion.llama import load_llama, read_llama_config
 from modeling_tattention.training.devices import choose_device
-from modeling_tattention.training.folder import METRICS_FILE, PLOT_FILE, RECIPE_FILE, RunFolder
+from modeling_tattention.training.folder import RunFolder
 from modeling_tattention.training.options import checked_options
 
 logger = logging.getLogger(__name__)
@@ -83,7 +83,9 @@ def convert(
     folder = RunFolder(output)
     if (path := find_local(source, allow_bare_name=True)) is not None:
         source = str(path.resolve())
-    _check_output(folder, source)
+    if folder.path.resolve() == Path(source):
+        raise InputError(f"{folder.path}: the output would replace the original; use another --output")
+    folder.refuse_own_checkpoint(source)
 
     if layers is None and cheapest is None and not resume:
         if mixer is not None or requested != Recipe():
@@ -104,29 +106,15 @@ def convert(
 
 
 def _convert_exactly(source: str, folder: RunFolder, overwrite: bool) -> dict[str, Any]:
-    if not overwrite:
-        folder.refuse_if_used()
-    config = read_llama_config(source)
-    tokenizer = load_tokenizer(source)
-    model = load_llama(source, config)
-    folder.path.mkdir(parents=True, exist_ok=True)
-    folder.save_model(model, tokenizer)
-    # The checkpoints and records of a replaced run would pass for this model's.
-    folder.begin(Recipe(), after_step=-1)
-    for name in (RECIPE_FILE, METRICS_FILE, PLOT_FILE):
-        (folder.path / name).unlink(missing_ok=True)
+    with folder.locked():
+        folder.check_new_run(overwrite)
+        config = read_llama_config(source)
+        tokenizer = load_tokenizer(source)
+        model = load_llama(source, config)
+        folder.rehearse(model, tokenizer, after_step=0)
+        folder.save_model(model, tokenizer)
     logger.info("saved the model in %s", folder.path)
     return {"layers": [], "weights": model.num_parameters()}
-
-
-def _check_output(folder: RunFolder, source: str) -> None:
-    path = folder.path.resolve()
-    if path == Path(source):
-        raise InputError(f"{folder.path}: the output would replace the original; use another --output")
-    folder.refuse_own_checkpoint(source)
-    nearest = next(parent for parent in (path, *path.parents) if parent.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise InputError(f"{folder.path}: cannot be written, since {nearest} is not a writable folder")
 
 
 def _checked_layers(layers: Iterable[int] | None, cheapest: int | None) -> list[int] | None:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, default_data_collator
 
-from modeling_tattention.data.text.tokenizer import separator_id
+from modeling_tattention.data.text.tokenizer import opening_id, separator_id
 from modeling_tattention.data.text.windows import IGNORED, EvaluationWindows
 from modeling_tattention.tasks.conversion.layers import divergence
 
@@ -25,8 +25,9 @@ class WindowBatches:
 
     def __call__(self, windows: list[Any]) -> dict[str, Tensor]:
         batch = default_data_collator(windows)
-        if self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id:
-            batch["input_ids"][:, 0] = self.tokenizer.bos_token_id
+        if (opener := opening_id(self.tokenizer)) is not None:
+            batch["input_ids"][:, 0] = opener
+            batch["shift_labels"][batch["shift_labels"] == opener] = IGNORED
         return batch
 
     def sample(self, tokens: np.ndarray, num_tokens: int) -> list[dict[str, Tensor]]:

@@ -51,7 +51,7 @@ def build_student(
     weights = teacher.state_dict(keep_vars=True)
     shared = {name: weight for name, weight in weights.items() if not name.startswith(changing)}
     copied = {name: weights[name].clone() for name in weights.keys() - shared.keys() if ".mixer." not in name}
-    student = assemble(config, shared | copied, teacher.dtype, _with_cache(teacher.generation_config))
+    student = assemble(config, shared | copied, teacher.dtype, deepcopy(teacher.generation_config))
     student.requires_grad_(False).load_state_dict(shared, strict=False, assign=True)
     student.to(teacher.device)
     for layer in layers:
@@ -59,15 +59,6 @@ def build_student(
         if isinstance(block.mixer, ProjectingMixer):
             _inherit_projections(block.mixer, teacher.model.layers[layer].mixer)
     return student
-
-
-def _with_cache(generation: Any) -> Any:
-    """A run ends by turning the cache on. Many published generation configs have flags that contradict each other,
-    and transformers saves those only while they count as unchanged."""
-    generation = deepcopy(generation)
-    generation.use_cache = True
-    generation._original_object_hash = hash(generation)
-    return generation
 
 
 @torch.no_grad()

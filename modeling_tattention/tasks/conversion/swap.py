@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
-from transformers import PreTrainedTokenizerBase, TrainingArguments, set_seed
+from transformers import TrainingArguments, set_seed
 
-from modeling_tattention.data.text.corpus import Corpus
-from modeling_tattention.data.text.tokenizer import encode_corpus, load_tokenizer
+from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.data.text.windows import TrainingWindows
 from modeling_tattention.errors import InputError
 from modeling_tattention.models.mixers.t_attention import TAttentionMixer
@@ -20,6 +18,8 @@ from modeling_tattention.tasks.conversion.fitting import fit_layers
 from modeling_tattention.tasks.conversion.llama import load_llama, read_llama_config
 from modeling_tattention.tasks.conversion.selection import cheapest_layers
 from modeling_tattention.tasks.conversion.student import build_student, swapped_config
+from modeling_tattention.tasks.lm.evaluate import encode_enough
+from modeling_tattention.tasks.lm.opening import with_opener
 from modeling_tattention.tasks.lm.train import MAX_DEFAULT_EPOCHS, TextData, fingerprint
 from modeling_tattention.training.callbacks import OnEpochBegin
 from modeling_tattention.training.compilation import compiled_if_worthwhile
@@ -54,9 +54,13 @@ def swap_layers(run: Run) -> dict[str, Any]:
     run = run.on_data(fingerprint(train_text, eval_text))
     tokenizer = load_tokenizer(data.original)
     length = data.context_length or min(DEFAULT_CONTEXT_LENGTH, original.max_position_embeddings)
-    train_tokens = _encode(train_text, tokenizer, original, at_least=length + 1)
+    run, opener = with_opener(run, tokenizer)
+    train_tokens = encode_enough(train_text, tokenizer, opener, at_least=length + 1)
+    eval_tokens = encode_enough(eval_text, tokenizer, opener, at_least=1)
+    if (highest := int(max(train_tokens.max(), eval_tokens.max()))) >= original.vocab_size:
+        raise InputError(f"the tokenizer gives the id {highest}, but the model has only {original.vocab_size} tokens")
     batches = WindowBatches(tokenizer, length)
-    validation = batches.sample(_encode(eval_text, tokenizer, original, at_least=1), VALIDATION_TOKENS)
+    validation = batches.sample(eval_tokens, VALIDATION_TOKENS)
     windows = TrainingWindows(
         train_tokens, length, args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     )
@@ -113,15 +117,3 @@ def _check_request(
         raise InputError("data.tokenizer cannot be set: a converted model keeps its own")
     if args.label_smoothing_factor:
         raise InputError("training.label_smoothing_factor does not apply: the targets are the original's predictions")
-
-
-def _encode(text: Corpus, tokenizer: PreTrainedTokenizerBase, config: TAttentionConfig, at_least: int) -> np.ndarray:
-    tokens = encode_corpus(text, tokenizer)
-    if (count := len(tokens) - 2) < at_least:
-        raise InputError(
-            f"{text.name}: too short: {count} tokens, and one window needs {at_least}; "
-            "add text or lower data.context_length"
-        )
-    if (highest := int(tokens.max())) >= config.vocab_size:
-        raise InputError(f"the tokenizer gives the id {highest}, but the model has only {config.vocab_size} tokens")
-    return tokens

@@ -1,18 +1,22 @@
 """Perplexity and bits per byte of a language model."""
 
 import math
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.utils.data import DataLoader
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
-from modeling_tattention.data.text.corpus import read_corpus
+from modeling_tattention.data.text.corpus import Corpus, read_corpus
 from modeling_tattention.data.text.tokenizer import encode_corpus, load_tokenizer, separator_id
 from modeling_tattention.data.text.windows import IGNORED, EvaluationWindows
 from modeling_tattention.errors import InputError
+from modeling_tattention.tasks.lm.opening import trained_opener
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_model
 
@@ -27,28 +31,44 @@ def evaluate_lm(
     model, tokenizer = load_model(source, AutoModelForCausalLM).to(chosen), load_tokenizer(source)
     length = context_length or context_length_of(model)
     check_context_fits(model, length)
-    return score(model, encode_corpus(corpus, tokenizer), separator_id(tokenizer), corpus.num_bytes, length)
+    opener = trained_opener(source, tokenizer)
+    tokens = encode_enough(corpus, tokenizer, opener, at_least=1)
+    return score(model, tokens, separator_id(tokenizer), corpus.num_bytes, length, opener)
+
+
+def encode_enough(text: Corpus, tokenizer: PreTrainedTokenizerBase, opener: int | None, at_least: int) -> np.ndarray:
+    tokens = encode_corpus(text, tokenizer, opener)
+    if (count := len(tokens) - 2) < at_least:
+        advice = "add text or lower data.context_length" if count else "the tokenizer leaves nothing of it"
+        raise InputError(f"{text.name}: too short: {count} tokens, and one window needs {at_least}; {advice}")
+    return tokens
 
 
 def check_context_fits(model: PreTrainedModel, length: int) -> None:
     """Only a model with a table of positions has a hard limit; the others merely get worse."""
-    config, limit = model.config, context_length_of(model)
+    config, limit = model.config.get_text_config(), context_length_of(model)
     unlimited = hasattr(config, "rope_parameters") or getattr(config, "position_embedding", "learned") != "learned"
     if length > limit and not unlimited:
         raise InputError(f"a context of {length} tokens does not fit the model's {limit} positions")
 
 
 @torch.no_grad()
-def score(model: PreTrainedModel, tokens: np.ndarray, separator: int, num_bytes: int, length: int) -> dict[str, float]:
+def score(
+    model: PreTrainedModel, tokens: np.ndarray, separator: int, num_bytes: int, length: int, opener: int | None = None
+) -> dict[str, float]:
     """Scores every token of the text once, in windows of `length` that do not overlap."""
     model.eval()
-    batch_size = max(1, min(TOKENS_PER_BATCH, LOGITS_PER_BATCH // model.config.vocab_size) // length)
-    batches = DataLoader(EvaluationWindows(tokens, length, separator), batch_size=batch_size)
+    positions = max(1, LOGITS_PER_BATCH // model.config.get_text_config().vocab_size)
+    windows = EvaluationWindows(tokens, length, separator, opener=opener)
+    batches = DataLoader(windows, batch_size=max(1, min(TOKENS_PER_BATCH, positions) // length))
+    in_parts = windows.length > positions and _head_runs_apart(model, windows[0]["input_ids"][None, :3])
     nats, count = 0.0, 0
     for batch in tqdm(batches, desc="evaluating", unit="batch", leave=False, delay=2):
-        logits = model(input_ids=batch["input_ids"].to(model.device), use_cache=False).logits
-        targets = batch["shift_labels"].flatten()
-        nats += F.cross_entropy(logits.flatten(0, 1).float(), targets.to(logits.device), reduction="sum").item()
+        ids, targets = batch["input_ids"], batch["shift_labels"]
+        parts = _logits_in_parts(model, ids, positions) if in_parts else [_logits(model, ids)]
+        for logits, wanted in zip(parts, targets.split(positions if in_parts else length, dim=1), strict=True):
+            wanted = wanted.flatten().to(logits.device)
+            nats += F.cross_entropy(logits.flatten(0, 1).float(), wanted, reduction="sum").item()
         count += int((targets != IGNORED).sum())
     if count == 0 or not nats / count < math.log(np.finfo(float).max):
         cause = "the text has no tokens" if count == 0 else f"the model's loss is {nats / count:g}"
@@ -60,3 +80,35 @@ def score(model: PreTrainedModel, tokens: np.ndarray, separator: int, num_bytes:
         "tokens": count,
         "bytes": num_bytes,
     }
+
+
+def _logits(model: PreTrainedModel, ids: Tensor) -> Tensor:
+    return model(input_ids=ids.to(model.device), use_cache=False).logits
+
+
+def _logits_in_parts(model: Any, ids: Tensor, positions: int) -> Iterator[Tensor]:
+    """Runs the body once, and the head on a few `positions` at a time.
+
+    Some models scale or cap what their head gives. So each part is slipped into a whole forward pass of one token.
+    """
+    states: list[Tensor] = []  # [batch, time, hidden]
+
+    def logits_from(ids: Tensor, head_input: Callable[[Tensor], Tensor]) -> Tensor:
+        with model.get_output_embeddings().register_forward_pre_hook(lambda _, given: head_input(given[0])):
+            return _logits(model, ids)
+
+    def keep(hidden_states: Tensor) -> Tensor:
+        states.append(hidden_states)
+        return hidden_states[:, :1]
+
+    logits_from(ids, keep)
+    for part in states[0].split(positions, dim=1):
+        yield logits_from(ids[:, :1], lambda _: part)  # noqa: B023
+
+
+def _head_runs_apart(model: PreTrainedModel, ids: Tensor) -> bool:
+    """False for the rare model that has no head module, bypasses it, or reshapes its logits."""
+    try:
+        return torch.equal(next(_logits_in_parts(model, ids, ids.shape[1])), _logits(model, ids))
+    except (AttributeError, IndexError, RuntimeError, ValueError):
+        return False

@@ -10,17 +10,20 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
 from transformers.generation import BaseStreamer
 
 from modeling_tattention.data.text.tokenizer import load_tokenizer, separator_id
+from modeling_tattention.tasks.lm.opening import trained_opener
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_model
 
 logger = logging.getLogger(__name__)
+
+DECODING_CONTEXT = 8  # tokens
 
 
 class _NewText(BaseStreamer):
     """Passes on the text of each new token as soon as it makes whole characters, across several `generate` calls."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: list[int], write: Callable[[str], object]) -> None:
-        self.backend, self.write = tokenizer.backend_tokenizer, write
+        self.tokenizer, self.write, self.written = tokenizer, write, prompt[-DECODING_CONTEXT:]
         self.stream = DecodeStream(prompt, skip_special_tokens=True)
         self.unwritten: list[int] = []
         self.awaits_prompt = True
@@ -28,16 +31,21 @@ class _NewText(BaseStreamer):
     def put(self, value: torch.Tensor) -> None:
         if not self.awaits_prompt and (text := self._text_so_far(value.flatten().tolist())):
             self.write(text)
-            self.unwritten = []
+            self.written, self.unwritten = (self.written + self.unwritten)[-DECODING_CONTEXT:], []
         self.awaits_prompt = False
 
     def _text_so_far(self, ids: list[int]) -> str | None:
         self.unwritten += ids
+        if not self.tokenizer.is_fast:  # written in Python, as ByT5's is, and without a stream of its own
+            options: dict[str, Any] = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+            old, new = (str(self.tokenizer.decode(self.written + more, **options)) for more in ([], self.unwritten))
+            return None if new.endswith("\ufffd") else new[len(old) :]
+        backend = self.tokenizer.backend_tokenizer
         try:
-            return self.stream.step(self.backend, ids)
+            return self.stream.step(backend, ids)
         except Exception:  # of no finer type: a stray byte spoils its whole run of byte tokens, the written ones too
             self.stream = DecodeStream(self.unwritten, skip_special_tokens=True)
-            return self.backend.decode(self.unwritten, skip_special_tokens=True)
+            return backend.decode(self.unwritten, skip_special_tokens=True)
 
     def end(self) -> None:
         self.awaits_prompt = True
@@ -61,15 +69,20 @@ def generate_text(
     if temperature > 1e-6:  # a smaller one is greedy too, but would overflow the logits
         sampling = {"do_sample": True, "temperature": temperature, "top_k": top_k, "top_p": top_p}
     set_seed(torch.seed() % 2**32 if seed is None else seed)
-    separator = separator_id(tokenizer)
-    ids = tokenizer.encode(prompt, add_special_tokens=False, split_special_tokens=True, verbose=False) or [separator]
+    separator, opener = separator_id(tokenizer), trained_opener(source, tokenizer)
+    opening = [] if opener is None or context_length_of(model) == 1 else [opener]
+    ids = tokenizer.encode(prompt, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    ids = ids if ids or opening else [separator]
     write(prompt)
-    _continue(model, ids, max_new_tokens, separator, streamer=_NewText(tokenizer, ids, write), **sampling)
+    streamer = _NewText(tokenizer, opening + ids, write)
+    _continue(model, opening, ids, max_new_tokens, separator, streamer=streamer, **sampling)
 
 
-def _continue(model: Any, ids: list[int], max_new_tokens: int, separator: int, **options: Any) -> None:
-    """Whenever the context is full, starts again from its later half."""
-    context = context_length_of(model)
+def _continue(
+    model: Any, opening: list[int], ids: list[int], max_new_tokens: int, separator: int, **options: Any
+) -> None:
+    """Whenever the context is full, starts again from its later half, behind the `opening`."""
+    context = context_length_of(model) - len(opening)
     if len(ids) > context:
         logger.warning("the prompt has %d tokens, and the model sees only the last %d", len(ids), context)
     declared = model.generation_config.eos_token_id
@@ -77,7 +90,7 @@ def _continue(model: Any, ids: list[int], max_new_tokens: int, separator: int, *
     window = ids[-context:]
     while max_new_tokens > 0:
         count = min(max_new_tokens, context + 1 - len(window))  # the last token made is never an input
-        inputs = torch.tensor([window], device=model.device)
+        inputs = torch.tensor([opening + window], device=model.device)
         window = model.generate(
             inputs,
             attention_mask=torch.ones_like(inputs),
@@ -87,5 +100,5 @@ def _continue(model: Any, ids: list[int], max_new_tokens: int, separator: int, *
             use_cache=True,
             num_beams=1,
             **options,
-        )[0, -max(1, context // 2) :].tolist()
+        )[0, len(opening) :].tolist()[-max(1, context // 2) :]
         max_new_tokens = 0 if window[-1] in stops else max_new_tokens - count

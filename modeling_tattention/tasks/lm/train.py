@@ -10,10 +10,11 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
 from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.data.text.corpus import Corpus, read_corpus
-from modeling_tattention.data.text.tokenizer import encode_corpus, separator_id
+from modeling_tattention.data.text.tokenizer import separator_id
 from modeling_tattention.data.text.windows import EvaluationWindows, TrainingWindows
 from modeling_tattention.errors import InputError
-from modeling_tattention.tasks.lm.evaluate import check_context_fits, score
+from modeling_tattention.tasks.lm.evaluate import check_context_fits, encode_enough, score
+from modeling_tattention.tasks.lm.opening import with_opener
 from modeling_tattention.training.callbacks import OnEpochBegin
 from modeling_tattention.training.compilation import compiled_if_worthwhile
 from modeling_tattention.training.loading import context_length_of
@@ -39,26 +40,28 @@ class TextData:
     eval: str | None = None
     column: str | None = None
     dataset_config: str | None = None
+    eval_config: str | None = None
     train_split: str | None = None
     eval_split: str | None = None
     holdout: float | None = None
     tokenizer: str | None = None
     context_length: int | None = None
+    bos: bool | None = None  # see opening.py
 
     def __post_init__(self) -> None:
         if self.context_length is not None and self.context_length < 2:
             raise InputError(f"data.context_length must be at least 2, not {self.context_length}")
-        if self.holdout is not None and (self.eval or self.eval_split):
+        if self.holdout is not None and (self.eval or self.eval_split or self.eval_config):
             raise InputError("data.holdout cannot be used with --eval or --eval-split, which name the validation text")
 
     def read(self) -> tuple[Corpus, Corpus]:
         """The training and the validation text."""
         corpus = read_corpus(self.train, column=self.column, config_name=self.dataset_config, split=self.train_split)
-        if self.eval is None and self.eval_split is None:
+        if self.eval is None and self.eval_split is None and self.eval_config is None:
             default = min(DEFAULT_HOLDOUT, MAX_DEFAULT_HOLDOUT_BYTES / corpus.num_bytes)
             return corpus.split(default if self.holdout is None else self.holdout)
         source = self.eval or self.train
-        config_name = self.dataset_config if source == self.train else None
+        config_name = self.eval_config or (self.dataset_config if source == self.train else None)
         validation = read_corpus(source, column=self.column, config_name=config_name, split=self.eval_split)
         if validation.fingerprint() == corpus.fingerprint():
             logger.warning("the validation text is the training text, so its scores say nothing about new text")
@@ -82,15 +85,11 @@ def _train(run: Run) -> dict[str, float]:
     train_text, eval_text = data.read()
     run = run.on_data(fingerprint(train_text, eval_text))
     model, tokenizer, length = _model(run, data, train_text)
-    train_tokens, eval_tokens = encode_corpus(train_text, tokenizer), encode_corpus(eval_text, tokenizer)
-    if len(train_tokens) - 2 <= length:
-        raise InputError(
-            f"{train_text.name}: too short: its training part has {len(train_tokens) - 2} tokens, and one window "
-            f"needs {length + 1}; add text or lower data.context_length"
-        )
-
+    run, opener = with_opener(run, tokenizer)
+    train_tokens = encode_enough(train_text, tokenizer, opener, at_least=length + 1)
+    eval_tokens = encode_enough(eval_text, tokenizer, opener, at_least=1)
     separator = separator_id(tokenizer)
-    windows = TrainingWindows(train_tokens, length, run.args.train_batch_size * run.args.world_size)
+    windows = TrainingWindows(train_tokens, length, run.args.train_batch_size * run.args.world_size, opener)
     run = run.planned(len(windows), MAX_DEFAULT_EPOCHS)
     with reported_as("training"):
         trainer = Trainer(
@@ -98,7 +97,7 @@ def _train(run: Run) -> dict[str, float]:
             run.args,
             data_collator=default_data_collator,
             train_dataset=windows,
-            eval_dataset=EvaluationWindows(eval_tokens, length, separator, max(1, VALIDATION_TOKENS // length)),
+            eval_dataset=EvaluationWindows(eval_tokens, length, separator, max(1, VALIDATION_TOKENS // length), opener),
             processing_class=tokenizer,
             callbacks=[OnEpochBegin(windows.cut_for_epoch)],
         )
@@ -113,7 +112,7 @@ def _train(run: Run) -> dict[str, float]:
     # By the whole run, not what is left of it, so that a resumed run computes as an unbroken one does.
     compiled = compiled_if_worthwhile(trainer, run.steps, length, run.recipe.training.get("torch_compile"))
     model = run.train(trainer, tokenizer, compiled)
-    return run.report(score(model, eval_tokens, separator, eval_text.num_bytes, length))
+    return run.report(score(model, eval_tokens, separator, eval_text.num_bytes, length, opener))
 
 
 def _model(run: Run, data: TextData, text: Corpus) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, int]:

@@ -8,7 +8,13 @@ from transformers import AutoTokenizer, GPT2Config, TokenizersBackend
 
 from modeling_tattention.data.text import corpus as corpus_module
 from modeling_tattention.data.text.corpus import Corpus
-from modeling_tattention.data.text.tokenizer import encode_corpus, load_tokenizer, separator_id, train_tokenizer
+from modeling_tattention.data.text.tokenizer import (
+    encode_corpus,
+    end_every_text,
+    load_tokenizer,
+    separator_id,
+    train_tokenizer,
+)
 from modeling_tattention.errors import InputError
 from tests.data.helpers import random_text, write
 
@@ -147,3 +153,17 @@ def test_loading_errors(tmp_path, monkeypatch, name, cause):
     write(tmp_path / "broken.json", "{")
     with pytest.raises(InputError, match=f"^{name}: .*{cause}.*$"):
         load_tokenizer(name)
+
+
+@pytest.mark.parametrize("prepare", [lambda tokenizer: tokenizer, end_every_text], ids=["lm", "translation"])
+def test_a_saved_bpe_tokenizer_is_the_same_and_honours_add_prefix_space(prepare, tmp_path):
+    trained = prepare(train_tokenizer(CORPUS, "bpe", 320))
+    trained.save_pretrained(tmp_path)
+    loaded = load_tokenizer(str(tmp_path))
+    assert (loaded(TEXTS).input_ids, loaded.special_tokens_map) == (
+        trained(TEXTS).input_ids,
+        trained.special_tokens_map,
+    )
+    assert loaded.unk_token is None
+    spaced = AutoTokenizer.from_pretrained(tmp_path, add_prefix_space=True)
+    assert spaced(["the", "cat"], is_split_into_words=True).input_ids == trained.encode(" the cat")

@@ -48,3 +48,20 @@ def test_separators_between_documents_are_not_scored():
 def test_a_sample_is_spread_over_the_text():
     windows = EvaluationWindows(stream(100), length=10, separator=0, at_most=4)
     assert column(windows, "input_ids")[:, 0].tolist() == [0, 30, 60, 90]
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 4, 7, 30])
+@pytest.mark.parametrize("opener", [0, 99])
+def test_with_an_opener_each_token_is_still_scored_once_and_behind_it(length, opener):
+    tokens = np.array([opener, 1, 2, 3, 4, 5, 0, *[opener] * bool(opener), 6, 7, 8, 9, 0])
+    windows = EvaluationWindows(tokens, length, separator=0, opener=opener)
+    inputs, targets = column(windows, "input_ids"), column(windows, "shift_labels")
+    assert targets[targets != -100].tolist() == list(range(1, 10))
+    assert inputs[targets != -100].tolist() == [opener, 1, 2, 3, 4, opener, 6, 7, 8]
+    assert length == 1 or (inputs[:, :2] == opener).any(1).all()
+
+
+def test_a_training_window_opens_with_the_opener_which_predicts_only_a_documents_start():
+    windows = TrainingWindows(np.array([9, 1, 2, 3, 4, 0]), length=3, batch_size=3, opener=9)
+    assert column(windows, "input_ids").tolist() == [[9, 1, 2], [9, 4, 0], [9, 1, 2]]
+    assert column(windows, "shift_labels").tolist() == [[1, 2, 3], [-100, 0, 9], [1, 2, 3]]

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig, LlamaTokenizer
 
 from modeling_tattention import TAttentionForCausalLM, convert_model
-from tests.support.command import assert_refused, contents, run
+from tests.support.command import assert_refused, contents, run, train
 from tests.support.llamas import edited, load, new_llama, save
 
 IDS = torch.randint(1, 257, (2, 40), generator=torch.Generator().manual_seed(0))
@@ -146,11 +146,10 @@ def test_a_damaged_checkpoint_is_refused(llama, files, content, cause, tmp_path)
     assert_refused(run("convert", tmp_path / "llama", "--output", tmp_path / "ours"), cause)
 
 
-def test_no_model_is_overwritten_unasked(llama, tmp_path):
-    other = save(new_llama(num_hidden_layers=1), tmp_path / "other", max_shard_size="40KB")
-    (other / "checkpoint-3").mkdir()
-    for name in ("metrics.json", "notes.txt"):
-        (other / name).write_text("{}")
+def test_no_model_is_overwritten_unasked(llama, corpus, tmp_path):
+    other = tmp_path / "other"
+    train(corpus, other, steps=1)
+    (other / "notes.txt").write_text("mine")
     before = contents(other)
     assert_refused(run("convert", llama, "--output", other), "--overwrite")
     assert_refused(run("convert", other, "--output", other / ".", "--overwrite"), "would replace the original")

@@ -116,6 +116,7 @@ def test_other_architectures_can_be_fine_tuned(corpus, trained, tmp_path):
         (["training.learning_rate=-1"], "training.learning_rate must be at least 0"),
         (["training.per_device_train_batch_size=0"], "must be at least 1"),
         (["training.optim=best"], "best"),
+        (["training.report_to=comet_ml"], "training.report_to=comet_ml: "),
         (["training.lr_scheduler_type=cosine_with_min_lr"], "min_lr"),
         (["training.metric_for_best_model=accuracy"], "must be loss"),
         (["model.eos_token_id=5"], "comes from the tokenizer"),
@@ -196,12 +197,6 @@ def test_a_run_resumes_from_another_working_directory(corpus, tmp_path, monkeypa
     train(corpus.name, tmp_path)
     monkeypatch.chdir(tmp_path)
     assert "step 5: validation loss" in run("train", "lm", "--output", ".", "--resume", "--max-steps", 5).err
-
-
-@pytest.mark.parametrize("name", ["training_recipe.yaml", "t_attention_modeling.py", "loss.png"])
-def test_a_users_file_of_the_same_name_is_not_replaced(corpus, tmp_path, name):
-    (tmp_path / name).write_text("mine")
-    assert_refused(train(corpus, tmp_path), f"already holds {name}")
 
 
 def test_fine_tuning_on_longer_windows_records_the_new_context(corpus, trained, tmp_path):

@@ -1,0 +1,32 @@
+"""Whether a model's texts open with the token, such as BOS, that its tokenizer puts before them.
+
+They do, unless the recipe's `data.bos` is false. The first release left the token out, and had no such field.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from modeling_tattention.configuration.recipe import load_recipe
+from modeling_tattention.data.text.tokenizer import opening_id
+from modeling_tattention.errors import InputError
+from modeling_tattention.training.folder import RECIPE_FILE
+from modeling_tattention.training.run import Run
+
+
+def with_opener(run: Run, tokenizer: PreTrainedTokenizerBase) -> tuple[Run, int | None]:
+    """The run with the choice in its recipe, and the token. A resumed run goes on as it began."""
+    opener, wanted = opening_id(tokenizer), run.recipe.data.get("bos")
+    if opener is None or not (run.resumed is None if wanted is None else wanted):
+        return run, None
+    return run.amended(data={"bos": True}), opener
+
+
+def trained_opener(source: str, tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """None also if the recipe in the model's folder shows that it has learned to do without."""
+    with suppress(InputError):  # as when there is no recipe
+        recipe = load_recipe(Path(source, RECIPE_FILE).expanduser())
+        if recipe.task == "lm" and recipe.data_fingerprint and not recipe.data.get("bos", recipe.pretrained):
+            return None
+    return opening_id(tokenizer)
