@@ -11,12 +11,16 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser("translate", help="translate a file, line by line")
     parser.set_defaults(run=run)
     parser.add_argument("model", metavar="DIR|HUB_ID")
-    parser.add_argument("file", metavar="FILE", nargs="?", help="a sentence on each line (default: standard input)")
+    parser.add_argument(
+        "file", metavar="FILE", nargs="?", help="sentences or paragraphs, one on each line (default: standard input)"
+    )
     add_beams(parser)
+    parser.add_argument("--whole-lines", action="store_true", help="do not cut a line into its sentences")
     add_device(parser)
 
 
 def run(args: Namespace) -> None:
     from modeling_tattention.tasks.translation.predict import translate_file
 
-    sys.stdout.writelines(f"{line}\n" for line in translate_file(args.model, args.file, args.num_beams, args.device))
+    lines = translate_file(args.model, args.file, args.num_beams, args.device, args.whole_lines)
+    sys.stdout.writelines(f"{line}\n" for line in lines)

@@ -18,6 +18,7 @@ from transformers.utils import logging as transformers_logging
 from modeling_tattention.data.files import find_local
 from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
+from modeling_tattention.models.wiener.pipeline import source_limit
 from modeling_tattention.training.options import checked_options
 
 _KINDS = {AutoModelForSeq2SeqLM: "translation", AutoModelForSequenceClassification: "reservoir"}
@@ -80,8 +81,8 @@ def reading_model(source: str) -> Iterator[str]:
 
 
 def context_length_of(model: PreTrainedModel) -> int:
-    # A recurrent model has no limit of its own.
-    return getattr(model.config, "max_position_embeddings", None) or 1024
+    """Of the text that it reads. A recurrent model has no limit of its own."""
+    return source_limit(model.config if model.config.is_encoder_decoder else model.config.get_text_config())
 
 
 @contextmanager

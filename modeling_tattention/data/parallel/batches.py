@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase
 
-from modeling_tattention.data.parallel.pairs import Pair
+from modeling_tattention.data.parallel.pairs import Pair, ParallelText
 from modeling_tattention.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -71,21 +71,26 @@ class BatchedPairs(Dataset):
 
 
 class StreamedPairs(IterableDataset):
-    """An endless stream in flat memory: pass after pass over the pairs, batched within pools of STREAM_POOL."""
+    """An endless stream in flat memory: pass after pass over the pairs, batched within pools of STREAM_POOL.
+
+    It opens the text itself, since an open one cannot be sent to a worker that is spawned, as on macOS and Windows.
+    """
 
     def __init__(
         self,
-        one_pass: Callable[[int], Iterator[Pair]],
+        open_text: Callable[[], ParallelText],
+        held_out: frozenset[Pair],
         encode: Callable[[list[Pair]], list[Example]],
         batch_size: int,
         seed: int,
     ) -> None:
-        self.one_pass, self.encode, self.batch_size, self.seed = one_pass, encode, batch_size, seed
+        self.open_text, self.held_out, self.encode = open_text, held_out, encode
+        self.batch_size, self.seed = batch_size, seed
 
     def __iter__(self) -> Iterator[Example]:
-        pool_numbers = count()
+        text, pool_numbers = self.open_text(), count()
         for epoch in count():
-            pairs, is_empty = self.one_pass(self.seed + epoch), True
+            pairs, is_empty = (pair for pair in text.shuffled(self.seed + epoch) if pair not in self.held_out), True
             while pool := list(islice(pairs, STREAM_POOL)):
                 if examples := self.encode(pool):
                     is_empty = False

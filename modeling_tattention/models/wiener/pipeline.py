@@ -3,8 +3,10 @@
 from typing import Any
 
 import torch
-from transformers import Pipeline
+from transformers.pipelines.base import ChunkPipeline
 from transformers.utils import logging
+
+from .sentences import TooLongError, encode_line, join_sentences
 
 logger = logging.get_logger(__name__)
 
@@ -18,11 +20,16 @@ def output_limit(source_tokens: int) -> int:
 
 
 def source_limit(config: Any) -> int:
+    if hasattr(config, "encoder"):  # a composite config
+        config = config.encoder.get_text_config()
     return getattr(config, "max_position_embeddings", None) or 1024
 
 
-class TranslationPipeline(Pipeline):
-    """Text → {"translation_text": ...}. Keywords go to `generate`. An over-long text is refused, never cut."""
+class TranslationPipeline(ChunkPipeline):
+    """Text → {"translation_text": ...}, sentence by sentence unless `whole_lines`. Other keywords go to `generate`.
+
+    An over-long text is refused, never cut.
+    """
 
     _load_tokenizer: Any = True
     _load_processor: Any = False
@@ -33,34 +40,38 @@ class TranslationPipeline(Pipeline):
         results = [] if isinstance(inputs, list) and not inputs else super().__call__(inputs, *args, **kwargs)
         return [results] if isinstance(results, dict) else results
 
-    def _sanitize_parameters(self, **generate_options: Any) -> tuple[dict, dict, dict]:
-        return {}, generate_options, {}
+    def _sanitize_parameters(self, whole_lines: bool | None = None, **options: Any) -> tuple[dict, dict, dict]:
+        return {} if whole_lines is None else {"whole_lines": whole_lines}, options, {}
 
-    def preprocess(self, input_: Any, **_: Any) -> dict[str, Any]:
+    def preprocess(self, input_: Any, **options: Any) -> Any:
         if not isinstance(input_, str):
             raise TypeError(f"the input must be text, not {type(input_).__name__}")
         assert self.tokenizer is not None
-        encoded = self.tokenizer(input_.strip(), split_special_tokens=True, verbose=False, return_tensors="pt")
-        length, limit = encoded["input_ids"].shape[1], source_limit(self.model.config)
-        if length > limit:
-            raise ValueError(f"the text has {length} tokens, but the model takes {limit}: split it into sentences")
-        return {name: encoded[name] for name in ("input_ids", "attention_mask")} | {"is_blank": not input_.strip()}
+        by_sentence = not options.get("whole_lines")
+        try:
+            sources = encode_line(self.tokenizer, input_, source_limit(self.model.config), by_sentence)
+        except TooLongError as length:
+            raise ValueError(f"the text has {length}: split it into shorter texts") from None
+        for number, source in enumerate(sources or [self.tokenizer.encode("")], 1):
+            ids, marks = torch.tensor([source]), {"is_blank": not sources, "is_last": number >= len(sources)}
+            yield {"input_ids": ids, "attention_mask": torch.ones_like(ids), **marks}
 
     def _forward(self, input_tensors: dict[str, Any], **options: Any) -> Any:
-        is_blank, model = input_tensors.pop("is_blank"), self.model
+        marks, model = {name: input_tensors.pop(name) for name in ("is_blank", "is_last")}, self.model
         if not options.keys() & {"max_new_tokens", "max_length", "generation_config"}:
             options["max_length"] = 1 + output_limit(input_tensors["input_ids"].shape[1])
         options["return_dict_in_generate"] = False
         sequences: torch.Tensor = model.generate(**input_tensors, **options)  # type: ignore[operator]
-        grouped = sequences.view(len(input_tensors["input_ids"]), -1, sequences.shape[-1])
-        return {"sequences": grouped, "is_blank": is_blank}
+        return {"sequences": sequences.view(len(input_tensors["input_ids"]), -1, sequences.shape[-1]), **marks}
 
     def postprocess(self, model_outputs: Any, **_: Any) -> Any:
-        assert self.tokenizer is not None
-        results = []
-        for sequence in model_outputs["sequences"][0]:
-            if not model_outputs["is_blank"] and self.tokenizer.eos_token_id not in sequence[1:]:
-                logger.warning("a translation was stopped at %d tokens, before its end", len(sequence) - 1)
-            text = "" if model_outputs["is_blank"] else self.tokenizer.decode(sequence, skip_special_tokens=True)
-            results.append({"translation_text": str(text).strip()})
+        """Of several returned sequences, the n-th result joins the n-th of each sentence."""
+        texts = [[self._text(ids, part["is_blank"]) for ids in part["sequences"][0]] for part in model_outputs]
+        results = [{"translation_text": join_sentences(list(parts))} for parts in zip(*texts, strict=True)]
         return results[0] if len(results) == 1 else results
+
+    def _text(self, sequence: torch.Tensor, is_blank: bool) -> str:
+        assert self.tokenizer is not None
+        if not is_blank and self.tokenizer.eos_token_id not in sequence[1:]:
+            logger.warning("a translation was stopped at %d tokens, before its end", len(sequence) - 1)
+        return "" if is_blank else str(self.tokenizer.decode(sequence, skip_special_tokens=True)).strip()

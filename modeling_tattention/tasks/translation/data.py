@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -20,9 +19,6 @@ class TrainingPairs(NamedTuple):
     validation: list[Pair]
     held_out: frozenset[Pair]
 
-    def one_pass(self, seed: int) -> Iterator[Pair]:
-        return (pair for pair in self.text.shuffled(seed) if pair not in self.held_out)
-
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for pair in (*self.train, None, *self.validation):
@@ -39,6 +35,7 @@ class TranslationData:
     source_column: str | None = None
     target_column: str | None = None
     dataset_config: str | None = None
+    eval_config: str | None = None
     train_split: str | None = None
     eval_split: str | None = None
     tokenizer: str | None = None
@@ -57,10 +54,12 @@ class TranslationData:
     def read(self) -> TrainingPairs:
         if self.train is None:
             raise InputError("--train is needed: a file of sentences (with --train-target), a table or a Hub data set")
-        text = self._open(self.train, self.train_target, self.train_split)
+        text = self.open_train()
         pairs = list(islice(text.shuffled(0), STREAM_SAMPLE) if self.streaming else text)
-        if self.eval or self.eval_split:
-            validation = self._open(self.eval or self.train, self.eval_target, self.eval_split)
+        if self.eval or self.eval_split or self.eval_config:
+            source = self.eval or self.train
+            config = self.eval_config or (self.dataset_config if source == self.train else None)
+            validation = self._open(source, self.eval_target, config, self.eval_split)
             return TrainingPairs(text, pairs, list(validation), frozenset())
 
         # Evenly spaced, since corpora are often sorted; and repeats of a held-out pair go with it.
@@ -71,14 +70,18 @@ class TranslationData:
             raise InputError(f"{text.name}: too short: no pair is left after holding out {len(held_out)}; pass --eval")
         return TrainingPairs(text, train, held_out, excluded)
 
-    def _open(self, source: str, target: str | None, split: str | None) -> ParallelText:
+    def open_train(self) -> ParallelText:
+        assert self.train is not None
+        return self._open(self.train, self.train_target, self.dataset_config, self.train_split)
+
+    def _open(self, source: str, target: str | None, config: str | None, split: str | None) -> ParallelText:
         is_table = target is None  # aligned files have no columns, but the other source may
         return read_parallel(
             source,
             target,
             source_column=self.source_column if is_table else None,
             target_column=self.target_column if is_table else None,
-            config_name=self.dataset_config if source == self.train else None,
+            config_name=config,
             split=split,
             streaming=self.streaming,
         )

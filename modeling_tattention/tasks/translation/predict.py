@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,19 +13,22 @@ from transformers import AutoModelForSeq2SeqLM, PreTrainedTokenizerBase
 from modeling_tattention.data.parallel.pairs import Pair, read_lines, read_parallel
 from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError
-from modeling_tattention.models.wiener.pipeline import output_limit, source_limit
+from modeling_tattention.models.wiener.pipeline import output_limit
+from modeling_tattention.models.wiener.sentences import TooLongError, encode_line, join_sentences
 from modeling_tattention.training.devices import choose_device
-from modeling_tattention.training.loading import load_model
+from modeling_tattention.training.loading import context_length_of, load_model
 
 logger = logging.getLogger(__name__)
 
 TOKENS_PER_BATCH = 4096  # source tokens times beams
 
 
-def translate_file(source: str, path: str | None, num_beams: int | None, device: str = "auto") -> list[str]:
+def translate_file(
+    source: str, path: str | None, num_beams: int | None, device: str = "auto", whole_lines: bool = False
+) -> list[str]:
     """`path` None is standard input."""
     model, tokenizer = _load(source, choose_device(device))
-    return translate(model, tokenizer, read_lines(path), num_beams)
+    return translate(model, tokenizer, read_lines(path), num_beams, by_sentence=not whole_lines)
 
 
 def evaluate_translation(
@@ -64,25 +68,18 @@ def translate(
     lines: Sequence[str],
     num_beams: int | None = None,
     skip_long: bool = False,
+    by_sentence: bool = False,
 ) -> list[str]:
     """One line for each line, empty for an empty one. An over-long line is an error, or with `skip_long` left empty."""
     model.eval()
     num_beams = num_beams or model.generation_config.num_beams or 1
-    sources = {
-        index: tokenizer.encode(line.strip(), split_special_tokens=True, verbose=False)
-        for index, line in enumerate(lines)
-        if line.strip()
-    }
-    limit = source_limit(model.config)
-    for index in [index for index, ids in sources.items() if len(ids) > limit]:
-        cause = f"line {index + 1} has {len(sources.pop(index))} tokens, but the model takes {limit}"
-        if not skip_long:
-            raise InputError(f"{cause}: split it into sentences")
-        logger.warning("%s, so it counts as untranslated", cause)
+    numbers, sources = _encode(tokenizer, lines, context_length_of(model), skip_long, by_sentence)
+    if several := len({number for number, following in pairwise(numbers) if number == following}):
+        logger.info("%d line(s) hold several sentences, which are translated one by one; see --whole-lines", several)
 
-    translations, unfinished = [""] * len(lines), []
+    translations, unfinished = [""] * len(sources), []
     stops = torch.tensor(model.generation_config.eos_token_id or tokenizer.eos_token_id)
-    with tqdm(total=len(sources), desc="translating", unit="line", leave=False, delay=2, mininterval=1) as progress:
+    with tqdm(total=len(sources), desc="translating", unit="sentence", leave=False, delay=2, mininterval=1) as progress:
         for batch in _batches(sources, num_beams):
             inputs = torch.tensor([sources[index] for index in batch], device=model.device)
             outputs = model.generate(
@@ -99,7 +96,7 @@ def translate(
                 text = str(tokenizer.decode(output, skip_special_tokens=True))
                 translations[index] = " ".join(text.splitlines()).strip()
                 if not torch.isin(output[1:], stops).any():
-                    unfinished.append(index + 1)
+                    unfinished.append(numbers[index])
             progress.update(len(batch))
     if unfinished:
         logger.warning(
@@ -107,13 +104,33 @@ def translate(
             len(unfinished),
             min(unfinished),
         )
-    return translations
+    by_line: list[list[str]] = [[] for _ in lines]
+    for number, translation in zip(numbers, translations, strict=True):
+        by_line[number - 1].append(translation)
+    return list(map(join_sentences, by_line))
 
 
-def _batches(sources: dict[int, list[int]], num_beams: int) -> list[list[int]]:
-    """Lines of equal length, so that nothing is padded and a line's translation does not depend on the others."""
+def _encode(
+    tokenizer: PreTrainedTokenizerBase, lines: Sequence[str], limit: int, skip_long: bool, by_sentence: bool
+) -> tuple[list[int], list[list[int]]]:
+    """For each text to translate: the number of its line, and its ids."""
+    numbers: list[int] = []
+    sources: list[list[int]] = []
+    for number, line in enumerate(lines, 1):
+        try:
+            sources += encode_line(tokenizer, line, limit, by_sentence)
+        except TooLongError as length:
+            if not skip_long:
+                raise InputError(f"line {number} has {length}: split it into shorter lines") from None
+            logger.warning("line %d has %s, so it counts as untranslated", number, length)
+        numbers += [number] * (len(sources) - len(numbers))
+    return numbers, sources
+
+
+def _batches(sources: list[list[int]], num_beams: int) -> list[list[int]]:
+    """Texts of equal length, so that nothing is padded and one's translation does not depend on the others."""
     by_length: dict[int, list[int]] = {}
-    for index, ids in sources.items():
+    for index, ids in enumerate(sources):
         by_length.setdefault(len(ids), []).append(index)
     sizes = {length: max(1, TOKENS_PER_BATCH // (length * num_beams)) for length in by_length}
     return [

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import (
     AutoModelForSeq2SeqLM,
     DataCollatorForSeq2Seq,
@@ -20,10 +21,10 @@ from modeling_tattention.data.parallel.batches import BatchedPairs, StreamedPair
 from modeling_tattention.data.text.corpus import Corpus
 from modeling_tattention.data.text.tokenizer import end_every_text
 from modeling_tattention.errors import InputError
-from modeling_tattention.models.wiener.pipeline import source_limit
 from modeling_tattention.tasks.translation.data import TrainingPairs, TranslationData
 from modeling_tattention.tasks.translation.predict import score_translation
 from modeling_tattention.training.callbacks import OnEpochBegin
+from modeling_tattention.training.loading import context_length_of
 from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.run import Run, open_run
 from modeling_tattention.training.starting_point import new_config, new_tokenizer, starting_model, tokenizer_fields
@@ -55,14 +56,14 @@ def _train(run: Run) -> dict[str, Any]:
 
     args: Any = run.args
     generation = model.generation_config
-    tokenizer.model_max_length = source_limit(model.config)
+    tokenizer.model_max_length = context_length_of(model)
     limit = min(data.max_length, tokenizer.model_max_length)  # on either side of a pair
     generation.max_length = max(generation.max_length or 0, 1 + limit)  # a bare `generate` would stop at 20 tokens
     generation.num_beams = args.generation_num_beams or generation.num_beams
 
     encode = partial(encode_pairs, pairs.text.name, tokenizer=tokenizer, limit=limit)
     seed = args.seed if args.data_seed is None else args.data_seed
-    train_set: Any = StreamedPairs(pairs.one_pass, encode, args.train_batch_size, seed)
+    train_set: Any = StreamedPairs(data.open_train, pairs.held_out, encode, args.train_batch_size, seed)
     callbacks: list[Any] = []
     if not data.streaming:
         train_set = BatchedPairs(_not_empty(encode(pairs.train), "training", limit), args.train_batch_size, seed)
@@ -73,7 +74,9 @@ def _train(run: Run) -> dict[str, Any]:
         trainer = Seq2SeqTrainer(
             model,
             run.args,
-            data_collator=DataCollatorForSeq2Seq(tokenizer, model),
+            data_collator=DataCollatorForSeq2Seq(
+                tokenizer, _without_weights(model) if args.dataloader_num_workers else model
+            ),
             train_dataset=train_set,
             eval_dataset=sorted(validation, key=lambda example: len(example["labels"])),  # type: ignore[arg-type]
             processing_class=tokenizer,
@@ -123,6 +126,12 @@ def _trainer_options(run: Run, data: TranslationData) -> dict[str, Any]:
     if run.recipe.training.get("torch_compile"):  # never by default, since every batch has another shape
         options["torch_compile_backend"] = args.torch_compile_backend or "inductor"
     return options
+
+
+def _without_weights(model: PreTrainedModel) -> PreTrainedModel:
+    """The collator only asks the model to shift labels. One that is training in 16 bits cannot be sent to a worker."""
+    with torch.device("meta"):
+        return type(model)(model.config)
 
 
 def _not_empty(examples: list, purpose: str, limit: int) -> list:

@@ -1,5 +1,7 @@
 import io
+import itertools
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -8,10 +10,19 @@ import pytest
 import sacrebleu
 import torch
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, pipeline
+from transformers import (
+    AutoConfig,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    ByT5Tokenizer,
+    T5GemmaConfig,
+    T5GemmaForConditionalGeneration,
+    pipeline,
+)
 
 from modeling_tattention import WienerConfig, WienerSeq2Seq
 from modeling_tattention.configuration.recipe import load_preset
+from modeling_tattention.models.wiener.sentences import join_sentences, split_sentences
 from tests.support.command import assert_refused, run, weights
 from tests.support.pairs import PAIRS, SMALL, write_lines, write_pairs
 
@@ -51,6 +62,79 @@ def test_an_over_long_line_is_refused_by_number(translator, tmp_path):
     assert_refused(run("translate", translator, path), "line 2 has")
     with pytest.raises(ValueError, match="the model takes 40"):
         pipeline("text-translation", str(translator))("a red cat " * 30)
+
+
+def test_a_line_of_megabytes_is_refused_without_being_tokenized(translator, tmp_path):
+    path = write_lines(tmp_path / "in.txt", ["a red cat. " * 500_000])
+    assert_refused(run("translate", translator, path), "line 1 has 5,499,999 characters")
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        [
+            "I met Dr. J. Smith of the U.S. Army.",
+            "He paid 3.50, etc. and left!",
+            '"Why?" she asked.',
+            "So did I.",
+            "Go",
+        ],
+        ["a cat sleeps .", "a dog barks , e.g. at night ."],
+        ["« Viens ! »", "Il vient.", "1. Mai... ?"],
+        ["他来了。", "「好！」", "走吧"],
+    ],
+)
+def test_where_a_sentence_ends(sentences):
+    line = ("" if "他" in sentences[0] else " ").join(sentences)
+    assert split_sentences(line) == sentences
+    assert join_sentences(sentences) == line
+
+
+def test_a_paragraph_is_translated_sentence_by_sentence(translator, tmp_path):
+    sentences = [f"{source}." for source, _ in PAIRS[:6]]  # more than the model takes at once
+    *alone, empty, together = run(
+        "translate", translator, write_lines(tmp_path / "in.txt", [*sentences, "", " ".join(sentences)])
+    ).out.splitlines()
+    assert len(set(alone)) == 6
+    assert (empty, together) == ("", " ".join(alone))
+    assert_refused(run("translate", translator, tmp_path / "in.txt", "--whole-lines"), "line 8 has")
+    translate, texts = pipeline("text-translation", str(translator), device="cpu"), [" ".join(sentences), sentences[0]]
+    assert translate(texts, batch_size=4) == [{"translation_text": text} for text in (together, alone[0])]
+    with pytest.raises(ValueError, match="the model takes 40"):
+        translate(texts, whole_lines=True)
+
+
+def test_byt5s_tokenizer_and_a_composite_config(tmp_path):
+    files, sizes = write_pairs(tmp_path, [("a", "b"), ("c", "d")] * 2), {"hidden_size": 8, "intermediate_size": 8}
+    sizes |= {"vocab_size": 384, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    part = sizes | {"head_dim": 8, "max_position_embeddings": 12}
+    for saved in (
+        ByT5Tokenizer(),
+        T5GemmaForConditionalGeneration(T5GemmaConfig(encoder=part, decoder=part, vocab_size=384)),
+    ):
+        saved.save_pretrained(tmp_path / "start")
+    quick = "training.generation_num_beams=1", "--tokenizer", tmp_path / "start"
+    assert train(files, tmp_path / "new", *quick, steps=1).status == 0
+    assert AutoTokenizer.from_pretrained(tmp_path / "new").encode("é") == [0xC3 + 3, 0xA9 + 3, 1]
+    data = "--train", files[0], "--train-target", files[1], "--max-steps", 1
+    outcome = run("train", "translation", *data, "--model", tmp_path / "start", "--output", tmp_path / "tuned")
+    assert outcome.status == 0, outcome.err
+    assert_refused(run("translate", tmp_path / "tuned", write_lines(tmp_path / "long", ["a" * 12])), "takes 12")
+
+
+def test_a_stream_and_its_collator_can_be_sent_to_a_spawned_worker(files, tmp_path, monkeypatch):
+    def first_batches(trainer, *_, **__):
+        sent = pickle.loads(pickle.dumps((trainer.train_dataset, trainer.data_collator)))
+        assert sent[1].model.device.type == "meta"
+        for stream, collate in (sent, (trainer.train_dataset, trainer.data_collator)):
+            batches.append(dict(collate(list(itertools.islice(stream, 16)))))
+        raise KeyboardInterrupt
+
+    batches = []
+    monkeypatch.setattr("transformers.Trainer.train", first_batches)
+    train(files, tmp_path, "data.streaming=true", "training.dataloader_num_workers=1")
+    assert "decoder_input_ids" in batches[0]
+    assert_close(*batches)
 
 
 def test_a_translation_that_never_ends_is_reported(files, tmp_path):
