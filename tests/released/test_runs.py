@@ -1,0 +1,183 @@
+"""Whole folders and programs from the first release. Never regenerated: a failure means a break.
+
+runs/v1.tar.xz holds data, and for each task a run of four steps, with its source and its checkpoint of step 2. The
+tokenizer of `lm-bos` and `convert` adds a BOS token. There are also a pickled estimator, the program of that release's
+docs/extending.md, and in expected.json what these gave there. FOLDER in a recipe stands for the unpacked folder.
+"""
+
+import json
+import pickle
+import re
+import runpy
+import shutil
+import tarfile
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pytest
+import transformers
+from torch.testing import assert_close
+
+import modeling_tattention
+from modeling_tattention.legacy import MOVED
+from modeling_tattention.models.common.source import flat_source
+from modeling_tattention.models.mixers.registry import MIXERS
+from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.training.folder import RunFolder
+from tests.support.command import run, weights
+from tests.support.jobs import python
+
+FAMILIES = {"lm": "t_attention", "translation": "wiener", "classifier": "reservoir"}
+# Each module path that the release offered, with the names in it that programs import and pickles name.
+PATHS = {
+    "layer_context": "MixerContext",
+    "layer_dot_product": "DotProductMixer ProjectingMixer",
+    "layer_mixer": "AttentionMixer Mixer",
+    "layer_registry": "MIXERS",
+    "ops_basis": "BASES Basis",
+    "configuration_reservoir": "ReservoirAttentionConfig",
+    "configuration_t_attention": "TAttentionConfig",
+    "configuration_wiener": "WienerConfig",
+    "feature_extraction_reservoir": "ReservoirAttentionFeatureExtractor",
+    "layer_curves": "TimeAwareEmbedding",
+    "layer_reservoir": "ReservoirUnits Standardizer",
+    "layer_wiener_loss": "WienerLoss",
+    "modeling_reservoir": "ReservoirAttentionClassifier ReservoirAttentionModel",
+    "modeling_t_attention": "TAttentionForCausalLM TAttentionModel",
+    "modeling_wiener": "WienerModel WienerSeq2Seq",
+    "ops_wiener_features": "wiener_similarity",
+    "pipeline_reservoir": "SequenceClassificationPipeline",
+    "pipeline_translation": "TranslationPipeline",
+    "tasks.adapters": "lora_config",
+    "tasks.convert": "convert_model",
+    "tasks.estimator": "ReservoirAttentionEstimator",
+    "tasks.readout": "fit_readout",
+}
+STRANGER = """
+import sys
+sys.modules["modeling_tattention"] = None
+from transformers import pipeline
+
+for folder in sys.argv[1:]:
+    task = {"l": "text-generation", "t": "text-translation", "c": "sequence-classification"}[folder[0]]
+    example, options = ([[1, 2]] * 3, {}) if folder[0] == "c" else ("a cat", {"max_new_tokens": 1})
+    run = pipeline(task, folder, trust_remote_code=True, device="cpu")
+    assert run(example, **options)
+    # This is how `transformers serve` finds a model's class.
+    assert getattr(sys.modules["transformers"], run.model.config.architectures[0]).from_pretrained(folder)
+    print(type(run.model).__module__.rpartition(".")[2])
+"""
+
+
+@pytest.fixture
+def expected(tmp_path, monkeypatch):
+    """Also unpacks the release's files into the working directory."""
+    with tarfile.open(Path(__file__).parent / "runs" / "v1.tar.xz") as archive:
+        archive.extractall(tmp_path, **({"filter": "data"} if hasattr(tarfile, "data_filter") else {}))
+    for recipe in tmp_path.glob("*/training_recipe.yaml"):
+        recipe.write_text(recipe.read_text().replace("FOLDER", str(tmp_path.resolve())), encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("modeling_tattention.training.trainer.save_loss_plot", lambda _, path: path.touch())
+    return json.loads(Path("expected.json").read_bytes())
+
+
+def source_in(folder):
+    return {path.name for path in Path(folder).glob("*.py")}
+
+
+@pytest.mark.usefixtures("expected")
+@pytest.mark.parametrize("name", ["lm", "lm-bos", "translation", "classifier", "convert"])
+def test_a_half_finished_run_resumes_to_the_releases_own_weights(name):
+    folder = Path(name)
+    unbroken, scores = weights(shutil.copytree(folder, Path("copy"))), json.loads((folder / "metrics.json").read_text())
+    for path in folder.iterdir():
+        if path.is_file() and path.name != "training_recipe.yaml":
+            path.unlink()
+    command = ["convert", "llama"] if name == "convert" else ["train", name.removesuffix("-bos")]
+    outcome = run(*command, "--output", folder, "--resume", "--device", "cpu", "--json")
+    assert outcome.status == 0, outcome.err
+    assert_close(weights(folder), unbroken, atol=2e-5, rtol=0)  # a step moves a weight by 1e-4 or more
+    for measure in {"loss", "perplexity", "tokens", "accuracy", "bleu"} & set(scores):
+        assert json.loads(outcome.out)[measure] == pytest.approx(scores[measure], rel=1e-4)
+
+
+def test_the_commands_print_what_they_did(expected):
+    for command, printed in expected["printed"].items():
+        now = run(*command.split(), "--device", "cpu").out
+        if command.endswith("--json"):
+            now, printed = json.loads(now), pytest.approx(json.loads(printed), rel=1e-5)
+        assert now == printed, command
+
+
+def test_a_pickled_estimator_gives_its_probabilities(expected):
+    series = np.array([json.loads(line)["series"] for line in Path("series.jsonl").read_text().splitlines()])
+    estimator = pickle.loads(Path("estimator.pickle").read_bytes())
+    assert np.allclose(estimator.predict_proba(series.transpose(0, 2, 1)), expected["probabilities"], atol=1e-5)
+    estimator.save_pretrained("saved")
+    assert run("classify", "saved", "series.jsonl", "--channels-last").out.split() == list(estimator.predict(series.mT))
+
+
+def test_a_program_that_adds_a_mixer_and_a_basis_gives_its_logits(expected, monkeypatch):
+    monkeypatch.setitem(MIXERS, "shared_projection", None)  # so that both go again
+    monkeypatch.setitem(BASES, "steps", BASES["haar"])
+    assert np.allclose(runpy.run_path("extending.py")["logits"], expected["logits"], atol=1e-6)
+
+
+@pytest.mark.parametrize("path", sorted({*PATHS, *MOVED}))
+def test_a_released_module_path_gives_todays_module(path):
+    module = import_module(f"modeling_tattention.{path}")
+    assert module is import_module(f"modeling_tattention.{MOVED[path]}")
+    for name in PATHS[path].split():
+        assert getattr(module, name) is getattr(modeling_tattention, name, getattr(module, name))
+
+
+@pytest.mark.usefixtures("expected")
+def test_saving_over_a_released_checkpoint_replaces_its_source_and_nothing_else(tmp_path):
+    shutil.copytree("classifier", "classifier-extractor")
+    folders = FAMILIES | {"classifier-extractor": "reservoir"}
+    for folder, family in folders.items():
+        Path(folder, "mine.py").write_text("# Mine.")
+        config = transformers.AutoConfig.from_pretrained(folder)
+        kind = "ReservoirAttentionFeatureExtractor" if "extractor" in folder else config.architectures[0]
+        getattr(modeling_tattention, kind).from_pretrained(folder).save_pretrained(folder)
+        assert source_in(folder) == {*flat_source(family), "mine.py"}
+        uploaded = set(RunFolder(folder).shareable_files())
+        others = {path.name for path in Path(folder).iterdir()} - uploaded
+        assert others == {"mine.py", "training_recipe.yaml", "checkpoint-2"}
+    printed = python("-c", STRANGER, *folders, cwd=tmp_path, HF_HOME=str(tmp_path / "home"))
+    assert printed.split() == [f"{family}_modeling" for family in folders.values()]
+
+
+@pytest.mark.usefixtures("expected")
+def test_overwriting_a_released_run_leaves_what_a_new_one_has_and_the_users_files():
+    edited = Path("translation", "layer_norm.py")
+    edited.write_text(edited.read_text(encoding="utf-8") + "# Mine.", encoding="utf-8")
+    recipe = shutil.copy("lm/training_recipe.yaml", "recipe.yaml")
+    for output in ("translation", "new"):
+        assert run("train", "lm", "--recipe", recipe, "--output", output, "--overwrite", "--max-steps", 1).status == 0
+    over, new = ({path.name for path in Path(folder).iterdir()} for folder in ("translation", "new"))
+    assert over == {*new, "layer_norm.py"}
+
+
+@pytest.mark.usefixtures("expected")
+@pytest.mark.parametrize(("folder", "family"), FAMILIES.items())
+def test_register_for_auto_class_changes_nothing(folder, family):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    kind = getattr(modeling_tattention, config.architectures[0])
+    kind.from_pretrained(folder).save_pretrained("before")
+    for ours in (kind, type(config), modeling_tattention.ReservoirAttentionFeatureExtractor):
+        ours.register_for_auto_class()
+    kind.from_pretrained(folder).save_pretrained("after")
+    assert source_in("after") == set(flat_source(family))
+    assert Path("after", "config.json").read_bytes() == Path("before", "config.json").read_bytes()
+
+
+@pytest.mark.parametrize("family", FAMILIES.values())
+def test_a_checkpoint_holds_only_what_its_family_imports(family):
+    files = flat_source(family)
+    imported = {f"{name}.py" for text in files.values() for name in re.findall(r"from \.(\w+) import", text)}
+    assert set(files) == {*imported, f"{family}_modeling.py"}
+    assert [name for name in files if name.endswith("_modeling.py")] == [f"{family}_modeling.py"]
+    unneeded = {"t_attention": "reservoir_", "wiener": "reservoir_|state_space_", "reservoir": "(?!common_|reservoir_)"}
+    assert [name for name in files if re.match(unneeded[family], name)] == []
