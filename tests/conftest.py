@@ -46,6 +46,16 @@ def _frozen_heap():
 
 
 @pytest.fixture
+def loops_run(monkeypatch):
+    """The names of the kernels' loops that have run, such as "norm._forward"."""
+    from modeling_tattention.kernels.launch import Loop
+
+    names, launch = [], Loop.__call__
+    monkeypatch.setattr(Loop, "__call__", lambda loop, *args: names.append(loop.name) or launch(loop, *args))
+    return names
+
+
+@pytest.fixture
 def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("needs the public data sets in ../shared/data, which are not part of the repository")

@@ -27,12 +27,11 @@ def use_kernels() -> None:
 
 
 def _run(name: str, plain: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-    if type(arguments[0]) not in ORDINARY or not _are_ordinary(tensors):
+    if type(arguments[0]) not in ORDINARY or not arguments[0].is_cpu:
         return plain(*arguments)
     try:
         kernel = _load(name)
-        if kernel.takes(*arguments):
+        if kernel.takes(*arguments) and _are_ordinary(tensors := [x for x in arguments if isinstance(x, Tensor)]):
             if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
                 return kernel.forward(*arguments)[0]
             if hasattr(kernel, "backward"):
@@ -43,7 +42,7 @@ def _run(name: str, plain: Callable[..., Any], arguments: tuple[Any, ...]) -> An
 
 
 def _are_ordinary(tensors: Sequence[Tensor]) -> bool:
-    return all(type(x) in ORDINARY and x.is_cpu and x.layout is torch.strided and not x.is_nested for x in tensors)
+    return all(type(x) in ORDINARY and x.is_cpu and x.layout is torch.strided for x in tensors)
 
 
 @cache

@@ -35,8 +35,9 @@ def decay(x: Lanes) -> Lanes:
     """exp(x) for x ≤ 0, and exactly 0 below `LEAST_EXPONENT`."""
     n = nearest(x * (1 / math.log(2)))
     r = x - n * LN2[0] - n * (LN2[1] + LN2[2])
-    series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))))
-    return if_less(x, LEAST_EXPONENT, 0, series * power_of_two(if_less(x, LEAST_EXPONENT, 0, n)))
+    s = r * r  # the terms in pairs, which do not wait for each other
+    series = (1 + r) + s * (1 / 2 + r * (1 / 6)) + s * s * (1 / 24 + r * (1 / 120) + s * (1 / 720 + r * (1 / 5040)))
+    return if_less(x, LEAST_EXPONENT, 0, series * power_of_two(n))
 
 
 @part

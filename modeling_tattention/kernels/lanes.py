@@ -82,6 +82,14 @@ def full(_: Any, number: Any) -> Any:
     return lanes(number), _lowering(lambda builder, a: a)
 
 
+@intrinsic(prefer_literal=True)
+def slots(_: Any, count: Any) -> Any:
+    """Room for a constant number of lanes, to be indexed. Where loops over them unroll, they become registers."""
+    return types.CPointer(lanes)(count), lambda _, builder, *__: cgutils.alloca_once(
+        builder, FLOATS, count.literal_value
+    )
+
+
 @intrinsic
 def nearest(_: Any, x: Any) -> Any:
     """The nearest whole number."""
@@ -136,8 +144,8 @@ def first(_: Any, count: Any, x: Any, fill: Any) -> Any:
     return lanes(types.int64, x, lanes), lambda _, builder, __, v: builder.select(_leading(builder, v[0]), v[1], v[2])
 
 
-def _place(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any, Any]:
-    """For (array, index, count): the address of the lanes, their type in memory, and whether all of them are wanted."""
+def _place(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any]:
+    """For the arguments (array, index, ...): the address of the lanes, and their type in memory."""
     array, index = signature.args[:2]
     parts = zip(index, cgutils.unpack_tuple(builder, values[1]), strict=True)
     indices = [context.cast(builder, value, kind, types.intp) for kind, value in parts]
@@ -145,11 +153,11 @@ def _place(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any
         context, builder, array, context.make_array(array)(context, builder, values[0]), indices
     )
     stored = {types.float32: FLOATS, types.uint16: HALVES}[array.dtype]
-    return (
-        builder.bitcast(address, stored.as_pointer()),
-        stored,
-        builder.icmp_signed(">=", values[2], values[2].type(LANES)),
-    )
+    return builder.bitcast(address, stored.as_pointer()), stored
+
+
+def _is_whole(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed(">=", count, count.type(LANES))
 
 
 def _masked(action: str, stored: Any) -> str:
@@ -161,9 +169,9 @@ def load(_: Any, array: Any, index: Any, count: Any) -> Any:
     """The numbers from array[index] on, as float32. If `count` is below 16, no more are read, and the rest are 0."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address, stored, is_whole = _place(context, builder, signature, values)
+        address, stored = _place(context, builder, signature, values)
         slot = cgutils.alloca_once(builder, stored)
-        with builder.if_else(is_whole, likely=True) as (whole, partial):
+        with builder.if_else(_is_whole(builder, values[2]), likely=True) as (whole, partial):
             with whole:
                 builder.store(builder.load(address, align=2), slot)
             with partial:
@@ -181,9 +189,9 @@ def store(_: Any, array: Any, index: Any, count: Any, x: Any) -> Any:
     """Writes the first `count` lanes of `x`, or all, from array[index] on."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address, stored, is_whole = _place(context, builder, signature, values)
+        address, stored = _place(context, builder, signature, values)
         vector = values[3] if stored == FLOATS else _as_bfloat16(builder, values[3])
-        with builder.if_else(is_whole, likely=True) as (whole, partial):
+        with builder.if_else(_is_whole(builder, values[2]), likely=True) as (whole, partial):
             with whole:
                 builder.store(vector, address, align=2)
             with partial:
@@ -191,6 +199,17 @@ def store(_: Any, array: Any, index: Any, count: Any, x: Any) -> Any:
                 _call(builder, _masked("store", stored), ir.VoidType(), *arguments)
 
     return types.void(array, index, types.int64, lanes), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Asks for array[index] to be brought into the second-level cache. It may lie outside the array."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address, _ = _place(context, builder, signature, values)
+        _call(builder, "prefetch.p0", ir.VoidType(), address, INTEGER(0), INTEGER(2), INTEGER(1))
+
+    return types.void(array, index), generate
 
 
 def _as_bfloat16(builder: Any, vector: Any) -> Any:

@@ -10,7 +10,7 @@ import logging
 import struct
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -43,7 +43,14 @@ ELEMENTS = {
 }
 SCALARS = {int: types.int64, bool: types.int64, float: types.float64, type(None): types.none}
 LEAST_SHARED_WORK = 32_768  # numbers; for fewer, waking a thread costs more than it saves
-OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+# Without Numba's runtime a loop cannot allocate, and is spared counting references, which costs more than its work.
+OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+_whole, _real = struct.Struct("q").pack, struct.Struct("d").pack
+
+
+def repays_a_launch(x: Tensor) -> bool:
+    """For an operation of only a few plain steps, which in a decoding step are quicker than setting a loop up."""
+    return x.numel() >= (1 if x.requires_grad else LEAST_SHARED_WORK // 4)
 
 
 def part(function: Callable[..., Any]) -> Any:
@@ -68,22 +75,20 @@ class Loop:
     def __call__(self, items: int, item_size: int, *arguments: Any) -> None:
         """`item_size` is about how many numbers an item touches."""
         kinds: list[Any] = []
-        words: list[Any] = []
-        layout, alive = "", []
-        for argument in arguments:  # packed as Numba lays out a tuple of them
+        packed: list[bytes] = []
+        alive = []
+        for argument in arguments:  # as Numba lays out a tuple of them
             if isinstance(argument, Tensor):
                 alive.append(x := argument.contiguous())
-                size, ndim = x.element_size(), x.ndim
-                words += (0, 0, x.numel(), size, x.data_ptr(), *x.shape, *[size * stride for stride in x.stride()])
-                layout += "q" * (5 + 2 * ndim)
-                kinds.append((x.dtype, ndim))
+                kind, before, after = _array_record(x.dtype, x.shape)
+                packed += before, _whole(x.data_ptr()), after
             else:
-                words.append(0 if argument is None else argument)
-                layout += "d" if type(argument) is float else "q"
-                kinds.append(type(argument))
+                kind = type(argument)
+                packed.append(_real(argument) if kind is float else _whole(argument or 0))
+            kinds.append(kind)
         callback = self.compiled.get(key := tuple(kinds)) or self.compiled.setdefault(key, self._compile(key))
         grain = max(1, LEAST_SHARED_WORK // max(1, item_size))
-        if _parallel_for(0, items, grain, callback.address, struct.pack(layout, *words)):
+        if _parallel_for(0, items, grain, callback.address, b"".join(packed)):
             raise RuntimeError(f"torch could not run the kernel {self.name}")
 
     def _compile(self, kinds: tuple[Any, ...]) -> Any:
@@ -98,6 +103,14 @@ class Loop:
                 return numba.cfunc(signature, cache=_can_cache())(callback)
         except Exception as error:  # from LLVM, or from a damaged cache
             raise Unavailable(f"{self.name}: {one_line(error)}") from error
+
+
+@lru_cache(maxsize=1024)
+def _array_record(dtype: torch.dtype, shape: torch.Size) -> tuple[Any, bytes, bytes]:
+    """An array's kind, and Numba's record of it before and after the address. It has no owner to count references."""
+    strides = [dtype.itemsize * shape[axis + 1 :].numel() for axis in range(len(shape))]
+    before, after = (0, 0, shape.numel(), dtype.itemsize), (*shape, *strides)
+    return (dtype, len(shape)), b"".join(map(_whole, before)), b"".join(map(_whole, after))
 
 
 def _callback(start: int, stop: int, arguments: Any) -> None:

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from modeling_tattention.kernels.functions import decay
 from modeling_tattention.kernels.lanes import LANES, Lanes, if_less, load, store
-from modeling_tattention.kernels.launch import FLOATS, Loop, part
+from modeling_tattention.kernels.launch import FLOATS, Loop, part, repays_a_launch
 
 
 def takes(gate: Tensor, up: Tensor) -> bool:
-    return gate.dtype == up.dtype in FLOATS and gate.shape == up.shape
+    return repays_a_launch(gate) and gate.dtype == up.dtype in FLOATS and gate.shape == up.shape
 
 
 def forward(gate: Tensor, up: Tensor) -> tuple[Tensor, tuple[()]]:

@@ -20,7 +20,6 @@ from torch import Tensor
 
 from modeling_tattention import WienerConfig, WienerSeq2Seq
 from modeling_tattention.configuration.recipe import load_preset
-from modeling_tattention.models.wiener.metric import wiener_metric_reference
 from modeling_tattention.models.wiener.scores import WienerScores
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -47,7 +46,10 @@ def published_filters(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     outputs = []
     for rows in query.split(64 if query.is_cuda else 2, dim=2):
         pairs = torch.broadcast_tensors(rows[:, :, :, None].float(), key[:, :, None].float())
-        metric = wiener_metric_reference(pairs[0], pairs[1], 2 * WIDTH - 1, eps=1e-4)
+        q, k = (torch.fft.fft(side, 2 * WIDTH - 1) for side in pairs)
+        filters = torch.fft.ifft((k * q.conj() + 1e-4) / (k * k.conj() + 1e-4)).real
+        filters[..., 0] -= 1
+        metric = 0.5 * filters.norm(dim=-1)
         outputs.append((-metric / WIDTH**0.5).softmax(-1).to(value.dtype) @ value)
     return torch.cat(outputs, dim=2)
 

@@ -10,7 +10,6 @@ FOLDER holds a train, a valid and a test file. The paper's settings are
 import argparse
 import math
 import statistics
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +21,6 @@ from matplotlib.figure import Figure
 from runs import Result, Runs, spread, study_parser, table
 from step_times import Timing, time_steps, timing_of
 from sweep import Trial, tuned_runs
-from torch import Tensor
 from transformers import PreTrainedConfig
 
 from modeling_tattention import TAttentionConfig
@@ -40,13 +38,6 @@ class NoBasis(TAttentionMixer):
         super().__init__(config, layer_idx)
         old, nothing = self.projection, BasisSettings("haar", 0)  # with zero terms, this one computes nothing
         self.projection = FunctionProjection(old.roles, nothing, len(old.gain), old.initial_gain)
-
-    def _project(self, taps: Sequence[Tensor], roles: str, rotations: dict[int, Tensor]) -> list[Tensor]:
-        """The plain steps, since the fused ones need a term."""
-        return [
-            self.with_positions(channels.unflatten(-1, (self.num_heads, -1)), {} if role == "v" else rotations)
-            for role, channels in zip(roles, self.projection(self.kernel(taps, roles), roles), strict=True)
-        ]
 
 
 class Row(NamedTuple):

@@ -7,7 +7,6 @@ import torch
 from torch.testing import assert_close
 
 from modeling_tattention.models.t_attention.bases import BASES
-from modeling_tattention.models.wiener import tiles
 from tests.contract.models import SEQ2SEQ_MODELS, build, build_seq2seq, every_model, every_variant, gradients, tokens
 from tests.models.t_attention.reference import assert_mixer_matches_reference
 from tests.models.t_attention.test_compiled import fused
@@ -69,13 +68,8 @@ def test_generation_agrees_with_the_cpu(settings, options):
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 @pytest.mark.parametrize("layout", ["causal", "cross", "masked"])
-def test_wiener_attention_matches_the_reference(form, layout, monkeypatch):
-    """Long enough for the plain metric to run on FlexAttention."""
-    torch.compiler.reset()
-    calls, kernel = [], tiles._compiled_flex_attention()
-    monkeypatch.setattr(tiles, "_compiled_flex_attention", lambda: calls.append(1) or kernel)
+def test_wiener_attention_matches_the_reference(form, layout):
     assert_scores_match_reference(form, layout, 1e-3, torch.float32, "cuda", length=130)
-    assert bool(calls) == (form.get("wiener_metric") == "plain" and form.get("wiener_penalty") != "gaussian")
 
 
 def test_default_wiener_attention_runs_on_the_flash_kernel():

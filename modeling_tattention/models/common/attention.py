@@ -1,5 +1,6 @@
 """Softmax attention, on whichever backend a model was loaded with."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,13 @@ def run_backend(
     """Softmax attention on the backend of `module.config`; gives [batch, time, heads, width]."""
     backend = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager_attention)
     dropout = module.config.attention_dropout if module.training else 0.0
-    return backend(module, query, key, value, mask, dropout=dropout, scaling=scaling, **kwargs)
+    attend = partial(backend, module, dropout=dropout, scaling=scaling, **kwargs)
+    if not (query.is_cpu and torch.is_autocast_enabled("cpu")) or query.dtype == torch.float64:
+        return attend(query, key, value, mask)
+    # On a CPU, 16 bits pay only for the large matrix products; attention is quicker in fp32.
+    with torch.autocast("cpu", enabled=False):
+        mask = mask.float() if isinstance(mask, Tensor) and mask.is_floating_point() else mask
+        return attend(query.float(), key.float(), value.float(), mask)
 
 
 def check_heads(field: str, config: PreTrainedConfig, rotated: bool) -> None:

@@ -22,7 +22,6 @@ class MixerContext:
     is_real: Tensor | None = None  # [batch, time], False on padding
     reach: Tensor | None = None  # [batch, time], earlier tokens in the same document; None: one document a row
     rotations: dict[int, Tensor] = field(default_factory=dict)  # rotary table by head width
-    step_turns: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # the same, for eager decoding steps
 
 
 def build_context(

@@ -2,12 +2,12 @@
 package is installed, eager calls on a CPU take a compiled one from its `kernels` folder instead.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import nn
 from torch.autograd import forward_ad
 
 Operation = TypeVar("Operation", bound=Callable[..., Any])
@@ -36,33 +36,19 @@ def is_eager() -> bool:
     return not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0
 
 
-def can_fuse() -> bool:
-    """Tracing, `torch.func` and forward-mode derivatives need the plain steps."""
-    return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_transformed())
+def may_recompute() -> bool:
+    """Whether activation checkpointing can be used here: `torch.func` and export refuse it."""
+    return not (torch.compiler.is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
 
 
-def compiles_a_backward_pass() -> bool:
-    is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
-    return is_compiled and torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active()
-
-
-def needs_plain_backward(upstream: Sequence[Tensor]) -> bool:
-    """Whether this backward pass is itself differentiated, or is a vectorised Jacobian."""
-    is_batched = any(map(torch._C._functorch.is_legacy_batchedtensor, upstream))
-    return torch.is_grad_enabled() or is_batched or _is_transformed()
-
-
-def plain_gradients(plain: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any) -> Sequence[Tensor | None]:
-    """The gradient of each of `inputs`, from `upstream`, which is a tensor or a list as the result of `plain` is."""
-    if torch._C._are_functorch_transforms_active():
-        return torch.func.vjp(plain, *inputs)[1](upstream)
-    # Not torch.func, which refuses to run under checkpointing or offloading.
-    is_recorded = torch.is_grad_enabled()
-    with torch.enable_grad():  # views, or an input that derives from another would count for both
-        own = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
-        outputs = plain(*own)
-    return torch.autograd.grad(outputs, own, upstream, create_graph=is_recorded, allow_unused=True)
-
-
-def _is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+def is_bare(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether reading the module's weights can stand in for calling it: it has no hook, parametrisation or `forward` of
+    its own. PEFT's wrapper around a module that is trained in full passes on the weights in use.
+    """
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    if hooks or "forward" in module.__dict__ or nn.modules.module._has_any_global_hook():
+        return False
+    if type(module).__name__ == "ModulesToSaveWrapper":
+        wrapper: Any = module
+        return all(is_bare(copy, kind) for copy in (wrapper.original_module, *wrapper.modules_to_save.values()))
+    return type(module) is kind

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionAndFullAttentionLayer
 
-from .dispatch import can_fuse
+from .dispatch import is_eager
 
 SPARE_TOKENS = 64
 
@@ -46,7 +46,7 @@ class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         keys, values = self.keys, self.values
-        is_watched = torch.is_grad_enabled() or not can_fuse()
+        is_watched = torch.is_grad_enabled() or not is_eager()
         if is_watched or not (_continues(keys, key_states) and _continues(values, value_states)):
             return super().update(key_states, value_states, *args, **kwargs)
         self.keys = self.rooms[0].extended(cast(Tensor, keys), key_states)
@@ -54,7 +54,7 @@ class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
         return self.keys, self.values
 
     def slide(self, token: Tensor) -> Tensor | None:
-        """The history, then `token` [batch, 1, channels], which joins it. None if there is none yet, or a record."""
+        """The history before `token` [batch, 1, channels], which joins it. None if there is none yet, or a record."""
         column = self.conv_states[0]
         if column is None or self.record_past or not self.has_previous_state[0]:
             return None
@@ -62,7 +62,7 @@ class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
         window = torch.cat((column.reshape(batch, -1, channels), token), dim=1)
         column.copy_(window.view(batch, -1, 1)[:, channels:])
         self.cumulative_length_linear.add_(1)
-        return window
+        return window[:, :-1]
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         super().reorder_cache(beam_idx)

@@ -58,15 +58,6 @@ def curve_points(coefficients: Tensor, phases: Tensor) -> Tensor:
     return points.flatten(-2)
 
 
-def curve_points_reference(coefficients: Tensor, phases: Tensor) -> Tensor:
-    t = phases.repeat_interleave(coefficients.shape[-1] // phases.shape[-1], dim=-1)
-    points = coefficients[..., 0, :] + 0 * t
-    for index in range(1, coefficients.shape[-2]):
-        wave = torch.cos if index % 2 else torch.sin
-        points = points + coefficients[..., index, :] * wave((index + 1) // 2 * t)
-    return points
-
-
 def phase_steps(mixed: Tensor, num_phases: int) -> Tensor:
     """[..., channels] → [..., num_phases]: each group's sum over the root of its size, which keeps the variance."""
     if num_phases == mixed.shape[-1]:

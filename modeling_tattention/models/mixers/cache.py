@@ -57,22 +57,7 @@ def cached_taps(
     inputs: Tensor, kernel_size: int, context: MixerContext, cache: Cache | None, layer_idx: int
 ) -> list[Tensor]:
     """The kernel's taps for `inputs` [batch, time, channels]; reads and advances the history in `cache`."""
-    return _with_history(partial(temporal_taps, inputs, kernel_size), inputs, kernel_size, context, cache, layer_idx)
-
-
-def cached_window(
-    inputs: Tensor, kernel_size: int, context: MixerContext, cache: Cache, layer_idx: int
-) -> Tensor | None:
-    """For a plain decoding step, the history and then `inputs`, [batch, kernel_size, channels]; advances the history.
-
-    For anything else None, and the cache stays as it is.
-    """
-    if inputs.shape[1] != 1 or context.is_real is not None or context.reach is not None or torch.is_grad_enabled():
-        return None
-    if kernel_size == 1:
-        return inputs
-    layer = cache.layers[layer_idx]
-    return layer.slide(inputs) if isinstance(layer, KernelCacheLayer) else None
+    return with_history(partial(temporal_taps, inputs, kernel_size), inputs, kernel_size, context, cache, layer_idx)
 
 
 def cached_convolution(
@@ -80,10 +65,10 @@ def cached_convolution(
 ) -> Tensor:
     """Like `cached_taps`, for a mixer that applies one kernel `weight` [kernel_size, channels] to them."""
     convolve = partial(temporal_convolution, inputs, weight, bias)
-    return _with_history(convolve, inputs, len(weight), context, cache, layer_idx)
+    return with_history(convolve, inputs, len(weight), context, cache, layer_idx)
 
 
-def _with_history(
+def with_history(
     use: Callable[[Tensor | None, Tensor | None, Tensor | None], Result],
     inputs: Tensor,
     kernel_size: int,
@@ -101,6 +86,10 @@ def _with_history(
     if not isinstance(cache.layers[layer_idx], LinearAttentionCacheLayerMixin):
         raise _no_room(layer_idx, "the temporal kernel's history")
     batch, length, channels = inputs.shape
+    layer = cache.layers[layer_idx]
+    is_step = length == 1 and context.is_real is None and not torch.is_grad_enabled()
+    if is_step and isinstance(layer, KernelCacheLayer) and (history := layer.slide(inputs)) is not None:
+        return use(history, None, context.reach)
     columns = cache.get_conv_state(layer_idx)  # [batch, (kernel_size - 1) · channels, recorded tokens]
     history = None
     if columns is not None and columns.shape[-1] > 0:

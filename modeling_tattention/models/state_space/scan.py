@@ -157,24 +157,3 @@ def ssm_convolution(inputs: Tensor, *, system: DiagonalSystem, state: Tensor | N
         output = output + torch.einsum("bcn,tcn->btc", readout * first, powers[1:]).real
         last = last + powers[-1] * first
     return output, torch.view_as_real(last)
-
-
-def ssm_scan_reference(
-    inputs: Tensor,
-    is_real: Tensor | None = None,
-    starts: Tensor | None = None,
-    *,
-    system: DiagonalSystem,
-    state: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The recurrence, step by step."""
-    modes = torch.exp(torch.complex(system.log_decay, system.angle))
-    readout = torch.complex(*system.readout.unbind(-1)).conj()
-    current = modes.new_zeros(len(inputs), *modes.shape) if state is None else torch.complex(*state.unbind(-1))
-    outputs = []
-    for t in range(inputs.shape[1]):
-        before = current if starts is None else torch.where(starts[:, t, None, None], 0, current)
-        after = modes * before + inputs[:, t, :, None]
-        current = after if is_real is None else torch.where(is_real[:, t, None, None], after, current)
-        outputs.append((readout * current).real.sum(-1) + system.skip * inputs[:, t])
-    return torch.stack(outputs, dim=1), torch.view_as_real(current)

@@ -77,29 +77,3 @@ def _decays(log_decay: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     up_to, later = ones.tril(), ones.tril(-1)  # [t, k]: k ≤ t; [k, s]: k > s
     between = (log_decay[..., None, :] * up_to) @ later
     return decay_from(between), decay_from(log_decay @ up_to.T), decay_from(log_decay @ later)
-
-
-def selective_scan_reference(
-    inputs: Tensor,
-    step: Tensor,
-    write: Tensor,
-    read: Tensor,
-    is_real: Tensor | None = None,
-    starts: Tensor | None = None,
-    *,
-    rate: Tensor,
-    skip: Tensor,
-    state: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The equations, step by step."""
-    batch, length, heads, width = inputs.shape
-    if state is None:
-        state = inputs.new_zeros(batch, heads, write.shape[-1], width)
-    outputs = []
-    for t in range(length):
-        before = state if starts is None else torch.where(starts[:, t, None, None, None], 0, state)
-        after = torch.exp(-rate * step[:, t])[..., None, None] * before
-        after = after + torch.einsum("bh,bn,bhp->bhnp", step[:, t], write[:, t], inputs[:, t])
-        state = after if is_real is None else torch.where(is_real[:, t, None, None, None], after, state)
-        outputs.append(torch.einsum("bhnp,bn->bhp", state, read[:, t]) + skip[:, None] * inputs[:, t])
-    return torch.stack(outputs, dim=1), state

@@ -1,7 +1,6 @@
 """Per-channel weights: the temporal kernel, and the learned functions that stand in for Q, K and V."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +22,15 @@ def in_use(weight: Tensor) -> Tensor:
     return (weight if weight.element_size() >= 4 else weight.float()) * CHANNEL_SCALE
 
 
+def weights_by_role(
+    slope: Tensor, bias: Tensor, coefficients: Tensor, gain: Tensor
+) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Each role's slope, bias and coefficients in use. The last role is the value, which takes the gain."""
+    gains = F.pad(in_use(gain)[None], (0, 0, len(slope) - 1, 0), value=1.0)
+    every_role = in_use(torch.cat((slope[None], bias[None], coefficients))) * gains
+    return [(own[0], own[1], own[2:]) for own in every_role.unbind(1)]
+
+
 class TemporalKernel(nn.Module):
     """z_t = Σ_s w_s ⊙ x_{t-s}, once for each role ("q", "k", "v")."""
 
@@ -38,16 +46,8 @@ class TemporalKernel(nn.Module):
             start[1 if role == "k" and len(start) > 1 else 0, index] += 1
         init.copy_(self.weight, start / CHANNEL_SCALE)
 
-    def forward(self, taps: Sequence[Tensor] | Tensor | None, roles: str) -> Any:
-        """One [batch, time, channels] tensor, in at least fp32, for each of `roles`.
-
-        For one step's window [batch, kernel_size, channels], oldest first, all roles at once: [batch, roles, channels].
-        Without `taps`, the weights in use: adapters and offloading provide them only during a call.
-        """
-        if taps is None:
-            return in_use(self.weight)
-        if isinstance(taps, Tensor):
-            return (taps.unsqueeze(2) * in_use(self.weight).flip(0)).sum(1)
+    def forward(self, taps: Sequence[Tensor], roles: str) -> list[Tensor]:
+        """One [batch, time, channels] tensor, in at least fp32, for each of `roles`."""
         weights = in_use(self.weight).unbind(1)
         return [apply_kernel(taps, weights[self.roles.index(role)]) for role in roles]
 
@@ -76,25 +76,13 @@ class FunctionProjection(nn.Module):
         init.zeros_(self.coefficients)
         init.constant_(self.gain, self.initial_gain / CHANNEL_SCALE)
 
-    def forward(self, inputs: Sequence[Tensor] | Tensor | None, roles: str) -> Any:
-        """`inputs` and the results hold one [batch, time, channels] tensor for each of `roles`.
-
-        As for the kernel, one step comes and goes as [batch, roles, channels], and without `inputs` the result is the
-        weights in use: [2 + basis.size, roles, channels].
-        """
-        if isinstance(inputs, Tensor):  # f is linear in its weights, and scaling it takes fewer calls than scaling them
-            result = function_projection(inputs, self.slope, self.bias, self.coefficients, self.basis)
-            result.select(1, -1).mul_(in_use(self.gain))
-            return result.mul_(CHANNEL_SCALE)
-        gains = F.pad(in_use(self.gain)[None], (0, 0, len(self.roles) - 1, 0), value=1.0)  # the value's role is last
-        every_role = in_use(torch.cat((self.slope[None], self.bias[None], self.coefficients))) * gains
-        if inputs is None:
-            return every_role
-        by_role, results = every_role.unbind(1), []
-        for z, role in zip(inputs, roles, strict=True):
-            weights = by_role[self.roles.index(role)]
-            results.append(function_projection(z, weights[0], weights[1], weights[2:], self.basis))
-        return results
+    def forward(self, inputs: Sequence[Tensor], roles: str) -> list[Tensor]:
+        """`inputs` and the results hold one [batch, time, channels] tensor for each of `roles`."""
+        weights = weights_by_role(self.slope, self.bias, self.coefficients, self.gain)
+        return [
+            function_projection(z, *weights[self.roles.index(role)], self.basis)
+            for z, role in zip(inputs, roles, strict=True)
+        ]
 
     def extra_repr(self) -> str:
         return f"roles={self.roles}, basis={self.basis.name}, num_basis={self.basis.size}, channels={len(self.gain)}"

@@ -5,8 +5,10 @@ from itertools import islice
 from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, GenerationMixin, StaticCache
+from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
@@ -15,8 +17,10 @@ from transformers.utils.import_utils import is_tracing
 from transformers.utils.output_capturing import capture_outputs
 
 from ..common.context import MixerContext, build_context
+from ..common.dispatch import is_bare
 from ..common.inputs import embed, input_sizes
 from ..common.layout import allowed_pairs
+from ..common.loss import IGNORED, per_target, summed_cross_entropy, summed_head_loss
 from ..common.norm import RMSNorm
 from ..common.positions import position_table, sinusoidal_positions
 from ..common.private_tables import declare_causal
@@ -148,7 +152,10 @@ class TAttentionModel(TAttentionPreTrainedModel):
 
 
 class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
-    """Predicts the next token. `labels` are shifted inside, so they may simply be `input_ids`."""
+    """Predicts the next token. `labels` are shifted inside, so they may simply be `input_ids`.
+
+    With `labels` and `skip_logits=True` only the loss is returned, and the logits are never all held at once.
+    """
 
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
     _fsdp_plan = {"lm_head": "keep_full_weight"}
@@ -173,23 +180,47 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
+        skip_logits: bool = False,
         **kwargs: Any,
     ) -> NextTokenOutput:
         outputs = self.model(
             input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache=use_cache, **kwargs
         )
-        logits = self.lm_head(slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep))
+        hidden_states = slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep)
+        is_stock = labels is not None and self.loss_function is ForCausalLMLoss and "ignore_index" not in kwargs
+        is_linear = skip_logits and is_bare(self.lm_head, nn.Linear) and self.lm_head.bias is None
+        logits: Any = None if is_stock and is_linear else self.lm_head(hidden_states)
         loss = None
-        if labels is not None:
+        if is_stock:
+            loss = self._loss(hidden_states, logits, cast(Tensor, labels), **kwargs)
+        elif labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
         return NextTokenOutput(
             loss=loss,
-            logits=logits,
+            logits=None if skip_logits and labels is not None else logits,
             cache=outputs.cache,
             hidden_states=outputs.hidden_states,
             attentions=outputs.attentions,
             phases=outputs.phases,
         )
+
+    def _loss(
+        self,
+        hidden_states: Tensor,
+        logits: Tensor | None,
+        labels: Tensor,
+        shift_labels: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        **_: Any,
+    ) -> Tensor:
+        """transformers' causal loss, by operations that have kernels."""
+        targets = (F.pad(labels[..., 1:], (0, 1), value=IGNORED) if shift_labels is None else shift_labels).flatten()
+        if logits is not None:
+            total = summed_cross_entropy(logits.flatten(0, -2), targets.to(logits.device))
+        else:
+            rows, weight = hidden_states.flatten(0, -2), self.lm_head.weight
+            total = summed_head_loss(rows.to(weight.device), weight, targets.to(weight.device), torch.is_grad_enabled())
+        return per_target(total, targets, num_items_in_batch)
 
     @wraps(GenerationMixin.prepare_inputs_for_generation)  # `generate` reads the signature
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:

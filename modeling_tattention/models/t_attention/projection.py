@@ -20,13 +20,6 @@ def function_projection(z: Tensor, slope: Tensor, bias: Tensor, coefficients: Te
     return result
 
 
-def function_projection_reference(
-    z: Tensor, slope: Tensor, bias: Tensor, coefficients: Tensor, basis: BasisSettings
-) -> Tensor:
-    terms = [BASES[basis.name].reference(z, k, basis) for k in range(basis.size)]
-    return slope * z + bias + sum(coefficients[k] * terms[k] for k in range(basis.size))
-
-
 def resample_channels(heads: Tensor, size: int) -> Tensor:
     """[..., width] → [..., size]: linear interpolation upwards, window means downwards, so no channel is dropped."""
     width = heads.shape[-1]
@@ -39,16 +32,3 @@ def resample_channels(heads: Tensor, size: int) -> Tensor:
         # A mean of r independent channels has 1/r of their variance; restore it, or attention starts out flat.
         resampled = F.adaptive_avg_pool1d(rows, size) * math.sqrt(width / size)
     return resampled.reshape(*heads.shape[:-1], size)
-
-
-def resample_channels_reference(heads: Tensor, size: int) -> Tensor:
-    width = heads.shape[-1]
-    matrix = heads.new_zeros(width, size)
-    for target in range(size):
-        if size >= width:
-            source = min(max((target + 0.5) * width / size - 0.5, 0), width - 1)
-            matrix[:, target] = (1 - (torch.arange(width, dtype=heads.dtype) - source).abs()).clamp(min=0)
-        else:
-            first, end = target * width // size, math.ceil((target + 1) * width / size)
-            matrix[first:end, target] = math.sqrt(width / size) / (end - first)
-    return heads @ matrix

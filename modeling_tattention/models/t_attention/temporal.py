@@ -87,18 +87,6 @@ def is_eager_cpu(tensor: Tensor) -> bool:
     return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
-def temporal_kernel_reference(inputs: Tensor, weight: Tensor, is_real: Tensor, starts_document: Tensor) -> Tensor:
-    """The whole kernel, token by token; zero at padded steps."""
-    result = torch.zeros_like(inputs)
-    for row in range(inputs.shape[0]):
-        newest_first: list[Tensor] = []
-        for step in range(inputs.shape[1]):
-            if is_real[row, step]:
-                newest_first = [inputs[row, step], *([] if starts_document[row, step] else newest_first)]
-                result[row, step] = sum(w * x for w, x in zip(weight, newest_first, strict=False))
-    return result
-
-
 def _prepend(inputs: Tensor, past: int, history: Tensor | None) -> Tensor:
     return F.pad(inputs, (0, 0, past, 0)) if history is None else torch.cat((history, inputs), dim=1)
 

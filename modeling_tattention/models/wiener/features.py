@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
+from ..common.dispatch import has_kernel
 from .metric import cosine_penalty_squared, filter_length, safe_root
 
 UNIFORM = (1.0,)
@@ -49,6 +50,21 @@ def squared_errors(query: Tensor, key: Tensor, length: int, eps: float) -> Tenso
     """‖v − δ‖² for all pairs."""
     with torch.autocast(query.device.type, enabled=False):
         return torch.cat(query_features(query, length), -1) @ torch.cat(key_features(key, length, eps), -1).mT
+
+
+@has_kernel("wiener_features")
+def circular_features(
+    rows: Tensor, factor: Tensor | None, first: Tensor | None, eps: float, norm_eps: float | None
+) -> Tensor:
+    """The default form: ψ(k) times `factor` [heads], or φ(q) if that is None, for `rows` [batch, tokens, heads, d].
+
+    Rows are RMS-normalised unless `norm_eps` is None. `first` is broadcast into the first columns.
+    """
+    size = rows.shape[-1]
+    with torch.autocast(rows.device.type, enabled=False):
+        rows = rows if norm_eps is None else F.rms_norm(rows, (size,), eps=norm_eps)
+        parts = query_features(rows, size) if factor is None else key_features(rows, size, eps, factor=factor[:, None])
+        return join_features(parts, first, rows.dtype, width_multiple(rows))
 
 
 def query_features(query: Tensor, length: int, series: Sequence[float] = UNIFORM) -> list[Tensor]:
@@ -154,8 +170,15 @@ def _products(transformed: Tensor, length: int, order: int) -> list[Tensor]:
     return [a * c + b * d, b * c - a * d]
 
 
-def join_features(parts: Sequence[Tensor], dtype: torch.dtype, multiple: int = 1) -> Tensor:
-    """The parts side by side, padded with zeros to a multiple of `multiple`."""
+def width_multiple(like: Tensor) -> int:
+    """What the device's fused attention kernel accepts."""
+    return 1 if like.is_cpu else 8
+
+
+def join_features(parts: Sequence[Tensor], first: Tensor | None, dtype: torch.dtype, multiple: int) -> Tensor:
+    """`first`, if any, and the parts side by side, padded with zeros to a multiple of `multiple`."""
+    if first is not None:
+        parts = [first.expand(*parts[0].shape[:-1], -1), *parts]
     padding = -sum(part.shape[-1] for part in parts) % multiple
     last = F.pad(parts[-1], (0, padding)) if padding else parts[-1]
     return torch.cat([part.to(dtype) for part in (*parts[:-1], last)], dim=-1)

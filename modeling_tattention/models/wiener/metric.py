@@ -48,21 +48,3 @@ def filter_error(query: Tensor, key: Tensor, length: int, eps: float) -> Tensor:
     spectrum = torch.fft.rfft(key, length)
     power = spectrum.real**2 + spectrum.imag**2
     return torch.fft.irfft(spectrum * torch.fft.rfft(query - key, length).conj() / (power + eps), length)
-
-
-def wiener_filter_reference(query: Tensor, key: Tensor, length: int, eps: float) -> Tensor:
-    q, k = torch.fft.fft(query, length), torch.fft.fft(key, length)
-    return torch.fft.ifft((k * q.conj() + eps) / (k * k.conj() + eps)).real
-
-
-def wiener_metric_reference(query: Tensor, key: Tensor, length: int, eps: float, penalty: Tensor | float = 1) -> Tensor:
-    """The metric for each pair of rows."""
-    impulse = (torch.arange(length, device=query.device) == 0).to(query.dtype)
-    return 0.5 * (penalty * (wiener_filter_reference(query, key, length, eps) - impulse)).norm(dim=-1)
-
-
-def wiener_similarity_reference(
-    query: Tensor, key: Tensor, length: int, eps: float, penalty: Tensor | float = 1
-) -> Tensor:
-    """The metric for all pairs, with a filter for each: [..., Tq, d] and [..., Tk, d] → [..., Tq, Tk]."""
-    return wiener_metric_reference(query[..., :, None, :], key[..., None, :, :], length, eps, penalty)

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin
 from transformers import initialization as init
-from transformers.loss.loss_utils import ForMaskedLMLoss
 from transformers.modeling_outputs import (
     BaseModelOutput,
     BaseModelOutputWithPastAndCrossAttentions,
@@ -21,6 +20,7 @@ from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 
 from ..common.context import build_context
 from ..common.inputs import embed, input_sizes
+from ..common.loss import IGNORED, per_target, summed_cross_entropy
 from ..common.norm import RMSNorm
 from ..common.positions import sinusoidal_positions
 from ..common.pretrained import PortableModel
@@ -35,7 +35,6 @@ from .source_layout import check_packed_pairs, count_positions, document_numbers
 
 logger = logging.get_logger(__name__)
 
-IGNORED = -100
 accept_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
 
@@ -284,12 +283,12 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
     def _loss(self, hidden_states: Tensor, logits: Tensor, labels: Tensor, count: Any) -> Tensor:
         terms = []
         if self.config.objective != "wiener":
-            terms.append(ForMaskedLMLoss(logits, labels.contiguous(), logits.shape[-1], count))
+            terms.append(per_target(summed_cross_entropy(logits.flatten(0, 1), labels.flatten()), labels, count))
         if self.config.objective != "cross_entropy":
             is_target = labels != IGNORED
             distances = self.wiener_loss(_unit(hidden_states), self._targets()[labels * is_target])
             total = (distances * is_target).sum() * self.config.wiener_loss_weight
-            terms.append(total / (is_target.sum() if count is None else count))
+            terms.append(per_target(total, labels, count))
         return torch.stack(terms).sum()
 
     def _targets(self) -> Tensor:

@@ -9,16 +9,17 @@ from transformers import PreTrainedConfig
 from transformers import initialization as init
 
 from ..common.attention import run_backend
-from .circular import CircularForm, circular_features, takes_fused_features
 from .features import (
     MAX_MATRIX_DFT,
     ROUNDINGS,
     UNIFORM,
+    circular_features,
     join_features,
     key_features,
     query_features,
     spectrum,
     whitened,
+    width_multiple,
 )
 from .metric import filter_length, gaussian_penalty, safe_root
 from .tiles import (
@@ -26,7 +27,6 @@ from .tiles import (
     distance_slopes,
     penalised_errors,
     position_digits,
-    root_flex_attention,
     single_query_attention,
     tiled_attention,
 )
@@ -34,8 +34,6 @@ from .tiles import (
 # Default scales, per channel of a head: 200 and 100 at width 32. They give scores about the spread of a dot product's.
 SCALE_PER_CHANNEL = {"squared": 6.25, "plain": 3.125}
 DEFAULT_SERIES = (1.0, 0.5)
-WIDTH_MULTIPLE = {"cpu": 1, "cuda": 8}  # what each device's fused attention kernel accepts
-MIN_FLEX_WIDTH, MIN_FLEX_QUERIES = 16, 128  # the kernel needs this width, and repays itself only on long inputs
 
 
 class DotScores(nn.Module):
@@ -84,9 +82,9 @@ class DotScores(nn.Module):
 class WienerScores(DotScores):
     """scores = −scale · WSM² / √width, or −scale · WSM / √width for the plain metric; see metric.py.
 
-    | penalty            | squared metric       | plain metric                     |
-    | uniform, cosine    | features, stock SDPA | features, tiles or FlexAttention |
-    | gaussian, learned  | filters, in tiles    | filters, in tiles                |
+    | penalty            | squared metric       | plain metric       |
+    | uniform, cosine    | features, stock SDPA | features, in tiles |
+    | gaussian, learned  | filters, in tiles    | filters, in tiles  |
 
     With `distance_bias`, keys also carry their position, and each head prefers near ones by a fixed slope.
     """
@@ -119,8 +117,8 @@ class WienerScores(DotScores):
         digits = None
         if self.distance_bias and position_ids is not None:
             digits = position_digits(position_ids, rows)[:, :, None]
-        if self.is_circular and takes_fused_features(rows):
-            return self._fused(rows, self._scale(rows, -0.25), digits, key)
+        if self.is_circular:
+            return self._circular(rows, self._scale(rows, -0.25), digits, key)
         with torch.autocast(key.device.type, enabled=False):
             factor = self._factor(rows)[..., 0]
             rows = self._normalised(rows)
@@ -145,17 +143,16 @@ class WienerScores(DotScores):
 
     def _queries(self, rows: Tensor, keys: Tensor) -> Tensor:
         slopes = distance_slopes(self.num_heads, rows) if self.distance_bias and self.is_inner_product else None
-        if self.is_circular and takes_fused_features(rows):
-            return self._fused(rows, None, slopes, keys)
+        if self.is_circular:
+            return self._circular(rows, None, slopes, keys)
         with torch.autocast(rows.device.type, enabled=False):
             rows = self._normalised(rows)
             if self.factorises:
                 return self._joined(query_features(rows, self.length, self.series), slopes, keys)
             return self._joined([spectrum(rows, self.length).flatten(-2)], slopes, keys)
 
-    def _fused(self, rows: Tensor, factor: Tensor | None, first: Tensor | None, like: Tensor) -> Tensor:
-        form = CircularForm(self.eps, self.norm_eps, WIDTH_MULTIPLE.get(like.device.type, 8))
-        features = circular_features(rows, factor, first, form)
+    def _circular(self, rows: Tensor, factor: Tensor | None, first: Tensor | None, like: Tensor) -> Tensor:
+        features = circular_features(rows, factor, first, self.eps, self.norm_eps)
         return (features if features.dtype == like.dtype else features.to(like.dtype)).transpose(1, 2)
 
     def _sdpa_would_not_fuse(self, keys: Tensor) -> bool:
@@ -166,11 +163,9 @@ class WienerScores(DotScores):
 
     def _joined(self, parts: list[Tensor], first: Tensor | None, like: Tensor) -> Tensor:
         """Parts of [batch, tokens, heads, ·], after `first` if any → [batch, heads, tokens, features]."""
-        if first is not None:
-            parts = [first.expand(*parts[0].shape[:3], -1), *parts]
         if not self.is_inner_product:  # a root magnifies the rounding of 16 bits, so these features stay wide
-            return torch.cat(parts, dim=-1).transpose(1, 2)
-        return join_features(parts, like.dtype, WIDTH_MULTIPLE.get(like.device.type, 8)).transpose(1, 2)
+            return join_features(parts, first, parts[0].dtype, 1).transpose(1, 2)
+        return join_features(parts, first, like.dtype, width_multiple(like)).transpose(1, 2)
 
     def _attend_in_tiles(
         self, query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None
@@ -183,8 +178,6 @@ class WienerScores(DotScores):
         dropout = self.config.attention_dropout if self.training else 0.0
         keep_weights = self.config._attn_implementation == "eager"
         floor = factor.detach() * (ROUNDINGS * torch.finfo(query.dtype).eps * sum(map(abs, self.series)))
-        if self.factorises and not (dropout or keep_weights) and self._can_flex(query, mask):
-            return root_flex_attention(query, keys, value, mask, causal, floor.flatten(), key_bias), None
 
         def score(tile: Tensor, seen: Tensor) -> Tensor:
             if self.factorises:
@@ -200,10 +193,6 @@ class WienerScores(DotScores):
     def _factor(self, like: Tensor) -> Tensor:
         """What turns ‖W ⊙ (v − δ)‖² = 4·WSM² into minus the score or, for the plain metric, the score's square."""
         return (self._scale(like, 0.25) if self.squared else self._scale(like, 0.5).square())[:, None, None]
-
-    def _can_flex(self, query: Tensor, mask: Tensor | None) -> bool:
-        fits = self.width >= MIN_FLEX_WIDTH and query.shape[2] >= MIN_FLEX_QUERIES and query.dtype == torch.float32
-        return query.is_cuda and fits and (mask is None or (mask.dtype == torch.bool and mask.shape[1] == 1))
 
     def _penalty(self, like: Tensor) -> Tensor:
         if self.log_penalty is not None:

@@ -1,18 +1,14 @@
 """Attention for the Wiener scores that SDPA cannot fuse, in memory that grows linearly with the length."""
 
 from collections.abc import Callable
-from functools import cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from ..common.layout import apply_mask
 from .features import signal
-from .metric import safe_root
 
 TILE_ELEMENTS = 1 << 21  # 8 MB in fp32
 POSITION_DIGITS, DIGIT_BASE = 3, 128
@@ -100,38 +96,3 @@ def tiled_attention(
     ]
     output = torch.cat([tile for tile, _ in tiles], dim=2).transpose(1, 2)
     return output, torch.cat([weights for _, weights in tiles if weights is not None], dim=2) if keep_weights else None
-
-
-def root_flex_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    causal: bool,
-    floor: Tensor,
-    key_bias: Tensor | None,
-    kernel: Callable[..., Any] | None = None,
-) -> Tensor:
-    """softmax(key_bias − √(query · key)) · value in one fused kernel; as `tiled_attention`, with a boolean mask.
-
-    floor: [heads], the product below which the root is 0. key_bias: [batch, heads, Tk] or None.
-    """
-    allowed = None if mask is None else mask.expand(len(query), 1, query.shape[2], -1)
-
-    def score_mod(product: Tensor, row: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        score = -safe_root(product, floor[head])
-        if key_bias is not None:
-            score = score + key_bias[row, head, j]
-        if causal:
-            return torch.where(j <= i, score, -torch.inf)
-        return score if allowed is None else torch.where(allowed[row, 0, i, j], score, -torch.inf)
-
-    kernel = kernel or (flex_attention if torch.compiler.is_compiling() else _compiled_flex_attention())
-    with torch.autocast(query.device.type, enabled=False):
-        output = kernel(query, key, value.to(query.dtype), score_mod=score_mod, scale=1.0)
-    return output.to(value.dtype).transpose(1, 2)
-
-
-@cache
-def _compiled_flex_attention() -> Callable[..., Any]:
-    return torch.compile(flex_attention)

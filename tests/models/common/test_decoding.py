@@ -9,14 +9,13 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from modeling_tattention.models.common import kernel_cache
-from modeling_tattention.models.mixers.t_attention import TAttentionMixer
 from modeling_tattention.models.t_attention.bases import BASES
 from tests.contract.models import build, tokens
 
 IDS = tokens(2, 12)
-FORMS = {name: {"basis": name, "num_basis": 4} for name in BASES} | {
+FORMS = {name: {"basis": name, "num_basis": 5} for name in BASES} | {
     "kernel_1": {"temporal_kernel": 1},
-    "kernel_5": {"temporal_kernel": 5},
+    "kernel_4": {"temporal_kernel": 4, "projection_size": 48},
     "sinusoidal": {"position_embedding": "sinusoidal"},
     "time_update": {"update": "time"},
 }
@@ -39,15 +38,15 @@ def decode(model, ids, cache, mask=None):
 @torch.no_grad()
 @pytest.mark.parametrize("settings", FORMS.values(), ids=FORMS)
 @pytest.mark.parametrize("padding", [0, 2])
-def test_steps_equal_one_plain_pass_in_float64(settings, padding, monkeypatch):
-    model, mask = build(settings, dtype=torch.float64), torch.ones_like(IDS)
+def test_steps_equal_one_plain_pass_in_float64(settings, padding, loops_run):
+    mask = torch.ones_like(IDS)
     mask[1, :padding] = 0
-    steps, fast = [], TAttentionMixer._project_step
-    monkeypatch.setattr(TAttentionMixer, "_project_step", lambda *args: steps.append(1) or fast(*args))
-    actual = decode(model, IDS[:, 3:], model(IDS[:, :3], mask[:, :3]).cache, mask)
-    assert len(steps) == 9 * model.config.num_hidden_layers
-    monkeypatch.setattr(TAttentionMixer, "_may_fuse", lambda _: False)
-    assert_close(actual, model(IDS, mask).logits[:, 3:], atol=1e-10, rtol=0)
+    expected = build(settings, dtype=torch.float64)(IDS, mask).logits[:, 3:]
+    for dtype, tolerance in ((torch.float64, 1e-10), (torch.float32, 1e-4)):
+        model = build(settings, dtype=dtype)
+        actual = decode(model, IDS[:, 3:], model(IDS[:, :3], mask[:, :3]).cache, mask)
+        assert_close(actual.double(), expected, atol=tolerance, rtol=0)
+    assert len([name for name in loops_run if name.startswith("qkv")]) == 10 * model.config.num_hidden_layers
 
 
 @torch.no_grad()

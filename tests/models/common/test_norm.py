@@ -1,4 +1,4 @@
-"""The norm's own backward pass, against its definition in float64."""
+"""The norm as a module."""
 
 import pytest
 import torch
@@ -38,7 +38,7 @@ def test_it_matches_the_definition(shape, autocast):
     weight = torch.randn(shape[-1])
     with torch.autocast("cpu", enabled=autocast):
         actual = with_gradients(normalised, x, weight, upstream)
-    assert "_Norm" in actual[0].grad_fn.name()
+    assert ("_Kernel" in actual[0].grad_fn.name()) == bool(x.numel())
     expected = with_gradients(definition, x.double(), weight.double(), upstream.double())
     assert_close(actual, expected, check_dtype=False, atol=1e-4, rtol=1e-4)
 

@@ -21,12 +21,21 @@ from modeling_tattention import (
     TimeAwareEmbedding,
 )
 from modeling_tattention.models.curves import grouping
-from modeling_tattention.models.curves.fourier import curve_points, curve_points_reference
+from modeling_tattention.models.curves.fourier import curve_points
 from modeling_tattention.models.t_attention.bases import BASES
 from tests.contract.models import VOCAB, build, tokens
 from tests.models.t_attention.test_ops import _seeded, assert_same_with_gradients, normal  # noqa: F401
 
 TIME = {"update": "time"}
+
+
+def curve_points_reference(coefficients, phases):
+    t = phases.repeat_interleave(coefficients.shape[-1] // phases.shape[-1], dim=-1)
+    points = coefficients[..., 0, :] + 0 * t
+    for index in range(1, coefficients.shape[-2]):
+        wave = torch.cos if index % 2 else torch.sin
+        points = points + coefficients[..., index, :] * wave((index + 1) // 2 * t)
+    return points
 
 
 def every_word(curves):

@@ -8,9 +8,10 @@ from torch.testing import assert_close
 from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 
 from modeling_tattention.models.state_space.recurrence import recurrence
-from modeling_tattention.models.state_space.scan import DiagonalSystem, ssm_convolution, ssm_scan, ssm_scan_reference
-from modeling_tattention.models.state_space.selective_scan import selective_scan, selective_scan_reference
+from modeling_tattention.models.state_space.scan import DiagonalSystem, ssm_convolution, ssm_scan
+from modeling_tattention.models.state_space.selective_scan import selective_scan
 from tests.contract.models import MODELS, build, tokens
+from tests.models.state_space.reference import selective_scan_reference, ssm_scan_reference
 
 BATCH, CHUNK = 3, 8
 every_length = pytest.mark.parametrize("length", [1, 2, CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK, 4 * CHUNK + 3])

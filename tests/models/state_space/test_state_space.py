@@ -14,9 +14,9 @@ from modeling_tattention.models.common.context import MixerContext
 from modeling_tattention.models.t_attention.temporal import (
     SHORTEST_CONVOLUTION,
     temporal_convolution,
-    temporal_kernel_reference,
 )
 from tests.contract.models import MODELS, SIZES, build, gradients, tokens
+from tests.models.t_attention.reference import temporal_kernel_reference
 
 every_mixer = pytest.mark.parametrize("name", ["ssm", "selective_ssm"])
 CONTEXT = MixerContext(torch.arange(11)[None])

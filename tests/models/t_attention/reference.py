@@ -1,12 +1,51 @@
 """The T-Attention mixer written out from its equations, for tests of its fast paths."""
 
+import math
+
 import torch
 
 from modeling_tattention.models.common.context import MixerContext
-from modeling_tattention.models.common.positions import position_table, rotate_reference
-from modeling_tattention.models.t_attention.projection import function_projection_reference, resample_channels_reference
-from modeling_tattention.models.t_attention.temporal import temporal_kernel_reference
+from modeling_tattention.models.common.positions import position_table
 from tests.contract.models import build
+from tests.models.t_attention.reference_bases import TERMS
+
+
+def rotate_reference(heads, position_ids, base):
+    width = heads.shape[-1]
+    frequencies = torch.tensor([base ** (-2 * i / width) for i in range(width // 2)], dtype=heads.dtype)
+    angles = position_ids[..., None, None] * frequencies
+    turned = torch.complex(heads[..., : width // 2], heads[..., width // 2 :]) * torch.exp(1j * angles)
+    return torch.cat((turned.real, turned.imag), dim=-1)
+
+
+def temporal_kernel_reference(inputs, weight, is_real, starts_document):
+    """The whole kernel, token by token; zero at padded steps."""
+    result = torch.zeros_like(inputs)
+    for row in range(inputs.shape[0]):
+        newest_first = []
+        for step in range(inputs.shape[1]):
+            if is_real[row, step]:
+                newest_first = [inputs[row, step], *([] if starts_document[row, step] else newest_first)]
+                result[row, step] = sum(w * x for w, x in zip(weight, newest_first, strict=False))
+    return result
+
+
+def function_projection_reference(z, slope, bias, coefficients, basis):
+    terms = [TERMS[basis.name](z, k, basis) for k in range(basis.size)]
+    return slope * z + bias + sum(coefficients[k] * terms[k] for k in range(basis.size))
+
+
+def resample_channels_reference(heads, size):
+    width = heads.shape[-1]
+    matrix = heads.new_zeros(width, size)
+    for target in range(size):
+        if size >= width:
+            source = min(max((target + 0.5) * width / size - 0.5, 0), width - 1)
+            matrix[:, target] = (1 - (torch.arange(width, dtype=heads.dtype) - source).abs()).clamp(min=0)
+        else:
+            first, end = target * width // size, math.ceil((target + 1) * width / size)
+            matrix[first:end, target] = math.sqrt(width / size) / (end - first)
+    return heads @ matrix
 
 
 def reference_mixer(mixer, inputs):

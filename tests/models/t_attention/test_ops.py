@@ -5,19 +5,22 @@ import torch
 from torch.testing import assert_close
 
 from modeling_tattention.models.common.layout import document_reach
-from modeling_tattention.models.common.positions import position_table, rotate, rotate_reference, sinusoidal_positions
+from modeling_tattention.models.common.positions import position_table, rotate, sinusoidal_positions
 from modeling_tattention.models.t_attention.bases import BASES, BasisSettings
 from modeling_tattention.models.t_attention.projection import (
     function_projection,
-    function_projection_reference,
     resample_channels,
-    resample_channels_reference,
 )
 from modeling_tattention.models.t_attention.temporal import (
     apply_kernel,
     histories,
-    temporal_kernel_reference,
     temporal_taps,
+)
+from tests.models.t_attention.reference import (
+    function_projection_reference,
+    resample_channels_reference,
+    rotate_reference,
+    temporal_kernel_reference,
 )
 
 

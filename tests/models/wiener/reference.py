@@ -5,8 +5,30 @@ import copy
 import torch
 
 from modeling_tattention import WienerConfig
-from modeling_tattention.models.wiener.metric import wiener_similarity_reference
 from modeling_tattention.models.wiener.scores import WienerScores
+
+
+def least_squares_filter(query, key, length, eps):
+    """The definition, with no Fourier transform: the v that minimises ‖key ⊛ v − query‖² + eps·‖v − δ‖², reversed."""
+    query, key = (torch.nn.functional.pad(x, (0, length - len(x))) for x in (query, key))
+    shifts, identity = torch.stack([key.roll(-lag) for lag in range(length)]), torch.eye(length, dtype=key.dtype)
+    return torch.linalg.solve(shifts @ shifts.T + eps * identity, shifts @ query + eps * identity[0])
+
+
+def wiener_filter_reference(query, key, length, eps):
+    q, k = torch.fft.fft(query, length), torch.fft.fft(key, length)
+    return torch.fft.ifft((k * q.conj() + eps) / (k * k.conj() + eps)).real
+
+
+def wiener_metric_reference(query, key, length, eps, penalty=1):
+    """The metric for each pair of rows."""
+    impulse = (torch.arange(length, device=query.device) == 0).to(query.dtype)
+    return 0.5 * (penalty * (wiener_filter_reference(query, key, length, eps) - impulse)).norm(dim=-1)
+
+
+def wiener_similarity_reference(query, key, length, eps, penalty=1):
+    """The metric for all pairs, with a filter for each: [..., Tq, d] and [..., Tk, d] → [..., Tq, Tk]."""
+    return wiener_metric_reference(query[..., :, None, :], key[..., None, :, :], length, eps, penalty)
 
 
 def reference_attention(scores, query, key, value, allowed):

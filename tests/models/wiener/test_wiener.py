@@ -4,24 +4,25 @@ import json
 
 import pytest
 import torch
-from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 
 from modeling_tattention import WienerLoss, wiener_similarity
+from modeling_tattention.models.wiener import features as features_module
 from modeling_tattention.models.wiener import scores as scores_module
 from modeling_tattention.models.wiener import tiles
-from modeling_tattention.models.wiener.circular import CircularForm, circular_features
 from modeling_tattention.models.wiener.features import key_features, query_features
 from modeling_tattention.models.wiener.metric import (
     cosine_penalty_squared,
     filter_length,
-    wiener_filter_reference,
-    wiener_metric_reference,
-    wiener_similarity_reference,
 )
 from tests.contract.models import WIENER_FORMS
 from tests.models.t_attention.test_ops import _seeded, assert_same_with_gradients, normal  # noqa: F401
-from tests.models.wiener.reference import assert_scores_match_reference
+from tests.models.wiener.reference import (
+    assert_scores_match_reference,
+    least_squares_filter,
+    wiener_metric_reference,
+    wiener_similarity_reference,
+)
 
 FORMS = {"default": {}, **WIENER_FORMS, "plain_cosine": {"wiener_metric": "plain", "wiener_penalty": "cosine"}}
 
@@ -33,6 +34,28 @@ def exact(values):
 @pytest.fixture
 def authors(shared_data):
     return json.loads((shared_data.parent / "reference" / "wiener_values.json").read_text())
+
+
+@pytest.mark.parametrize("size", [1, 4, 7])
+@pytest.mark.parametrize("scale", [1, 2])
+def test_the_metric_is_that_of_the_least_squares_filter(size, scale):
+    query, key, length = normal(3, size), normal(3, size), filter_length(size, scale)
+    filters = torch.stack([torch.stack([least_squares_filter(q, k, length, 0.1) for k in key]) for q in query])
+    expected = 0.5 * (filters - torch.eye(length)[0]).norm(dim=-1)
+    assert_same_with_gradients(wiener_similarity(query, key, 0.1, scale), expected, [query, key])
+    loss = WienerLoss(filter_scale=scale, eps=0.1, reduction="none")
+    assert_close(loss(query, key), expected.diagonal())
+    assert_close(loss.filters(query, key), torch.fft.fftshift(filters.diagonal().T, dim=-1))
+
+
+def test_the_least_squares_filter_gives_the_authors_values(authors):
+    for case in authors["pairwise"]:
+        length = filter_length(len(case["Q"][0]), 2)
+        filters = [
+            [least_squares_filter(exact(q), exact(k), length, case["eps"]) for k in case["K"]] for q in case["Q"]
+        ]
+        errors = torch.stack([torch.stack(row) for row in filters]) - torch.eye(length)[0]
+        assert_close(0.5 * errors.norm(dim=-1), exact(case["wsm"]), atol=1e-8, rtol=0)
 
 
 def test_the_loss_gives_its_authors_values(authors):
@@ -139,59 +162,16 @@ def test_attention_matches_the_reference(form, layout, tile_elements, monkeypatc
 
 @pytest.mark.parametrize("form", [{}, {"wiener_normalize": False, "wiener_eps": 0.1, "wiener_learn_scale": False}])
 @pytest.mark.parametrize("layout", ["causal", "cross", "masked"])
-@pytest.mark.parametrize("multiple", [1, 8])
-@pytest.mark.parametrize("gradients", [False, True])
-def test_features_written_in_place_match_the_reference(form, layout, multiple, gradients, monkeypatch):
-    monkeypatch.setitem(scores_module.WIDTH_MULTIPLE, "cpu", multiple)
-    monkeypatch.delattr(scores_module, "join_features")  # which only the other path calls
-    assert_scores_match_reference(form, layout, tolerance=1e-9, gradients=gradients)
-
-
-@pytest.mark.parametrize("size", [1, 2, 7])
-@pytest.mark.parametrize("norm_eps", [None, 0.1])
-def test_fused_features_at_awkward_widths_and_a_zero_row(size, norm_eps):
-    query, key, factor, form = normal(1, 3, 2, size), normal(1, 4, 2, size), normal(2), CircularForm(0.3, norm_eps, 8)
-    query.data[0, 0] = key.data[0, 1] = 0
-    features = circular_features(query, None, None, form), circular_features(key, factor, None, form)
-    q, k = (x if norm_eps is None else x / (x.square().mean(-1, keepdim=True) + norm_eps).sqrt() for x in (query, key))
-    errors = wiener_filter_reference(q[:, :, None], k[:, None], size, 0.3) - torch.eye(size)[0]
-    actual = torch.einsum("bqhf,bkhf->bqkh", *features)
-    assert_same_with_gradients(actual, factor * errors.square().sum(-1), [query, key, factor])
-
-
-def test_fused_features_have_second_and_batched_derivatives():
-    def both(rows, factor):
-        first, form = torch.ones(3).double(), CircularForm(0.3, 0.1, 8)
-        return circular_features(rows, None, first, form), circular_features(rows, factor, first, form)
-
-    inputs = normal(1, 2, 2, 4), normal(2)
-    assert torch.autograd.gradcheck(both, inputs, check_batched_grad=True, fast_mode=True)
-    assert torch.autograd.gradgradcheck(both, inputs, fast_mode=True)
+def test_features_padded_as_for_a_gpu_match_the_reference(form, layout, monkeypatch):
+    for module in (features_module, scores_module):
+        monkeypatch.setattr(module, "width_multiple", lambda _: 8)
+    assert_scores_match_reference(form, layout, tolerance=1e-9)
 
 
 @pytest.mark.parametrize("layout", ["cross", "masked"])
 def test_a_single_query_matches_the_reference(layout, monkeypatch):
     monkeypatch.delattr(scores_module, "run_backend")  # which only the other path calls
     assert_scores_match_reference({}, layout, tolerance=1e-9, length=1)
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-@pytest.mark.parametrize("layout", ["causal", "cross", "masked"])
-def test_the_flex_score_matches_the_reference(layout, monkeypatch):
-    """Unfused and forward only, which is all that a CPU offers; test_gpu.py runs the kernel."""
-    calls = []
-    monkeypatch.setattr(scores_module.WienerScores, "_can_flex", lambda *_: True)
-    monkeypatch.setattr(tiles, "_compiled_flex_attention", lambda: calls.append(1) or flex_attention)
-    assert_scores_match_reference(FORMS["plain"], layout, tolerance=1e-4, dtype=torch.float32, gradients=False)
-    assert calls
-
-
-@pytest.mark.parametrize("layout", ["causal", "masked"])
-@pytest.mark.parametrize("multiple", [1, 8])
-def test_the_features_that_a_compiler_sees_match_the_reference(layout, multiple, monkeypatch):
-    monkeypatch.setitem(scores_module.WIDTH_MULTIPLE, "cpu", multiple)
-    monkeypatch.setattr(scores_module, "takes_fused_features", lambda _: False)
-    assert_scores_match_reference({}, layout, tolerance=1e-9)
 
 
 def test_the_distance_bias_survives_bf16_far_into_a_sequence():

@@ -13,9 +13,10 @@ from bases_costs import costs
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
 from modeling_tattention.models.common.context import MixerContext
-from modeling_tattention.models.common.positions import position_table, rotate_reference
+from modeling_tattention.models.common.positions import position_table
 from modeling_tattention.models.mixers.registry import MIXERS
 from modeling_tattention.models.t_attention.bases import BASES
+from tests.models.t_attention.reference import rotate_reference
 
 DOCS = Path(__file__).parents[3] / "docs"
 NAMES = [mixer.name for mixer in BASELINES]
