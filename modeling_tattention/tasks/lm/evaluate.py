@@ -1,5 +1,6 @@
 """Perplexity and bits per byte of a language model."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,8 +21,12 @@ from modeling_tattention.tasks.lm.opening import trained_opener
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_model
 
+logger = logging.getLogger(__name__)
+
 TOKENS_PER_BATCH = 4096
 LOGITS_PER_BATCH = 1 << 26  # 256 MB in fp32
+STATES_PER_WINDOW = 1 << 24  # tokens times width, of which a layer holds a few dozen copies
+QUADRATIC_WINDOW = 8192  # tokens, for a model that holds a mask or a score for each pair of them
 
 
 def evaluate_lm(
@@ -29,11 +34,24 @@ def evaluate_lm(
 ) -> dict[str, float]:
     chosen, corpus = choose_device(device), read_corpus(data, **data_options)
     model, tokenizer = load_model(source, AutoModelForCausalLM).to(chosen), load_tokenizer(source)
-    length = context_length or context_length_of(model)
-    check_context_fits(model, length)
+    if context_length is not None:
+        check_context_fits(model, context_length)
     opener = trained_opener(source, tokenizer)
     tokens = encode_enough(corpus, tokenizer, opener, at_least=1)
+    length = context_length or _default_length(model, len(tokens) - 2)
     return score(model, tokens, separator_id(tokenizer), corpus.num_bytes, length, opener)
+
+
+def _default_length(model: PreTrainedModel, num_tokens: int) -> int:
+    """By sizes and not by free memory, so that a score is the same on every machine."""
+    config, context = model.config.get_text_config(), context_length_of(model)
+    affordable = max(1, STATES_PER_WINDOW // getattr(config, "hidden_size", 1))
+    if getattr(config, "sliding_window", None) or config._attn_implementation == "eager":
+        affordable = min(affordable, QUADRATIC_WINDOW)
+    if affordable < min(context, num_tokens):
+        message = "scoring in windows of %d tokens to save memory; --context-length %d takes the model's whole context"
+        logger.warning(message, affordable, context)
+    return min(context, affordable)
 
 
 def encode_enough(text: Corpus, tokenizer: PreTrainedTokenizerBase, opener: int | None, at_least: int) -> np.ndarray:

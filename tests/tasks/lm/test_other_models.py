@@ -107,3 +107,23 @@ def test_a_long_window_is_scored_without_holding_its_logits(kind, monkeypatch):
     monkeypatch.setattr(evaluate, "LOGITS_PER_BATCH", 5 * 20)
     assert evaluate.score(model, tokens.numpy(), 0, 23, length=100)["loss"] == pytest.approx(expected, rel=1e-5)
     assert max(held) == (23 if kind == "headless" else 5)
+
+
+def test_a_context_too_large_for_memory_is_taken_only_when_asked_for(with_bos, tmp_path, monkeypatch, inputs):
+    (tmp_path / "text.txt").write_text("a b c " * 4)
+    monkeypatch.setattr(evaluate, "STATES_PER_WINDOW", 4 * with_bos[0].config.hidden_size)
+    command = "evaluate", with_bos[1], "--data", tmp_path / "text.txt", "--json"
+    outcome = run(*command)
+    assert (set(map(len, inputs)), json.loads(outcome.out)["tokens"]) == ({4}, 12)
+    assert "windows of 4 tokens to save memory; --context-length 8" in outcome.err
+    assert "memory" not in run(*command, "--context-length", 8).err
+    assert len(inputs[-1]) == 8
+
+
+@pytest.mark.parametrize(
+    ("options", "length"), [({}, 1 << 17), ({"sliding_window": 512}, 8192), ({"attn_implementation": "eager"}, 8192)]
+)
+def test_a_model_that_holds_every_pair_of_tokens_gets_shorter_windows(options, length):
+    config = transformers.MistralConfig(vocab_size=8, **SIZES, **{"sliding_window": None} | options)
+    model = transformers.MistralForCausalLM(config)
+    assert evaluate._default_length(model, 1 << 20) == length
