@@ -1,7 +1,12 @@
 """Hugging Face models with new kinds of attention. Importing this package registers them with the Auto classes."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+# Idle OpenMP threads spin for so long that, on a busy machine, a step takes many times longer. Read when torch loads.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 from transformers import (
     AutoConfig,

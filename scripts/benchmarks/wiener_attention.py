@@ -37,7 +37,6 @@ def wiener_attention(form: dict[str, object], like: Tensor) -> Attention:
     heads = like.shape[1]
     sizes = {"hidden_size": heads * WIDTH, "num_attention_heads": heads, "attn_implementation": "sdpa"}
     scores = WienerScores(WienerConfig.from_dict(sizes | form), causal=False).to(like).eval()
-    scores.reset_parameters()
     return lambda query, key, value: scores(query, scores.keys(key), value, None)[0].transpose(1, 2)
 
 

@@ -6,17 +6,20 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import Cache, PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .layout import apply_mask
+
+NO_PREFIX_TUNING = "Prefix tuning needs plain attention: use prompt tuning or LoRA instead"
 
 
 def run_backend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
     """Softmax attention on the backend of `module.config`; gives [batch, time, heads, width]."""
-    backend = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager_attention)
+    name = module.config._attn_implementation or "sdpa"  # none is set for a mixer outside a model
+    backend = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager_attention)
     dropout = module.config.attention_dropout if module.training else 0.0
     attend = partial(backend, module, dropout=dropout, scaling=scaling, **kwargs)
     if not (query.is_cpu and torch.is_autocast_enabled("cpu")) or query.dtype == torch.float64:
@@ -25,6 +28,17 @@ def run_backend(
     with torch.autocast("cpu", enabled=False):
         mask = mask.float() if isinstance(mask, Tensor) and mask.is_floating_point() else mask
         return attend(query.float(), key.float(), value.float(), mask)
+
+
+def extend_cache(cache: Cache, key: Tensor, value: Tensor, layer_idx: int) -> tuple[Tensor, Tensor]:
+    """`cache.update`, for a mixer whose keys need not be as wide as a head."""
+    held = getattr(cache.layers[layer_idx], "keys", None) if layer_idx < len(cache.layers) else None
+    if held is not None and held.ndim == 4 and held.shape[-1] != key.shape[-1]:
+        raise ValueError(
+            f"layer {layer_idx} of this cache holds keys of width {held.shape[-1]}, but the model's have width "
+            f"{key.shape[-1]}. {NO_PREFIX_TUNING}"
+        )
+    return cache.update(key, value, layer_idx)
 
 
 def check_heads(field: str, config: PreTrainedConfig, rotated: bool) -> None:
@@ -54,6 +68,8 @@ def eager_attention(
     key, value = (heads.repeat_interleave(module.num_key_value_groups, dim=1) for heads in (key, value))
     with torch.autocast(query.device.type, enabled=False):
         scores = (query.to(exact) * scaling) @ key.to(exact).transpose(2, 3)
+    if attention_mask is None and module.is_causal and kwargs.get("is_causal") is not False:
+        attention_mask = torch.ones_like(scores[:1, :1], dtype=torch.bool).tril(key.shape[2] - query.shape[2])
     if attention_mask is not None:
         scores = apply_mask(scores, attention_mask)
     weights = F.dropout(scores.softmax(dim=-1).to(value.dtype), dropout)

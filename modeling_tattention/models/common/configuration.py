@@ -2,18 +2,40 @@
 
 import copy
 import math
+import operator
 import warnings
 from collections.abc import Collection
 from dataclasses import fields
 from difflib import get_close_matches
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
+import numpy as np
+from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
 from .private_tables import offer_lora_targets
 from .source import IS_PACKAGED, SavesOwnSource, entry_module, save_source
+
+Config = TypeVar("Config", bound=PreTrainedConfig)
+
+
+def checked(config_class: type[Config]) -> type[Config]:
+    """Checks the type of each field as it is set. NumPy's values, as a parameter grid gives them, become Python's."""
+    assign = strict(config_class).__setattr__
+    config_class.__setattr__ = lambda self, name, value: assign(self, name, _without_numpy(value))  # type: ignore
+    return config_class
+
+
+def _without_numpy(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if type(value) not in (list, tuple, dict):
+        return value
+    items = list(value.items() if isinstance(value, dict) else value)
+    converted = [_without_numpy(item) for item in items]
+    return value if all(map(operator.is_, items, converted)) else type(value)(converted)
 
 
 class VersionedConfig(SavesOwnSource, PreTrainedConfig):

@@ -77,6 +77,8 @@ def build_context(
         mask = None
     elif reach is None or pairs is not None:
         mask = create_causal_mask(config, inputs, attention_mask, cache)
+    elif getattr(config, "is_causal", True) is False:
+        raise ValueError("is_causal=False does not work on packed documents: give each a row of its own")
     else:
         mask = _packed_mask(config, inputs, real_keys, rank - reach, cache)
     return MixerContext(rank if position_ids is None else position_ids, mask, is_real, reach)

@@ -1,7 +1,8 @@
-"""Every write into PEFT's and transformers' own tables, for which neither has a public way."""
+"""Every reach into PEFT's and transformers' own workings, for which neither has a public way."""
 
 import sys
 
+import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
@@ -24,3 +25,8 @@ def offer_architecture(model_class: type) -> None:
 def declare_built_in(pipeline_class: type) -> None:
     """Removes the mark of registering, with which a saved pipeline demands `trust_remote_code` from everyone."""
     delattr(pipeline_class, "_registered_impl")
+
+
+def is_called_by(module: str) -> bool:
+    """Whether the calling method was called from that module: for tools that read a config and never ask the model."""
+    return not torch.compiler.is_compiling() and sys._getframe(2).f_globals.get("__name__") == module

@@ -15,6 +15,11 @@ from typing import Any
 HERE = Path(__file__)
 IS_PACKAGED = HERE.name == "source.py"  # or else this is a checkpoint's own copy
 MARK = "# Saved by tattention, and replaced whenever a model is saved in this folder.\n"
+# It opens the file that a config names, since under an older release the imports below it would fail obscurely.
+REQUIREMENT = (
+    "from transformers.utils.versions import require_version\n\n"
+    'require_version("transformers>=5.27", "This checkpoint needs it: pip install --upgrade transformers")\n\n'
+)
 RELATIVE_IMPORT = re.compile(r"^( *from )(\.[\w.]+)(?= import )", re.MULTILINE)
 # The first release saved its source without the mark. These are the CRCs of its files.
 UNMARKED = (
@@ -88,7 +93,9 @@ def flat_source(family: str) -> dict[str, str]:
     while pending:
         path = pending.pop()
         if (name := f"{_flat_name(path)}.py") not in files:
-            files[name] = MARK + RELATIVE_IMPORT.sub(flattened, path.read_text(encoding="utf-8").removeprefix(MARK))
+            opening = MARK if files else MARK + REQUIREMENT
+            text = path.read_text(encoding="utf-8").removeprefix(opening)
+            files[name] = opening + RELATIVE_IMPORT.sub(flattened, text)
     return files
 
 

@@ -55,6 +55,11 @@ def build_head(config: PreTrainedConfig, embedding: nn.Module) -> nn.Module:
 
 
 class PreTrainedModelWithCurves(PortableModel):
+    @property
+    def embeddings(self) -> nn.Module:
+        """Where PEFT's prompt tuning looks first. Its next guess is a weight with a row for each word."""
+        return nn.ModuleDict({"word_embeddings": self.base_model.get_submodule(self._input_embed_layer)})
+
     def set_input_embeddings(self, value: nn.Module) -> None:
         """Curves may come or go. The config and a tied head follow, so that the model is saved as it runs."""
         if not any(isinstance(module, TimeAwareEmbedding) for module in (value, self.get_input_embeddings())):

@@ -13,6 +13,7 @@ from transformers.cache_utils import (
     LinearAttentionLayer,
 )
 
+from ..common.attention import NO_PREFIX_TUNING
 from ..common.context import MixerContext
 from ..common.kernel_cache import KernelCacheLayer
 from ..common.state_cache import Scan, StateCacheLayer
@@ -105,5 +106,5 @@ def with_history(
 def _no_room(layer_idx: int, content: str) -> ValueError:
     return ValueError(
         f"layer {layer_idx} of this cache has no room for {content}: "
-        "use DynamicCache or StaticCache, built with config=model.config"
+        f"use DynamicCache or StaticCache, built with config=model.config. {NO_PREFIX_TUNING}"
     )

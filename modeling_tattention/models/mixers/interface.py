@@ -15,6 +15,7 @@ class Mixer(nn.Module):
 
     name: ClassVar[str]
     default_temporal_kernel: ClassVar[int] = 1
+    attends = False  # whether it has attention, which `is_causal=False` lets look ahead
     rotary_width: int | None = None  # the head width that this mixer wants a rotary table for
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
@@ -36,6 +37,11 @@ class Mixer(nn.Module):
         return "hybrid" if cls.temporal_kernel(config) > 1 else "full_attention"
 
     @classmethod
+    def has_plain_cache(cls, config: PreTrainedConfig) -> bool:
+        """Whether it caches keys and values of Llama's shape and nothing else, as some tools take for granted."""
+        return cls.cache_layer_type(config) == "full_attention"
+
+    @classmethod
     def check_config(cls, config: PreTrainedConfig) -> None:
         """Raises ValueError if this mixer cannot be built from `config`."""
 
@@ -49,6 +55,7 @@ class Mixer(nn.Module):
 class AttentionMixer(Mixer):
     """A mixer that ends in softmax attention, on whichever backend the model was loaded with."""
 
+    attends = True
     is_causal = True  # read by the backends, as is the next
     num_key_value_groups = 1
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers import initialization as init
 
+from ..common.starting import start_if_alone
 from ..common.state_cache import Scan
 from ..state_space.block import StateSpaceMixer, at_least_fp32
 from ..state_space.selective_scan import selective_scan
@@ -30,6 +31,7 @@ class SelectiveSSMMixer(StateSpaceMixer):
         super().__init__(config, layer_idx, width, heads, filtered=2 * size, unfiltered=heads)
         self.filtered_widths = [width, size, size]
         self.log_rate_bias = nn.Parameter(torch.empty(heads))
+        start_if_alone(self)
 
     @staticmethod
     def _width_and_heads(config: PreTrainedConfig) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers import initialization as init
 
+from ..common.starting import start_if_alone
 from ..common.state_cache import Scan
 from ..state_space.block import StateSpaceMixer, at_least_fp32
 from ..state_space.scan import DiagonalSystem, ssm_scan
@@ -29,6 +30,7 @@ class SSMMixer(StateSpaceMixer):
         self.log_rate_bias = nn.Parameter(torch.empty(width, modes))
         self.frequency_bias = nn.Parameter(torch.empty(width, modes))
         self.readout = nn.Parameter(torch.empty(width, modes, 2))  # complex
+        start_if_alone(self)
 
     @classmethod
     def check_config(cls, config: PreTrainedConfig) -> None:

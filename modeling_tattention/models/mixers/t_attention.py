@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedConfig
 
-from ..common.attention import check_heads
+from ..common.attention import check_heads, extend_cache
 from ..common.context import MixerContext
 from ..common.dispatch import is_bare, may_recompute
 from ..common.positions import position_table
@@ -56,6 +56,11 @@ class TAttentionMixer(AttentionMixer):
         return "full_attention" if cls._caches_input(config) else super().cache_layer_type(config)
 
     @classmethod
+    def has_plain_cache(cls, config: PreTrainedConfig) -> bool:
+        keeps_heads = config.t_attention_attends and config.projection_size in (None, config.hidden_size)
+        return keeps_heads and not cls._caches_input(config) and super().has_plain_cache(config)
+
+    @classmethod
     def check_config(cls, config: PreTrainedConfig) -> None:
         check_heads("hidden_size", config, rotated=config.projection_size is None)
         if config.projection_size is not None:
@@ -71,13 +76,13 @@ class TAttentionMixer(AttentionMixer):
             taps = cached_taps(hidden_states, self.kernel_size, context, cache, self.layer_idx)
             (value,) = self._call_modules(taps, "v", context.rotations)
             if cache is not None:  # one number a token, from which the cache tells its length
-                cache.update(value[:, :1, :, :1], value[:, :1, :, :1], self.layer_idx)
+                extend_cache(cache, value[:, :1, :, :1], value[:, :1, :, :1], self.layer_idx)
             return value.transpose(1, 2).flatten(2), None
 
         project = partial(self._project, hidden_states, context.rotations)
         query, key, value = with_history(project, hidden_states, self.kernel_size, context, cache, self.layer_idx)
         if cache is not None:
-            key, value = cache.update(key, value, self.layer_idx)
+            key, value = extend_cache(cache, key, value, self.layer_idx)
         return self.attend(query, key, value, context, **kwargs)
 
     def _project(self, inputs: Tensor, rotations: dict[int, Tensor], *layout: Tensor | None) -> list[Tensor]:
@@ -126,7 +131,7 @@ class TAttentionMixer(AttentionMixer):
         if context.is_real is not None:
             reach = torch.where(context.is_real, reach, ~reach)
         layout = torch.stack((positions, reach), dim=-1).to(torch.int32)
-        all_inputs, layout = cache.update(inputs[:, None], layout[:, None], self.layer_idx)
+        all_inputs, layout = extend_cache(cache, inputs[:, None], layout[:, None], self.layer_idx)
 
         positions, reach = layout[:, 0].unbind(-1)
         all_inputs, is_real, reach = all_inputs[:, 0], reach >= 0, torch.maximum(reach, ~reach)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from transformers import Cache, PreTrainedConfig
 
-from ..common.attention import check_heads
+from ..common.attention import check_heads, extend_cache
 from ..common.context import MixerContext
 from ..wiener.scores import WienerScores
 from .dot_product import ProjectingMixer
@@ -25,15 +25,24 @@ class WienerMixer(ProjectingMixer):
         self.scores = WienerScores(config, causal=True, distance_bias=config.position_embedding == "rotary")
 
     @classmethod
+    def has_plain_cache(cls, config: PreTrainedConfig) -> bool:
+        return False
+
+    @classmethod
     def check_config(cls, config: PreTrainedConfig) -> None:
         check_heads("hidden_size", config, rotated=False)
 
     def forward(
         self, hidden_states: Tensor, context: MixerContext, cache: Cache | None = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
+        if kwargs.get("is_causal") is False and self.scores.distance_bias:
+            raise ValueError(
+                "is_causal=False does not suit the wiener mixer's bias by distance, which only looks back: "
+                "set position_embedding to 'sinusoidal' or 'learned'"
+            )
         query, key, value = (heads.transpose(1, 2) for heads in self.project(hidden_states, context, cache))
         key = self.scores.keys(key, context.position_ids)
         if cache is not None:
-            key, value = cache.update(key, value, self.layer_idx)
+            key, value = extend_cache(cache, key, value, self.layer_idx)
         output, weights = self.scores(query, key, value, context.attention_mask, **kwargs)
         return self.o_proj(output.flatten(2)), weights

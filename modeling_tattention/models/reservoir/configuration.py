@@ -2,16 +2,14 @@
 
 from typing import Any, ClassVar
 
-from huggingface_hub.dataclasses import strict
-
-from ..common.configuration import VersionedConfig
+from ..common.configuration import VersionedConfig, checked
 
 POOLINGS = {"last": 1, "mean": 1, "stats": 4}  # and how many numbers each keeps of an output
 MAX_SCALES = 12
 DEFAULT_EMBEDDING_SIZE = 64
 
 
-@strict
+@checked
 class ReservoirAttentionConfig(VersionedConfig):
     """Small attention units, wired to the input and to each other's previous outputs at random.
 

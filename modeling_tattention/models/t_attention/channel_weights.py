@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from ..common.starting import start_if_alone
 from .bases import BasisSettings
 from .projection import function_projection
 from .temporal import apply_kernel
@@ -38,6 +39,7 @@ class TemporalKernel(nn.Module):
         super().__init__()
         self.roles = roles
         self.weight = nn.Parameter(torch.empty(kernel_size, len(roles), channels))
+        start_if_alone(self)
 
     def reset_parameters(self) -> None:
         # Keys start on the previous token and the rest on the current one: an induction head in a single layer.
@@ -69,6 +71,7 @@ class FunctionProjection(nn.Module):
         self.bias = nn.Parameter(torch.empty(len(roles), channels))
         self.coefficients = nn.Parameter(torch.empty(basis.size, len(roles), channels))
         self.gain = nn.Parameter(torch.empty(channels))
+        start_if_alone(self)
 
     def reset_parameters(self) -> None:
         init.constant_(self.slope, 1 / CHANNEL_SCALE)

@@ -3,16 +3,16 @@
 import math
 from typing import Any, ClassVar
 
-from huggingface_hub.dataclasses import strict
-from transformers import PreTrainedConfig
-
+from ..common.configuration import checked
+from ..common.private_tables import is_called_by
 from ..curves.embedding import WORDS_PER_CURVE, check_curves
 from ..mixers.registry import MIXERS
 from ..wiener.score_settings import WienerScoresConfig
 from .bases import BASES
+from .update_field import UPDATE_FIELD
 
 
-@strict
+@checked
 class TAttentionConfig(WienerScoresConfig):
     """A decoder with a choice of sequence mixer in each layer. `WienerScoresConfig` has the `wiener_` fields.
 
@@ -131,6 +131,21 @@ class TAttentionConfig(WienerScoresConfig):
         """The words on a full curve, or None for a model without curves."""
         return WORDS_PER_CURVE if self.words_per_curve is None and self.update == "time" else self.words_per_curve
 
+    def get_text_config(self, *args: Any, **kwargs: Any) -> Any:
+        if is_called_by("transformers.integrations.executorch"):  # it would fail obscurely, or lose state in silence
+            for name in self.layer_mixers:
+                if not MIXERS[name].has_plain_cache(self):
+                    raise NotImplementedError(
+                        f"transformers' export with a static cache keeps only plain keys and values, but {name} keeps "
+                        "more here: export the model without a cache"
+                    )
+        return super().get_text_config(*args, **kwargs)
+
+    def to_dict(self) -> dict[str, Any]:
+        if is_called_by("peft.utils.other"):  # its prefix tuning would multiply by None
+            return super().to_dict() | {"num_key_value_heads": self.num_key_value_heads or self.num_attention_heads}
+        return super().to_dict()
+
     def _mixer_pattern(self) -> list[str]:
         return [self.mixers] if isinstance(self.mixers, str) else self.mixers
 
@@ -178,27 +193,5 @@ class TAttentionConfig(WienerScoresConfig):
             raise ValueError(f"hidden_size ({self.hidden_size}) must be a multiple of num_phases ({self.num_phases})")
 
 
-class _UpdateRule(str):
-    """The field `update` hides the method `PreTrainedConfig.update`, which other libraries call: this is both."""
-
-    config: PreTrainedConfig
-
-    def __call__(self, config_dict: dict[str, Any]) -> None:
-        PreTrainedConfig.update(self.config, config_dict)
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return str, (str(self),)
-
-
-def _get_update(config: PreTrainedConfig) -> _UpdateRule:
-    rule = _UpdateRule(vars(config)["update"])
-    rule.config = config
-    return rule
-
-
-def _set_update(config: PreTrainedConfig, rule: str) -> None:
-    vars(config)["update"] = str(rule)
-
-
 # Set after the class is built, so that the dataclass takes the plain default.
-TAttentionConfig.update = property(_get_update, _set_update)  # type: ignore[assignment]
+TAttentionConfig.update = UPDATE_FIELD  # type: ignore[assignment]

@@ -24,6 +24,7 @@ from ..common.loss import IGNORED, per_target, summed_cross_entropy, summed_head
 from ..common.norm import RMSNorm
 from ..common.positions import position_table, sinusoidal_positions
 from ..common.private_tables import declare_causal
+from ..common.starting import started_by_the_model
 from ..curves.embedding import TimeAwareEmbedding
 from ..curves.pretrained import (
     BackboneOutput,
@@ -75,7 +76,9 @@ class TAttentionModel(TAttentionPreTrainedModel):
         self.embed_tokens = build_embedding(config)
         if config.position_embedding == "learned":
             self.embed_positions = nn.Embedding(config.max_position_embeddings, config.hidden_size)
-        blocks = [TAttentionBlock(config, index) for index in range(config.num_hidden_layers)]
+        with started_by_the_model():
+            blocks = [TAttentionBlock(config, index) for index in range(config.num_hidden_layers)]
+        self.attends = any(block.mixer.attends for block in blocks)
         self.layers = nn.ModuleList(blocks)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.rotary_widths = sorted({block.mixer.rotary_width for block in blocks if block.mixer.rotary_width})
@@ -102,6 +105,8 @@ class TAttentionModel(TAttentionPreTrainedModel):
     ) -> BackboneOutput:
         if output_phases and self.config.update != "time":
             raise ValueError("output_phases needs a model with update='time'")
+        if kwargs.get("is_causal") is False and not self.attends:
+            raise ValueError(f"is_causal=False needs attention, and mixers={self.config.mixers!r} has none here")
         sizes = input_sizes(input_ids, inputs_embeds, self.norm.weight)
         if use_cache or cache is not None:
             cache = prepare_cache(self.config, cache)

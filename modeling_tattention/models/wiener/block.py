@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from transformers import EncoderDecoderCache, PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ..common.attention import extend_cache
 from ..common.mlp import SwiGLU
 from ..common.norm import RMSNorm
 from .scores import DotScores, WienerScores
@@ -40,12 +41,14 @@ class Seq2SeqAttention(nn.Module):
             inputs = hidden_states if source is None else source
             keys, value = self.scores.keys(self._heads(self.k_proj(inputs))), self._heads(self.v_proj(inputs))
             if cache is not None and source is None:
-                keys, value = cache.self_attention_cache.update(keys, value, self.layer_idx)
+                keys, value = extend_cache(cache.self_attention_cache, keys, value, self.layer_idx)
             elif cache is not None:
                 keys, value = cache.cross_attention_cache.update(keys, value, self.layer_idx)
                 cache.is_updated[self.layer_idx] = True
         if source is not None and keys.shape[2] > source.shape[1]:  # a static cache
             keys, value = keys[:, :, : source.shape[1]], value[:, :, : source.shape[1]]
+        if not self.scores.is_causal:  # the option speaks of the decoder's own tokens
+            kwargs.pop("is_causal", None)
         output, weights = self.scores(query, keys, value, mask, **kwargs)
         return self.o_proj(output.flatten(2)), weights
 

@@ -3,14 +3,13 @@
 import math
 from typing import Any, ClassVar
 
-from huggingface_hub.dataclasses import strict
-
 from ..common.attention import check_heads
+from ..common.configuration import checked
 from .block import SIMILARITIES
 from .score_settings import WienerScoresConfig
 
 
-@strict
+@checked
 class WienerConfig(WienerScoresConfig):
     """An encoder-decoder with sinusoidal positions and one vocabulary. `WienerScoresConfig` has the `wiener_` fields.
 

@@ -134,6 +134,11 @@ class WienerDecoder(_Stack):
         if use_cache and cache is None:
             cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         own_cache = None if cache is None else cache.self_attention_cache
+        if own_cache is not None and 0 < len(own_cache.layers) < len(self.layers):
+            raise ValueError(
+                f"this cache has {len(own_cache.layers)} layers, but the decoder {len(self.layers)}. "
+                f"Prefix tuning counts the encoder's unless it is given num_layers={len(self.layers)}"
+            )
         context = build_context(self.config, sizes, attention_mask, position_ids, own_cache)
 
         # Packed pairs: the n-th target document attends to the n-th source document.

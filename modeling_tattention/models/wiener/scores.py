@@ -51,7 +51,7 @@ class DotScores(nn.Module):
         self.width = config.hidden_size // self.num_heads
         self.norm_eps = config.rms_norm_eps if config.wiener_normalize else None
         self.initial_scale = 1.0
-        self.log_scale = nn.Parameter(torch.empty(self.num_heads)) if config.wiener_learn_scale else None
+        self.log_scale = nn.Parameter(torch.zeros(self.num_heads)) if config.wiener_learn_scale else None
 
     def reset_parameters(self) -> None:
         if self.log_scale is not None:
@@ -105,7 +105,7 @@ class WienerScores(DotScores):
             self.is_inner_product and self.series == UNIFORM and self.length == self.width <= MAX_MATRIX_DFT
         )
         is_learned = config.wiener_penalty == "learned"
-        self.log_penalty = nn.Parameter(torch.empty(self.num_heads, self.length)) if is_learned else None
+        self.log_penalty = nn.Parameter(torch.zeros(self.num_heads, self.length)) if is_learned else None
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -133,7 +133,7 @@ class WienerScores(DotScores):
     ) -> tuple[Tensor, Tensor | None]:
         features = self._queries(_widened(query.transpose(1, 2)), keys)
         if not self.is_inner_product:
-            return self._attend_in_tiles(features, keys, value, mask)
+            return self._attend_in_tiles(features, keys, value, mask, kwargs.get("is_causal") is False)
         if query.shape[2] > 1:  # SDPA fuses only equal widths; for one query, padding the cache would cost more
             value = F.pad(value.transpose(1, 2), (0, keys.shape[-1] - self.width)).transpose(1, 2)
         elif self._sdpa_would_not_fuse(keys):
@@ -168,13 +168,13 @@ class WienerScores(DotScores):
         return join_features(parts, first, like.dtype, width_multiple(like)).transpose(1, 2)
 
     def _attend_in_tiles(
-        self, query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None
+        self, query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None, looks_ahead: bool
     ) -> tuple[Tensor, Tensor | None]:
         factor, key_bias = self._factor(query), None
         if self.distance_bias:
             key_bias = (keys[..., :POSITION_DIGITS] * distance_slopes(self.num_heads, query)[:, None]).sum(-1)
             keys = keys[..., POSITION_DIGITS:]
-        causal = self.is_causal and mask is None and query.shape[2] > 1
+        causal = self.is_causal and not looks_ahead and mask is None and query.shape[2] > 1
         dropout = self.config.attention_dropout if self.training else 0.0
         keep_weights = self.config._attn_implementation == "eager"
         floor = factor.detach() * (ROUNDINGS * torch.finfo(query.dtype).eps * sum(map(abs, self.series)))

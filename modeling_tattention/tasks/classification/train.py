@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from transformers import Trainer
 
-from modeling_tattention import ReservoirAttentionClassifier, ReservoirAttentionConfig
 from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.data.series.examples import Examples, Expected
 from modeling_tattention.data.series.labels import REGRESSION, SINGLE_LABEL, LabelSet
 from modeling_tattention.data.text.corpus import Corpus
 from modeling_tattention.errors import InputError
+from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor, pad_sequences
+from modeling_tattention.models.reservoir.modeling import ReservoirAttentionClassifier
 from modeling_tattention.tasks.classification.classifier import (
     Classifier,
     encode_inputs,

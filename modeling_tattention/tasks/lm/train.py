@@ -7,12 +7,13 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase, Trainer, default_data_collator
 
-from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
 from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.data.text.corpus import Corpus, read_corpus
 from modeling_tattention.data.text.tokenizer import separator_id
 from modeling_tattention.data.text.windows import EvaluationWindows, TrainingWindows
 from modeling_tattention.errors import InputError
+from modeling_tattention.models.t_attention.configuration import TAttentionConfig
+from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
 from modeling_tattention.tasks.lm.evaluate import check_context_fits, encode_enough, score
 from modeling_tattention.tasks.lm.opening import with_opener
 from modeling_tattention.training.callbacks import OnEpochBegin

@@ -15,12 +15,13 @@ from transformers import (
     Seq2SeqTrainingArguments,
 )
 
-from modeling_tattention import WienerConfig, WienerSeq2Seq
 from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.data.parallel.batches import BatchedPairs, StreamedPairs, encode_pairs
 from modeling_tattention.data.text.corpus import Corpus
 from modeling_tattention.data.text.tokenizer import end_every_text
 from modeling_tattention.errors import InputError
+from modeling_tattention.models.wiener.configuration import WienerConfig
+from modeling_tattention.models.wiener.modeling import WienerSeq2Seq
 from modeling_tattention.tasks.translation.data import TrainingPairs, TranslationData
 from modeling_tattention.tasks.translation.predict import score_translation
 from modeling_tattention.training.callbacks import OnEpochBegin
