@@ -43,7 +43,7 @@ from .tasks.classification.readout import fit_readout
 from .training.adapters import lora_config
 
 if TYPE_CHECKING:
-    from .tasks.classification.estimator import ReservoirAttentionEstimator
+    from .tasks.classification.estimator import ReservoirAttentionEstimator, ReservoirAttentionRegressor
     from .tasks.conversion.convert import convert_model
 
 __all__ = [
@@ -52,6 +52,7 @@ __all__ = [
     "ReservoirAttentionEstimator",
     "ReservoirAttentionFeatureExtractor",
     "ReservoirAttentionModel",
+    "ReservoirAttentionRegressor",
     "TAttentionConfig",
     "TAttentionForCausalLM",
     "TAttentionForSequenceClassification",
@@ -96,6 +97,7 @@ use_kernels()
 def __getattr__(name: str) -> Any:
     """Only those who use these wait for scikit-learn, or for Llama, to load."""
     late = {"ReservoirAttentionEstimator": "classification.estimator", "convert_model": "conversion.convert"}
+    late["ReservoirAttentionRegressor"] = late["ReservoirAttentionEstimator"]
     if name in late:
         return getattr(import_module(f"{__name__}.tasks.{late[name]}"), name)
     if name in MOVED:  # these were attributes of the package as soon as it was imported

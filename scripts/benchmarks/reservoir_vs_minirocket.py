@@ -1,159 +1,121 @@
-"""The reservoir against aeon's MiniRocket, and its Trainer step against the plain loop.
+"""The reservoir beside aeon's MiniRocket and MultiRocket-Hydra, and with parts of it taken away.
 
-    python scripts/benchmarks/reservoir_vs_minirocket.py accuracy FOLDER
-    python scripts/benchmarks/reservoir_vs_minirocket.py speed FOLDER
-    python scripts/benchmarks/reservoir_vs_minirocket.py step
+    python scripts/benchmarks/reservoir_vs_minirocket.py UCR_FOLDER OTHER_FOLDER --json FILE
 
-Give a folder of NAME_TRAIN.ts files, or the files, each with its _TEST file beside it.
-The first two need `pip install aeon`, which the package does not.
-MiniRocket takes series of one length, so it gets them padded with zeros, outside the timing.
+A folder holds NAME_TRAIN files, each with its _TEST file beside it. The sets of the first are averaged, and those of
+the second are listed. The contenders take turns on each set, already compiled, and their times are the process's CPU
+time for fitting and predicting. The peers need `pip install aeon`, which the package does not, and get series padded
+with zeros to one length, outside the timing. Results that are in FILE are not measured again.
 """
 
 import argparse
 import json
-import statistics
-import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
+from functools import cache
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
-from measure import Row, add_run_options, compare, environment, report, seconds, timed_rows
-from transformers import Trainer, TrainingArguments
+from measure import environment
 
-from modeling_tattention import (
-    ReservoirAttentionClassifier,
-    ReservoirAttentionConfig,
-    ReservoirAttentionEstimator,
-)
+from modeling_tattention import ReservoirAttentionEstimator
 from modeling_tattention.data.series.examples import Expected, Layout
 from modeling_tattention.data.series.labelled import read_examples
-from modeling_tattention.models.reservoir import stream
-from modeling_tattention.models.reservoir.recurrence import queue_reference
-from modeling_tattention.tasks.classification.search import CLOSED_FORM, SEARCHED
+from modeling_tattention.tasks.classification.sizing import OUTPUTS, UNIT_SIZE
 
-SPEED_TARGET, STEP_TARGET = 1.0, 0.35
-
-
-class DataSet:
-    def __init__(self, train: Path, device: str) -> None:
-        self.name, self.device = train.stem.removesuffix("_TRAIN"), device
-        paths = train, train.with_name(train.name.replace("_TRAIN", "_TEST"))
-        splits = [read_examples(str(path), Layout(), Expected()) for path in paths]
-        self.labels = [np.array(split.labels) for split in splits]
-        self.series = [[series.T.astype(np.float32) for series in split.inputs] for split in splits]
-        longest = max(series.shape[1] for split in self.series for series in split)
-        self.padded = [np.stack([np.pad(x, ((0, 0), (0, longest - x.shape[1]))) for x in xs]) for xs in self.series]
-
-    def reservoir(self, seed: int, settings: dict[str, Any] | None = None) -> float:
-        estimator = ReservoirAttentionEstimator(settings, seed, self.device).fit(self.series[0], self.labels[0])
-        self.chosen = {name: getattr(estimator.model_.config, name) for name in SEARCHED}
-        return estimator.score(self.series[1], self.labels[1])
-
-    def minirocket(self, seed: int) -> float:
-        from aeon.classification.convolution_based import MiniRocketClassifier
-
-        classifier = MiniRocketClassifier(random_state=seed, n_jobs=torch.get_num_threads())
-        return classifier.fit(self.padded[0], self.labels[0]).score(self.padded[1], self.labels[1])
+EVERY_UNIT, LARGE = OUTPUTS // UNIT_SIZE, 1024  # the first is for one channel
+NO_RECURRENCE = {"group_size": 4, "input_fraction": 1, "min_leak": 1}
+PEERS = {"MiniRocket": "MiniRocketClassifier", "MultiRocket-Hydra": "MultiRocketHydraClassifier"}
+OURS = {"Reservoir": {}, f"Reservoir, {LARGE:,} units": {"num_units": LARGE}}
+ABLATIONS: dict[str, dict[str, Any]] = {
+    "No attention": {"group_size": 4, "num_memory_only_units": EVERY_UNIT},
+    "No recurrence": NO_RECURRENCE,
+    "The pooling alone": NO_RECURRENCE | {"num_attention_only_units": EVERY_UNIT, "context_length": 1},
+    "No shares": {"group_size": 4, "pooling": "stats"},
+}
+Results = dict[str, dict[str, list[list[float]]]]  # by set and contender: [accuracy, seconds] for each seed
 
 
-def data_sets(args: argparse.Namespace) -> list[DataSet]:
-    files = [file for path in args.train for file in (sorted(path.glob("*_TRAIN.ts")) if path.is_dir() else [path])]
-    if not files:
-        raise SystemExit(f"{args.measure} needs NAME_TRAIN.ts files, or a folder that holds some")
-    return [DataSet(file, args.device) for file in files]
+@cache
+def splits_of(train: Path) -> list[tuple[Any, np.ndarray]]:
+    """Series [channels, time] and labels, for training and for testing."""
+    paths = train, train.with_name(train.name.replace("_TRAIN", "_TEST"))
+    splits = [read_examples(str(path), Layout(), Expected()) for path in paths]
+    return [([series.T.astype(np.float32) for series in split.inputs], np.array(split.labels)) for split in splits]
 
 
-def take_turns(calls: dict[str, Callable[[], object]], args: argparse.Namespace) -> dict[str, list[float]]:
-    """The first round warms up."""
+def measured(contender: str, splits: list[tuple[Any, np.ndarray]], seed: int) -> list[float]:
+    lengths = {series.shape[1] for inputs, _ in splits for series in inputs}
+    if contender in PEERS or len(lengths) == 1:
+        splits = [(np.stack([np.pad(x, ((0, 0), (0, max(lengths) - x.shape[1]))) for x in xs]), y) for xs, y in splits]
+    if contender in PEERS:
+        from aeon.classification import convolution_based
 
-    def after_a_rest(call: Callable[[], object]) -> float:
-        time.sleep(0.2)  # a library's threads spin for a while after its call, and would slow the next one
-        return seconds(call, torch.device(args.device))
-
-    times = [{name: after_a_rest(call) for name, call in calls.items()} for _ in range(1 + args.rounds)]
-    return {name: [turn[name] for turn in times[1:]] for name in calls}
-
-
-def accuracy(args: argparse.Namespace) -> None:
-    results = {}
-    for data in data_sets(args):
-        runs = {name: list(map(getattr(data, name), range(args.seeds))) for name in ("reservoir", "minirocket")}
-        results[data.name] = {name: {"mean": statistics.mean(scores), "seeds": scores} for name, scores in runs.items()}
-    text = json.dumps({"results": results} | environment(torch.device(args.device)))
-    print(text := json.dumps(json.loads(text, parse_float=lambda number: round(float(number), 4))))
-    if args.json:
-        args.json.write_text(text + "\n")
+        classifier = getattr(convolution_based, PEERS[contender])(random_state=seed, n_jobs=torch.get_num_threads())
+    else:
+        classifier = ReservoirAttentionEstimator((OURS | ABLATIONS)[contender], seed)
+    start = time.process_time()
+    accuracy = classifier.fit(*splits[0]).score(*splits[1])
+    return [round(100 * accuracy, 3), round(time.process_time() - start, 3)]
 
 
-def speed(args: argparse.Namespace) -> list[Row]:
-    """Fit and predict, with the search, and at the settings that it chose but never wider than it tries them.
-
-    There are no figures of memory, since torch does not see MiniRocket's.
-    """
-    times = {}
-    for data in data_sets(args):
-        data.reservoir(0)
-        calls: dict[str, Callable[[], object]] = {
-            "defaults": partial(data.reservoir, 0),
-            "fixed": partial(data.reservoir, 0, data.chosen | {"num_units": CLOSED_FORM["num_units"]}),
-            "peer": partial(data.minirocket, 0),
-        }
-        times[data.name] = take_turns(calls, args)
-    total = {way: np.sum([entry[way] for entry in times.values()], axis=0).tolist() for way in calls}
-
-    def row(name: str, entry: dict[str, list[float]], way: str, target: float | None = None) -> Row:
-        work = f"Reservoir, fit and predict, {name}" + (", without the search, 64 units" if way == "fixed" else "")
-        fields = {"work": work, "peer": "aeon's MiniRocket", "compiled": False, "length": None, "target": target}
-        return fields | compare(entry[way], entry["peer"])
-
-    together = f"all {len(times)} sets"
-    rows = [row(together, total, "defaults", SPEED_TARGET), row(together, total, "fixed")]
-    return rows + [row(name, entry, "defaults") for name, entry in times.items()]
+@cache
+def warm_up(contender: str, channels: int) -> None:
+    inputs = np.random.default_rng(0).normal(size=(8, channels, 40)).astype(np.float32)
+    measured(contender, [(inputs, np.arange(8) % 2)] * 2, 0)
 
 
-def step(args: argparse.Namespace) -> list[Row]:
-    """The default config, 32 series of 150 steps: Trainer's forward and backward pass, clipping, and AdamW."""
-    model = ReservoirAttentionClassifier(ReservoirAttentionConfig())
-    batch = {"input_values": torch.randn(32, 150, 1), "labels": torch.arange(32) % 2}
-    with tempfile.TemporaryDirectory() as folder:
-        trainer: Any = Trainer(model, TrainingArguments(folder, use_cpu=args.device == "cpu"))
-    trainer.current_gradient_accumulation_steps = 1
-    trainer.create_optimizer()
+def measure_all(args: argparse.Namespace, saved: dict[str, Any]) -> None:
+    parts = [("archive", args.archive, [*OURS, *PEERS]), ("others", args.others, [*OURS, *PEERS])]
+    for part, folder, contenders in (*parts, ("archive", args.archive, ABLATIONS)):
+        for seed in range(args.seeds):
+            for file in sorted(folder.glob("*_TRAIN.*")):
+                results = saved[part].setdefault(file.name.partition("_TRAIN")[0], {})
+                for contender in (name for name in contenders if len(results.get(name, ())) <= seed):
+                    warm_up(contender, len(splits_of(file)[0][0][0]))
+                    results.setdefault(contender, []).append(measured(contender, splits_of(file), seed))
+                    args.json.with_suffix(".part").write_text(json.dumps(saved).replace("]]}, ", "]]},\n ") + "\n")
+                    args.json.with_suffix(".part").replace(args.json)
 
-    def fast() -> None:
-        trainer.training_step(model, batch)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        trainer.optimizer.step()
-        model.zero_grad()
 
-    def plain() -> None:
-        with patch.object(stream, "queue_fast", lambda *operands: queue_reference(*operands)[0]):
-            fast()
+def print_table(*rows: list[str]) -> None:
+    head, *body = (f"| {' | '.join(row)} |" for row in rows)
+    print(head, "|---" * len(rows[0]) + "|", *body, "", sep="\n")
 
-    work = "Reservoir, a Trainer step on 32 series of 150 steps"
-    return timed_rows(work, "the plain eager loop", {"ours": fast, "peer": plain}, args, STEP_TARGET)
+
+def print_tables(archive: Results, others: Results) -> None:
+    def accuracy(contender: str, rival: str) -> list[str]:
+        own, theirs = (np.array([one[name] for one in archive.values()])[..., 0] for name in (contender, rival))
+        lead, by_seed = own.mean(1) - theirs.mean(1), own.mean(0)
+        record = f"{sum(lead > 1e-6)}, {sum(abs(lead) <= 1e-6)}, {sum(lead < -1e-6)}"
+        return [f"{own.mean():.2f} ({by_seed.min():.2f} to {by_seed.max():.2f})", record * (contender != rival)]
+
+    seconds = {name: sum(np.mean(one[name], axis=0)[1] for one in archive.values()) for name in (*OURS, *PEERS)}
+    print_table(
+        ["Classifier", "Accuracy (seeds)", "Wins, ties, losses against MiniRocket", "Seconds"],
+        *([name, *accuracy(name, "MiniRocket"), f"{time:.1f}"] for name, time in seconds.items()),
+    )
+    print_table(
+        ["Data", *OURS, *PEERS],
+        *([name, *(f"{np.mean(one[who], axis=0)[0]:.1f}" for who in seconds)] for name, one in others.items()),
+    )
+    print_table(
+        ["Variant", "Accuracy (seeds)", "Wins, ties, losses against the default"],
+        *([name, *accuracy(name, "Reservoir")] for name in ABLATIONS),
+    )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("measure", choices=["accuracy", "speed", "step"])
-    parser.add_argument("train", nargs="*", type=Path)
+    parser.add_argument("archive", type=Path)
+    parser.add_argument("others", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--rounds", type=int, help="by default 5 for speed, and 21 for step")
-    add_run_options(parser)
+    parser.add_argument("--json", type=Path, required=True)
     args = parser.parse_args()
-    args.rounds = args.rounds or (21 if args.measure == "step" else 5)
-    # Without the cache, which would keep the weights of the first step.
-    dtype, is_mixed = getattr(torch, args.dtype), args.dtype != "float32"
-    with torch.autocast(torch.device(args.device).type, dtype, is_mixed, cache_enabled=False):
-        if args.measure == "accuracy":
-            accuracy(args)
-        else:
-            rows = step(args) if args.measure == "step" else speed(args)
-            del args.train, args.seeds  # not conditions of a timing
-            report(rows, args)
+    saved: dict[str, Any] = {"conditions": environment(torch.device("cpu")), "archive": {}, "others": {}}
+    saved |= json.loads(args.json.read_text()) if args.json.exists() else {}
+    measure_all(args, saved)
+    if not saved["archive"]:
+        raise SystemExit(f"{args.archive} holds no NAME_TRAIN files")
+    print_tables(saved["archive"], saved["others"])

@@ -1,11 +1,13 @@
 """The config of the reservoir of attention units."""
 
+import math
 from typing import Any, ClassVar
 
 from ..common.configuration import VersionedConfig, checked
 
-POOLINGS = {"last": 1, "mean": 1, "stats": 4}  # and how many numbers each keeps of an output
+POOLINGS = {"last": 1, "mean": 1, "stats": 4, "shares": 4}  # and the numbers kept of an output, or of a threshold
 MAX_SCALES = 12
+MAX_REACH = 1 << 16  # steps that a gap or a delay may span
 DEFAULT_EMBEDDING_SIZE = 64
 
 
@@ -17,22 +19,30 @@ class ReservoirAttentionConfig(VersionedConfig):
         input_size: Channels of a series, or the width of a token's embedding. None: 1, or 64 for tokens.
         vocab_size: None for real-valued series.
         context_length: The steps that a unit attends to, the present one included.
-        pooling: What the readout sees: the "last" output, the "mean", or "stats" (mean, maximum, minimum and last).
+        pooling: What the readout sees: the "last" output, the "mean", "stats" (mean, maximum, minimum and last), or
+            "shares" of the steps at which an output lies above each of its `num_thresholds` thresholds.
         output_per_step: Gives logits after every step, from the pooling up to there.
         squash_features: Passes the standardised pooling through tanh, so that no outlier can sway the readout.
         working_memory: "queue" computes the newest row of the memory at each step, and "block" all rows.
         input_fraction: The share of the units' slots that carry input. Every channel gets at least one.
         num_scales: Adds each channel's slope and curvature over 1, 2, 4, ... steps to the input.
-        min_leak, max_leak: The share of an output that is new at each step. It falls from unit to unit, evenly in log.
+        min_leak, max_leak: The share of an output that is new at each step. It falls along a group, evenly in log.
         truncation_length: Gradients stop every so many steps. None: never. The poster uses `context_length`.
         fixed_query_key: Wq and Wk stay at their random start.
         num_attention_only_units, num_memory_only_units: Units without a feed-forward memory, and without attention.
         num_memories: Distinct feed-forward memories, shared in turn by the units that have one. None: one each.
         wiring_seed: Seeds the route. The weights follow torch's global seed.
+        group_size: Units are wired only within groups of so many. None: all are one group, which hears every scale.
+        max_gap: The steps that a unit attends to lie a gap apart. It grows from group to group up to this, in log.
+        max_delay: A group's inputs are delayed by up to so many of its gaps.
+        value_fraction: The share of the groups that hear the channels' values, and not their slopes and curvatures.
+        hidden_act: The feed-forward memory's activation, "gelu" or "relu".
+        weight_gain: Scales the random start of the queries, the keys, the memory's output and the biases.
+        window_length, window_stride: The windows of recordings that the model was trained on, if it was.
     """
 
     model_type = "reservoir_attention"
-    newest_format: ClassVar[int] = 1
+    newest_format: ClassVar[int] = 2
     family: ClassVar[str] = "reservoir"
     auto_classes: ClassVar[dict[str, str]] = {
         "AutoConfig": "ReservoirAttentionConfig",
@@ -66,6 +76,16 @@ class ReservoirAttentionConfig(VersionedConfig):
     num_memories: int | None = None
     wiring_seed: int = 0
 
+    group_size: int | None = None
+    max_gap: int = 1
+    max_delay: int = 0
+    value_fraction: float | int = 0.25
+    num_thresholds: int = 2
+    hidden_act: str = "gelu"
+    weight_gain: float | int = 1.0
+    window_length: int | None = None
+    window_stride: int | None = None
+
     classifier_dropout: float | int = 0.0
     use_cache: bool = True
     pad_token_id: int | None = None
@@ -73,6 +93,8 @@ class ReservoirAttentionConfig(VersionedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         if self.input_size is None:
             self.input_size = 1 if self.vocab_size is None else min(DEFAULT_EMBEDDING_SIZE, self.hidden_size)
+        if self.format_version == 1 and (self.group_size or self.pooling == "shares" or self.hidden_act != "gelu"):
+            self.format_version = 2  # the first release would compute something else
         super().__post_init__(**kwargs)
 
     @property
@@ -86,11 +108,24 @@ class ReservoirAttentionConfig(VersionedConfig):
 
     @property
     def pooled_size(self) -> int:
-        return POOLINGS[self.pooling] * self.hidden_size
+        return POOLINGS[self.pooling] * self.hidden_size * (self.num_thresholds if self.pooling == "shares" else 1)
+
+    @property
+    def gaps(self) -> tuple[int, ...]:
+        groups, longest = self.num_units // (self.group_size or self.num_units), self.max_gap
+        return tuple(round(longest ** (group / max(1, groups - 1))) for group in range(groups))
+
+    @property
+    def sees_values(self) -> list[bool]:
+        """For each group. Those that do are evenly spaced, so that they cover all gaps."""
+        share = self.value_fraction if self.num_scales else 1
+        return [math.ceil(share * (group + 1)) > math.ceil(share * group) for group in range(len(self.gaps))]
 
     def validate_architecture(self) -> None:
         self._require_positive("num_units", "unit_size", "input_size", "vocab_size", "context_length")
-        self._require_positive("truncation_length", "num_memories")
+        self._require_positive("truncation_length", "num_memories", "group_size", "max_gap", "num_thresholds")
+        self._require_positive("weight_gain", "window_length", "window_stride")
+        self._require_choice("hidden_act", self.hidden_act, ("gelu", "relu"))
         self._require_probability("classifier_dropout")
         self._require_choice("pooling", self.pooling, POOLINGS)
         self._require_choice("working_memory", self.working_memory, ("queue", "block"))
@@ -102,10 +137,11 @@ class ReservoirAttentionConfig(VersionedConfig):
             raise ValueError(f"num_scales must be from 0 to {MAX_SCALES}, not {self.num_scales}")
         if not 0 <= self.wiring_seed < 2**63:
             raise ValueError(f"wiring_seed must be at least 0 and below 2**63, not {self.wiring_seed}")
-        if self.routed_size > self.hidden_size:
-            scales = f" with num_scales {self.num_scales}" if self.num_scales else ""
+        self._validate_groups()
+        if (slots := (self.input_size or 1) if self.group_size else self.routed_size) > self.hidden_size:
+            scales = f" with num_scales {self.num_scales}" if slots != self.input_size else ""
             raise ValueError(
-                f"input_size {self.input_size}{scales} needs {self.routed_size} slots, but num_units "
+                f"input_size {self.input_size}{scales} needs {slots} slots, but num_units "
                 f"({self.num_units}) × unit_size ({self.unit_size}) is only {self.hidden_size}"
             )
         attention_only, memory_only = self.num_attention_only_units, self.num_memory_only_units
@@ -118,3 +154,15 @@ class ReservoirAttentionConfig(VersionedConfig):
             raise ValueError(
                 f"num_memories ({self.num_memories}) is more than the {self.num_units - attention_only} units with one"
             )
+
+    def _validate_groups(self) -> None:
+        if self.num_units % (self.group_size or 1):
+            raise ValueError(f"num_units ({self.num_units}) must be a multiple of group_size ({self.group_size})")
+        if not 0 <= self.value_fraction <= 1:
+            raise ValueError(f"value_fraction must be from 0 to 1, not {self.value_fraction}")
+        if self.max_delay < 0 or self.max_gap * max(1, self.max_delay) > MAX_REACH:
+            raise ValueError(f"max_delay must be at least 0, and with max_gap span at most {MAX_REACH} steps")
+        if (self.max_gap > 1 or self.max_delay) and not self.group_size:
+            raise ValueError("max_gap and max_delay belong to groups: give a group_size")
+        if self.max_gap > 1 and self.working_memory == "block":
+            raise ValueError("the rows of a block are consecutive steps, so max_gap must be 1")

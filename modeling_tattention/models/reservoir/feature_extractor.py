@@ -57,10 +57,12 @@ class ReservoirAttentionFeatureExtractor(SavesOwnSource, SequenceFeatureExtracto
         if not len(series):
             raise ValueError("there are no series to take statistics from")
         channels = _as_array(series[0], 0, None).shape[1]
-        arrays = [_as_array(one, index, channels) for index, one in enumerate(series)]
-        count = np.maximum(1, sum((~np.isnan(array)).sum(0) for array in arrays))
-        mean = sum(np.nansum(array, 0) for array in arrays) / count
-        std = np.sqrt(sum(np.nansum((array - mean) ** 2, 0) for array in arrays) / count)
+        steps = np.concatenate([_as_array(one, index, channels) for index, one in enumerate(series)])
+        is_missing = np.isnan(steps)
+        count, steps[is_missing] = np.maximum(1, len(steps) - is_missing.sum(0)), 0
+        steps -= (mean := steps.sum(0) / count)
+        steps[is_missing] = 0
+        std = np.sqrt(np.square(steps, out=steps).sum(0) / count)
         return cls(mean.tolist(), np.where(std > 1e-12 * abs(mean), std, 1.0).tolist(), channel_names)
 
     def __call__(
@@ -89,7 +91,7 @@ class ReservoirAttentionFeatureExtractor(SavesOwnSource, SequenceFeatureExtracto
     def standardize(self, series: Any, index: int = 0, is_chunk: bool = False) -> np.ndarray:
         values = _as_array(series, index, self.feature_size)
         names = [str(name) for name in getattr(series, "columns", ())]
-        if self.channel_names and sorted(names) == sorted(self.channel_names):
+        if names and self.channel_names and sorted(names) == sorted(self.channel_names):
             values = values[:, [names.index(name) for name in self.channel_names]]
         if not is_chunk and np.isnan(values[-1]).all():
             present = np.flatnonzero(~np.isnan(values).all(1))

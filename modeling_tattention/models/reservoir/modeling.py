@@ -15,7 +15,7 @@ from .feature_extractor import ReservoirAttentionFeatureExtractor  # noqa: F401 
 from .pipeline import SequenceClassificationPipeline  # noqa: F401  (a saved config names it in this file)
 from .series import ReservoirState, pooled
 from .stream import Stream
-from .units import ReservoirUnits, Standardizer
+from .units import ReservoirUnits, Standardizer, Thresholds
 
 IGNORED = -100
 
@@ -52,7 +52,7 @@ class ReservoirAttentionPreTrainedModel(PortableModel):
     main_input_name = "input_values"
     supports_gradient_checkpointing = True
     _no_split_modules = ["ReservoirAttentionModel"]
-    _keep_in_fp32_modules_strict = ["input_norm", "feature_norm"]
+    _keep_in_fp32_modules_strict = ["input_norm", "feature_norm", "thresholds"]
 
     def __init__(self, config: ReservoirAttentionConfig) -> None:
         super().__init__(config)
@@ -61,7 +61,7 @@ class ReservoirAttentionPreTrainedModel(PortableModel):
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, ReservoirUnits | Standardizer):
+        if isinstance(module, ReservoirUnits | Standardizer | Thresholds):
             module.reset_parameters()
         elif isinstance(module, nn.Embedding):
             init.normal_(module.weight)  # on the scale of the outputs that share a unit with it
@@ -82,6 +82,8 @@ class ReservoirAttentionModel(ReservoirAttentionPreTrainedModel):
             self.embed_tokens = nn.Embedding(config.vocab_size, cast(int, config.input_size))
         self.input_norm = Standardizer(config.routed_size)
         self.units = ReservoirUnits(config)
+        if config.pooling == "shares":
+            self.thresholds = Thresholds(config)
         self.gradient_checkpointing = False
         self.post_init()
 
@@ -107,8 +109,13 @@ class ReservoirAttentionModel(ReservoirAttentionPreTrainedModel):
         wanted = (output_hidden_states or not pooled_only, config.output_per_step, output_attentions)
         is_checkpointed = self.gradient_checkpointing and self.training
         checkpoint = cast(Any, self)._gradient_checkpointing_func if is_checkpointed else None
-        stream = Stream(config, self.input_norm, checkpoint)
-        state, (outputs, poolings, attentions) = stream.run(values, is_real, self.units(values.dtype), cache, wanted)
+        thresholds = self.thresholds.values.to(values.dtype) if config.pooling == "shares" else None
+        stream, units = Stream(config, self.input_norm, thresholds, checkpoint), self.units(values.dtype)
+        is_whole = cache is None and not (use_cache or any(wanted) or torch.compiler.is_compiling())
+        is_frozen = not any(tensor.requires_grad for tensor in (values, *units)) or not torch.is_grad_enabled()
+        if thresholds is not None and is_whole and is_frozen and config.working_memory == "queue":
+            return ReservoirOutput(pooler_output=stream.shares(values, is_real, units))
+        state, (outputs, poolings, attentions) = stream.run(values, is_real, units, cache, wanted)
         if outputs is not None:
             outputs = outputs.to(self.units.in_weight.dtype)
         # Outside training, a stream must not drag the graph of all its past along.
@@ -126,6 +133,11 @@ class ReservoirAttentionModel(ReservoirAttentionPreTrainedModel):
         values, is_real = self._checked_input(**inputs)
         routed = Stream(self.config, self.input_norm).scales(values)
         return routed.flatten(0, 1) if is_real is None else routed[is_real]
+
+    def unpooled(self, **inputs: Tensor) -> Tensor:
+        """The outputs [batch, time, hidden_size] of right-padded whole sequences, with nothing pooled or kept."""
+        values, _ = self._checked_input(**inputs)
+        return Stream(self.config, self.input_norm).outputs(values, self.units(values.dtype))
 
     def _checked_input(
         self,

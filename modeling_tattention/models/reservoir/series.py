@@ -5,21 +5,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .shares import features_of, sums_of, sums_per_step
+
 
 class ReservoirState(NamedTuple):
     """All that a stream has to remember. Its size never changes, and no call alters the one that it is given."""
 
     inputs: Tensor  # [B, ·, channels], the last few
-    outputs: Tensor  # [B, C, H], the last C, or the block
+    outputs: Tensor  # [B, M+1, H], the last that a unit can attend to, or the block
     steps: Tensor  # [B], not counting padding
-    total: Tensor  # [B, H], in float64 where there is one, so that a step still counts after millions
+    total: Tensor  # [B, H], or the sums of shares; in float64 if possible, so that a step counts after millions
     maximum: Tensor  # [B, H]; these two are kept up only for "stats" pooling
     minimum: Tensor
 
 
 def take_steps(values: Tensor, index: Tensor) -> Tensor:
     """values[b, index[b, t]], for `values` [B, T, ...]."""
-    return values[torch.arange(len(values), device=values.device)[:, None], index]
+    return values[torch.arange(values.shape[0], device=values.device)[:, None], index]
 
 
 def hold_missing(values: Tensor, before: Tensor) -> Tensor:
@@ -38,22 +40,29 @@ def with_scales(values: Tensor, num_scales: int) -> Tensor:
 
     At scale d = 1, 2, 4, ... these are the first and second differences, d steps apart, of the mean of d steps.
     """
-    length, smooth = values.shape[1] - scale_reach(num_scales), values
-    channels = [values]
+    length = values.shape[1] - scale_reach(num_scales)
+    smooth = values.permute(2, 1, 0).contiguous()  # the kernel's layout, in which one channel is no short row either
+    channels = [smooth]
     for lag in (2**scale for scale in range(num_scales)):
         slope = smooth[:, lag:] - smooth[:, :-lag]
         channels += [slope, slope[:, lag:] - slope[:, :-lag]]
         smooth = (smooth[:, lag:] + smooth[:, :-lag]) / 2
-    return torch.cat([channel[:, -length:] for channel in channels], dim=-1)
+    return torch.cat([channel[:, -length:] for channel in channels]).permute(2, 1, 0)
+
+
+def add_to_shares(state: ReservoirState, outputs: Tensor, lengths: Tensor | None, thresholds: Tensor) -> ReservoirState:
+    """Counts the first `lengths` steps of `outputs` [B, T, H], or all, which follow `state.outputs`."""
+    sums = sums_of(outputs, state.outputs[:, -1], thresholds, lengths, state.steps.to(state.total.dtype))
+    return state._replace(total=state.total + sums)
 
 
 def add_to_pooling(state: ReservoirState, outputs: Tensor, lengths: Tensor | None, pooling: str) -> ReservoirState:
     """Counts the first `lengths` steps of `outputs` [B, T, H], or all. `state.outputs` already ends with their last."""
     length, is_new = outputs.shape[1], (state.steps == 0)[:, None]
     state = state._replace(steps=state.steps + (length if lengths is None else lengths))
-    if pooling == "last":
+    if pooling in ("last", "shares"):
         return state
-    steps, last = outputs.permute(1, 2, 0), state.outputs[:, -1]  # [T, H, B], the order in which the fast form writes
+    steps, last = outputs.permute(1, 2, 0), state.outputs[:, -1]  # [T, H, B], the order in which the kernel writes
     if lengths is None:
         total = steps.sum(0)
     else:
@@ -72,19 +81,24 @@ def add_to_pooling(state: ReservoirState, outputs: Tensor, lengths: Tensor | Non
 
 
 def pooled(state: ReservoirState, pooling: str) -> Tensor:
-    """[B, H], or [B, 4H] for "stats". All zeros for a row that has had no step."""
+    """[B, pooled_size]. All zeros for a row that has had no step."""
     last = state.outputs[:, -1]
     if pooling == "last":
         return last
+    if pooling == "shares":
+        return features_of(state.total, state.steps).to(last.dtype)
     mean = (state.total / state.steps.clamp(min=1)[:, None]).to(last.dtype)
     return mean if pooling == "mean" else torch.cat((mean, state.maximum, state.minimum, last), dim=-1)
 
 
-def pooled_per_step(before: ReservoirState, outputs: Tensor, pooling: str) -> Tensor:
+def pooled_per_step(before: ReservoirState, outputs: Tensor, pooling: str, thresholds: Tensor | None) -> Tensor:
     """What `pooled` would give after each step of `outputs` [B, T, H]."""
     if pooling == "last":
         return outputs
     counts = before.steps[:, None] + torch.arange(1, outputs.shape[1] + 1, device=outputs.device)
+    if thresholds is not None:
+        terms = sums_per_step(outputs, before.outputs[:, -1], thresholds, before.steps.to(before.total.dtype))
+        return features_of(before.total[:, None] + terms.cumsum(1), counts).to(outputs.dtype)
     mean = ((before.total[:, None] + outputs.cumsum(1)) / counts[..., None]).to(outputs.dtype)
     if pooling == "mean":
         return mean

@@ -7,17 +7,18 @@ import torch
 from torch import Tensor
 
 from .configuration import ReservoirAttentionConfig
-from .recurrence import Units, block_reference, queue_reference
-from .recurrence_fast import queue_fast
+from .recurrence import Form, Units, block, queue, queue_outputs
 from .series import (
     ReservoirState,
     add_to_pooling,
+    add_to_shares,
     hold_missing,
     pooled_per_step,
     scale_reach,
     take_steps,
     with_scales,
 )
+from .shares import features_of, whole_sums
 
 INPUT_LIMIT = 1e9  # the square of a far larger value would overflow float32
 CHUNK_OUTPUTS = 1 << 21  # numbers that one chunk of steps gives, which bounds the memory of a pass without gradients
@@ -30,7 +31,12 @@ class Stream:
 
     config: ReservoirAttentionConfig
     input_norm: Callable[[Tensor], Tensor]
+    thresholds: Tensor | None = None  # for pooling by shares
     checkpoint: Callable[..., tuple[Tensor, ...]] | None = None  # calls a function, and again in the backward pass
+
+    @property
+    def form(self) -> Form:
+        return Form(self.config.context_length, self.config.gaps, self.config.hidden_act)
 
     def run(
         self,
@@ -41,12 +47,10 @@ class Stream:
         wanted: tuple[bool, bool, bool] = (False, False, False),
     ) -> tuple[ReservoirState, list[Tensor | None]]:
         """The final state, and those that are `wanted` of the outputs, poolings and attention weights of each step."""
-        config, (batch, length, _) = self.config, values.shape
-        state = self._start(values, cache)
-        if is_real is not None:  # real steps move to the front, so that the recurrence need not know of padding
-            values = take_steps(values, (~is_real).byte().argsort(dim=1, stable=True))
+        config, length = self.config, values.shape[1]
+        state, values = self._start(values, cache), _real_first(values, is_real)
         truncation = config.truncation_length if torch.is_grad_enabled() else None
-        size = truncation or min(max(CHUNK_OUTPUTS // (batch * config.hidden_size), CHUNK_STEPS[0]), CHUNK_STEPS[1])
+        size = truncation or self._chunk_steps(values)
         remaining = None if is_real is None else is_real.sum(1)
 
         def advance(chunk: Tensor, lengths: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -54,7 +58,7 @@ class Stream:
             before, units = ReservoirState(*tensors[: len(state)]), Units(*tensors[len(state) :])
             with torch.autocast(chunk.device.type, enabled=False):
                 after, outputs, weights = self._advance(chunk, lengths, before, units, wanted[2])
-                poolings = pooled_per_step(before, outputs, config.pooling) if wanted[1] else None
+                poolings = pooled_per_step(before, outputs, config.pooling, self.thresholds) if wanted[1] else None
             return *after, *(part for part in (outputs if wanted[0] else None, poolings, weights) if part is not None)
 
         pieces = []
@@ -71,28 +75,52 @@ class Stream:
         joined = iter([_back_in_place(torch.cat(parts, dim=1), is_real) for parts in zip(*pieces, strict=True)])
         return state, [next(joined) if is_wanted else None for is_wanted in wanted]
 
+    def shares(self, values: Tensor, is_real: Tensor | None, units: Units) -> Tensor:
+        """The pooling of whole series, without the state that a stream would need, which is far larger."""
+        lengths = values.new_full(values.shape[:1], values.shape[1], dtype=torch.long)
+        lengths = lengths if is_real is None else is_real.sum(1)
+        with torch.autocast(values.device.type, enabled=False):
+            routed = self.input_norm(self.scales(_real_first(values, is_real)))
+            return features_of(whole_sums(routed, lengths, self.thresholds, self.form, *units), lengths)
+
+    def outputs(self, values: Tensor, units: Units) -> Tensor:
+        """Of whole sequences, in one chunk."""
+        start = self._start(values, None)
+        operands = self.input_norm(self.scales(values)), start.outputs, start.steps, values.shape[1], self.form
+        if self.config.working_memory == "block":
+            return block(*operands, units)[0][:, :, -1]
+        return queue_outputs(*operands, *units)
+
     def scales(self, values: Tensor) -> Tensor:
         """What `input_norm` sees of whole sequences: [batch, time, routed_size]."""
-        series = self._after_history(values, self._start(values, None))
-        return with_scales(series, self.config.num_scales)[:, -values.shape[1] :]
+        values, scales = _cleaned(values, torch.zeros_like(values[:, :1])), self.config.num_scales
+        return with_scales(torch.cat((values[:, :1].expand(-1, scale_reach(scales), -1), values), dim=1), scales)
+
+    def _chunk_steps(self, values: Tensor) -> int:
+        """Never so few that refilling the queue is most of the work. A traced program's batch may be of any size."""
+        if torch.compiler.is_compiling():
+            return CHUNK_STEPS[1]
+        fitting = CHUNK_OUTPUTS // (len(values) * self.config.hidden_size)
+        return min(max(fitting, CHUNK_STEPS[0], 2 * self.form.memory), CHUNK_STEPS[1])
 
     def _start(self, values: Tensor, cache: ReservoirState | None) -> ReservoirState:
-        config, (batch, _, channels) = self.config, values.shape
-        history = (batch, max(1, scale_reach(config.num_scales) + config.context_length - 1), channels)
-        outputs = (batch, config.context_length, config.hidden_size)
+        config, (batch, _, channels), memory = self.config, values.shape, self.form.memory
+        history = (batch, max(1, scale_reach(config.num_scales) + memory + config.max_delay * config.max_gap), channels)
+        outputs = (batch, memory + 1, config.hidden_size)
         if cache is not None:
             cache = ReservoirState(*cache)
             if (cache.inputs.shape, cache.outputs.shape) != (history, outputs):
                 raise ValueError(f"the cache, of {len(cache.steps)} rows, is not of this model and a batch of {batch}")
             return cache
         zeros = values.new_zeros(batch, config.hidden_size)
-        total = zeros if values.device.type == "mps" else zeros.double()
+        total = zeros if self.thresholds is None else values.new_zeros(batch, 4, self.thresholds.numel())
+        total = total if values.device.type == "mps" else total.double()
         steps = values.new_zeros(batch, dtype=torch.long)
         return ReservoirState(values.new_zeros(history), values.new_zeros(outputs), steps, total, zeros, zeros)
 
     def _after_history(self, values: Tensor, state: ReservoirState) -> Tensor:
         """Before a stream's start, its first value is taken to have always held, so that it shows no false slope."""
-        values = hold_missing(values, state.inputs[:, -1:]).clamp(-INPUT_LIMIT, INPUT_LIMIT)
+        values = _cleaned(values, state.inputs[:, -1:])
         history = torch.where((state.steps == 0)[:, None, None], values[:, :1], state.inputs)
         return torch.cat((history, values), dim=1)
 
@@ -100,23 +128,33 @@ class Stream:
         self, values: Tensor, lengths: Tensor | None, state: ReservoirState, units: Units, output_attentions: bool
     ) -> tuple[ReservoirState, Tensor, Tensor | None]:
         """One chunk, of which each row has `lengths` real steps and then padding."""
-        config, context, length = self.config, self.config.context_length, values.shape[1]
-        series = self._after_history(values, state)
-        routed = self.input_norm(with_scales(series, config.num_scales)[:, 1 - context - length :])
-        has_begun = state.steps[:, None] + torch.arange(1 - context, length, device=values.device) >= 0
-        operands, weights = (routed, state.outputs, has_begun, units), None
+        config, length, series = self.config, values.shape[1], self._after_history(values, state)
+        routed = self.input_norm(with_scales(series, config.num_scales))
+        operands, weights = (routed, state.outputs, state.steps, length, self.form), None
         if config.working_memory == "block":
-            blocks, weights = block_reference(*operands)
+            blocks, weights = block(*operands, units)
             outputs, memory = blocks[:, :, -1], _last_steps(state.outputs[:, None], blocks, lengths)[:, 0]
         else:
-            if output_attentions or torch.compiler.is_compiling():
-                outputs, weights = queue_reference(*operands)
-            else:
-                outputs = queue_fast(*operands)
+            outputs, weights = (
+                queue(*operands, units) if output_attentions else (queue_outputs(*operands, *units), None)
+            )
             memory = _last_steps(state.outputs, outputs, lengths)
+        if self.thresholds is not None:
+            state = add_to_shares(state, outputs, lengths, self.thresholds)
         state = state._replace(inputs=_last_steps(series[:, :-length], series[:, -length:], lengths))
         state = add_to_pooling(state._replace(outputs=memory), outputs, lengths, config.pooling)
-        return state, outputs, weights.transpose(1, 2) if output_attentions and weights is not None else None
+        if weights is None or not output_attentions:
+            return state, outputs, None
+        return state, outputs, weights[:, : config.num_units - config.num_memory_only_units].transpose(1, 2)
+
+
+def _cleaned(values: Tensor, before: Tensor) -> Tensor:
+    return hold_missing(values, before).clamp(-INPUT_LIMIT, INPUT_LIMIT)
+
+
+def _real_first(values: Tensor, is_real: Tensor | None) -> Tensor:
+    """Real steps move to the front, so that the recurrence need not know of padding."""
+    return values if is_real is None else take_steps(values, (~is_real).byte().argsort(dim=1, stable=True))
 
 
 def _last_steps(history: Tensor, steps: Tensor, lengths: Tensor | None) -> Tensor:

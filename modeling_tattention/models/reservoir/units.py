@@ -1,32 +1,13 @@
 """The reservoir's weights: its units, and the standardisation of what enters and leaves them."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers import initialization as init
 
 from .configuration import ReservoirAttentionConfig
 from .recurrence import Units
-
-# How far the scales of a unit's inputs are mixed, as a share of all scales. A unit that sees slopes over 1 step and
-# over 100 steps finds no pattern in either.
-SCALE_JITTER = 0.1
-
-
-def draw_route(config: ReservoirAttentionConfig) -> Tensor:
-    """H indices into [inputs ; previous outputs]: every input at least once, evenly spaced, and no output twice."""
-    random: dict[str, Any] = {"generator": torch.Generator().manual_seed(config.wiring_seed), "device": "cpu"}
-    width, num_inputs = config.hidden_size, config.routed_size
-    count = max(num_inputs, round(config.input_fraction * width))
-    slots = torch.arange(count, device="cpu")
-    channels = torch.randperm(num_inputs, **random)[slots % num_inputs]
-    # Finer scales go to the faster units.
-    scale = channels / num_inputs if config.num_scales else 0
-    order = (scale + SCALE_JITTER * torch.randn(count, dtype=torch.float32, **random)).argsort(stable=True)
-    route = num_inputs + torch.randperm(width, **random)
-    route[slots * width // count] = channels[order]
-    return route
+from .wiring import draw_groups, draw_route
 
 
 class ReservoirUnits(nn.Module):
@@ -51,34 +32,61 @@ class ReservoirUnits(nn.Module):
         self.in_weight, self.in_bias = weights(memories, 4 * size, size), weights(memories, 4 * size)
         self.out_weight, self.out_bias = weights(memories, size, 4 * size), weights(memories, size)
         self.route = nn.Buffer(torch.empty(config.hidden_size, dtype=torch.long))
+        if config.group_size:
+            self.delay = nn.Buffer(torch.empty_like(self.route))
 
     def reset_parameters(self) -> None:
         """Large enough for untrained units to be useful, and small enough for their outputs to forget the start."""
-        unit = self.config.unit_size**-0.5
+        unit, gain = self.config.unit_size**-0.5, self.config.weight_gain
         for tensor, deviation in (
-            *((weight, 0.5 * unit) for weight in (self.query_key_weight, self.value_weight, self.out_weight)),
-            *((bias, 0.3) for bias in (self.query_key_bias, self.value_bias)),
+            (self.query_key_weight, 0.5 * unit * gain),
+            (self.value_weight, 0.5 * unit),
+            (self.out_weight, 0.5 * unit * gain),
+            *((bias, 0.3 * gain) for bias in (self.query_key_bias, self.value_bias)),
             (self.in_weight, unit),
-            (self.in_bias, 0.5),
+            (self.in_bias, 0.5 * gain),
         ):
             init.normal_(tensor, std=deviation)
         init.zeros_(self.out_bias)
-        init.copy_(self.route, draw_route(self.config))
+        if self.config.group_size:
+            for buffer, values in zip((self.route, self.delay), draw_groups(self.config), strict=True):
+                init.copy_(buffer, values)
+        else:
+            init.copy_(self.route, draw_route(self.config))
 
     def forward(self, dtype: torch.dtype) -> Units:
-        config, device = self.config, self.route.device
+        config, device, size = self.config, self.route.device, self.config.unit_size
         memory: list[Tensor] = [self.in_weight, self.in_bias, self.out_weight, self.out_bias]
         if len(self.in_weight) < self.num_remembering:
             shared = torch.arange(self.num_remembering, device=device) % len(self.in_weight)
             memory = [tensor[shared] for tensor in memory]
-        slowness = torch.linspace(0, 1, config.num_units, dtype=dtype, device=device)
-        return Units(
-            self.route,
-            config.max_leak * (config.min_leak / config.max_leak) ** slowness,
-            torch.cat((self.query_key_weight.to(dtype), self.value_weight.to(dtype)), dim=1),
-            torch.cat((self.query_key_bias.to(dtype), self.value_bias.to(dtype)), dim=1),
-            *(tensor.to(dtype) for tensor in memory),
+        with torch.autocast(device.type, enabled=False):
+            layers = torch.cat((self.query_key_weight, self.query_key_bias[..., None]), dim=2)
+            query, key = layers.to(dtype).split(size, dim=1)
+            probe = key[..., :size].mT @ query * size**-0.5
+        attention = probe[..., :size], probe[..., size], self.value_weight, self.value_bias
+
+        def padded(tensor: Tensor, before: int, after: int) -> Tensor:
+            return F.pad(tensor.to(dtype), (0, 0) * (tensor.ndim - 1) + (before, after))
+
+        slowness = torch.linspace(0, 1, config.group_size or config.num_units, dtype=dtype, device=device)
+        leak = config.max_leak * (config.min_leak / config.max_leak) ** slowness
+        return Units._make(
+            [padded(tensor, 0, config.num_memory_only_units) for tensor in attention]
+            + [padded(tensor, config.num_attention_only_units, 0) for tensor in memory]
+            + [leak.repeat(len(config.gaps)), self.route, self.delay if config.group_size else self.route * 0]
         )
+
+
+class Thresholds(nn.Module):
+    """[H, K], for pooling by shares. The closed form sets them to values that the outputs took in training."""
+
+    def __init__(self, config: ReservoirAttentionConfig) -> None:
+        super().__init__()
+        self.values = nn.Buffer(torch.empty(config.hidden_size, config.num_thresholds))
+
+    def reset_parameters(self) -> None:
+        init.normal_(self.values, std=0.7)
 
 
 class Standardizer(nn.Module):
@@ -93,4 +101,4 @@ class Standardizer(nn.Module):
         init.ones_(self.spread)
 
     def forward(self, values: Tensor) -> Tensor:
-        return (values - self.centre) / self.spread
+        return (values - self.centre).div_(self.spread)

@@ -14,7 +14,7 @@ from modeling_tattention.data.series.labels import MULTI_LABEL, REGRESSION, SING
 from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
-from modeling_tattention.tasks.classification.readout import predict_logits
+from modeling_tattention.tasks.classification.batches import predict_logits
 from modeling_tattention.training.loading import load_model
 
 

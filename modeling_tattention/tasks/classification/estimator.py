@@ -1,67 +1,81 @@
-"""The closed-form classifier as a scikit-learn estimator."""
+"""The closed form as scikit-learn's classifier and regressor."""
 
+import hashlib
 from os import PathLike
 from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import check_consistent_length, check_random_state, column_or_1d
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, TransformerMixin
+from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
+from modeling_tattention.data.series.labels import REGRESSION, SINGLE_LABEL
 from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
-from modeling_tattention.models.reservoir.pipeline import scores_from
-from modeling_tattention.tasks.classification.readout import predict_logits
-from modeling_tattention.tasks.classification.search import fit_best_reservoir, label_fields
+from modeling_tattention.tasks.classification.batches import feature_batches, predict_logits
+from modeling_tattention.tasks.classification.classifier import Classifier
+from modeling_tattention.tasks.classification.sizing import fit_reservoir, is_grouped, label_fields
 from modeling_tattention.training.options import checked_options
 
+SIZES = ("num_units", "unit_size", "context_length")
 
-class ReservoirAttentionEstimator(ClassifierMixin, BaseEstimator):
-    """Classifies series as `tattention train classifier` does, on arrays as aeon has them.
 
-    `X` is [series, channels, time], or [series, time], or a list of [channels, time] arrays of any lengths.
-    After `fit`, `model_` and `feature_extractor_` are the Hugging Face objects.
+class _ClosedForm(TransformerMixin, BaseEstimator):
+    problem_type: str
 
-    Args:
-        settings: Fields of `ReservoirAttentionConfig`. With `num_units`, `num_scales`, `min_leak` and
-            `squash_features`, nothing is left to search.
-        random_state: Seeds the wiring and the weights.
-    """
-
-    def __init__(self, settings: dict[str, Any] | None = None, random_state: Any = None, device: str = "cpu") -> None:
+    def __init__(
+        self,
+        settings: dict[str, Any] | None = None,
+        random_state: Any = None,
+        device: str = "cpu",
+        *,
+        num_units: int | None = None,
+        unit_size: int | None = None,
+        context_length: int | None = None,
+    ) -> None:
         self.settings = settings
         self.random_state = random_state
         self.device = device
+        self.num_units = num_units
+        self.unit_size = unit_size
+        self.context_length = context_length
 
-    def fit(self, X: Any, y: Any) -> Self:
-        series, y = _time_first(X), column_or_1d(y, warn=True)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        if y is None:
+            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
+        (series, width), y, settings = _series_of(X), self._checked_targets(y), self._settings()
         check_consistent_length(series, y)
-        check_classification_targets(y)
-        classes, labels = np.unique(y, return_inverse=True)
-        if len(classes) < 2:
-            raise ValueError(f"at least two classes are needed, but y has {len(classes)}: {classes.tolist()}")
-        extractor = ReservoirAttentionFeatureExtractor.from_series(series)
-        settings = checked_options("settings", self.settings or {}, ReservoirAttentionConfig)
-        settings |= label_fields([str(name) for name in classes], "single_label_classification")
-        settings["input_size"] = extractor.feature_size
+        names = _channel_names(series[0])
+        series = [_as_steps(one, index, names) for index, one in enumerate(series)]
+        weights = _checked_weights(sample_weight, len(y))
+        extractor = ReservoirAttentionFeatureExtractor.from_series(series, names)  # here an error names the series
+        kept, weights = _merged(series, y, weights) if is_grouped(settings) else (np.flatnonzero(weights), weights)
+        labels, weights, fields, attributes = self._encoded(y[kept], weights[kept])
+        extractor = extractor.from_series([series[index] for index in kept], names)
+        inputs = [extractor.standardize(series[index], index) for index in kept]
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
-        inputs = [extractor.standardize(one, index) for index, one in enumerate(series)]
-        self.model_, _ = fit_best_reservoir(inputs, labels, settings, int(seed), torch.device(self.device))
-        self.classes_, self.feature_extractor_ = classes, extractor
+        settings |= fields | {"input_size": extractor.feature_size}
+        self.model_, _ = fit_reservoir(inputs, labels, settings, int(seed), self.device, sample_weight=weights)
+        vars(self).update(attributes, feature_extractor_=extractor, n_features_in_=width, _was_table=_is_table(X))
         return self
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        check_is_fitted(self)
-        inputs = [self.feature_extractor_.standardize(one, index) for index, one in enumerate(_time_first(X))]
-        return scores_from(predict_logits(self.model_, inputs), self.model_.config).numpy()
-
-    def predict(self, X: Any) -> np.ndarray:
-        best = self.predict_proba(X).argmax(1)
-        return self.classes_[best]
+    def transform(self, X: Any) -> np.ndarray:
+        """The standardised features that the readout sees: [series, features]."""
+        inputs = self._inputs(X)
+        if self._was_table and _is_table(X) and len(inputs[0]) != self.n_features_in_:
+            raise ValueError(
+                f"X has {len(inputs[0])} features, but {type(self).__name__} is expecting {self.n_features_in_} "
+                "features as input; give series of another length as [series, 1, time]"
+            )
+        features = np.empty((len(inputs), self.model_.config.pooled_size), np.float32)
+        for indices, batch in feature_batches(self.model_, inputs):
+            features[indices] = batch.numpy()
+        return features
 
     def save_pretrained(self, folder: str | PathLike) -> None:
         """Saves an ordinary checkpoint, for the pipeline, the command or Trainer."""
@@ -69,14 +83,198 @@ class ReservoirAttentionEstimator(ClassifierMixin, BaseEstimator):
         self.model_.save_pretrained(folder)
         self.feature_extractor_.save_pretrained(folder)
 
+    @classmethod
+    def from_pretrained(cls, source: str | PathLike, device: str = "cpu") -> Self:
+        """A fitted estimator from a checkpoint of series, whatever trained it. `fit` would start anew."""
+        loaded, estimator = Classifier.load(str(source)), cls(device=device)
+        if loaded.model.config.vocab_size is not None:
+            raise ValueError(f"{source} reads text, but {cls.__name__} takes series")
+        if loaded.labels.problem_type != cls.problem_type:
+            raise ValueError(f"{source} is for {loaded.labels.problem_type}, but {cls.__name__} for {cls.problem_type}")
+        estimator.model_, estimator.feature_extractor_ = loaded.model.to(device), loaded.preprocessor
+        return estimator
+
+    def _checked_targets(self, y: Any) -> np.ndarray:
+        raise NotImplementedError
+
+    def _encoded(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, dict, dict]:
+        """The model's labels, their weights, the config fields that follow, and the estimator's own attributes."""
+        raise NotImplementedError
+
+    def _settings(self) -> dict[str, Any]:
+        sizes = {name: size for name in SIZES if (size := getattr(self, name)) is not None}
+        settings = {
+            name: x.item() if isinstance(x, np.generic) else x for name, x in ((self.settings or {}) | sizes).items()
+        }
+        return checked_options("settings", settings, ReservoirAttentionConfig)
+
+    def _inputs(self, X: Any) -> list[np.ndarray]:
+        check_is_fitted(self)
+        extractor = self.feature_extractor_
+        steps = (_as_steps(one, index, extractor.channel_names) for index, one in enumerate(_series_of(X)[0]))
+        return [extractor.standardize(one, index) for index, one in enumerate(steps)]
+
+    def _logits(self, X: Any) -> torch.Tensor:
+        inputs = self._inputs(X)
+        return predict_logits(self.model_, inputs)
+
+    _was_table = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release pickled fewer parameters."""
+        super().__setstate__(type(self)().get_params() | state)
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.three_d_array = tags.input_tags.allow_nan = True
+        tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
 
 
-def _time_first(X: Any) -> list[np.ndarray]:
-    series = [np.asarray(one).T for one in (X if isinstance(X, list | tuple) else np.asarray(X))]
-    if any(one.ndim not in (1, 2) for one in series):
-        raise ValueError("X must be [series, channels, time], [series, time], or a list of [channels, time] arrays")
-    return series
+class ReservoirAttentionEstimator(ClassifierMixin, _ClosedForm):
+    """Classifies series as `tattention train classifier` does, on arrays as aeon has them.
+
+    `X` is [series, channels, time], or [series, time], or a list of series of any lengths. Each of those is an array
+    [channels, time], or a data frame with a row for each step.
+    After `fit`, `model_` and `feature_extractor_` are the Hugging Face objects.
+
+    Args:
+        settings: Fields of `ReservoirAttentionConfig`, in place of those that would be chosen from the data.
+        random_state: Seeds the wiring and the weights.
+        num_units, unit_size, context_length: The same fields as plain parameters, which win over `settings`.
+        class_weight: "balanced", or a weight for each class. It multiplies `sample_weight`.
+    """
+
+    problem_type = SINGLE_LABEL
+    classes_: np.ndarray
+
+    def __init__(
+        self,
+        settings: dict[str, Any] | None = None,
+        random_state: Any = None,
+        device: str = "cpu",
+        *,
+        num_units: int | None = None,
+        unit_size: int | None = None,
+        context_length: int | None = None,
+        class_weight: dict[Any, float] | str | None = None,
+    ) -> None:
+        sizes = {"num_units": num_units, "unit_size": unit_size, "context_length": context_length}
+        super().__init__(settings, random_state, device, **sizes)
+        self.class_weight = class_weight
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The logits, or for two classes the second's lead over the first."""
+        logits = self._logits(X).numpy()
+        return logits[:, 1] - logits[:, 0] if logits.shape[1] == 2 else logits
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return self._logits(X).softmax(-1).numpy()
+
+    def predict(self, X: Any) -> np.ndarray:
+        best = self._logits(X).argmax(1).numpy()
+        return self.classes_[best]
+
+    @classmethod
+    def from_pretrained(cls, source: str | PathLike, device: str = "cpu") -> Self:
+        estimator = super().from_pretrained(source, device)
+        config: Any = estimator.model_.config
+        names, values = [config.id2label[index] for index in range(config.num_labels)], getattr(config, "classes", [])
+        estimator.classes_ = np.array(values if list(map(str, values)) == names else names)
+        return estimator
+
+    def _checked_targets(self, y: Any) -> np.ndarray:
+        y = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y")
+        check_classification_targets(y)
+        return y
+
+    def _encoded(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, dict, dict]:
+        classes, labels = np.unique(y, return_inverse=True)
+        if len(classes) < 2:
+            raise ValueError(f"at least two classes are needed, but y has one class: {classes.tolist()}")
+        weights = weights * compute_class_weight(self.class_weight, classes=classes, y=y, sample_weight=weights)[labels]
+        fields = label_fields([str(name) for name in classes], SINGLE_LABEL)
+        if all(isinstance(name, int | float) for name in classes.tolist()):  # a checkpoint's labels are text
+            fields["classes"] = classes.tolist()
+        return labels, weights, fields, {"classes_": classes}
+
+
+class ReservoirAttentionRegressor(RegressorMixin, _ClosedForm):
+    """Predicts a number, or several, for each series. It takes what `ReservoirAttentionEstimator` takes."""
+
+    problem_type = REGRESSION
+    _is_column = False
+
+    def predict(self, X: Any) -> np.ndarray:
+        values = self._logits(X).numpy()
+        return values if values.shape[1] > 1 or self._is_column else values[:, 0]
+
+    def _checked_targets(self, y: Any) -> np.ndarray:
+        return check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+
+    def _encoded(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, dict, dict]:
+        if len(y) < 2:
+            raise ValueError("at least two different examples are needed, but there is 1 sample")
+        labels = y.reshape(len(y), -1)
+        fields = label_fields([f"target_{index}" for index in range(labels.shape[1])], REGRESSION)
+        return labels, weights, fields, {"_is_column": y.ndim == 2}
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+def _is_table(X: Any) -> bool:
+    return getattr(X, "ndim", None) == 2
+
+
+def _series_of(X: Any) -> tuple[list[Any], int]:
+    """With the size of X's second axis."""
+    is_listed = isinstance(X, list | tuple) or (getattr(X, "ndim", None) == 1 and X.dtype == object)
+    if not is_listed or not len(X) or not np.ndim(next(iter(X))):
+        X = check_array(X, allow_nd=True, ensure_all_finite="allow-nan", input_name="X")
+    series = list(X)
+    return series, len(getattr(series[0], "columns", series[0]))
+
+
+def _channel_names(series: Any) -> list[str] | None:
+    columns = list(getattr(series, "columns", ()))
+    is_named = all(isinstance(name, str) for name in columns) and 0 < len(set(columns)) == len(columns)
+    return columns if is_named else None
+
+
+def _as_steps(series: Any, index: int, names: list[str] | None) -> np.ndarray:
+    """[time, channels], with a data frame's columns in the order of `names`."""
+    if not hasattr(series, "columns"):
+        if np.ndim(series) not in (1, 2):
+            raise ValueError("X must be [series, channels, time], [series, time], or a list of series")
+        return np.asarray(series).T
+    if names and (own := _channel_names(series)):
+        if sorted(own) != sorted(names):
+            raise ValueError(f"series {index}: the data frame has the columns {own}, not {names}")
+        series = series[names]
+    return np.asarray(series)
+
+
+def _checked_weights(sample_weight: Any, count: int) -> np.ndarray:
+    if sample_weight is None:
+        return np.ones(count)
+    weights = check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weights.shape != (count,) or weights.min() < 0:
+        raise ValueError(f"sample_weight must hold a number of at least 0 for each of the {count} series")
+    if not weights.any():
+        raise ValueError("every sample weight is zero")
+    return weights
+
+
+def _merged(series: list[np.ndarray], y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of the different examples, in an order that their content alone decides, and weights in which the
+    first of several copies stands for all. A copy would leak through leave-one-out, and a weight of 2 is to mean one.
+    """
+    firsts: dict[bytes, int] = {}
+    totals = np.zeros_like(weights)
+    for index in np.flatnonzero(weights):
+        content = np.asarray(series[index], np.float64).tobytes() + str(y[index : index + 1].tolist()).encode()
+        totals[firsts.setdefault(hashlib.blake2b(content, digest_size=16).digest(), index)] += weights[index]
+    return np.array([firsts[digest] for digest in sorted(firsts)]), totals

@@ -26,8 +26,9 @@ from modeling_tattention.tasks.classification.classifier import (
     score_logits,
 )
 from modeling_tattention.tasks.classification.data import ClassificationData
-from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_input_statistics, fit_readout
-from modeling_tattention.tasks.classification.search import fit_best_reservoir, gradient_config, label_fields
+from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_readout
+from modeling_tattention.tasks.classification.sizing import fit_reservoir, gradient_config, label_fields
+from modeling_tattention.tasks.classification.statistics import fit_input_statistics
 from modeling_tattention.training.folder import Preprocessor
 from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.run import Run, open_run
@@ -190,7 +191,7 @@ def _model(
     """Fitted, if the method is ridge."""
     fields, model = label_fields(label_set.names, label_set.problem_type), start.model if start else None
     if model is None and method == "ridge":
-        return fit_best_reservoir(inputs, labels, settings | fields, run.args.seed, run.args.device)
+        return fit_reservoir(inputs, labels, settings | fields, run.args.seed, run.args.device)
     is_new = start is None or start.labels != label_set
     if model is None:
         model = ReservoirAttentionClassifier(gradient_config(inputs, settings | fields, run.args.seed))

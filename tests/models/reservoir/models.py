@@ -7,6 +7,7 @@ import torch
 from modeling_tattention import ReservoirAttentionClassifier, ReservoirAttentionConfig
 
 SIZES = {"input_size": 2, "num_units": 4, "unit_size": 5, "context_length": 3, "num_labels": 3}
+GROUPS = {"wiring_seed": 1, "group_size": 2, "max_gap": 2, "max_delay": 2, "num_scales": 2}
 VARIANTS = {
     "default": {},
     "poster": {"pooling": "last", "min_leak": 1, "truncation_length": 3, "input_fraction": 0.01},
@@ -16,6 +17,7 @@ VARIANTS = {
     "no_attention": {"num_memory_only_units": 4, "context_length": 1},
     "no_memory": {"num_attention_only_units": 4, "fixed_query_key": True},
     "per_step": {"output_per_step": True, "pooling": "stats"},
+    "groups": GROUPS | {"pooling": "shares", "unit_size": 4, "context_length": 4, "hidden_act": "relu"},
     "tokens": {"vocab_size": 11, "input_size": 6},
 }
 every_variant = pytest.mark.parametrize("settings", VARIANTS.values(), ids=VARIANTS)

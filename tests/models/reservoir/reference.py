@@ -14,8 +14,12 @@ def reservoir_outputs(model, series):
         for t in range(len(series))
     ]
 
-    def unit_inputs(x, y):
-        return torch.cat((x, y))[weights.route].split(size)
+    group = config.group_size or config.num_units
+    delays = weights.delay.tolist() if config.group_size else [0] * config.hidden_size
+
+    def unit_inputs(t, y):
+        heard = {delay: torch.cat((inputs[max(0, t - delay)], y)) for delay in set(delays)}
+        return torch.stack([heard[delay][i] for i, delay in zip(weights.route, delays, strict=True)]).split(size)
 
     def unit_output(u, z, window, previous):
         a = z
@@ -29,22 +33,25 @@ def reservoir_outputs(model, series):
         if u >= config.num_attention_only_units:
             m = (u - config.num_attention_only_units) % len(weights.in_weight)
             hidden = weights.in_weight[m] @ a + weights.in_bias[m]
-            a = a + weights.out_weight[m] @ (hidden * (1 + torch.erf(hidden / math.sqrt(2))) / 2) + weights.out_bias[m]
-        leak = config.max_leak * (config.min_leak / config.max_leak) ** (u / max(1, config.num_units - 1))
+            gate = hidden > 0 if config.hidden_act == "relu" else (1 + torch.erf(hidden / math.sqrt(2))) / 2
+            a = a + weights.out_weight[m] @ (hidden * gate) + weights.out_bias[m]
+        leak = config.max_leak * (config.min_leak / config.max_leak) ** (u % group / max(1, group - 1))
         return previous + leak * (a / (a.square().mean() + 1e-6).sqrt() - previous)
 
-    def all_units(z, window, y):
-        return torch.cat([unit_output(u, z[u], [row[u] for row in window], y.split(size)[u]) for u in range(len(z))])
+    def all_units(z, t, slots, y):
+        held = [range(t, -1, -config.gaps[u // group])[:context] for u in range(len(z))]
+        windows = [[slots[step][u] for step in steps] for u, steps in enumerate(held)]
+        return torch.cat([unit_output(u, z[u], window, y.split(size)[u]) for u, window in enumerate(windows)])
 
     zero, outputs = series.new_zeros(config.hidden_size), []
     rows = {}  # by step: the outputs so far, or the rows of the last block
     for t in range(len(series)):
         if truncation and t % truncation == 0:
             rows = {step: row.detach() for step, row in rows.items()}
-        steps = range(max(0, t - context + 1), t + 1)
-        window = {step: unit_inputs(inputs[step], rows.get(step - 1, zero)) for step in steps}
+        steps = range(max(0, t - (context - 1) * config.max_gap), t + 1)
+        slots = {step: unit_inputs(step, rows.get(step - 1, zero)) for step in steps}
         renewed = steps if config.working_memory == "block" else [t]
-        rows |= {step: all_units(window[step], window.values(), rows.get(step - 1, zero)) for step in renewed}
+        rows |= {step: all_units(slots[step], t, slots, rows.get(step - 1, zero)) for step in renewed}
         outputs.append(rows[t])
     return torch.stack(outputs)
 
@@ -59,6 +66,19 @@ def _scales(series, t, num_scales):
     return torch.cat(channels)
 
 
-def pool(outputs, pooling):
-    parts = {"last": [outputs[-1]], "mean": [outputs.mean(0)]}
-    return torch.cat(parts.get(pooling) or [outputs.mean(0), outputs.amax(0), outputs.amin(0), outputs[-1]])
+def pool(outputs, model):
+    if model.config.pooling == "shares":
+        return _shares(outputs, model.thresholds.values)
+    parts = {"last": [outputs[-1]], "mean": [outputs.mean(0)]}.get(model.config.pooling)
+    return torch.cat(parts or [outputs.mean(0), outputs.amax(0), outputs.amin(0), outputs[-1]])
+
+
+def _shares(outputs, thresholds):
+    """Outputs are 0 before the first step. Being above a threshold has the slope of a sigmoid."""
+    length = len(outputs)
+    over = torch.stack([(y[:, None] - thresholds).flatten() for y in (0 * outputs[0], *outputs)])
+    smooth = torch.sigmoid(10 * over)
+    above = (over > 0) + smooth - smooth.detach()
+    share, place = above[1:].mean(0), (2 * torch.arange(length).double() + 1) / length - 1
+    height = over[1:].clamp(min=0).mean(0) / (share + 0.01)
+    return torch.cat((share, height, (above[1:] * (1 - above[:-1])).mean(0), place @ above[1:] / length))

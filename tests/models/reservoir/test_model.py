@@ -9,9 +9,9 @@ from transformers import AutoModel, AutoModelForSequenceClassification, Trainer
 
 from modeling_tattention import ReservoirAttentionClassifier, ReservoirAttentionConfig
 from modeling_tattention.models.reservoir import stream as stream_module
-from modeling_tattention.models.reservoir.units import draw_route
+from modeling_tattention.models.reservoir.wiring import draw_groups, draw_route
 from tests.contract.models import gradients
-from tests.models.reservoir.models import VARIANTS, build, every_variant, sequences
+from tests.models.reservoir.models import GROUPS, VARIANTS, build, every_variant, sequences
 from tests.models.reservoir.reference import pool, reservoir_outputs
 from tests.support.contract import arguments
 
@@ -42,16 +42,29 @@ def test_the_route_has_every_input_and_no_output_twice(inputs, fraction, filled)
     assert not torch.equal(route, draw_route(ReservoirAttentionConfig(**fields, wiring_seed=1)))
 
 
+@pytest.mark.parametrize("channels", [1, 5, 96])
+def test_a_group_hears_itself_and_delayed_inputs_and_no_channel_is_left_out(channels):
+    fields = {"num_units": 24, "unit_size": 4, "group_size": 4, "max_gap": 32, "max_delay": 3, "num_scales": 6}
+    config = ReservoirAttentionConfig(input_size=channels, **fields)
+    route, delay = (part.view(6, 16) for part in draw_groups(config))
+    is_input = route < config.routed_size
+    assert (config.gaps, config.format_version) == ((1, 2, 4, 8, 16, 32), 2)
+    assert set((route[is_input] % channels).tolist()) == set(range(channels))
+    for group, gap in enumerate(config.gaps):
+        assert ((route[group][~is_input[group]] - config.routed_size) // 16 == group).all()
+        assert {0} < set(delay[group].tolist()) <= {0, gap, 2 * gap, 3 * gap}
+        assert ((route[group][is_input[group]] < channels) == config.sees_values[group]).all()
+
+
 @every_variant
-@pytest.mark.parametrize("output_attentions", [False, True], ids=["fast", "plain"])
-def test_outputs_and_gradients_follow_the_equations(settings, output_attentions):
+def test_outputs_and_gradients_follow_the_equations(settings):
     backbone = build(settings, torch.float64, output_per_step=False).model
     inputs, lengths = sequences(backbone, 2, 7), torch.tensor([7, 3])
     mask, tilt = torch.arange(7) < lengths[:, None], torch.linspace(-1, 2, backbone.config.pooled_size).double()
-    result = backbone(inputs, mask, output_attentions=output_attentions)
+    result = backbone(inputs, mask)
     values = backbone.embed_tokens(inputs) if backbone.config.vocab_size else inputs
     expected = [reservoir_outputs(backbone, row[:length]) for row, length in zip(values, lengths, strict=True)]
-    poolings = torch.stack([pool(outputs, backbone.config.pooling) for outputs in expected])
+    poolings = torch.stack([pool(outputs, backbone) for outputs in expected])
     assert_close(result.last_hidden_state[mask], torch.cat(expected))
     assert_close(result.pooler_output, poolings)
     found = gradients(backbone, (result.pooler_output @ tilt).sum())
@@ -67,11 +80,13 @@ def test_outputs_without_gradients_follow_the_equations(settings, context_length
     inputs, lengths = sequences(backbone, 3, 9), torch.tensor([9, 3, 6])
     mask = torch.arange(9) < lengths[:, None]
     monkeypatch.setattr(stream_module, "CHUNK_STEPS", (4, 4))
+    monkeypatch.setattr("modeling_tattention.models.reservoir.shares.PLAIN_TERMS", 1)
     result = backbone(inputs, mask)
     values = backbone.embed_tokens(inputs) if backbone.config.vocab_size else inputs
     expected = [reservoir_outputs(backbone, row[:length]) for row, length in zip(values, lengths, strict=True)]
     assert_close(result.last_hidden_state[mask], torch.cat(expected))
-    assert_close(result.pooler_output, torch.stack([pool(outputs, backbone.config.pooling) for outputs in expected]))
+    assert_close(result.pooler_output, torch.stack([pool(outputs, backbone) for outputs in expected]))
+    assert_close(backbone(inputs, mask, use_cache=False, pooled_only=True).pooler_output, result.pooler_output)
     with torch.autocast("cpu", torch.bfloat16):
         mixed = backbone.float()(inputs if backbone.config.vocab_size else inputs.float(), mask)
     assert_close(mixed.pooler_output, result.pooler_output.float())
@@ -110,7 +125,7 @@ def test_a_stream_equals_one_pass_in_constant_memory(settings, chunks):
         assert not any(tensor.requires_grad for tensor in cache)
 
 
-@pytest.mark.parametrize("pooling", ["last", "mean", "stats"])
+@pytest.mark.parametrize("pooling", ["last", "mean", "stats", "shares"])
 def test_each_steps_output_is_that_of_the_sequence_so_far(pooling, monkeypatch):
     model, per_step = build({"pooling": pooling}), build({"pooling": pooling, "output_per_step": True})
     inputs = sequences(model, 2, 7)
@@ -282,6 +297,15 @@ def test_it_compiles_as_one_graph():
     assert_close(compiled(inputs, mask).logits, model(inputs, mask).logits)
 
 
+@pytest.mark.parametrize("variant", ["default", "groups"])
+def test_an_exported_program_takes_any_batch(variant):
+    model = build(VARIANTS[variant])
+    example, other = ({"input_values": sequences(model, batch, 3), "use_cache": False} for batch in (2, 7))
+    free = {"input_values": {0: torch.export.Dim("batch", max=4096)}, "use_cache": None}
+    program = torch.export.export(model, (), example, dynamic_shapes=free).module()
+    assert_close(program(**other).logits, model(**other).logits)
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
@@ -292,6 +316,10 @@ def test_it_compiles_as_one_graph():
         ({"num_attention_only_units": 3, "num_memory_only_units": 2}, "at most num_units"),
         ({"num_memories": 5}, "more than the 4 units"),
         ({"context_length": 0}, "must be positive"),
+        ({"group_size": 3}, "a multiple of group_size"),
+        ({"max_gap": 2}, "give a group_size"),
+        (GROUPS | {"max_delay": 10**6}, "span at most"),
+        (GROUPS | {"working_memory": "block"}, "max_gap must be 1"),
     ],
 )
 def test_an_impossible_config_is_refused(fields, cause):

@@ -8,27 +8,29 @@ from sklearn.model_selection import LeaveOneOut, cross_val_predict, cross_val_sc
 from torch.testing import assert_close
 
 from modeling_tattention import ReservoirAttentionEstimator, fit_readout
-from modeling_tattention.models.reservoir.feature_extractor import pad_sequences
 from modeling_tattention.tasks import readout
-from modeling_tattention.tasks.classification.joint import joint_poolings
-from modeling_tattention.tasks.classification.readout import predict_logits
-from modeling_tattention.tasks.classification.ridge import fit_ridge, sigmoid_scales, softmax_scale
-from modeling_tattention.tasks.classification.search import candidates
+from modeling_tattention.tasks.classification.batches import predict_logits
+from modeling_tattention.tasks.classification.calibration import sigmoid_scales, softmax_scale
+from modeling_tattention.tasks.classification.ridge import Rows, fit_ridge
+from modeling_tattention.tasks.classification.sizing import candidates
 from tests.models.reservoir.models import build, sequences, waves
 
 SMALL = {"num_units": 8, "unit_size": 6}
 
 
 @pytest.mark.parametrize(("count", "sample"), [(7, 7), (10, 10), (25, 25), (25, 10)])
-def test_ridge_and_its_leave_one_out_are_scikit_learns(count, sample):
+@pytest.mark.parametrize("unevenness", [0, 1])
+def test_ridge_and_its_leave_one_out_are_scikit_learns(count, sample, unevenness):
     torch.manual_seed(0)
-    x = 5 + torch.randn(count, 10).double()
+    x, weights = 5 + torch.randn(count, 10).double(), (unevenness * torch.randn(count).double()).exp()
     y = x[:, :2] + torch.randn(count, 2)
-    more = zip(x[sample:].split(4), y[sample:].split(4), strict=True) if count > sample else ()
-    ridge = fit_ridge(x[:sample], y[:sample], more)
-    peer = Ridge(ridge.penalty).fit(x, y)
+    more = map(Rows, *(part[sample:].split(4) for part in (x, y, weights))) if count > sample else ()
+    ridge = fit_ridge(Rows(x[:sample], y[:sample], weights[:sample]), more)
+    x, y, weights = x.numpy(), y.numpy(), weights.numpy()
+    peer = Ridge(ridge.penalty * np.cov(x.T, aweights=weights, ddof=0).trace()).fit(x, y, weights)
     assert_close((ridge.weight.numpy(), ridge.bias.numpy()), (peer.coef_, peer.intercept_))
-    assert_close(ridge.held_out.numpy(), cross_val_predict(peer, x.numpy(), y.numpy(), cv=LeaveOneOut())[:sample])
+    held_out = cross_val_predict(peer, x, y, cv=LeaveOneOut(), params={"sample_weight": weights})
+    assert_close(ridge.held_out.numpy(), held_out[:sample])
 
 
 def test_calibration_finds_the_true_scale():
@@ -36,7 +38,7 @@ def test_calibration_finds_the_true_scale():
     scores = torch.randn(8000, 3).double()
     one_hot = torch.distributions.OneHotCategorical(logits=2.5 * scores).sample()
     assert softmax_scale(scores, one_hot) == pytest.approx(2.5, rel=0.05)
-    factor, offset = sigmoid_scales(scores, (2 * scores - 1).sigmoid().bernoulli())
+    factor, offset = sigmoid_scales(scores, (2 * scores - 1).sigmoid().bernoulli(), torch.ones(8000).double())
     assert_close(torch.stack((factor, offset)).T, torch.tensor([[2.0, -1]] * 3).double(), atol=0.15, rtol=0)
     certain = softmax_scale(one_hot[:8], one_hot[:8]) * one_hot[0]
     assert certain.softmax(0).max() == pytest.approx(0.9, abs=1e-3), "8 right answers are no proof"
@@ -64,10 +66,10 @@ def test_the_closed_form_learns_every_kind_of_output(problem):
 def test_ridge_holds_no_more_examples_than_features(monkeypatch):
     model, rows = build({"num_labels": 1}), []
 
-    def spy(features, targets, more):
+    def spy(sample, more, penalties):
         batches = list(more)
-        rows.extend([len(features), *(len(batch) for batch, _ in batches)])
-        return fit_ridge(features, targets, batches)
+        rows.extend(len(batch.features) for batch in (sample, *batches))
+        return fit_ridge(sample, batches, penalties)
 
     monkeypatch.setattr(readout, "fit_ridge", spy)
     inputs = sequences(model, 130, 2)
@@ -78,23 +80,12 @@ def test_ridge_holds_no_more_examples_than_features(monkeypatch):
 def test_batches_by_length_keep_the_order():
     model, series = build({"pooling": "stats"}), [np.float32(values) for values in waves(40, lengths=(1, 9))[0]]
     expected = torch.cat([model(torch.from_numpy(values)[None]).logits for values in series])
-    assert_close(predict_logits(model, series), expected)
+    assert_close(predict_logits(model, series).float(), expected)
 
 
-@pytest.mark.parametrize("settings", [{"pooling": "stats"}, {"num_memories": 2}, {"working_memory": "block"}])
-def test_reservoirs_run_as_one_give_what_each_gives_alone(settings):
-    kinds = [{"num_scales": 1, "min_leak": 0.5}, {"num_scales": 3, "num_units": 6}, {"wiring_seed": 1}]
-    models = [build(settings | kind).model for kind in kinds]
-    series = [np.float32(values / 50) for values in waves(30, lengths=(1, 9))[0]]
-    for model, poolings in zip(models, joint_poolings(models, series), strict=True):
-        padded = {name: torch.from_numpy(array) for name, array in pad_sequences(series, "input_values").items()}
-        assert_close(poolings, model(**padded, output_attentions=True).pooler_output)
-
-
-@pytest.mark.parametrize("settings", [{}, {"num_memory_only_units": 2}], ids=["joint", "in_turn"])
-def test_the_search_gives_the_best_of_its_candidates_fitted_alone(settings):
+def test_the_search_gives_the_best_of_its_candidates_fitted_alone():
     series, labels = waves(12)
-    inputs, settings = [values.T for values in series], SMALL | settings
+    inputs, settings = [values.T for values in series], SMALL | {"pooling": "stats"}
     searched = ReservoirAttentionEstimator(settings, 0).fit(inputs, labels)
     standardised = [searched.feature_extractor_.standardize(values) for values in series]
     errors = {}
@@ -145,9 +136,20 @@ def test_the_estimator_is_seeded_and_keeps_labels_and_settings():
         first.fit(inputs, [1] * 12)
 
 
-@pytest.mark.parametrize(("channels", "units"), [(1, 64), (5, 80), (1200, 200)])
-def test_the_reservoir_is_sized_to_the_channels(channels, units):
+@pytest.mark.parametrize(
+    ("channels", "settings", "sizes"),
+    [
+        (1, {}, (256, 4)),
+        (5, {}, (512, 4)),
+        (1200, {}, (600, 4)),
+        (30, {"num_units": 3}, (3, 10)),
+        (1, {"num_memory_only_units": 64}, (64, 10)),
+        (5, {"group_size": None}, (80, 10)),
+        (1200, {"group_size": None}, (200, 10)),
+    ],
+)
+def test_the_reservoir_is_sized_to_the_channels(channels, settings, sizes):
     inputs = np.random.default_rng(0).normal(size=(4, channels, 2))
-    estimator = ReservoirAttentionEstimator(random_state=0).fit(inputs, [0, 1, 0, 1])
-    assert estimator.model_.config.num_units == units
+    estimator = ReservoirAttentionEstimator(settings, 0).fit(inputs, [0, 1, 0, 1])
+    assert (estimator.model_.config.num_units, estimator.model_.config.unit_size) == sizes
     assert estimator.predict(inputs).tolist() == [0, 1, 0, 1]

@@ -1,4 +1,4 @@
-"""Sizes a reservoir to the data, and chooses among a few kinds of it by leave-one-out on the training set."""
+"""Sizes a reservoir to the data, and fits it in closed form."""
 
 import copy
 import logging
@@ -11,20 +11,22 @@ import torch
 
 from modeling_tattention.models.reservoir.configuration import MAX_SCALES, ReservoirAttentionConfig
 from modeling_tattention.models.reservoir.modeling import ReservoirAttentionClassifier
-from modeling_tattention.tasks.classification.joint import can_join, joint_poolings
-from modeling_tattention.tasks.classification.readout import (
-    ReadoutFit,
-    fit_input_statistics,
-    fit_readout,
-    solve_readout,
-)
+from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_readout
 
 logger = logging.getLogger(__name__)
 
-CLOSED_FORM = {"num_units": 64, "unit_size": 10, "pooling": "stats"}
+GROUPED = {"pooling": "shares", "hidden_act": "relu", "weight_gain": 3.0, "max_delay": 3}
+GROUP_SIZE, UNIT_SIZE, OUTPUTS = 4, 4, 1024
+GAPS_IN_A_SERIES, LONGEST_GAP = 10, 128
+MANY_EXAMPLES = 4096  # from here on, the readout costs more than the units, and by the square of its features
+OF_GROUPS = {"group_size", "max_gap", "max_delay", "value_fraction", "num_thresholds"}
+# Before there were groups, these picked one of `candidates`. Unless a field of groups is set too, they still do.
+OF_ONE_GROUP = {"num_scales", "min_leak", "max_leak", "input_fraction", "squash_features", "pooling", "working_memory"}
+OF_ONE_GROUP |= {"num_attention_only_units", "num_memory_only_units", "num_memories"}  # counts, out of 64
+
+UNGROUPED = {"num_units": 64, "unit_size": 10, "pooling": "stats"}
 FOR_TOKENS = {"input_size": 512, "min_leak": 0.3, "pooling": "mean"}
 BY_GRADIENT = {"num_units": 16, "unit_size": 16, "pooling": "stats", "classifier_dropout": 0.2}
-SEARCHED = ("num_units", "num_scales", "min_leak", "input_fraction", "squash_features")
 SEARCH_EXAMPLES = 1000
 UNITS_PER_CHANNEL, MOST_UNITS = 16, 192
 MAX_INPUT_SHARE = 0.6  # of the slots; beyond it, the reservoir grows so that outputs still circulate
@@ -63,6 +65,8 @@ def sized_config(defaults: dict[str, Any], settings: dict[str, Any]) -> Reservoi
 
 def gradient_config(inputs: Sequence[np.ndarray], settings: dict[str, Any], seed: int) -> ReservoirAttentionConfig:
     """Trained units need to be few. The slowest of them spans a typical sequence."""
+    if settings.get("pooling") == "shares" and "vocab_size" not in settings:
+        return grouped_config(inputs, settings, seed)
     min_leak = min(_slowest_leak([len(sequence) for sequence in inputs]), settings.get("max_leak", 1))
     return sized_config(BY_GRADIENT | {"min_leak": min_leak, "wiring_seed": seed}, settings)
 
@@ -71,56 +75,80 @@ def _slowest_leak(lengths: Sequence[int]) -> float:
     return float(f"{1 / np.median(lengths):.2g}")
 
 
-def fit_best_reservoir(
-    inputs: Sequence[np.ndarray], labels: np.ndarray, settings: dict[str, Any], seed: int, device: torch.device
+def grouped_config(inputs: Sequence[np.ndarray], settings: dict[str, Any], seed: int) -> ReservoirAttentionConfig:
+    """The default for series. Several channels get twice the units, and are more often told apart by their values."""
+    channels = settings["input_size"]
+    size = max(
+        1, settings.get("unit_size", max(UNIT_SIZE, math.ceil(channels / (settings.get("num_units") or math.inf))))
+    )
+    gap = min(max(1, round(np.median([len(series) for series in inputs]) / GAPS_IN_A_SERIES)), LONGEST_GAP)
+    gap = settings.get("max_gap", 1 if settings.get("working_memory") == "block" else gap)
+    group = max(1, settings.get("group_size") or GROUP_SIZE)
+    units = group * math.ceil(max(OUTPUTS * min(channels, 2), 2 * channels) / size / group)
+    fitted = {
+        "num_units": units,
+        "unit_size": size,
+        "group_size": math.gcd(settings.get("num_units", units), GROUP_SIZE),
+        "max_gap": gap,
+        "num_scales": min(1 + round(math.log2(max(1, gap))), MAX_SCALES),
+        "value_fraction": 0.25 if channels == 1 else 0.5,
+        "num_thresholds": 2 if len(inputs) <= MANY_EXAMPLES else 1,
+        "input_fraction": 0.625 if channels == 1 else 0.75,
+        "min_leak": min(0.15 if channels == 1 else 0.3, settings.get("max_leak", 1)),
+        "wiring_seed": seed,
+    }
+    return ReservoirAttentionConfig(**GROUPED | fitted | settings)
+
+
+def is_grouped(settings: dict[str, Any]) -> bool:
+    if settings.get("pooling") == "shares" or any(settings.get(name) is not None for name in OF_GROUPS):
+        return "vocab_size" not in settings
+    return not settings.keys() & {"vocab_size", "group_size", *OF_ONE_GROUP}
+
+
+def fit_reservoir(
+    inputs: Sequence[np.ndarray], labels: np.ndarray, settings: dict[str, Any], seed: int, device: Any, **options: Any
 ) -> tuple[ReservoirAttentionClassifier, ReadoutFit]:
-    """`settings` are config fields, of which the search leaves alone any that it would otherwise choose."""
-    configs = _candidate_configs(inputs, settings, seed)
-    sample = np.sort(np.random.default_rng(seed).permutation(len(inputs))[:SEARCH_EXAMPLES])
-    examples, choose_squashing = [inputs[index] for index in sample], "squash_features" not in settings
+    """`settings` are config fields, which win over those that would be chosen. `options` are `fit_readout`'s."""
+    if is_grouped(settings):
+        model = _seeded_model(grouped_config(inputs, settings, seed), seed, device)
+        return model, fit_readout(model, inputs, labels.tolist(), **options)
 
-    def best_of(configs: list[ReservoirAttentionConfig]) -> tuple[ReservoirAttentionClassifier, ReadoutFit]:
-        models = [_seeded_model(config, seed, device) for config in configs]
-        fits = _fit_readouts(models, examples, labels[sample], choose_squashing)
-        for config, fit in zip(configs, fits, strict=True):
-            chosen = ", ".join(f"{name} {getattr(config, name)}" for name in SEARCHED)
-            logger.info("%s: leave-one-out error %.4g", chosen, fit.error)
-        return min(zip(models, fits, strict=True), key=lambda entry: entry[1].error)
+    judged = np.arange(len(inputs)) if options.get("disjoint") is None else options["disjoint"]
+    sample = np.sort(np.random.default_rng(seed).permutation(judged)[:SEARCH_EXAMPLES])
+    examples, weights = [inputs[index] for index in sample], options.get("sample_weight")
+    how = {"choose_squashing": "squash_features" not in settings}
+    how["sample_weight"] = None if weights is None else weights[sample]
 
-    model, fit = best_of(configs)
+    def tried(config: ReservoirAttentionConfig) -> tuple[ReservoirAttentionClassifier, ReadoutFit]:
+        model = _seeded_model(config, seed, device)
+        fit = fit_readout(model, examples, labels[sample].tolist(), **how)
+        logger.info("%d scales, leaks from %g: leave-one-out error %.4g", config.num_scales, config.min_leak, fit.error)
+        return model, fit
+
+    model, fit = min(map(tried, _candidate_configs(inputs, settings, seed)), key=lambda entry: entry[1].error)
     if len(sample) < len(inputs):
-        return model, fit_readout(model, inputs, labels.tolist())
+        return model, fit_readout(model, inputs, labels.tolist(), **options)
     # Channels combine in more ways than a small reservoir can sample. With many examples, a wide one costs too much.
     units = min(UNITS_PER_CHANNEL * settings.get("input_size", 0), MOST_UNITS)
     if units > model.config.num_units and not settings.keys() & {"num_units", "vocab_size"}:
         wider = copy.deepcopy(model.config)
         wider.num_units = units
-        return best_of([wider])
+        return tried(wider)
     return model, fit
 
 
-def _seeded_model(config: ReservoirAttentionConfig, seed: int, device: torch.device) -> ReservoirAttentionClassifier:
+def _seeded_model(config: ReservoirAttentionConfig, seed: int, device: Any) -> ReservoirAttentionClassifier:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model: Any = ReservoirAttentionClassifier(config)
     return model.to(device).eval()
 
 
-def _fit_readouts(
-    models: list[ReservoirAttentionClassifier], inputs: list[np.ndarray], labels: np.ndarray, choose_squashing: bool
-) -> list[ReadoutFit]:
-    if len(models) == 1 or not can_join(models[0].config):
-        return [fit_readout(model, inputs, labels.tolist(), choose_squashing=choose_squashing) for model in models]
-    for model in models:
-        fit_input_statistics(model, inputs)
-    poolings, targets = joint_poolings([model.model for model in models], inputs), torch.from_numpy(labels)
-    return [solve_readout(*pair, targets, choose_squashing) for pair in zip(models, poolings, strict=True)]
-
-
 def _candidate_configs(
     inputs: Sequence[np.ndarray], settings: dict[str, Any], seed: int
 ) -> list[ReservoirAttentionConfig]:
-    base = CLOSED_FORM | {"wiring_seed": seed}
+    base = UNGROUPED | {"wiring_seed": seed}
     if "vocab_size" in settings:  # the slope between two tokens means nothing
         return [sized_config(base | FOR_TOKENS, settings)]
     options = candidates([len(series) for series in inputs], settings["input_size"])

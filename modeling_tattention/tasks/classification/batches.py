@@ -1,0 +1,57 @@
+"""Runs a frozen reservoir over many inputs, in batches of similar length."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
+from modeling_tattention.models.reservoir.feature_extractor import pad_sequences
+from modeling_tattention.models.reservoir.modeling import ReservoirAttentionClassifier
+
+CPU_BATCH, GPU_STEP_OUTPUTS = 128, 1 << 20  # series; and the outputs of one step of a batch
+BATCH_VALUES = 1 << 22  # bounds a batch of very long series, but for one of MIN_BATCH, which may have 8 times as many
+MIN_BATCH = 16  # the kernel takes as long for fewer
+
+
+def length_batches(
+    config: ReservoirAttentionConfig, device: torch.device, inputs: Sequence[Any], indices: Sequence[int] | np.ndarray
+) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
+    """A model's arguments for `inputs[indices]`, in batches of similar length, each with its indices."""
+    most = CPU_BATCH if device.type == "cpu" else max(MIN_BATCH, GPU_STEP_OUTPUTS // config.hidden_size)
+    input_name = "input_values" if config.vocab_size is None else "input_ids"
+    width = config.pooled_size if config.output_per_step else config.routed_size
+    loaded = sorted(((np.asarray(inputs[i]), i) for i in map(int, indices)), key=lambda entry: -len(entry[0]))
+    start = 0
+    while start < len(loaded):
+        longest = len(loaded[start][0])
+        similar = sum(len(sequence) >= 0.7 * longest for sequence, _ in loaded[start : start + most])
+        fitting = BATCH_VALUES / max(1, longest * width)
+        count = -(-min(similar, int(fitting) + 1) // MIN_BATCH) * MIN_BATCH
+        batch = loaded[start : start + min(count, max(1, int(8 * fitting)))]
+        padded = pad_sequences([sequence for sequence, _ in batch], input_name)
+        if padded["attention_mask"].all():
+            del padded["attention_mask"]
+        yield [i for _, i in batch], {name: torch.from_numpy(array).to(device) for name, array in padded.items()}
+        start += len(batch)
+
+
+@torch.no_grad()
+def feature_batches(model: ReservoirAttentionClassifier, inputs: Sequence[Any]) -> Iterator[tuple[list[int], Tensor]]:
+    """What the readout sees, on the CPU, with the indices of its inputs."""
+    model.eval()
+    for indices, batch in length_batches(model.config, model.device, inputs, range(len(inputs))):
+        yield indices, model.features(model.model(**batch, use_cache=False, pooled_only=True).pooler_output).cpu()
+
+
+@torch.no_grad()
+def predict_logits(model: ReservoirAttentionClassifier, inputs: Sequence[Any]) -> Tensor:
+    """Summed in float64, so that the other examples in a batch do not show in the last digits."""
+    logits = torch.empty(len(inputs), model.num_labels, dtype=torch.float64)
+    weight, bias = model.score.weight.cpu().double(), model.score.bias.cpu().double()
+    for indices, features in feature_batches(model, inputs):
+        logits[indices] = F.linear(features.double(), weight, bias)
+    return logits
