@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modeling_tattention.kernels.lanes import LANES, Lanes, full, if_less, largest, load, store, total
+from modeling_tattention.kernels.functions import at_least
+from modeling_tattention.kernels.lanes import LANES, Lanes, full, if_less, largest, load, nearest, store, total
 from modeling_tattention.kernels.launch import Loop, part
 from modeling_tattention.kernels.pointers import at, lanes_of, numbers_of, on_stack
 from modeling_tattention.kernels.reservoir_unit import (
@@ -27,7 +28,6 @@ from modeling_tattention.kernels.reservoir_unit import (
 )
 from modeling_tattention.models.reservoir.recurrence import Form, Units
 
-ENDED = -1e9  # the outputs after a series' end, which are below every threshold
 STRETCH = 16  # steps whose outputs are pooled, or written out, together
 LARGEST_SIZE = 128  # of a unit, whose vectors lie on the stack, and
 LONGEST_CONTEXT = 1024
@@ -48,7 +48,9 @@ def fits(inputs: Tensor, form: Form, *tensors: Tensor) -> bool:
         return False
     if inputs.ndim != 3 or not inputs.numel() or size > LARGEST_SIZE or not 0 < form.context <= LONGEST_CONTEXT:
         return False
-    if [x.dtype for x in (inputs, *units)] != [torch.float32] * 10 + [torch.int64] * 2 or min(form.gaps) < 1:
+    if [x.dtype for x in (inputs, *units)] != [torch.float32] * 10 + [torch.int64] * 2:
+        return False
+    if not all(0 < stride <= gap and gap % stride == 0 for gap, stride in zip(form.gaps, form.strides, strict=True)):
         return False
     sources, width = units.route - inputs.shape[2], count * size // len(form.gaps)
     is_near = (sources < 0) | (sources // width == torch.arange(count * size, device="cpu") // width)
@@ -126,8 +128,16 @@ def _workers(inputs: Tensor, form: Form) -> int:
 
 def _operands(inputs: Tensor, steps: Tensor, length: int, form: Form, units: Units) -> tuple[Any, ...]:
     weights = torch.cat([weight.flatten(1) for weight in units[:8]], dim=1)
-    wiring = units.leak, units.route, units.delay, steps.new_tensor(form.gaps, dtype=torch.long)
-    return inputs.permute(2, 1, 0), weights, *wiring, steps.float(), length, form.context, form.activation == "relu"
+    gaps, strides = (steps.new_tensor(values, dtype=torch.long)[:, None] for values in (form.gaps, form.strides))
+    before = steps.minimum(form.context * gaps + steps % strides).float()  # [groups, B]; no more than float32 can count
+    wiring = units.leak, units.route, units.delay, torch.cat((gaps, strides), dim=1)
+    return inputs.permute(2, 1, 0), weights, *wiring, before, length, form.context, form.activation == "relu"
+
+
+@part
+def _due(steps: Lanes, stride: int) -> Lanes:
+    """1 at multiples of the stride, and else 0."""
+    return if_less(abs(steps - stride * nearest(steps / stride)), 0.5, 1, 0)
 
 
 @part
@@ -144,7 +154,7 @@ def _fill(z: Any, y: Any, group: Any, time: int) -> None:
 
 
 @part
-def _step(y: Any, queue: Any, window: Any, steps: Lanes, units: Any, room: Any, form: Any) -> None:
+def _step(y: Any, queue: Any, window: Any, steps: Lanes, due: Lanes, units: Any, room: Any, form: Any) -> None:
     """Writes a group's outputs in the row after `y`. In short passes, so that the processor can overlap the units."""
     (weights, leak, count), (vector, hidden, shares, a), (size, context, is_relu) = units, room, form
     each, new = 10 * size * size + 7 * size, at(y, count * size)
@@ -158,7 +168,7 @@ def _step(y: Any, queue: Any, window: Any, steps: Lanes, units: Any, room: Any, 
     for u in range(count):
         recall(at(weights, u * each), at(a, u * size), hidden, at(new, u * size), size, is_relu)
     for u in range(count):
-        factor, kept = norm_factor(at(new, u * size), size) * leak[u], full(1 - leak[u])
+        factor, kept = norm_factor(at(new, u * size), size) * (due * leak[u]), 1 - due * leak[u]
         for i in range(size):
             new[u * size + i] = new[u * size + i] * factor + kept * y[u * size + i]
 
@@ -170,22 +180,23 @@ def _read(y: Any, trace: Any, row: int, first: int, width: int, b: int) -> None:
 
 
 @part
-def _count(recent: Any, start: int, stop: int, ends: Lanes, thresholds: Any, sums: Any, width: int, each: int) -> None:
-    """Adds the steps from `start` to `stop`, which follow row 0 of `recent`, to the sums of shares.py."""
-    for t in range(max(start, int(-largest(-ends))), stop if each else 0):
-        for slot in range((t - start + 1) * width, (t - start + 2) * width):
-            recent[slot] = if_less(t, ends, recent[slot], ENDED)
+def _count(recent: Any, length: int, spans: Any, thresholds: Any, sums: Any, width: int, each: int) -> None:
+    """Adds the rows after the first of `recent` to the sums of shares.py.
+
+    For each, `spans` holds for how many steps its outputs stand, and their middle. Only a series' last is cut short.
+    """
     for slot in range(width):
         for index in range(slot * each, (slot + 1) * each):
             y, threshold, found = at(recent, slot), full(thresholds[index]), at(sums, 4 * index)
-            count, excess, stays, ages, was_above = full(0), full(0), full(0), full(0), if_less(threshold, y[0], 1, 0)
-            for _ in range(start, stop):
+            count, excess, rises, times = full(0), full(0), full(0), full(0)
+            was_above = if_less(threshold, y[0], math.inf, 0)
+            for row in range(length):
                 y = at(y, width)
-                is_above = if_less(threshold, y[0], 1, 0)
-                count, excess = count + is_above, excess + is_above * y[0]
-                stays, ages, was_above = stays + is_above * was_above, ages + count, is_above
+                above = if_less(threshold, y[0], spans[2 * row], 0)
+                count, excess, times = count + above, excess + above * y[0], times + above * spans[2 * row + 1]
+                rises, was_above = rises + if_less(was_above, above, 1, 0), above
             found[0], found[1] = found[0] + count, found[1] + (excess - count * threshold)
-            found[2], found[3] = found[2] + (count - stays), found[3] + (stop * count - ages)
+            found[2], found[3] = found[2] + rises, found[3] + times
 
 
 @cache
@@ -198,7 +209,7 @@ def _advance(fixed_size: int) -> Loop:
         leak: Any,
         route: Any,
         delay: Any,
-        gaps: Any,
+        clocks: Any,
         steps: Any,
         length: int,
         any_context: int,
@@ -216,30 +227,38 @@ def _advance(fixed_size: int) -> Loop:
         queue = at(lanes_of(scratch), start * rows * width)
         recent, found = at(queue, (ring + 1) * width), at(queue, (ring + STRETCH + 2) * width)
         room = on_stack(size), on_stack(4 * size), at(found, 4 * each * width), at(queue, ring * width)
-        for task in range((batch + LANES - 1) // LANES * len(gaps)):
+        spans = on_stack(2 * STRETCH)
+        for task in range((batch + LANES - 1) // LANES * len(clocks)):
             if not start <= task % workers < stop:
                 continue
-            b, first, gap = task // len(gaps) * LANES, task % len(gaps) * width, gaps[task % len(gaps)]
-            group, own = (
-                (inputs, route, delay, first, width, b),
-                at(numbers_of(weights), first // size * weights.shape[1]),
-            )
-            units, mask = (own, at(numbers_of(leak), first // size), width // size), 1
+            b, number = task // len(clocks) * LANES, task % len(clocks)
+            first, stride = number * width, clocks[number, 1]
+            hop = 1 if len(trace) else stride  # without a trace, all series are in step, and time is counted in hops
+            gap, mask = clocks[number, 0] // hop, 1
             while mask < (context - 1) * gap:  # a ring no longer than this group needs stays in the cache
                 mask = 2 * mask + 1
-            before, ends = load(steps, (b,), batch - b), load(lengths, (b,), batch - b)
+            own = at(numbers_of(weights), first // size * weights.shape[1]), at(numbers_of(leak), first // size)
+            group, units = (inputs, route, delay, first, width, b), (own[0], own[1], width // size)
+            before, ends = load(steps, (number, b), batch - b), load(lengths, (b,), batch - b)
             clear(recent, width)
             clear(found, 4 * each * width)
             for row in range(max(0, memory - (context - 1) * gap), memory + 1 if len(trace) else 0):
                 _read(recent, trace, row, first, width, b)
                 _fill(at(queue, (row & mask) * width), recent, group, time - length - memory + row)
-            for begin in range(0, int(largest(ends)), STRETCH):
-                end = min(begin + STRETCH, length)
+            hops = (int(largest(ends)) + hop - 1) // hop
+            for begin in range(0, hops, STRETCH):
+                end = min(begin + STRETCH, hops)
                 for t in range(begin, end):
-                    y = at(recent, (t - begin) * width)
-                    _fill(at(queue, ((memory + t) & mask) * width), y, group, time - length + t)
-                    _step(y, queue, (memory + t, gap, mask, width), before + t, units, room, form)
-                _count(recent, begin, end, ends, at(numbers_of(thresholds), first * each), found, width, each)
+                    y, due = at(recent, (t - begin) * width), full(1) if hop == stride else _due(before + t, stride)
+                    _fill(at(queue, ((memory + t) & mask) * width), y, group, time - length + t * hop)
+                    if hop == stride or largest(due):
+                        _step(y, queue, (memory + t, gap, mask, width), before + t, due, units, room, form)
+                    else:
+                        for slot in range(width):
+                            y[width + slot] = y[slot]
+                    span = hop - at_least(hop - at_least(ends - t * hop, 0), 0)
+                    spans[2 * (t - begin)], spans[2 * (t - begin) + 1] = span, t * hop + 0.5 * (span - 1)
+                _count(recent, end - begin, spans, at(numbers_of(thresholds), first * each), found, width, each)
                 for t in range(begin, end if len(trace) else 0):
                     y = at(recent, (t - begin + 1) * width)
                     for slot in range(width):
@@ -262,7 +281,7 @@ def _retreat(
     leak: Any,
     route: Any,
     delay: Any,
-    gaps: Any,
+    clocks: Any,
     steps: Any,
     length: int,
     context: int,
@@ -274,26 +293,26 @@ def _retreat(
     scratch: Any,
 ) -> None:
     """Each step is computed again from the outputs, last step first."""
-    size, width, per_unit = len(route) // len(leak), len(route) // len(gaps), weights.shape[1]
+    size, width, per_unit = len(route) // len(leak), len(route) // len(clocks), weights.shape[1]
     (num_inputs, time, batch), rows, memory = inputs.shape, len(trace) - 1, len(trace) - 1 - length
     a, d_a, attending, recalling = on_stack(size), on_stack(size), on_stack(4 * size + context), on_stack(13 * size)
     queue = at(lanes_of(scratch), start * scratch.shape[1])
     y, d_queue = at(queue, rows * width), at(queue, (rows + 1) * width)
     d_y, d_own = at(d_queue, rows * width), at(d_queue, (rows + 1) * width)
-    for task in range(len(d_weights) * len(gaps)):
+    for task in range(len(d_weights) * len(clocks)):
         if not start <= task % len(scratch) < stop:
             continue
-        b, group = task // len(gaps) * LANES, task % len(gaps)
-        first, first_unit, before = group * width, group * (width // size), load(steps, (b,), batch - b)
+        b, group = task // len(clocks) * LANES, task % len(clocks)
+        first, first_unit, before = group * width, group * (width // size), load(steps, (group, b), batch - b)
         clear(d_queue, (rows + 1) * width + width // size * per_unit)
         for row in range(rows):
             _read(y, trace, row, first, width, b)
             _fill(at(queue, row * width), y, (inputs, route, delay, first, width, b), time - rows + row)
         for t in range(length - 1, -1, -1):
-            window = (memory + t, gaps[group], -1, width)
+            window, due = (memory + t, clocks[group, 0], -1, width), _due(before + t, clocks[group, 1])
             for unit in range(width // size):
                 own, d_unit = at(numbers_of(weights), (first_unit + unit) * per_unit), at(d_own, unit * per_unit)
-                slot, rate = unit * size, leak[first_unit + unit]
+                slot, rate = unit * size, due * leak[first_unit + unit]
                 for i in range(size):
                     gradient = d_y[slot + i] + load(d_outputs, (t, first + slot + i, b), batch - b)
                     d_a[i], d_y[slot + i] = gradient * rate, gradient * (1 - rate)

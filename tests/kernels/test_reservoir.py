@@ -11,6 +11,7 @@ from tests.models.reservoir.models import GROUPS, VARIANTS, build, sequences
 
 FORMS = {name: VARIANTS[name] for name in ("default", "separate", "no_attention", "groups")}
 FORMS["odd_groups"] = GROUPS | {"num_units": 9, "group_size": 3, "max_gap": 7, "pooling": "shares", "num_thresholds": 3}
+FORMS["odd_groups"] |= {"updates_per_gap": 2}
 every_form = pytest.mark.parametrize("settings", FORMS.values(), ids=FORMS)
 
 
@@ -18,7 +19,7 @@ every_form = pytest.mark.parametrize("settings", FORMS.values(), ids=FORMS)
 def test_outputs_and_every_gradient_across_a_cache(settings, loops_run):
     def results(model):
         inputs = values.to(model.dtype, copy=True).requires_grad_()
-        first = model(inputs[:, :5])
+        first = model(inputs[:, :5], torch.arange(5) <= torch.arange(19)[:, None] % 5)  # the rows fall out of step
         outputs = torch.cat((first.last_hidden_state, model(inputs[:, 5:], cache=first.cache).last_hidden_state), dim=1)
         found = gradients(model, (outputs * upstream).sum())
         return outputs, inputs.grad, *found.values()

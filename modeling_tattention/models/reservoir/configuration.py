@@ -34,6 +34,7 @@ class ReservoirAttentionConfig(VersionedConfig):
         wiring_seed: Seeds the route. The weights follow torch's global seed.
         group_size: Units are wired only within groups of so many. None: all are one group, which hears every scale.
         max_gap: The steps that a unit attends to lie a gap apart. It grows from group to group up to this, in log.
+        updates_per_gap: A group with a longer gap than this rests between its steps, and holds its outputs. None: never.
         max_delay: A group's inputs are delayed by up to so many of its gaps.
         value_fraction: The share of the groups that hear the channels' values, and not their slopes and curvatures.
         hidden_act: The feed-forward memory's activation, "gelu" or "relu".
@@ -78,6 +79,7 @@ class ReservoirAttentionConfig(VersionedConfig):
 
     group_size: int | None = None
     max_gap: int = 1
+    updates_per_gap: int | None = None
     max_delay: int = 0
     value_fraction: float | int = 0.25
     num_thresholds: int = 2
@@ -111,9 +113,16 @@ class ReservoirAttentionConfig(VersionedConfig):
         return POOLINGS[self.pooling] * self.hidden_size * (self.num_thresholds if self.pooling == "shares" else 1)
 
     @property
+    def clocks(self) -> list[tuple[int, int]]:
+        """For each group, its gap and its stride: the steps from one update to the next, which divide the gap."""
+        groups = self.num_units // (self.group_size or self.num_units)
+        gaps = [round(self.max_gap ** (group / max(1, groups - 1))) for group in range(groups)]
+        strides = [max(1, gap // (self.updates_per_gap or gap)) for gap in gaps]
+        return [(gap - gap % stride, stride) for gap, stride in zip(gaps, strides, strict=True)]
+
+    @property
     def gaps(self) -> tuple[int, ...]:
-        groups, longest = self.num_units // (self.group_size or self.num_units), self.max_gap
-        return tuple(round(longest ** (group / max(1, groups - 1))) for group in range(groups))
+        return tuple(gap for gap, _ in self.clocks)
 
     @property
     def sees_values(self) -> list[bool]:
@@ -124,7 +133,7 @@ class ReservoirAttentionConfig(VersionedConfig):
     def validate_architecture(self) -> None:
         self._require_positive("num_units", "unit_size", "input_size", "vocab_size", "context_length")
         self._require_positive("truncation_length", "num_memories", "group_size", "max_gap", "num_thresholds")
-        self._require_positive("weight_gain", "window_length", "window_stride")
+        self._require_positive("updates_per_gap", "weight_gain", "window_length", "window_stride")
         self._require_choice("hidden_act", self.hidden_act, ("gelu", "relu"))
         self._require_probability("classifier_dropout")
         self._require_choice("pooling", self.pooling, POOLINGS)

@@ -2,7 +2,7 @@
 
     z = concat(x_{t−delay}, y_{t-1})[route], cut into U vectors of size D
     a = z + softmax(q·kᵀ / √D)·v  over C of the unit's steps, which lie its group's gap apart
-    y_t = y_{t-1} + leak · (RMSNorm(a + FF(a)) − y_{t-1})
+    y_t = y_{t-1} + leak · (RMSNorm(a + FF(a)) − y_{t-1})  at multiples of its group's stride, and else y_{t-1}
 
 The weights of keys and values are folded away, so that a unit remembers only its z:
 
@@ -29,6 +29,7 @@ class Form(NamedTuple):
 
     context: int
     gaps: tuple[int, ...]  # one for each group, and the groups are of one size
+    strides: tuple[int, ...]  # each divides its gap
     activation: str
 
     @property
@@ -70,6 +71,7 @@ def queue(inputs: Tensor, past: Tensor, steps: Tensor, length: int, form: Form, 
     refill = _route(slots[:, :memory], past[:, :-1], inputs.shape[-1], units)
     queues = [list(part.unbind(1)) for part in refill.split(sizes, dim=2)]  # one for all the units of each gap
     back = steps.new_tensor([[age * gap for age in ages] for gap in form.gaps]).repeat_interleave(per_group, dim=0)
+    strides = steps.new_tensor(form.strides).repeat_interleave(len(units.route) // len(form.strides))
     y, outputs, attentions = past[:, -1], [], []
     for step, x in enumerate(slots[:, memory:].unbind(1)):
         z = _route(x, y, inputs.shape[-1], units)  # [B, U, D]
@@ -79,7 +81,8 @@ def queue(inputs: Tensor, past: Tensor, steps: Tensor, length: int, form: Form, 
         window = torch.stack([torch.cat(parts, dim=1) if len(parts) > 1 else parts[0] for parts in held], dim=2)
         scores = (window * _linear(z, units.probe_weight, units.probe_bias)[:, :, None]).sum(-1)
         weights = scores.masked_fill(back > steps[:, None, None] + step, -torch.inf).softmax(-1)
-        y = _update(z, (weights[..., None] * window).sum(2), y, form, units)
+        new = _update(z, (weights[..., None] * window).sum(2), y, form, units)
+        y = torch.where((steps[:, None] + step) % strides == 0, new, y) if max(form.strides) > 1 else new
         outputs.append(y)
         attentions.append(weights)
     return torch.stack(outputs, dim=1), torch.stack(attentions, dim=2)

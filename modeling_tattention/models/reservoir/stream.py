@@ -34,9 +34,9 @@ class Stream:
     thresholds: Tensor | None = None  # for pooling by shares
     checkpoint: Callable[..., tuple[Tensor, ...]] | None = None  # calls a function, and again in the backward pass
 
-    @property
-    def form(self) -> Form:
-        return Form(self.config.context_length, self.config.gaps, self.config.hidden_act)
+    def __post_init__(self) -> None:
+        gaps, strides = zip(*self.config.clocks, strict=True)
+        self.form = Form(self.config.context_length, gaps, strides, self.config.hidden_act)
 
     def run(
         self,

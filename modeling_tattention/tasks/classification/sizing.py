@@ -19,7 +19,7 @@ GROUPED = {"pooling": "shares", "hidden_act": "relu", "weight_gain": 3.0, "max_d
 GROUP_SIZE, UNIT_SIZE, OUTPUTS = 4, 4, 1024
 GAPS_IN_A_SERIES, LONGEST_GAP = 10, 128
 MANY_EXAMPLES = 4096  # from here on, the readout costs more than the units, and by the square of its features
-OF_GROUPS = {"group_size", "max_gap", "max_delay", "value_fraction", "num_thresholds"}
+OF_GROUPS = {"group_size", "max_gap", "updates_per_gap", "max_delay", "value_fraction", "num_thresholds"}
 # Before there were groups, these picked one of `candidates`. Unless a field of groups is set too, they still do.
 OF_ONE_GROUP = {"num_scales", "min_leak", "max_leak", "input_fraction", "squash_features", "pooling", "working_memory"}
 OF_ONE_GROUP |= {"num_attention_only_units", "num_memory_only_units", "num_memories"}  # counts, out of 64

@@ -7,7 +7,7 @@ import torch
 from modeling_tattention import ReservoirAttentionClassifier, ReservoirAttentionConfig
 
 SIZES = {"input_size": 2, "num_units": 4, "unit_size": 5, "context_length": 3, "num_labels": 3}
-GROUPS = {"wiring_seed": 1, "group_size": 2, "max_gap": 2, "max_delay": 2, "num_scales": 2}
+GROUPS = {"wiring_seed": 1, "group_size": 2, "max_gap": 2, "updates_per_gap": 1, "max_delay": 2, "num_scales": 2}
 VARIANTS = {
     "default": {},
     "poster": {"pooling": "last", "min_leak": 1, "truncation_length": 3, "input_fraction": 0.01},

@@ -39,9 +39,11 @@ def reservoir_outputs(model, series):
         return previous + leak * (a / (a.square().mean() + 1e-6).sqrt() - previous)
 
     def all_units(z, t, slots, y):
+        is_due = torch.tensor([t % stride == 0 for _, stride in config.clocks]).repeat_interleave(group * size)
         held = [range(t, -1, -config.gaps[u // group])[:context] for u in range(len(z))]
         windows = [[slots[step][u] for step in steps] for u, steps in enumerate(held)]
-        return torch.cat([unit_output(u, z[u], window, y.split(size)[u]) for u, window in enumerate(windows)])
+        new = torch.cat([unit_output(u, z[u], window, y.split(size)[u]) for u, window in enumerate(windows)])
+        return torch.where(is_due, new, y)
 
     zero, outputs = series.new_zeros(config.hidden_size), []
     rows = {}  # by step: the outputs so far, or the rows of the last block
