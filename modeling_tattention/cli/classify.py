@@ -1,21 +1,30 @@
 """`tattention classify`."""
 
 import json
+import sys
 from argparse import Namespace
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .arguments import add_dataset_config, add_device, add_text_column
-from .table_flags import add_layout, layout_of
+from .table_flags import add_layout, add_windows, layout_of
+
+LONGEST_LINE = 1 << 22
 
 
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("classify", help="label each series or text in a file")
+    parser = commands.add_parser("classify", help="label each series, text or window of a file or a live stream")
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("model", metavar="DIR|HUB_ID")
-    add("file", metavar="SOURCE", help="series or texts, with or without labels: a file or a Hub data set")
+    add(
+        "file",
+        metavar="SOURCE",
+        help="a file or a Hub data set, with or without labels; or - for rows on standard input",
+    )
     add_text_column(parser)
     add_layout(parser)
+    add_windows(parser)
     add_dataset_config(parser)
     add("--split", metavar="NAME", help="the split of a Hub data set")
     add_device(parser)
@@ -23,13 +32,39 @@ def add_command(commands: Any) -> None:
 
 
 def run(args: Namespace) -> None:
+    from modeling_tattention.errors import InputError
     from modeling_tattention.tasks.classification import predict
 
-    hub = {"config_name": args.dataset_config, "split": args.split}
-    for result in predict.classify(args.model, args.file, layout_of(args), args.device, **hub):
-        if args.json:
-            print(json.dumps(result, ensure_ascii=False))
-        elif "values" in result:
-            print(*(f"{value:.7g}" for value in result["values"]), sep="\t")
-        else:
-            print(*result["labels"] if "labels" in result else [result["label"]], sep="\t")
+    hub, how = {"config_name": args.dataset_config, "split": args.split}, (args.device, args.window, args.stride)
+    if args.file != "-":
+        results: Iterable[dict[str, Any]] = predict.classify(args.model, args.file, layout_of(args), *how, **hub)
+    elif args.dataset_config or args.split or args.column or args.channels_first is not None:
+        raise InputError(
+            "a stream has a row for each step: leave out --dataset-config, --split, --column and --channels-*"
+        )
+    else:
+        results = predict.classify_stream(args.model, _lines(), layout_of(args), *how)
+    for result in results:
+        print(json.dumps(result, ensure_ascii=False) if args.json else _line(result), flush=args.file == "-")
+
+
+def _lines() -> Iterator[str]:
+    from modeling_tattention.errors import InputError
+
+    stream = getattr(sys.stdin, "buffer", sys.stdin)
+    for number, line in enumerate(iter(lambda: stream.readline(LONGEST_LINE) or None, None) if stream else (), 1):
+        if len(line) == LONGEST_LINE:
+            raise InputError(f"standard input, line {number}: no end after {LONGEST_LINE:,} bytes")
+        try:
+            yield line.decode() if isinstance(line, bytes) else line
+        except UnicodeDecodeError as error:
+            raise InputError(f"standard input, line {number}: not UTF-8") from error
+
+
+def _line(result: dict[str, Any]) -> str:
+    """A window's line starts with where it lies."""
+    span = ("start_time", "end_time") if "start_time" in result else ("start", "end")
+    place = [" ".join(str(result[name]).split()) for name in ("id", *span) if name in result and "start" in result]
+    if "values" in result:
+        return "\t".join(place + [f"{value:.7g}" for value in result["values"]])
+    return "\t".join(place + (result["labels"] if "labels" in result else [result["label"]]))

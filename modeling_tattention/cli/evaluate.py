@@ -3,9 +3,9 @@
 from argparse import Namespace
 from typing import Any
 
-from .arguments import add_beams, add_dataset_config, add_device, add_pair_columns, add_text_column, number
+from .arguments import add_beams, add_dataset_config, add_device, add_pair_columns, add_text_column, given, number
 from .printing import print_metrics
-from .table_flags import LAYOUT_FLAGS, add_layout, layout_of
+from .table_flags import LAYOUT_FLAGS, WINDOW_FLAGS, add_layout, add_windows, layout_of
 
 PAIR_FLAGS = ("data_target", "source_column", "target_column", "num_beams")
 
@@ -20,6 +20,7 @@ def add_command(commands: Any) -> None:
     add_text_column(parser)
     add_pair_columns(parser)
     add_layout(parser)
+    add_windows(parser)
     add("--plot", metavar="FILE", help="for a classifier's confusion matrix (default: DIR/confusion_matrix.png)")
     add_dataset_config(parser)
     add_beams(parser)
@@ -39,13 +40,15 @@ def run(args: Namespace) -> None:
     kind = model_kind(load_config(args.model))
     if kind == "reservoir":
         _refuse_flags(args, kind, "context_length", *PAIR_FLAGS)
-        metrics = evaluate_classifier(args.model, args.data, layout_of(args), args.plot, **common)
+        metrics = evaluate_classifier(
+            args.model, args.data, layout_of(args), args.plot, **given(args, *WINDOW_FLAGS), **common
+        )
     elif kind == "translation":
-        _refuse_flags(args, kind, "column", "context_length", "plot", *LAYOUT_FLAGS)
+        _refuse_flags(args, kind, "column", "context_length", "plot", *WINDOW_FLAGS, *LAYOUT_FLAGS)
         columns = {"source_column": args.source_column, "target_column": args.target_column}
         metrics = evaluate_translation(args.model, args.data, args.data_target, args.num_beams, **columns, **common)
     else:
-        _refuse_flags(args, kind, "plot", *PAIR_FLAGS, *LAYOUT_FLAGS)
+        _refuse_flags(args, kind, "plot", *PAIR_FLAGS, *WINDOW_FLAGS, *LAYOUT_FLAGS)
         metrics = evaluate_lm(args.model, args.data, args.context_length, column=args.column, **common)
     print_metrics(metrics, args.json)
 

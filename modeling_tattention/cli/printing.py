@@ -14,4 +14,9 @@ def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
         print(json.dumps(metrics))
         return
     for name, value in metrics.items():
-        print(f"{name.replace('_', ' '):<14}", format(value, {int: ",", float: ".4f"}.get(type(value), "")))
+        if name != "classes":
+            print(f"{name.replace('_', ' '):<14}", format(value, {int: ",", float: ".4f"}.get(type(value), "")))
+    if "classes" in metrics:
+        print("\nprecision  recall  examples  class")
+        for name, scores in metrics["classes"].items():
+            print("{precision:9.4f}  {recall:6.4f}  {examples:8,} ".format(**scores), name)

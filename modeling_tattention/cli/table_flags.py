@@ -3,9 +3,10 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from .arguments import given
+from .arguments import given, number
 
 LAYOUT_FLAGS = ("label_column", "id_column", "time_column", "ignored_columns", "kept_columns", "channels_first")
+WINDOW_FLAGS = ("window", "stride")
 
 
 def add_layout(parser: ArgumentParser) -> None:
@@ -19,6 +20,12 @@ def add_layout(parser: ArgumentParser) -> None:
     flag: dict[str, Any] = {"dest": "channels_first", "default": None}
     order("--channels-first", action="store_true", help="a nested series is [channels, time]", **flag)
     order("--channels-last", action="store_false", help="a nested series is [time, channels]", **flag)
+
+
+def add_windows(parser: ArgumentParser, default: str = "the model's") -> None:
+    add, steps = parser.add_argument, number(int, 1, 10**9)
+    add("--window", metavar="N", type=steps, help=f"cut recordings into windows of so many rows (default: {default})")
+    add("--stride", metavar="N", type=steps, help="rows from one window's start to the next (default: a window)")
 
 
 def layout_of(args: Namespace) -> Any:

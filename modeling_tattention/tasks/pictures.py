@@ -9,13 +9,13 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from modeling_tattention.data.series.examples import Layout
-from modeling_tattention.data.series.labelled import read_examples
 from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError
 from modeling_tattention.models.t_attention.bases import SPAN
 from modeling_tattention.models.t_attention.channel_weights import FunctionProjection
 from modeling_tattention.models.wiener.pipeline import output_limit
 from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs
+from modeling_tattention.tasks.classification.windows import chosen_windowing
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_config, load_model, model_kind
 from modeling_tattention.training.plot import picture_path, save_picture
@@ -137,8 +137,8 @@ def _reservoir_weights(source: str, text: str | None, data: str | None, device: 
     classifier = Classifier.load(source)
     model, names = classifier.model, None
     if data is not None:
-        examples = read_examples(data, Layout(), classifier.expects(needs_labels=False))
-        inputs = torch.from_numpy(encode_inputs(classifier.preprocessor, examples)[0])[None]
+        examples = classifier.read(data, Layout(), chosen_windowing(None, None, model.config), needs_labels=False)
+        inputs = torch.from_numpy(encode_inputs(classifier.preprocessor, examples.select([0]))[0])[None]
     elif model.config.vocab_size is None or not (text or "").strip():
         raise InputError(f"{source} needs --data, whose first example is drawn, or if it reads text, --text")
     else:
@@ -148,6 +148,7 @@ def _reservoir_weights(source: str, text: str | None, data: str | None, device: 
     if model.config.num_memory_only_units == model.config.num_units:
         raise InputError(f"{source} has no unit with attention")
     units = model.to(device)(inputs.to(device), output_attentions=True).attentions[0][0]
-    ages = [f"t − {age}" if age else "t" for age in reversed(range(units.shape[-1]))]
+    gaps = [gap for gap in model.config.gaps for _ in range(model.config.group_size or len(units))]
+    ages = [[f"t − {age * gap}" if age else "t" for age in reversed(range(units.shape[-1]))] for gap in gaps]
     shown = range(0, len(units), math.ceil(len(units) / MAX_UNITS))
-    return [Weights(f"unit {index}", units[index, None], names, ages) for index in shown]
+    return [Weights(f"unit {index}", units[index, None], names, ages[index]) for index in shown]

@@ -46,7 +46,8 @@ def _card(name: str, config: dict[str, Any], recipe: Recipe, metrics: dict[str, 
         eval_results=results,
     )
     origin = f"{origin} from {_as_text(_source_name(base))}" if base else "trained"
-    rows = [f"| {metric} | {_as_text(_shown(value))} |" for metric, value in metrics.items() if metric != "scored_on"]
+    overall = {metric: value for metric, value in metrics.items() if metric not in ("scored_on", "classes")}
+    rows = [f"| {metric} | {_as_text(_shown(value))} |" for metric, value in overall.items()]
     settings = {key: value for key, value in recipe.training.items() if not _is_private(key, value)}
     shown = {"model": dict(recipe.model), "training": settings}
     remote = ", trust_remote_code=True" if "auto_map" in config else ""

@@ -25,6 +25,8 @@ def _files():
     rows = list(zip(LABELS, steps, strict=True))
     yield ("walks.csv", "test.csv", "new.csv", "series.csv"), table + "\n".join(f"{y},{x}" for y, x in rows)
     yield ("JapaneseVowels_TRAIN.ts", "JapaneseVowels_TEST.ts"), archive + "\n".join(f"{x}:{y}" for y, x in rows)
+    recording = (f"{step},{np.sin(step * (1 + step // 200 % 2)):.3f},{LABELS[step // 200]}" for step in range(800))
+    yield ("recording.csv",), "\n".join(["time,x,activity", *recording])
     yield ("glove.txt",), "\n".join(f"{word} {' '.join(map(str, random.normal(size=6)))}" for word in WORDS)
     yield ("men.tsv", "simlex999.tsv"), "river\tbank\t8\ncat\tdog\t9\nmoney\tbeach\t2\nsat\truns\t5"
 

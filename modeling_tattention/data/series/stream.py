@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from modeling_tattention.data.series.columns import ID_NAMES, LABEL_NAMES, TIME_NAMES
+from modeling_tattention.data.series.columns import ID_NAMES, LABEL_NAMES, SUBJECT_NAME, TIME_NAMES
 from modeling_tattention.data.series.evidence import plain_name
 from modeling_tattention.data.series.examples import NO_COLUMN, Expected, Layout
 from modeling_tattention.data.tables.delimited import split_line, trimmed
@@ -60,7 +60,8 @@ def _roles(table: Table, layout: Layout, expected: Expected) -> tuple[str | None
         return next((name for name in found if name not in known), None)
 
     time = role(layout.time_column, expected.layout.time_column, TIME_NAMES)
-    series = role(layout.id_column, expected.layout.id_column, ID_NAMES)
+    subjects = tuple(filter(SUBJECT_NAME.fullmatch, map(plain_name, table.columns)))
+    series = role(layout.id_column, expected.layout.id_column, ID_NAMES) or role(layout.id_column, None, subjects)
     label = role(layout.label_column, expected.layout.label_column, LABEL_NAMES)
     taken = {"", time, series, label, *map(table.find_column, layout.ignored_columns)}
     free = [name for name in table.columns if name not in taken]

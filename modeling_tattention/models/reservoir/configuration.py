@@ -34,11 +34,12 @@ class ReservoirAttentionConfig(VersionedConfig):
         wiring_seed: Seeds the route. The weights follow torch's global seed.
         group_size: Units are wired only within groups of so many. None: all are one group, which hears every scale.
         max_gap: The steps that a unit attends to lie a gap apart. It grows from group to group up to this, in log.
-        updates_per_gap: A group with a longer gap than this rests between its steps, and holds its outputs. None: never.
+        updates_per_gap: A group is updated only about so many times in its gap, and holds its outputs between.
         max_delay: A group's inputs are delayed by up to so many of its gaps.
         value_fraction: The share of the groups that hear the channels' values, and not their slopes and curvatures.
         hidden_act: The feed-forward memory's activation, "gelu" or "relu".
         weight_gain: Scales the random start of the queries, the keys, the memory's output and the biases.
+        series_length: The median length of the training series, for the windows of a stream.
         window_length, window_stride: The windows of recordings that the model was trained on, if it was.
     """
 
@@ -85,6 +86,7 @@ class ReservoirAttentionConfig(VersionedConfig):
     num_thresholds: int = 2
     hidden_act: str = "gelu"
     weight_gain: float | int = 1.0
+    series_length: int | None = None
     window_length: int | None = None
     window_stride: int | None = None
 
@@ -133,7 +135,7 @@ class ReservoirAttentionConfig(VersionedConfig):
     def validate_architecture(self) -> None:
         self._require_positive("num_units", "unit_size", "input_size", "vocab_size", "context_length")
         self._require_positive("truncation_length", "num_memories", "group_size", "max_gap", "num_thresholds")
-        self._require_positive("updates_per_gap", "weight_gain", "window_length", "window_stride")
+        self._require_positive("updates_per_gap", "weight_gain", "series_length", "window_length", "window_stride")
         self._require_choice("hidden_act", self.hidden_act, ("gelu", "relu"))
         self._require_probability("classifier_dropout")
         self._require_choice("pooling", self.pooling, POOLINGS)

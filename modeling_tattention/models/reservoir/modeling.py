@@ -13,7 +13,7 @@ from ..common.pretrained import PortableModel
 from .configuration import ReservoirAttentionConfig
 from .feature_extractor import ReservoirAttentionFeatureExtractor  # noqa: F401  (as for the pipeline)
 from .pipeline import SequenceClassificationPipeline  # noqa: F401  (a saved config names it in this file)
-from .series import ReservoirState, pooled
+from .series import RecentSteps, ReservoirState, pooled, slide
 from .stream import Stream
 from .units import ReservoirUnits, Standardizer, Thresholds
 
@@ -41,7 +41,7 @@ class ReservoirOutput(ModelOutput):
 class ReservoirClassifierOutput(ModelOutput):
     loss: Tensor | None = None
     logits: Tensor | None = None
-    cache: ReservoirState | None = None
+    cache: ReservoirState | RecentSteps | None = None
     hidden_states: tuple[Tensor, ...] | None = None
     attentions: tuple[Tensor, ...] | None = None
 
@@ -192,16 +192,26 @@ class ReservoirAttentionClassifier(ReservoirAttentionPreTrainedModel):
         attention_mask: Tensor | None = None,
         input_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
-        cache: ReservoirState | None = None,
+        cache: ReservoirState | RecentSteps | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         num_items_in_batch: Tensor | int | None = None,
+        window: int | None = None,
         **kwargs: Any,
     ) -> ReservoirClassifierOutput:
+        """With a `window`, a stream forgets: the results are those of its last so many steps, as a series alone."""
         if misplaced := kwargs.keys() & {"state", "past_key_values"}:
             raise TypeError(f"a stream's state is passed as `cache`, not as `{min(misplaced)}`")
+        recent = None
+        if window is not None:
+            if self.config.output_per_step:
+                raise ValueError("a window has one output, so it does not go with output_per_step")
+            values, is_real = self.model._checked_input(input_values, attention_mask, input_ids, inputs_embeds)
+            inputs_embeds, attention_mask = slide(cache, values, is_real, window)
+            recent = RecentSteps(inputs_embeds.detach(), attention_mask)
+            input_values, input_ids, cache, use_cache = None, None, None, False
         outputs = self.model(
             *(input_values, attention_mask, input_ids, inputs_embeds, cache),
             *(use_cache, output_hidden_states, output_attentions),
@@ -212,7 +222,7 @@ class ReservoirAttentionClassifier(ReservoirAttentionPreTrainedModel):
         return ReservoirClassifierOutput(
             loss=None if labels is None else self._loss(logits, labels, attention_mask, num_items_in_batch),
             logits=logits,
-            cache=outputs.cache,
+            cache=outputs.cache if recent is None else recent,
             hidden_states=outputs.hidden_states,
             attentions=outputs.attentions,
         )

@@ -1,6 +1,6 @@
 """What happens to a series [batch, time, channels] around the recurrence: gaps, scales, padding and pooling."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,26 @@ class ReservoirState(NamedTuple):
     total: Tensor  # [B, H], or the sums of shares; in float64 if possible, so that a step counts after millions
     maximum: Tensor  # [B, H]; these two are kept up only for "stats" pooling
     minimum: Tensor
+
+
+class RecentSteps(NamedTuple):
+    """The state of a stream that forgets: its last steps, after padding if there have been too few."""
+
+    values: Tensor  # [B, window, channels]
+    is_real: Tensor  # [B, window]
+
+
+def slide(recent: Any, values: Tensor, is_real: Tensor | None, window: int) -> RecentSteps:
+    batch, _, channels = values.shape
+    if window < 1:
+        raise ValueError(f"window must be positive, not {window}")
+    if recent is None:
+        recent = values.new_zeros(batch, window, channels), values.new_zeros(batch, window, dtype=torch.bool)
+    if len(recent) != 2 or recent[0].shape != (batch, window, channels):
+        raise ValueError(f"the cache is not of this model, a window of {window} and a batch of {batch}")
+    is_real = torch.cat((recent[1], recent[1].new_ones(values.shape[:2]) if is_real is None else is_real), dim=1)
+    last = is_real.byte().argsort(dim=1, stable=True)[:, -window:]
+    return RecentSteps(take_steps(torch.cat((recent[0], values), dim=1), last), take_steps(is_real, last))
 
 
 def take_steps(values: Tensor, index: Tensor) -> Tensor:

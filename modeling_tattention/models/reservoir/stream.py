@@ -108,6 +108,8 @@ class Stream:
         history = (batch, max(1, scale_reach(config.num_scales) + memory + config.max_delay * config.max_gap), channels)
         outputs = (batch, memory + 1, config.hidden_size)
         if cache is not None:
+            if len(cache) != len(ReservoirState._fields):
+                raise ValueError("the cache is of a stream with a `window`, which every call must be given")
             cache = ReservoirState(*cache)
             if (cache.inputs.shape, cache.outputs.shape) != (history, outputs):
                 raise ValueError(f"the cache, of {len(cache.steps)} rows, is not of this model and a batch of {batch}")

@@ -71,10 +71,14 @@ class ReservoirUnits(nn.Module):
 
         slowness = torch.linspace(0, 1, config.group_size or config.num_units, dtype=dtype, device=device)
         leak = config.max_leak * (config.min_leak / config.max_leak) ** slowness
+        strides = [stride for _, stride in config.clocks]
+        leak = leak.repeat(len(strides))
+        if max(strides) > 1:  # an update makes up for the steps of rest
+            leak = 1 - (1 - leak) ** leak.new_tensor(strides).repeat_interleave(len(slowness))
         return Units._make(
             [padded(tensor, 0, config.num_memory_only_units) for tensor in attention]
             + [padded(tensor, config.num_attention_only_units, 0) for tensor in memory]
-            + [leak.repeat(len(config.gaps)), self.route, self.delay if config.group_size else self.route * 0]
+            + [leak, self.route, self.delay if config.group_size else self.route * 0]
         )
 
 

@@ -1,6 +1,6 @@
 """A trained classifier with what prepares its input: loading it, reading data for it, and its scores."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,13 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from modeling_tattention.data.series.examples import Examples, Expected, Layout
+from modeling_tattention.data.series.labelled import read_examples
 from modeling_tattention.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSet
 from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
 from modeling_tattention.tasks.classification.batches import predict_logits
+from modeling_tattention.tasks.classification.windows import Windowing, cut_windows
 from modeling_tattention.training.loading import load_model
 
 
@@ -54,6 +56,13 @@ class Classifier:
             needs_labels=needs_labels,
         )
 
+    def read(
+        self, source: str, layout: Layout, windowing: Windowing | None, needs_labels: bool = True, **hub: Any
+    ) -> Examples:
+        expected = replace(self.expects(needs_labels), per_step=windowing is not None)
+        examples = read_examples(source, layout, expected, **hub)
+        return cut_windows(examples, windowing, needs_labels, expected.is_regression) if windowing else examples
+
     def remember(self, layout: Layout) -> None:
         """So that `evaluate` and `classify` need not be told the columns again."""
         given = {name: value for name, value in asdict(layout).items() if value not in (None, [])}
@@ -82,10 +91,10 @@ def encode_inputs(preprocessor: Any, examples: Examples) -> list[np.ndarray]:
     return [np.array(ids, np.int64) for ids in encoded["input_ids"]]
 
 
-def score_logits(logits: Tensor, labels: np.ndarray, problem_type: str) -> dict[str, Any]:
+def score_logits(logits: Tensor, labels: np.ndarray, label_set: LabelSet) -> dict[str, Any]:
     from sklearn import metrics
 
-    logits = logits.double()
+    logits, problem_type, details = logits.double(), label_set.problem_type, {}
     if problem_type == REGRESSION:
         scores = {
             "rmse": metrics.mean_squared_error(labels, logits) ** 0.5,
@@ -102,4 +111,10 @@ def score_logits(logits: Tensor, labels: np.ndarray, problem_type: str) -> dict[
             "macro_f1": metrics.f1_score(labels, predicted, average="macro", zero_division=0),
             "loss": loss,
         }
-    return {name: float(value) for name, value in scores.items()} | {"examples": len(labels)}
+        every = {"labels": range(len(label_set.names)), "zero_division": 0}
+        rows = zip(label_set.names, *metrics.precision_recall_fscore_support(labels, predicted, **every), strict=True)
+        details["classes"] = {
+            name: {"precision": float(precision), "recall": float(recall), "examples": int(count)}
+            for name, precision, recall, _, count in rows
+        }
+    return {name: float(value) for name, value in scores.items()} | {"examples": len(labels)} | details

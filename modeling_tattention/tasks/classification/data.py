@@ -7,6 +7,7 @@ import numpy as np
 from modeling_tattention.data.series.examples import Examples, Expected, Layout
 from modeling_tattention.data.series.labelled import read_examples
 from modeling_tattention.errors import InputError
+from modeling_tattention.tasks.classification.windows import Windows
 
 METHODS = ("ridge", "gradient")
 MAX_HELD_OUT = 2000
@@ -23,6 +24,9 @@ class ClassificationData(Layout):
     tokenizer: str | None = None
     method: str = "ridge"
     holdout: float | None = None  # without validation data. None: a tenth for gradient descent, and none for ridge
+    window: int | None = None
+    stride: int | None = None
+    class_weight: str | dict | None = None  # "balanced", or a weight for some of the classes
 
     def __post_init__(self) -> None:
         if self.train is None:
@@ -31,6 +35,13 @@ class ClassificationData(Layout):
             raise InputError(f"unknown method {self.method!r}: choose from {', '.join(METHODS)}")
         if self.holdout is not None and not 0 <= self.holdout < 1:
             raise InputError(f"data.holdout must be at least 0 and below 1, not {self.holdout}")
+        for name in ("window", "stride"):
+            if (steps := getattr(self, name)) is not None and steps < 1:
+                raise InputError(f"data.{name} must be at least 1, not {steps}")
+        if isinstance(self.class_weight, str) and self.class_weight != "balanced":
+            raise InputError(
+                f"data.class_weight must be balanced, or map classes to weights, not {self.class_weight!r}"
+            )
         if self.holdout and (self.eval or self.eval_split):
             raise InputError("data.holdout has no use beside --eval or --eval-split")
 
@@ -50,6 +61,16 @@ class ClassificationData(Layout):
         assert source is not None
         config = self.dataset_config if self.eval_split is not None or source == self.train else None
         return read_examples(source, Layout(), expected, self.eval_config or config, self.eval_split)
+
+    def split(self, examples: Examples, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, str] | None:
+        """If some examples are held out: the indices to train on and to validate on, and what the latter are."""
+        if not (self.holdout or (self.holdout is None and self.method == "gradient")):
+            return None
+        if isinstance(examples, Windows):
+            held, folds = examples.folds(labels, max(2, round(1 / (self.holdout or 0.1))))
+            return *folds[0], held
+        is_held = self.held_out(labels)
+        return (np.flatnonzero(~is_held), np.flatnonzero(is_held), "validation data") if is_held.any() else None
 
     def held_out(self, labels: np.ndarray) -> np.ndarray:
         """Which examples to validate on: evenly from all classes, never a class's last one, and whatever the seed."""

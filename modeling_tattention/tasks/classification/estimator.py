@@ -275,6 +275,6 @@ def _merged(series: list[np.ndarray], y: np.ndarray, weights: np.ndarray) -> tup
     firsts: dict[bytes, int] = {}
     totals = np.zeros_like(weights)
     for index in np.flatnonzero(weights):
-        content = np.asarray(series[index], np.float64).tobytes() + str(y[index : index + 1].tolist()).encode()
+        content = np.asarray(series[index], np.float64).tobytes() + str(y[index : index + 1].ravel().tolist()).encode()
         totals[firsts.setdefault(hashlib.blake2b(content, digest_size=16).digest(), index)] += weights[index]
     return np.array([firsts[digest] for digest in sorted(firsts)]), totals

@@ -1,23 +1,38 @@
 """Scores a trained classifier, and classifies new examples."""
 
 import logging
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from modeling_tattention.data.series.examples import Layout
-from modeling_tattention.data.series.labelled import read_examples
+import numpy as np
+
+from modeling_tattention.data.series.examples import Examples, Layout
 from modeling_tattention.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
+from modeling_tattention.data.series.stream import Step, read_steps
 from modeling_tattention.errors import InputError
 from modeling_tattention.models.reservoir.pipeline import scores_from
 from modeling_tattention.tasks.classification.classifier import Classifier, score_logits
+from modeling_tattention.tasks.classification.windows import Span, Windows, chosen_windowing
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.options import reported_as
 
 logger = logging.getLogger(__name__)
 
+STREAM = "standard input"
+
 
 def evaluate_classifier(
-    source: str, data: str, layout: Layout, plot: str | None, device: str = "auto", **hub: Any
+    source: str,
+    data: str,
+    layout: Layout,
+    plot: str | None,
+    device: str = "auto",
+    window: int | None = None,
+    stride: int | None = None,
+    **hub: Any,
 ) -> dict[str, Any]:
     """The confusion matrix goes to `plot`, or else into the model's folder if it has one."""
     from modeling_tattention.training.folder import CONFUSION_FILE
@@ -27,7 +42,7 @@ def evaluate_classifier(
     label_set, folder = classifier.labels, Path(source).expanduser()
     if plot is not None and label_set.problem_type != SINGLE_LABEL:
         raise InputError(f"--plot draws a confusion matrix, and {source} is for {label_set.problem_type}")
-    examples = read_examples(data, layout, classifier.expects(), **hub)
+    examples = classifier.read(data, layout, chosen_windowing(window, stride, classifier.model.config), **hub)
     labels, logits = label_set.encode(examples), classifier.logits(examples)
     if label_set.problem_type == SINGLE_LABEL and (plot is not None or folder.is_dir()):
         path = folder / CONFUSION_FILE if plot is None else Path(plot).expanduser()
@@ -39,16 +54,74 @@ def evaluate_classifier(
             if plot is not None:
                 raise
             logger.warning("cannot save %s (%s); --plot chooses another file", path, error.strerror)
-    return score_logits(logits, labels, label_set.problem_type)
+    return score_logits(logits, labels, label_set)
 
 
-def classify(source: str, data: str, layout: Layout, device: str = "auto", **hub: Any) -> list[dict[str, Any]]:
-    """For each example: its "id" if it has one, then "label" or "labels" with "probabilities", or "values"."""
+def classify(
+    source: str,
+    data: str,
+    layout: Layout,
+    device: str = "auto",
+    window: int | None = None,
+    stride: int | None = None,
+    **hub: Any,
+) -> list[dict[str, Any]]:
+    """For each example: its "id" if it has one, then "label" or "labels" with "probabilities", or "values".
+
+    A window also has its "start" and "end", as in a slice, and the "start_time" and "end_time" of its rows, if any.
+    """
     classifier = _load(source, device)
-    examples, label_set = read_examples(data, layout, classifier.expects(needs_labels=False), **hub), classifier.labels
-    results = []
+    windowing = chosen_windowing(window, stride, classifier.model.config)
+    return _results(classifier, classifier.read(data, layout, windowing, needs_labels=False, **hub))
+
+
+def classify_stream(
+    source: str, lines: Iterable[str], layout: Layout, device: str, window: int | None, stride: int | None
+) -> Iterator[dict[str, Any]]:
+    """What `classify` gives for each window, as soon as its last line has come. Only one window is kept."""
+    classifier = _load(source, device)
+    config, expected = classifier.model.config, classifier.expects(needs_labels=False)
+    if expected.is_text:
+        raise InputError(f"{source} reads text, but {STREAM} is read as the rows of a recording; give a file")
+    if not (
+        windowing := chosen_windowing(
+            window or (None if config.window_length else config.series_length), stride, config
+        )
+    ):
+        raise InputError(f"{source} does not say how long its series were: pass --window")
+    (length, stride), longest = windowing, 0
+    classifier.logits(Examples(STREAM, [""], [np.zeros((2, config.input_size))]))  # loads the kernel before it is due
+    recent: deque[Step] = deque(maxlen=length)
+    has_warned = False
+    for name, steps in groupby(read_steps(STREAM, lines, layout, expected), key=lambda step: step.id):
+        if 0 < len(recent) < length and not has_warned:
+            message = "%s: recordings shorter than a window, as %r is, get no label; --id-column none joins them"
+            logger.warning(message, STREAM, recent[0].id)
+            has_warned = True
+        recent.clear()
+        for start, step in enumerate(steps, 1 - length):
+            recent.append(step)
+            longest = max(longest, len(recent))
+            if start < 0 or start % stride:
+                continue
+            values, times = np.stack([one.values for one in recent]), (recent[0].time or "", step.time or "")
+            if np.isnan(values).all():
+                logger.warning("%s: left out the window from step %d, which has no values", STREAM, start)
+                continue
+            span, ids = Span(0, start, None if step.time is None else times), None if name is None else [name]
+            yield from _results(classifier, Windows(STREAM, [f"from step {start}"], [values], ids=ids, spans=[span]))
+    if longest < length:
+        raise InputError(f"{STREAM}: the longest recording has {longest:,} steps, and a window {length:,}")
+
+
+def _results(classifier: Classifier, examples: Examples) -> list[dict[str, Any]]:
+    results, label_set = [], classifier.labels
     for index, scores in enumerate(scores_from(classifier.logits(examples), classifier.model.config).tolist()):
         result: dict[str, Any] = {"id": examples.ids[index]} if examples.ids else {}
+        if isinstance(examples, Windows):
+            _, start, times = examples.spans[index]
+            result |= {"start": start, "end": start + len(examples.inputs[index])}
+            result |= {"start_time": times[0], "end_time": times[1]} if times else {}
         chances = dict(zip(label_set.names, scores, strict=True))
         if label_set.problem_type == REGRESSION:
             result["values"] = scores

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from modeling_tattention.models.reservoir.modeling import IGNORED, ReservoirAttentionClassifier
 from modeling_tattention.tasks.classification.batches import length_batches
 from modeling_tattention.tasks.classification.calibration import sigmoid_scales, softmax_scale, weighted_softmax
-from modeling_tattention.tasks.classification.ridge import PENALTIES, Ridge, Rows, fit_ridge
+from modeling_tattention.tasks.classification.ridge import Ridge, Rows, concatenated, fit_ridge, solve_ridge
 from modeling_tattention.tasks.classification.statistics import feature_statistics, fit_input_statistics
 
 
@@ -60,11 +60,12 @@ def fit_readout(
     ridge = _best_ridge(model, sample, more, choose_squashing)
     factor, offset = _calibration(model, ridge.held_out, _regression(model, sample))
     fit = ReadoutFit(ridge.held_out * factor + offset, sample.targets, ridge.error)
+    weight, bias = ridge.weight, ridge.bias
     if len(judged) < len(everyone):  # an example that is all but repeated needs the penalty as many times
         sample, more = _sample_and_rest(model, inputs, labels, weights, everyone)
-        ridge = _ridge(model, sample, more, [ridge.penalty * len(everyone) / len(judged)])
-    model.score.weight.copy_(ridge.weight * factor[:, None])
-    model.score.bias.copy_(ridge.bias * factor + offset)
+        weight, bias = solve_ridge(*_standardised(model, sample, more), ridge.penalty * len(everyone) / len(judged))
+    model.score.weight.copy_(weight * factor[:, None])
+    model.score.bias.copy_(bias * factor + offset)
     return fit
 
 
@@ -78,7 +79,7 @@ def _best_ridge(
         statistics = feature_statistics(model.config, _regression(model, sample))
         for buffer, values in zip((model.feature_norm.centre, model.feature_norm.spread), statistics, strict=True):
             buffer.copy_(values)
-        return _ridge(model, sample, more)
+        return fit_ridge(*_standardised(model, sample, more))
 
     if not choose_squashing:
         return fit(model.config.squash_features, more)
@@ -86,12 +87,9 @@ def _best_ridge(
     return squashed if squashed.error < plain.error and more is None else fit(squashed.error < plain.error, more)
 
 
-def _ridge(
-    model: ReservoirAttentionClassifier,
-    sample: Rows,
-    more: Iterable[Rows] | None,
-    penalties: Sequence[float] = PENALTIES,
-) -> Ridge:
+def _standardised(
+    model: ReservoirAttentionClassifier, sample: Rows, more: Iterable[Rows] | None
+) -> tuple[Rows, Iterable[Rows]]:
     def standardised(rows: Rows) -> Rows:  # on the CPU, since not every accelerator has float64
         features = model.features(rows.features.to(model.device)).cpu()
         # Shares are coarser than float32. Other poolings are smooth, and the fit rests on their small differences.
@@ -99,7 +97,7 @@ def _ridge(
             features=features if model.config.pooling == "shares" else features.double()
         )
 
-    return fit_ridge(standardised(sample), map(standardised, more or ()), penalties)
+    return standardised(sample), map(standardised, more or ())
 
 
 def _regression(model: ReservoirAttentionClassifier, rows: Rows) -> Rows:
@@ -137,7 +135,7 @@ def _sample_and_rest(
             break
     if count < 2:
         raise ValueError("at least two labelled examples are needed")
-    return Rows(*map(torch.cat, zip(*parts, strict=True))), None if count < model.config.pooled_size else batches
+    return concatenated(parts), None if count < model.config.pooled_size else batches
 
 
 def _pooled_batches(

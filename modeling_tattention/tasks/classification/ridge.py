@@ -3,12 +3,13 @@
 Shapes: N examples, F features, O outputs. All is in float64, but for products of float32 features with each other.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 # Penalties to try, for each unit of the features' total variance.
 PENALTIES = tuple(10 ** (half / 2) for half in range(-8, 4))
@@ -30,56 +31,101 @@ class Ridge(NamedTuple):
     error: float  # their mean squared error
 
 
-def fit_ridge(sample: Rows, more: Iterable[Rows] = (), penalties: Sequence[float] = PENALTIES) -> Ridge:
+class _System(NamedTuple):
+    """The centred problem. A row of `x` and `y`, which are the sample's, is scaled by the root of its weight."""
+
+    matrix: Tensor  # XᵀX [F, F], or in the dual, where there is no `x`, X·Xᵀ [N, N]
+    right: Tensor  # XᵀY, or in the dual Y
+    x: Tensor | None
+    y: Tensor
+    x_mean: Tensor
+    y_mean: Tensor
+    mass: float  # of all weights
+
+    @property
+    def variance(self) -> float:
+        return float(self.matrix.trace()) / self.mass or 1.0
+
+    def readout(self, solution: Tensor, sample: Rows) -> tuple[Tensor, Tensor]:
+        weight = solution.T
+        if self.x is None:
+            dual = weight * sample.weights.sqrt()
+            weight = torch.cat([dual @ part.double() for part in sample.features.split(COLUMNS, dim=1)], dim=1)
+            weight -= dual.sum(1, keepdim=True) * self.x_mean
+        return weight, self.y_mean - weight @ self.x_mean
+
+
+def fit_ridge(sample: Rows, more: Iterable[Rows] = ()) -> Ridge:
     """Fits a sample and any `more` batches. The sample's leave-one-out error picks the penalty.
 
     Further batches are only summed, so memory does not grow with their number. The bias is not penalised.
     """
-    features, weights, roots = sample.features, sample.weights, sample.weights.sqrt()[:, None]
-    mass = float(weights.sum())
-    x_mean, y_mean = (weights / mass).to(features) @ features, weights @ sample.targets.double() / mass
-    y, more = (sample.targets - y_mean) * roots, iter(more)
-    following = next(more, None)
-
-    # With XᵀX = V·diag(spectrum)·Vᵀ, a penalty only rescales the directions. `rotated` is X·V and `moments` is VᵀXᵀY.
-    if is_dual := following is None and len(features) <= features.shape[1]:
-        gram = y.new_zeros(len(y), len(y))
-        for part, centre in zip(features.split(COLUMNS, dim=1), x_mean.split(COLUMNS), strict=True):
-            gram += (centred := part - centre) @ centred.T
-        spectrum, basis = torch.linalg.eigh(_weighted(gram, weights))  # the same spectrum, from the smaller matrix
-        lengths = spectrum.clamp_(min=0).sqrt()
-        rotated, moments = basis * lengths, lengths[:, None] * (basis.T @ y)
-    else:  # centred on the sample, so that the sums of squares lose no digits to an offset
-        x = (features - (x_mean := x_mean.double())).mul_(roots)
-        xx, xy, x_sum, y_sum = x.T @ x, x.T @ y, roots[:, 0] @ x, torch.zeros_like(y_mean)
-        for batch in chain([following] if following else [], more):
-            x_more, y_more = batch.features - x_mean, batch.targets - y_mean
-            xx.addmm_(weighted := x_more.T * batch.weights, x_more)
-            xy.addmm_(weighted, y_more)
-            x_sum, y_sum = x_sum + weighted.sum(1), y_sum + batch.weights @ y_more
-            mass += float(batch.weights.sum())
-        x_shift, y_shift = x_sum / mass, y_sum / mass
-        x, y, x_mean, y_mean = x.sub_(roots * x_shift), y - roots * y_shift, x_mean + x_shift, y_mean + y_shift
-        spectrum, basis = torch.linalg.eigh(xx.addr_(x_shift, x_shift, alpha=-mass))
-        rotated, moments = x @ basis, basis.T @ xy.addr_(x_shift, y_shift, alpha=-mass)
-
-    variance, squares = float(spectrum.clamp_(min=0).sum()) / mass or 1.0, rotated.square()
+    # With XᵀX = V·diag(spectrum)·Vᵀ, a penalty only rescales the directions. X·Xᵀ has the same spectrum.
+    system = _system(sample, more)
+    spectrum, basis = torch.linalg.eigh(system.matrix)
+    moments, rotated = basis.T @ system.right, basis if system.x is None else system.x @ basis
+    squares, gains = rotated.square(), spectrum.clamp_(min=0) if system.x is None else 1
 
     def residuals(penalty: float) -> Tensor:
         """Leaving an example out divides its residual by 1 − its leverage."""
-        inverse = 1 / (spectrum + penalty * variance)
-        return (y - rotated @ (inverse[:, None] * moments)) / (1 - weights / mass - squares @ inverse)[:, None]
+        kept = gains / (spectrum + penalty * system.variance)
+        leverage = sample.weights / system.mass + squares @ kept
+        return (system.y - rotated @ (kept[:, None] * moments)) / (1 - leverage)[:, None]
 
-    error, penalty = min((float(residuals(penalty).square().mean()), penalty) for penalty in penalties)
-    inverse = 1 / (spectrum + penalty * variance)[:, None]
-    if is_dual:
-        dual = (roots * (basis @ (inverse * (basis.T @ y)))).T
-        weight = torch.cat([dual @ part.double() for part in features.split(COLUMNS, dim=1)], dim=1)
-        weight -= dual.sum(1, keepdim=True) * x_mean
-    else:
-        weight = (basis @ (inverse * moments)).T
-    held_out = sample.targets - residuals(penalty) / roots
-    return Ridge(weight, y_mean - weight @ x_mean.double(), penalty, held_out, error)
+    error, penalty = min((float(residuals(penalty).square().mean()), penalty) for penalty in PENALTIES)
+    solution = basis @ (moments / (spectrum + penalty * system.variance)[:, None])
+    held_out = sample.targets - residuals(penalty) / sample.weights.sqrt()[:, None]
+    return Ridge(*system.readout(solution, sample), penalty, held_out, error)
+
+
+def solve_ridge(sample: Rows, more: Iterable[Rows], penalty: float) -> tuple[Tensor, Tensor]:
+    """The weight and the bias for a known penalty, in a small part of the time."""
+    system = _system(sample, more)
+    system.matrix.diagonal().add_(penalty * system.variance)
+    return system.readout(torch.linalg.solve(system.matrix, system.right), sample)
+
+
+def _system(sample: Rows, more: Iterable[Rows]) -> _System:
+    features, weights, roots = sample.features, sample.weights, sample.weights.sqrt()[:, None]
+    mass, more = float(weights.sum()), _joined(more)
+    x_mean, y_mean = (weights / mass).to(features) @ features, weights @ sample.targets.double() / mass
+    y, following = (sample.targets - y_mean) * roots, next(more, None)
+    if following is None and len(features) <= features.shape[1]:
+        gram = y.new_zeros(len(y), len(y))
+        for part, centre in zip(features.split(COLUMNS, dim=1), x_mean.split(COLUMNS), strict=True):
+            gram += (centred := part - centre) @ centred.T
+        return _System(_weighted(gram, weights), y, None, y, x_mean.double(), y_mean, mass)
+
+    # Centred on the sample, so that the sums of squares lose no digits to an offset.
+    xx, xy, mass = y.new_zeros(len(x_mean), len(x_mean)), y.new_zeros(len(x_mean), len(y_mean) + 1), 0.0
+    y_sum = torch.zeros_like(y_mean)
+    for batch in chain([sample], [following] if following else [], more):
+        scales = batch.weights.sqrt()[:, None]
+        x, targets = (batch.features - x_mean).mul_(scales.to(features)), batch.targets - y_mean
+        for start in range(0, len(xx), COLUMNS):  # the lower half
+            xx[start : start + COLUMNS, : start + COLUMNS] += x[:, start : start + COLUMNS].T @ x[:, : start + COLUMNS]
+        xy += x.T.double() @ (F.pad(targets, (0, 1), value=1) * scales)
+        y_sum, mass = y_sum + batch.weights @ targets, mass + float(batch.weights.sum())
+    x_shift, y_shift = xy[:, -1] / mass, y_sum / mass
+    xx = xx.tril_().add_(xx.tril(-1).T).addr_(x_shift, x_shift, alpha=-mass)
+    xy, x_mean = xy[:, :-1].addr(x_shift, y_shift, alpha=-mass), x_mean + x_shift
+    return _System(xx, xy, (features - x_mean).mul_(roots), y - roots * y_shift, x_mean, y_mean + y_shift, mass)
+
+
+def _joined(batches: Iterable[Rows]) -> Iterator[Rows]:
+    """With rows enough that multiplying them outweighs adding up the products."""
+    parts: list[Rows] = []
+    for batch in batches:
+        parts.append(batch)
+        if sum(len(part.weights) for part in parts) >= 2 * COLUMNS:
+            yield concatenated(parts)
+            parts = []
+    if parts:
+        yield concatenated(parts)
+
+
+def concatenated(parts: Sequence[Rows]) -> Rows:
+    return Rows(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def _weighted(gram: Tensor, weights: Tensor) -> Tensor:

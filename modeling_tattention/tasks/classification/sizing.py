@@ -15,7 +15,7 @@ from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_rea
 
 logger = logging.getLogger(__name__)
 
-GROUPED = {"pooling": "shares", "hidden_act": "relu", "weight_gain": 3.0, "max_delay": 3}
+GROUPED = {"pooling": "shares", "hidden_act": "relu", "weight_gain": 3.0, "max_delay": 3, "updates_per_gap": 4}
 GROUP_SIZE, UNIT_SIZE, OUTPUTS = 4, 4, 1024
 GAPS_IN_A_SERIES, LONGEST_GAP = 10, 128
 MANY_EXAMPLES = 4096  # from here on, the readout costs more than the units, and by the square of its features
@@ -65,10 +65,15 @@ def sized_config(defaults: dict[str, Any], settings: dict[str, Any]) -> Reservoi
 
 def gradient_config(inputs: Sequence[np.ndarray], settings: dict[str, Any], seed: int) -> ReservoirAttentionConfig:
     """Trained units need to be few. The slowest of them spans a typical sequence."""
+    settings = {"series_length": _median_length(inputs)} | settings
     if settings.get("pooling") == "shares" and "vocab_size" not in settings:
         return grouped_config(inputs, settings, seed)
     min_leak = min(_slowest_leak([len(sequence) for sequence in inputs]), settings.get("max_leak", 1))
     return sized_config(BY_GRADIENT | {"min_leak": min_leak, "wiring_seed": seed}, settings)
+
+
+def _median_length(inputs: Sequence[np.ndarray]) -> int:
+    return round(np.median([len(series) for series in inputs]))
 
 
 def _slowest_leak(lengths: Sequence[int]) -> float:
@@ -81,7 +86,7 @@ def grouped_config(inputs: Sequence[np.ndarray], settings: dict[str, Any], seed:
     size = max(
         1, settings.get("unit_size", max(UNIT_SIZE, math.ceil(channels / (settings.get("num_units") or math.inf))))
     )
-    gap = min(max(1, round(np.median([len(series) for series in inputs]) / GAPS_IN_A_SERIES)), LONGEST_GAP)
+    gap = min(max(1, round(_median_length(inputs) / GAPS_IN_A_SERIES)), LONGEST_GAP)
     gap = settings.get("max_gap", 1 if settings.get("working_memory") == "block" else gap)
     group = max(1, settings.get("group_size") or GROUP_SIZE)
     units = group * math.ceil(max(OUTPUTS * min(channels, 2), 2 * channels) / size / group)
@@ -110,6 +115,7 @@ def fit_reservoir(
     inputs: Sequence[np.ndarray], labels: np.ndarray, settings: dict[str, Any], seed: int, device: Any, **options: Any
 ) -> tuple[ReservoirAttentionClassifier, ReadoutFit]:
     """`settings` are config fields, which win over those that would be chosen. `options` are `fit_readout`'s."""
+    settings = {"series_length": _median_length(inputs)} | settings
     if is_grouped(settings):
         model = _seeded_model(grouped_config(inputs, settings, seed), seed, device)
         return model, fit_readout(model, inputs, labels.tolist(), **options)

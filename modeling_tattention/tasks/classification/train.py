@@ -1,11 +1,12 @@
 """Trains a reservoir classifier from a recipe: in closed form, or with the stock Trainer."""
 
+import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,6 +20,8 @@ from modeling_tattention.errors import InputError
 from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor, pad_sequences
 from modeling_tattention.models.reservoir.modeling import ReservoirAttentionClassifier
+from modeling_tattention.tasks.classification.balance import class_weights, weighted_loss
+from modeling_tattention.tasks.classification.batches import predict_logits
 from modeling_tattention.tasks.classification.classifier import (
     Classifier,
     encode_inputs,
@@ -29,6 +32,7 @@ from modeling_tattention.tasks.classification.data import ClassificationData
 from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_readout
 from modeling_tattention.tasks.classification.sizing import fit_reservoir, gradient_config, label_fields
 from modeling_tattention.tasks.classification.statistics import fit_input_statistics
+from modeling_tattention.tasks.classification.windows import Windows, chosen_windowing, cut_windows
 from modeling_tattention.training.folder import Preprocessor
 from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.run import Run, open_run
@@ -39,7 +43,8 @@ logger = logging.getLogger(__name__)
 MAX_DEFAULT_EPOCHS = 60
 DEFAULT_VOCAB_SIZE = 8000
 RIDGE_OPTIONS = ("seed", "use_cpu")  # all of `training` that has a meaning without Trainer
-FROM_THE_DATA = ("id2label", "label2id", "pad_token_id")
+FROM_THE_DATA = ("id2label", "label2id", "pad_token_id", "window_length", "window_stride")
+FOLDS, ENOUGH_SCORED = 4, 4000  # of windows
 
 
 def train_classifier(requested: Recipe, output: str | Path, resume: bool = False, **how: Any) -> dict[str, Any]:
@@ -53,36 +58,54 @@ def _train(run: Run) -> dict[str, Any]:
     data = ClassificationData(**checked_options("data", recipe.data, ClassificationData))
     settings = _checked_settings(recipe)
     start = Classifier.load(run.starting_model, None if run.checkpoint else settings) if run.starting_model else None
+    windowing = chosen_windowing(data.window, data.stride, start.model.config if start else None)
     expected = start.expects() if start else Expected(is_regression=settings.get("problem_type") == REGRESSION)
-    if not run.checkpoint:  # other labels are welcome: they get a new readout
-        expected = replace(expected, labels=())
+    # Other labels are welcome: they get a new readout.
+    expected = replace(expected, labels=expected.labels if run.checkpoint else (), per_step=windowing is not None)
 
-    examples = data.read_train(expected)
-    run = run.on_data(examples.fingerprint(), "the data")
+    def cut(read: Examples) -> Examples:
+        return cut_windows(read, windowing, True, expected.is_regression) if windowing else read
+
+    whole = data.read_train(expected)
+    run, examples = run.on_data(whole.fingerprint(), "the data"), cut(whole)
     label_set = _label_set(examples, settings, start)
-    labels = label_set.encode(examples)
-    validation = data.read_eval(_like(examples, label_set, expected))
-    if validation is None and (is_held := data.held_out(labels)).any():
-        validation = examples.select(np.flatnonzero(is_held))
-        examples, labels = examples.select(np.flatnonzero(~is_held)), labels[~is_held]
+    labels, scored_on = label_set.encode(examples), "validation data"
+    if (validation := data.read_eval(_like(examples, label_set, expected))) is not None:
+        validation = cut(validation)
+    elif split := data.split(examples, labels):
+        kept, held, scored_on = split
+        validation, examples, labels = examples.select(held), examples.select(kept), labels[kept]
     validation_labels = None if validation is None else label_set.encode(validation)
     if len(examples) < 2:
         raise InputError(f"{examples.where(0)}: the only example; at least two are needed")
     if data.tokenizer is not None and (start or not examples.is_text):
         raise InputError("--tokenizer is only for a new model of text")
+    needs_folds = isinstance(examples, Windows) and validation is None and data.method == "ridge"
+    folds = cast(Windows, examples).folds(labels, FOLDS) if needs_folds else None
 
-    preprocessor, fields = (start.preprocessor, {}) if start else _new_preprocessor(examples, settings, data.tokenizer)
+    seen = examples.select(examples.disjoint()) if isinstance(examples, Windows) else examples
+    preprocessor, fields = (start.preprocessor, {}) if start else _new_preprocessor(seen, settings, data.tokenizer)
     inputs = encode_inputs(preprocessor, examples)
     if examples.roles:
         logger.info("%s: %s", examples.name, examples.roles)
     logger.info("%s: %s", examples.name, _summary(examples, inputs, label_set, validation))
     if examples.is_text and data.method == "ridge" and start is None:
         logger.warning("the closed form leaves the embeddings random; on text, --method gradient is far more accurate")
-    with reported_as("model"):
-        model, fit = _model(run, data.method, start, settings | fields, inputs, labels, label_set)
+    weights = class_weights(data.class_weight, labels, label_set)
+
+    def fitted(chosen: np.ndarray) -> tuple[Any, ReadoutFit | None]:
+        options: dict[str, Any] = {} if weights is None else {"sample_weight": weights[labels[chosen]]}
+        if isinstance(examples, Windows):
+            options["disjoint"] = examples.select(chosen).disjoint()
+        some = [inputs[index] for index in chosen], labels[chosen]
+        with reported_as("model"):
+            return _model(run, data.method, start, settings | fields, *some, label_set, options)
+
+    model, fit = fitted(np.arange(len(inputs)))
     classifier = Classifier(model, preprocessor)
     if not run.checkpoint:
         classifier.remember(examples.layout)
+        model.config.window_length, model.config.window_stride = windowing or (None, None)
 
     if fit is not None:
         used = {name: value for name, value in recipe.training.items() if name in RIDGE_OPTIONS}
@@ -91,15 +114,34 @@ def _train(run: Run) -> dict[str, Any]:
     else:
         held_out = None if validation is None else _rows(encode_inputs(preprocessor, validation), validation_labels)
         run = run.planned(len(inputs), MAX_DEFAULT_EPOCHS, **({"eval_strategy": "no"} if held_out is None else {}))
-        classifier.model = _descend(run, classifier, _rows(inputs, labels), held_out)
+        classifier.model = _descend(run, classifier, _rows(inputs, labels), held_out, weights)
 
     if validation is not None and validation_labels is not None:
-        logits, labels, scored_on = classifier.logits(validation), validation_labels, "validation data"
+        logits, labels = classifier.logits(validation), validation_labels
+    elif folds is not None:
+        logits, scored = _cross_validated(fitted, inputs, folds[1])
+        labels, scored_on = labels[scored], folds[0]
     elif fit is not None:
         logits, labels, scored_on = fit.logits, fit.labels.numpy(), "leave-one-out"
     else:
         logits, scored_on = classifier.logits(examples), "training data"
-    return run.report(score_logits(logits, labels, label_set.problem_type) | {"scored_on": scored_on})
+    return run.report(score_logits(logits, labels, label_set) | {"scored_on": scored_on})
+
+
+def _cross_validated(
+    fitted: Callable[[np.ndarray], tuple[Any, Any]],
+    inputs: list[np.ndarray],
+    folds: list[tuple[np.ndarray, np.ndarray]],
+) -> tuple[torch.Tensor, list[int]]:
+    """Logits from models that were fitted without the inputs that they score, and the indices of those."""
+    logits: list[torch.Tensor] = []
+    scored: list[int] = []
+    for kept, held in folds:
+        if len(scored) < ENOUGH_SCORED:
+            logger.info("scoring %s windows with a model fitted on %s others", f"{len(held):,}", f"{len(kept):,}")
+            logits.append(predict_logits(fitted(kept)[0], [inputs[index] for index in held]))
+            scored += held.tolist()
+    return torch.cat(logits), scored
 
 
 def _with_method(requested: Recipe, resume: bool) -> Recipe:
@@ -172,7 +214,8 @@ def _summary(examples: Examples, inputs: list[np.ndarray], label_set: LabelSet, 
         parts = [f"{len(inputs):,} texts of {length} tokens"]
     else:
         names = f" ({', '.join(examples.channel_names[:20])})" if examples.channel_names else ""
-        parts = [f"{len(inputs):,} series of {length} steps", f"{inputs[0].shape[1]} channel(s){names}"]
+        kind = "windows" if isinstance(examples, Windows) else "series"
+        parts = [f"{len(inputs):,} {kind} of {length} steps", f"{inputs[0].shape[1]} channel(s){names}"]
         if missing := sum(int(np.isnan(series).sum()) for series in inputs):
             parts.append(f"{missing:,} missing value(s)")
     parts.append(f"{len(label_set.names)} {'classes' if label_set.problem_type == SINGLE_LABEL else 'output(s)'}")
@@ -187,11 +230,12 @@ def _model(
     inputs: list[np.ndarray],
     labels: np.ndarray,
     label_set: LabelSet,
+    options: dict[str, Any],
 ) -> tuple[Any, ReadoutFit | None]:
-    """Fitted, if the method is ridge."""
-    fields, model = label_fields(label_set.names, label_set.problem_type), start.model if start else None
+    """Fitted, if the method is ridge, with `fit_readout`'s options."""
+    fields, model = label_fields(label_set.names, label_set.problem_type), copy.deepcopy(start.model) if start else None
     if model is None and method == "ridge":
-        return fit_reservoir(inputs, labels, settings | fields, run.args.seed, run.args.device)
+        return fit_reservoir(inputs, labels, settings | fields, run.args.seed, run.args.device, **options)
     is_new = start is None or start.labels != label_set
     if model is None:
         model = ReservoirAttentionClassifier(gradient_config(inputs, settings | fields, run.args.seed))
@@ -204,7 +248,7 @@ def _model(
             torch.nn.Linear(model.score.in_features, len(label_set.names)),
         )
     if method == "ridge":
-        return model, fit_readout(model.to(run.args.device), inputs, labels.tolist())
+        return model, fit_readout(model.to(run.args.device), inputs, labels.tolist(), **options)
     if is_new and label_set.problem_type == REGRESSION:
         model.score.bias.data.copy_(torch.from_numpy(labels.mean(0)))
     return model, None
@@ -221,7 +265,7 @@ def _collate(input_name: str, rows: Sequence[dict[str, Any]]) -> dict[str, torch
     return {name: torch.from_numpy(array) for name, array in batch.items()}
 
 
-def _descend(run: Run, classifier: Classifier, train_set: Any, validation: Any) -> Any:
+def _descend(run: Run, classifier: Classifier, train_set: Any, validation: Any, weights: np.ndarray | None) -> Any:
     args, model = run.args, classifier.model
     if run.recipe.training.get("torch_compile"):
         raise InputError("training.torch_compile would unroll every step of every length; leave it out")
@@ -235,6 +279,7 @@ def _descend(run: Run, classifier: Classifier, train_set: Any, validation: Any) 
             train_dataset=train_set,
             eval_dataset=validation,
             processing_class=classifier.preprocessor,
+            compute_loss_func=None if weights is None else partial(weighted_loss, weights, args.label_smoothing_factor),
         )
     logger.info("%s weights; %s steps on %s", f"{model.num_parameters():,}", f"{run.steps:,}", run.device.type)
     return run.train(trainer, classifier.preprocessor)

@@ -36,6 +36,7 @@ def reservoir_outputs(model, series):
             gate = hidden > 0 if config.hidden_act == "relu" else (1 + torch.erf(hidden / math.sqrt(2))) / 2
             a = a + weights.out_weight[m] @ (hidden * gate) + weights.out_bias[m]
         leak = config.max_leak * (config.min_leak / config.max_leak) ** (u % group / max(1, group - 1))
+        leak = 1 - (1 - leak) ** config.clocks[u // group][1]
         return previous + leak * (a / (a.square().mean() + 1e-6).sqrt() - previous)
 
     def all_units(z, t, slots, y):

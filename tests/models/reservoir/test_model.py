@@ -1,6 +1,7 @@
 """The model against its equations, and the lines of the shared model test that apply to a classifier."""
 
 import math
+from itertools import pairwise
 
 import pytest
 import torch
@@ -132,6 +133,21 @@ def test_each_steps_output_is_that_of_the_sequence_so_far(pooling, monkeypatch):
     expected = torch.stack([model(inputs[:, : end + 1]).logits for end in range(7)], dim=1)
     monkeypatch.setattr(stream_module, "CHUNK_STEPS", (3, 3))
     assert_close(per_step(inputs).logits, expected)
+
+
+@pytest.mark.parametrize("variant", ["closed_form", "groups", "tokens"])
+@torch.no_grad()
+def test_a_stream_with_a_window_forgets(variant):
+    model, cache = build(VARIANTS[variant]), None
+    inputs, mask = sequences(model, 2, 17), torch.arange(17) % torch.tensor([[99], [3]]) != 1
+    for start, end in pairwise([0, 2, 3, 11, 13, 17]):
+        result = model(inputs[:, start:end], mask[:, start:end], cache=cache, window=5)
+        cache, last = result.cache, [inputs[row, :end][mask[row, :end]][None, -5:] for row in range(2)]
+        assert_close(result.logits, torch.cat([model(steps).logits for steps in last]))
+        assert [tensor.shape[:2] for tensor in cache] == [(2, 5)] * 2
+    for wrong in ({"cache": cache}, {"cache": cache, "window": 6}, {"cache": model(inputs).cache, "window": 5}):
+        with pytest.raises(ValueError, match="window"):
+            model(inputs, **wrong)
 
 
 def test_a_cache_can_be_used_twice_and_fits_only_its_batch():

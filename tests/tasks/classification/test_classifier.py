@@ -1,11 +1,15 @@
 import json
 import shutil
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import pipeline
 
+from modeling_tattention.tasks.classification.balance import weighted_loss
 from tests.models.reservoir.models import waves
 from tests.support.command import assert_refused, run
 
@@ -54,6 +58,29 @@ def test_the_defaults_train_evaluate_and_classify(fitted, tmp_path):
     first = json.loads(run("classify", model, test, "--json").out.splitlines()[0])
     assert (first["id"], first["label"], set(first["probabilities"])) == ("s0", "007", set(NAMES))
     assert sum(first["probabilities"].values()) == pytest.approx(1)
+
+
+def test_imbalance_is_told_and_weighed_and_each_class_is_scored(tmp_path):
+    random, labels = np.random.default_rng(0), ["rare"] * 20 + ["usual"] * 380
+    series = random.normal(size=(400, 30)) + 0.35 * (np.arange(400) < 20)[:, None]
+    data = write_json(tmp_path / "a.jsonl", series.round(2).tolist(), labels)
+    size = "--set", "model.num_units=16"
+    outcome = run("train", "classifier", "--train", data, "--output", tmp_path / "plain", *size)
+    assert "'rare' has 20 example(s) and 'usual' has 380" in outcome.err
+    _, recall, *rest = outcome.out.splitlines()[-2].split()
+    assert (float(recall) < 0.4, rest) == (True, ["20", "rare"])
+    balanced = train(data, tmp_path / "balanced", "--class-weight", "balanced", *size)["classes"]
+    assert min(scores["recall"] for scores in balanced.values()) > 0.65
+    assert train(data, tmp_path / "by name", *size, "data.class_weight={rare: 19}")["classes"] == balanced
+    scores = json.loads(run("evaluate", tmp_path / "balanced", "--data", data, "--json").out)["classes"]["rare"]
+    is_found = np.array(run("classify", tmp_path / "balanced", data).out.split()) == "rare"
+    assert scores == {"precision": is_found[:20].sum() / is_found.sum(), "recall": is_found[:20].mean(), "examples": 20}
+
+
+def test_the_weighted_loss_is_torchs():
+    logits, labels, weights = torch.randn(6, 2), torch.tensor([0, 0, 0, 0, 0, 1]), np.array([0.6, 3])
+    expected = torch.nn.functional.cross_entropy(logits, labels, torch.tensor([0.6, 3]))
+    assert_close(weighted_loss(weights, 0.0, SimpleNamespace(logits=logits), labels, None), expected)
 
 
 def test_the_saved_recipe_repeats_the_run(fitted, tmp_path):

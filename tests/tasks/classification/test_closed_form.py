@@ -11,7 +11,7 @@ from modeling_tattention import ReservoirAttentionEstimator, fit_readout
 from modeling_tattention.tasks import readout
 from modeling_tattention.tasks.classification.batches import predict_logits
 from modeling_tattention.tasks.classification.calibration import sigmoid_scales, softmax_scale
-from modeling_tattention.tasks.classification.ridge import Rows, fit_ridge
+from modeling_tattention.tasks.classification.ridge import Rows, fit_ridge, solve_ridge
 from modeling_tattention.tasks.classification.sizing import candidates
 from tests.models.reservoir.models import build, sequences, waves
 
@@ -20,12 +20,14 @@ SMALL = {"num_units": 8, "unit_size": 6}
 
 @pytest.mark.parametrize(("count", "sample"), [(7, 7), (10, 10), (25, 25), (25, 10)])
 @pytest.mark.parametrize("unevenness", [0, 1])
-def test_ridge_and_its_leave_one_out_are_scikit_learns(count, sample, unevenness):
+def test_ridge_and_its_leave_one_out_are_scikit_learns(count, sample, unevenness, monkeypatch):
     torch.manual_seed(0)
     x, weights = 5 + torch.randn(count, 10).double(), (unevenness * torch.randn(count).double()).exp()
     y = x[:, :2] + torch.randn(count, 2)
-    more = map(Rows, *(part[sample:].split(4) for part in (x, y, weights))) if count > sample else ()
-    ridge = fit_ridge(Rows(x[:sample], y[:sample], weights[:sample]), more)
+    more = list(map(Rows, *(part[sample:].split(4) for part in (x, y, weights)))) if count > sample else ()
+    monkeypatch.setattr("modeling_tattention.tasks.classification.ridge.COLUMNS", 3)
+    ridge = fit_ridge(first := Rows(x[:sample], y[:sample], weights[:sample]), more)
+    assert_close(solve_ridge(first, more, ridge.penalty), ridge[:2])
     x, y, weights = x.numpy(), y.numpy(), weights.numpy()
     peer = Ridge(ridge.penalty * np.cov(x.T, aweights=weights, ddof=0).trace()).fit(x, y, weights)
     assert_close((ridge.weight.numpy(), ridge.bias.numpy()), (peer.coef_, peer.intercept_))
@@ -66,10 +68,10 @@ def test_the_closed_form_learns_every_kind_of_output(problem):
 def test_ridge_holds_no_more_examples_than_features(monkeypatch):
     model, rows = build({"num_labels": 1}), []
 
-    def spy(sample, more, penalties):
+    def spy(sample, more):
         batches = list(more)
         rows.extend(len(batch.features) for batch in (sample, *batches))
-        return fit_ridge(sample, batches, penalties)
+        return fit_ridge(sample, batches)
 
     monkeypatch.setattr(readout, "fit_ridge", spy)
     inputs = sequences(model, 130, 2)

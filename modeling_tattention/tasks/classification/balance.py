@@ -1,0 +1,52 @@
+"""Classes of unequal size, and their weights in training."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from modeling_tattention.data.series.examples import label_key
+from modeling_tattention.data.series.labels import SINGLE_LABEL, LabelSet
+from modeling_tattention.data.tables.table import list_names
+from modeling_tattention.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+IMBALANCE = 4  # the commonest class over the rarest, from which there is a warning
+
+
+def class_weights(choice: str | dict | None, labels: np.ndarray, label_set: LabelSet) -> np.ndarray | None:
+    """One for each class, such that an example's is 1 on average. Without a `choice`, warns if one is called for."""
+    if label_set.problem_type != SINGLE_LABEL:
+        if choice is not None:
+            raise InputError("--class-weight only applies to one class for each example")
+        return None
+    counts, keys = np.bincount(labels, minlength=len(label_set.names)), list(map(label_key, label_set.names))
+    if choice is None:
+        rarest, commonest = np.where(counts, counts, len(labels)).argmin(), counts.argmax()
+        if counts[commonest] >= IMBALANCE * counts[rarest]:
+            logger.warning(
+                "the classes are imbalanced: %r has %d example(s) and %r has %d, so the rare one may often be missed; "
+                "--class-weight balanced makes them count alike",
+                *(keys[rarest], counts[rarest], keys[commonest], counts[commonest]),
+            )
+        return None
+    weights = 1 / counts.clip(min=1) if isinstance(choice, str) else np.ones(len(keys))
+    for name, weight in () if isinstance(choice, str) else choice.items():
+        if label_key(name) not in keys:
+            raise InputError(f"data.class_weight: unknown class {name!r}; the data has {list_names(keys)}")
+        if type(weight) not in (int, float) or not 0 < weight < np.inf:
+            raise InputError(f"data.class_weight: the weight of {name!r} must be a positive number, not {weight!r}")
+        weights[keys.index(label_key(name))] = weight
+    return weights * len(labels) / (weights @ counts)
+
+
+def weighted_loss(
+    weights: np.ndarray, smoothing: float, outputs: Any, labels: Tensor, num_items_in_batch: Any
+) -> Tensor:
+    """For Trainer's `compute_loss_func`."""
+    losses = F.cross_entropy(outputs.logits.float(), labels, reduction="none", label_smoothing=smoothing)
+    return losses @ torch.from_numpy(weights).float().to(losses.device)[labels] / (num_items_in_batch or len(labels))
