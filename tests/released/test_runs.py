@@ -57,6 +57,7 @@ PATHS = {
 STRANGER = """
 import sys
 sys.modules["modeling_tattention"] = None
+from transformers.cli.serving import model_manager
 from transformers import pipeline
 
 for folder in sys.argv[1:]:
@@ -65,7 +66,7 @@ for folder in sys.argv[1:]:
     run = pipeline(task, folder, trust_remote_code=True, device="cpu")
     assert run(example, **options)
     # This is how `transformers serve` finds a model's class.
-    assert getattr(sys.modules["transformers"], run.model.config.architectures[0]).from_pretrained(folder)
+    assert getattr(model_manager.transformers, run.model.config.architectures[0]).from_pretrained(folder)
     print(type(run.model).__module__.rpartition(".")[2])
 """
 

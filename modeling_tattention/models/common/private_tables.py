@@ -19,7 +19,10 @@ def declare_causal(model_type: str, model_class: type) -> None:
 
 def offer_architecture(model_class: type) -> None:
     """`transformers serve` looks for a config's `architectures` only in transformers itself."""
-    setattr(sys.modules["transformers"], model_class.__name__, model_class)
+    # transformers imports itself anew when a processor is first needed, and the server holds the module from before.
+    server = sys.modules.get("transformers.cli.serving.model_manager")
+    for module in (sys.modules["transformers"], getattr(server, "transformers", sys.modules["transformers"])):
+        setattr(module, model_class.__name__, model_class)
 
 
 def declare_built_in(pipeline_class: type) -> None:
