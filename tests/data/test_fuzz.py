@@ -21,6 +21,8 @@ SAMPLES = {
     "plain.ts": "@dimensions 2\n@equalLength true\n@seriesLength 2\n@classLabel true a b\n@data\n1,2:3,?:a\n5,6:7,8:b",
     "stamped.ts": "@timeStamps true\n@classLabel false\n@data\n(1,2),(2,3):(1,4)\n(2024-01-01 00:00,5):(3,6):\n",
     "a.arff": "@attribute r relational\n@attribute t real\n@end r\n@attribute c {a}\n@data\n'1,2\\n3,4',a\n",
+    "sparse.arff": "@attribute t1 real\n@attribute t2 real\n@attribute c {a,b}\n@data\n{0 1,2 b}\n{1 2}\n",
+    "arrays.csv": 'series,label\n"[1. 2.]",a\n"[np.int64(3), 4]",b\n',
     "long.csv": "id,time,x,label\n1,1/2/24 9:00,1,a\n1,1/3/24 9:00,2,a\n2,2024-01-01,3,b\n",
     "wide.csv": "Q1 2021,Q2 2021,9am,label\n1,2,3,a\n4,5,6,b\n",
     "rows.tsv": "1\t.5\t.2\n2\t.1\t.7\n",

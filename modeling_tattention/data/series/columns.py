@@ -11,8 +11,9 @@ import numpy as np
 from modeling_tattention.data.series import evidence
 from modeling_tattention.data.series.evidence import as_numbers, holds_lists, holds_words, plain_name
 from modeling_tattention.data.series.examples import NO_COLUMN, Expected, Layout
+from modeling_tattention.data.series.times import time_orders
 from modeling_tattention.data.tables.number_cells import parse_number
-from modeling_tattention.data.tables.table import Table, fold_name, list_names, matching_names
+from modeling_tattention.data.tables.table import SAMPLE_ROWS, Table, fold_name, list_names, matching_names
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,9 @@ _TIMES = "time t step timestep time_step timestamp time_stamp timepoint time_poi
 TIME_NAMES = (*_TIMES.split(), "reading_id", "datetime", "date", "ds", "times", "timestamps")
 CHANNEL_NAMES = ("channel", "channel_id", "dim", "dim_id", "dimension", "variable", "sensor", "kind")
 SUBJECT_NAME = re.compile(r"(subj(ect)?|participant|patient|person|user|session)(_?(id|no|nr|num|number))?")
-_FRAME_INDEX = re.compile(r"|unnamed_\d+(_\d+)?|index_level_\d|level_0")  # as pandas names it
+_STEP_NAME = re.compile(r"((t|time|step)[\W_]?)\d+", re.IGNORECASE)
+_MAX_CLOCKS = 5  # each costs a pass over the file, and a wide table may have frame_1 to frame_9999
+_FRAME_INDEX = re.compile(r"|unnamed_\d+(_\d+)?|index_level_\d")  # as pandas names it
 
 
 @dataclass(frozen=True)
@@ -70,10 +73,17 @@ def find_columns(table: Table, layout: Layout, expected: Expected) -> Columns:
     if series is None:
         subjects = [name for name in free if SUBJECT_NAME.fullmatch(free[name])]
         ids = _guess_ids(table, named(ID_NAMES), subjects, bool(time or named(TIME_NAMES)), expected.per_step)
+        clock = time if time not in (None, NO_COLUMN) else next(iter(named(TIME_NAMES)), None)
+        if clock and not ids and not expected.per_step and not name_steps(list(free)):
+            ids = _ids_by_values(table, [name for name in free if free[name] not in LABEL_NAMES], subjects, clock)
     groups = series_codes(table, ids) if ids or expected.per_step else None
     if time is None:
         clocks = [name for name in free if evidence.CLOCK_WORD.search(free[name]) and name not in ids]
-        time = _guess_time(table, named(TIME_NAMES), clocks, groups)
+        time = _guess_time(table, named(TIME_NAMES), clocks[:_MAX_CLOCKS], groups)
+        others = [name for name in free if name not in ids]
+        if time is None and groups is not None and groups.max() + 1 < len(groups) and not name_steps(others):
+            cells = zip(others, zip(*(row.values for row in table.rows(others)), strict=True), strict=True)
+            time = next((name for name, own in cells if _is_unnamed_time(list(own), groups)), None)
     values = [name for name in table.columns if name not in (label, time, *ids)]
     left_out = {name: "ignored" for name in values if name in ignored}
     left_out |= {name: "counts the rows" for name in values if name in free and _is_index(table, name, expected)}
@@ -82,6 +92,11 @@ def find_columns(table: Table, layout: Layout, expected: Expected) -> Columns:
         label = _guess_label(table, values, kept, named(LABEL_NAMES), groups, expected)
     label, time = (None if name == NO_COLUMN else name for name in (label, time))
     return Columns([name for name in values if name != label], kept, label, ids, time, left_out)
+
+
+def name_steps(names: list[str]) -> bool:
+    """Whether most are like t1 or step_2."""
+    return len(list(filter(_STEP_NAME.fullmatch, names))) > max(1, len(names) / 2)
 
 
 def series_codes(table: Table, ids: list[str]) -> np.ndarray:
@@ -113,10 +128,39 @@ def _guess_ids(table: Table, names: list[str], subjects: list[str], has_time: bo
         names = [name for name in names if repeat(table, [name])] or (subjects if per_step else names)
     ids = names[:1] or (subjects[:1] if per_step else [])
     for name in subjects:  # trials are often numbered anew for each subject
-        is_filled = not any(cell in (None, "") for cell in table.sample[name])
-        if ids and is_filled and series_codes(table, [name, *ids]).max() > series_codes(table, ids).max():
+        if (
+            ids
+            and _may_name(table.sample[name])
+            and series_codes(table, [name, *ids]).max() > series_codes(table, ids).max()
+        ):
             ids = [name, *ids]
     return ids
+
+
+def _ids_by_values(table: Table, names: list[str], subjects: list[str], time: str) -> list[str]:
+    """The one column within whose values no time comes twice, where many series share their times."""
+    rows = len(times := series_codes(table, [time]))
+
+    def parts_the_times(name: str) -> bool:
+        is_few = _may_name(table.sample[name]) and (series_codes(table, [name]).max() + 1) * evidence.MIN_STEPS < rows
+        return is_few and not repeat(table, [name, time])
+
+    found = list(filter(parts_the_times, names)) if 2 * (times.max() + 1) < rows and len(names) < 100 else []
+    return [name for name in found if name in subjects][:1] or found[: len(found) == 1]
+
+
+def _may_name(cells: list[Any]) -> bool:
+    return not (as_numbers(cells) % 1 > 0).any() and not any(cell in (None, "") for cell in cells)
+
+
+def _is_unnamed_time(cells: list[Any], groups: np.ndarray) -> bool:
+    """Dates of which none comes twice in a series, or numbers that are steady once they are sorted."""
+    if not holds_words(cells[:SAMPLE_ROWS]):
+        return evidence.is_shuffled_time(as_numbers(cells), groups)
+    if np.isnan(time_orders(cells[:20])[0]).any():
+        return False
+    ranks = time_orders(cells)[0]
+    return not np.isnan(ranks).any() and len(np.unique(ranks * len(groups) + groups)) == len(groups)
 
 
 def _guess_time(table: Table, names: list[str], clocks: list[str], groups: np.ndarray | None) -> str | None:
@@ -130,6 +174,8 @@ def _guess_time(table: Table, names: list[str], clocks: list[str], groups: np.nd
 
 
 def _is_index(table: Table, name: str, expected: Expected) -> bool:
+    if plain_name(name) == "level_0":
+        return _may_name(table.sample[name])
     if plain_name(name) not in ("index", "idx"):
         return bool(_FRAME_INDEX.fullmatch(plain_name(name)))
     values = as_numbers(table.cells(name))  # it may be a finger, or a price; if so, a model knows it
@@ -140,7 +186,7 @@ def _is_index(table: Table, name: str, expected: Expected) -> bool:
 def _guess_label(
     table: Table, values: list[str], kept: set[str], named: list[str], groups: np.ndarray | None, expected: Expected
 ) -> str | None:
-    """By its name, unless that is a doubtful one on a column that behaves like a measurement."""
+    """By its name, unless the column behaves like a measurement."""
     flat = [name for name in values if name not in kept and not holds_lists(table.sample[name])]
     if not named and expected.layout.label_column == "last" and (last := table.columns[-1]) in flat:
         known = [str(cell).strip() in expected.labels for cell in table.sample[last]]
@@ -149,8 +195,10 @@ def _guess_label(
     if not named and not any(plain_name(name) == "x" and not holds_lists(table.sample[name]) for name in values):
         named = [name for name in flat if plain_name(name) == "y"]  # beside x, it is an axis
     doubtful = [name for name in named if plain_name(name) in ("target", "category", "y")]
-    guesses = [name for name in named if name not in doubtful or not _is_measured(table, name, groups, expected)]
+    guesses = [name for name in named if not _is_measured(table, name, groups, expected, name in doubtful)]
     others = _like_labels(table, values, [name for name in flat if name not in named], expected)
+    if named and not guesses and not others and groups is not None:  # classes by number
+        others = [name for name in flat if _may_name(table.sample[name]) and _is_constant(table, name, groups)]
     if named:
         others = [name for name in others if not SUBJECT_NAME.fullmatch(plain_name(name))]
     label = next(iter(guesses or (others if len(others) == 1 else named)), None)
@@ -183,9 +231,16 @@ def _is_short(cells: list[Any]) -> bool:
     return all(len(str(cell).split()) <= 3 for cell in cells)
 
 
-def _is_measured(table: Table, name: str, groups: np.ndarray | None, expected: Expected) -> bool:
+def _is_constant(table: Table, name: str, groups: np.ndarray) -> bool:
+    codes = series_codes(table, [name])
+    return bool(codes.any() and not evidence.steps_within(codes, groups).any())
+
+
+def _is_measured(table: Table, name: str, groups: np.ndarray | None, expected: Expected, is_doubtful: bool) -> bool:
     """A series has one label, and that of a recording changes only now and then."""
-    if groups is None or (expected.per_step and expected.is_regression):
+    if groups is None or (expected.per_step and (expected.is_regression or not is_doubtful)):
         return False
     steps = evidence.steps_within(as_numbers(table.cells(name)), groups)
+    if not is_doubtful:  # a few changes are a mistake, which is named later
+        return np.count_nonzero(steps) > max(evidence.MIN_STEPS, len(steps) / 2)
     return bool((steps % 1).any() or np.count_nonzero(steps) > (len(steps) / 2 if expected.per_step else 0))

@@ -11,6 +11,7 @@ from modeling_tattention.data.tables.number_cells import parse_number
 from modeling_tattention.data.tables.table import fold_name
 
 CLOCK_WORD = re.compile(r"time|stamp|clock|epoch|elapsed|millis|(^|_)(ts|[mnu]s|sec(ond)?s?|ticks?|frame|seq)(_|$)")
+_LIST_START = re.compile(r"\s*\[([-\[\s\d.]|np\.)")
 MIN_STEPS = 4  # from one row to the next, before a column is judged by them
 
 
@@ -28,7 +29,7 @@ def as_numbers(cells: list[Any]) -> np.ndarray:
 
 def holds_lists(cells: list[Any]) -> bool:
     """As they are, or as the text that pandas writes for them."""
-    return any(isinstance(c, list) or (isinstance(c, str) and re.match(r"\s*\[[-\[\s\d.]", c)) for c in cells)
+    return any(isinstance(cell, list) or (isinstance(cell, str) and _LIST_START.match(cell)) for cell in cells)
 
 
 def holds_words(cells: list[Any]) -> bool:
@@ -57,6 +58,13 @@ def may_be_time(values: np.ndarray, groups: np.ndarray, if_in_doubt: bool) -> bo
     return bool(is_ordered and not np.isnan(values).any())
 
 
+def is_shuffled_time(values: np.ndarray, groups: np.ndarray) -> bool:
+    """Out of order in the file, but steady within each series once it is sorted."""
+    steps, order = steps_within(values, groups), np.argsort(values)
+    is_mixed = len(steps) > 4 * MIN_STEPS and min((steps > 0).mean(), (steps < 0).mean()) > 0.2
+    return is_mixed and not np.isnan(values).any() and _is_steady(steps_within(values[order], groups[order]))
+
+
 def why_no_measurement(name: str, values: np.ndarray, groups: np.ndarray, order: np.ndarray) -> str | None:
     """For a column of a long table, whose rows `order` sorts by their time."""
     steps = steps_within(values[order], groups[order])
@@ -65,7 +73,8 @@ def why_no_measurement(name: str, values: np.ndarray, groups: np.ndarray, order:
     is_named_so = CLOCK_WORD.search(plain_name(name)) and (steps >= 0).all()
     in_turn = values[order[np.argsort(groups[order], kind="stable")]]  # one series after another
     rises_throughout = len(values) > 2 * MIN_STEPS and any((np.diff(one) > 0).all() for one in (values, in_turn))
-    if len(steps) >= MIN_STEPS and (is_named_so or rises_throughout or counts_rows(values) or _is_steady(steps)):
+    counts = counts_rows(values) or np.count_nonzero(steps == 1) >= 0.9 * len(steps)  # a packet's number wraps round
+    if len(steps) >= MIN_STEPS and (is_named_so or rises_throughout or counts or _is_steady(steps)):
         return "counts the rows or tells the time"
     return None
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from modeling_tattention.data.files import TextFile, find_local, format_suffix
 from modeling_tattention.data.series.columns import ID_NAMES, LABEL_NAMES, TIME_NAMES, find_columns
+from modeling_tattention.data.series.evidence import plain_name
 from modeling_tattention.data.series.examples import NO_COLUMN, Examples, Expected, Layout, checked_series
 from modeling_tattention.data.series.npz import read_npz
 from modeling_tattention.data.series.rows import number_rows, read_number_rows
@@ -96,6 +97,8 @@ def _read_table(table: Table, layout: Layout, expected: Expected) -> Examples:
         raise InputError(f"{table.name}: found no labels; pass --label-column with one of {list_names(table.columns)}")
     if layout.label_column is None and columns.label and not columns.label.isdecimal():
         layout = replace(layout, label_column=columns.label)
+    if len(columns.ids) == 1 and columns.time and plain_name(columns.ids[0]) not in ID_NAMES:
+        layout = replace(layout, id_column=columns.ids[0])  # a file of one series would not show it
     if column := text_column(table, columns.values, layout, expected):
         columns = columns.without({name: "not the text" for name in columns.values if name != column})
         examples = row_examples(table, columns, read_text_column(table, column), f"text {column!r}", layout)

@@ -32,9 +32,11 @@ def number_rows(file: TextFile, header_names: Collection[str]) -> list[Row] | No
         return None
     cells, start = [row.values for row in sample], numeric[0]
     if any(
-        len(cells[index]) < 6 and sum(map(str.isalpha, cell.split())) > 4 for index in numeric for cell in cells[index]
+        (len(cells[index]) < 6 and sum(map(str.isalpha, cell.split())) > 4) or (delimiter is None and '"[' in cell)
+        for index in numeric
+        for cell in cells[index]
     ):
-        return None  # a sentence beside its id and its label
+        return None  # a sentence beside its id and its label, or an array in a cell
     labels = {row[0] for row in cells[start:]}
     while (
         start

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from modeling_tattention.data.series.columns import SUBJECT_NAME, Columns, repeat
+from modeling_tattention.data.series.columns import SUBJECT_NAME, Columns, name_steps, repeat
 from modeling_tattention.data.series.evidence import as_numbers, counts_rows, holds_lists, plain_name
 from modeling_tattention.data.series.examples import NO_COLUMN, Examples, Expected, Layout, time_first
 from modeling_tattention.data.series.long import read_long
@@ -17,8 +17,6 @@ from modeling_tattention.data.tables.table import Row, Table, fold_name, list_na
 from modeling_tattention.errors import InputError
 
 logger = logging.getLogger(__name__)
-
-_STEP_NAME = re.compile(r"((t|time|step)[\W_]?)\d+", re.IGNORECASE)
 
 
 def read_series_table(table: Table, columns: Columns, layout: Layout, expected: Expected) -> Examples:
@@ -42,8 +40,7 @@ def row_examples(table: Table, columns: Columns, inputs: list[Any], content: str
 
 
 def _is_long(table: Table, columns: Columns, layout: Layout, expected: Expected) -> bool:
-    steps = list(filter(_STEP_NAME.fullmatch, columns.values))
-    if columns.time is None and len(steps) > max(1, len(columns.values) / 2):
+    if columns.time is None and name_steps(columns.values):
         return False  # an id that repeats there names a subject, not a series
     channels = set(map(fold_name, expected.channel_names or ()))
     has_channels = bool(channels) and channels <= set(map(fold_name, columns.values))
@@ -64,9 +61,11 @@ def _is_long(table: Table, columns: Columns, layout: Layout, expected: Expected)
 
 def _read_wide(table: Table, columns: Columns, layout: Layout, expected: Expected) -> Examples:
     channels = wide_channels(columns.values)
-    if expected.channels:  # a model may have been trained with quarters or months taken for channels or for plain names
+    if expected.is_first_release:  # it took quarters and months for channels or plain names, and sorted weeks and hours
         plain = wide_channels(columns.values, by_calendar=False) or {"": columns.values}
-        channels = max(channels, plain, key=lambda one: (len(one) == expected.channels, sum(map(len, one.values()))))
+        channels = max(plain, channels, key=lambda one: (len(one) == expected.channels, sum(map(len, one.values()))))
+    elif expected.channels:
+        channels = max(channels, {"": columns.values}, key=lambda one: len(one) == expected.channels)
     elif not channels:
         idle = [name for name in columns.values if name not in columns.kept and _names_rows(table, name)]
         columns = columns.without(dict.fromkeys(idle[: len(columns.values) - 1], "names or counts the rows"))
@@ -124,8 +123,11 @@ def _read_lists(table: Table, columns: Columns, names: list[str], layout: Layout
 
 def _as_list(cell: Any, where: str) -> list[Any]:
     if isinstance(cell, str):
+        text = re.sub(r"np\.\w+\(([^()]*)\)", r"\1", cell)
+        if "," not in text:  # as NumPy prints an array
+            text = re.sub(r"(?<=[\w\]])\s+(?=[-\w\[])", ",", re.sub(r"(?<=\d)\.(?![\d.])", "", text))
         with suppress(ValueError, RecursionError):
-            cell = json.loads(re.sub(r"\b(nan|None)\b", "null", cell))
+            cell = json.loads(re.sub(r"\b(nan|None)\b", "null", text))
     if not isinstance(cell, list):
         raise InputError(f"{where}: {shown(cell)} is not a list of numbers")
     return cell

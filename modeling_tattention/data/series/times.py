@@ -15,6 +15,15 @@ _WHOLE_DATE = re.compile(r"\d{4}|\w\W+\w+\W+\d")  # pandas would make up the yea
 _RESPELLINGS = {
     r"^(\d{4})(?:-?w|[ -]?q)(\d\d?)-?(\d?)$": r"\1.\2\3",  # weeks and quarters, as numbers
     r"^q(\d)[ /-]?(\d{4})$": r"\2.\1",
+    r"^(\d{8})_(\d{4,6})$": r"\1\2",
+    r"^(\d{4})年(\d\d?)月(\d\d?)日": r"\1-\2-\3 ",
+    r"^(\d{4})[年m](\d\d?)月?$": r"\1-\2",
+    r"([a-z]/?\d{4}):": r"\1 ",  # as in SAS and in servers' logs
+}
+# These pass for plain numbers, and are dates only if all are so.
+_DATES_AS_NUMBERS = {
+    r"^(0[1-9]|1[0-2])\.?((?:19|20)\d\d)$": r"\2\1",
+    r"^([0-3]\d)([0-3]\d)((?:19|20)\d\d)$": r"\1/\2/\3",
 }
 
 
@@ -24,6 +33,9 @@ def time_orders(cells: Sequence[Any]) -> list[np.ndarray]:
 
     codes, unique = pd.Series([str(cell).strip().lower() for cell in cells], dtype=object).factorize()
     texts = pd.Series(unique, dtype=object).replace(_RESPELLINGS, regex=True)
+    texts = texts.replace(
+        {old: new for old, new in _DATES_AS_NUMBERS.items() if texts.str.match(old).all()}, regex=True
+    )
     numbers = pd.Series(list(map(_exact_number, texts)), dtype=object)
     words = texts[numbers.isna()]
     if words.str.fullmatch(_DURATION).all() and words.str.count(":").nunique() < 2:
@@ -46,7 +58,9 @@ def _month_first(texts: Collection[str]) -> list[str]:
     dates = [match for match in map(_SHORT_DATE.search, texts) if match]
     first_is_month, second_is_month = (all(int(date[part]) <= 12 for date in dates) for part in (1, 3))
     has_points = any(date[2] == "." for date in dates)  # there the day comes first
-    may_end_in_day = all(date[2] == "-" and 0 < int(date[4]) <= 31 for date in dates)
+    variety = [len({date[part] for date in dates}) for part in (1, 3, 4)]
+    is_last_fastest = variety[2] > max(variety[:2])
+    may_end_in_day = all((date[2] == "-" or is_last_fastest) and 0 < int(date[4]) <= 31 for date in dates)
     fits = {
         r"\3/\1/\4": second_is_month,
         r"\1/\3/\4": first_is_month and dates and not (has_points and second_is_month),

@@ -17,6 +17,7 @@ from modeling_tattention.errors import InputError, one_line
 _STAMPED_VALUE = re.compile(r"\(([^()]*),([^(),]*+)\)")
 _CHANNEL = re.compile(r"(?:^|:)((?:\([^()]*+\)|[^:])*+)")  # a time of day has colons too
 _ATTRIBUTE = re.compile(r"""@attribute\s+('[^']*'|"[^"]*"|[^\s{]+)[ \t]*(.*)""", re.IGNORECASE)
+_SPARSE_ENTRY = re.compile(r"""([0-9]{1,9})\s+('.*'|".*"|\S+)""")
 _INNER_ATTRIBUTES = re.compile(r"(\srelational)\n(?:(?!.*relational$).*\n)*?@end.*", re.IGNORECASE | re.MULTILINE)
 
 
@@ -101,18 +102,30 @@ def read_arff(file: TextFile) -> Table:
     """SciPy's reader takes no string attribute and no class beyond ASCII, and drops surplus fields without a word."""
     head, lines = _sections(file)
     outer = _INNER_ATTRIBUTES.sub(r"\1", "\n".join(line for _, line in head))
-    attributes = [(name.strip("'\""), kind.lower()) for name, kind in _ATTRIBUTE.findall(outer)]
+    attributes = [(name.strip("'\""), kind) for name, kind in _ATTRIBUTE.findall(outer)]
 
     def row(place: str, line: str) -> Row:
         if line.startswith("{"):
-            raise InputError(f"{file.path}, {place}: a sparse row; save the file with every value written out")
+            return Row(place, _sparse_cells(line, defaults, f"{file.path}, {place}"))
         quote = next((mark for mark in line if mark in "'\""), '"') if "'" in line else '"'
         cells = split_line(line, "," if "," in line else None, quote)
         return Row(place, [_relation(cell) if is_nested and "," in cell else cell for cell in cells])
 
-    is_nested = any(kind.startswith("relational") for _, kind in attributes)
+    is_nested = any(kind.lower().startswith("relational") for _, kind in attributes)
+    defaults = [re.split("[,}]", kind[1:])[0].strip(" '\"") if kind[:1] == "{" else "0" for _, kind in attributes]
     table = table_of(str(file.path), [name for name, _ in attributes], starmap(row, lines))
     return replace(table, class_names={name: [] for name, kind in attributes if kind.startswith("{")})
+
+
+def _sparse_cells(line: str, defaults: list[str], where: str) -> list[str]:
+    """{2 0.5, 7 up}: what is not listed is 0, or the first of an attribute's classes."""
+    cells = list(defaults)
+    for entry in filter(str.strip, line[1:].removesuffix("}").split(",")):
+        match = _SPARSE_ENTRY.fullmatch(entry.strip())
+        if not match or int(match[1]) >= len(cells) or not line.endswith("}"):
+            raise InputError(f"{where}: {shown(entry)} is not an attribute's number and a value, in a sparse row")
+        cells[int(match[1])] = match[2].strip("'\"")
+    return cells
 
 
 def _relation(cell: str) -> list[list[str]]:

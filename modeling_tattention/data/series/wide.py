@@ -23,14 +23,25 @@ _RANKS = {name[:end]: at for names in (_MONTHS, _DAYS) for at, name in enumerate
 _MONTH_OR_DAY = rf"(?<![a-z])(?:{'|'.join(_RANKS)})(?![a-z])"
 # A date or a time of day counts as one number, or its parts would be taken for channels.
 _NUMBER = rf"\d+[/.-]\d+[/.-]\d+(?:[ t](?:{CLOCK}))?|{CLOCK}|\d+(?:[.,]\d+)?"
-_UNIT = "(f?y|[qmwdh]|[ck]w|(yr|year|qtr|quarter|mo|month|wk|week|day|hr|hour|min|minute)s?)"
+_UNIT = "(f?y|[qmwdh]|[ck]w|(yr|year|qtr|quarter|mo|month|wk|week|day|hr|hour|min|minute)s?|uhr|[月日时時周週])"
 _UNIT_BEFORE, _UNIT_AFTER = re.compile(rf"(?<![a-z]){_UNIT}[\W_]?$"), re.compile(rf" ?{_UNIT}(?![a-z])")
 _YEAR = re.compile(r"(19|20)\d\d")
+# Days as 31.12, months as 12-24 or 122024, trimesters and seasons. Their numbers would be misread, so none are sorted.
+_IN_FILE_ORDER = re.compile(
+    r"(0[1-9]|[12]\d|3[01])\.(0[1-9]|1[0-2])\.?|(0[1-9]|1[0-2])(-[12]\d|20\d\d)"
+    r"|(t[1-4]|[1-4]t|spring|summer|autumn|fall|winter)[ _/-]?(19|20)\d\d"
+)
 _STEP_WORD = re.compile(r"(^|[\W_])(t|time|step)[\W_]?$")
 
 
 def wide_channels(names: list[str], by_calendar: bool = True) -> dict[str, list[str]]:
-    """Each channel's columns in the order of time, from names such as t1, x_1 or Q4 2023. Nothing if they have none."""
+    """Each channel's columns in the order of time, from names such as t1, x_1 or Q4 2023. Nothing if they have none.
+
+    Without `by_calendar`, they are read as the first release did.
+    """
+    dated = [name for name in names if by_calendar and _IN_FILE_ORDER.fullmatch(fold_name(name))]
+    if len(dated) > max(2, len(names) * 0.8 - 1) and len(dated) == sum(name[-2:-1].isdigit() for name in names):
+        return {"": dated}
     parts = _split(names, by_calendar)
     size, count = Counter(map(len, parts.values())).most_common(1)[0]
     if size == 1 or count < 2:
@@ -51,7 +62,7 @@ def wide_channels(names: list[str], by_calendar: bool = True) -> dict[str, list[
     are_months = by_calendar and len(channels) == 12 and all(map(_YEAR.fullmatch, places[steps[0]]))
     if is_one_each or (are_months and any(channel.startswith(("jan", "ene", "gen")) for channel in channels)):
         return {"": list(parts)}  # spans such as 0-10, 10-20, or months in another language
-    return {channel: _in_order(own, [parts[name] for name in own], steps) for channel, own in channels.items()}
+    return {key: _in_order(own, [parts[name] for name in own], steps, by_calendar) for key, own in channels.items()}
 
 
 def _split(names: list[str], by_calendar: bool) -> dict[str, list[str]]:
@@ -64,6 +75,7 @@ def _split(names: list[str], by_calendar: bool) -> dict[str, list[str]]:
     if None not in map(parse_number, names):
         return {name: ["", name, ""] for name in names}
     pattern = f"({_MONTH_OR_DAY}|{_NUMBER})" if most_have(_MONTH_OR_DAY) else f"({_NUMBER})"  # "sun" may be a channel
+    pattern = pattern if by_calendar else pattern.replace(CLOCK, r"\d\d?(?::\d\d){1,2}")  # "6 pm" is then a channel
     return {name: re.split(pattern, fold_name(name).replace(".m.", "m")) for name in names}
 
 
@@ -89,7 +101,7 @@ def _calendar_places(places: Places) -> list[int]:
     return sorted(found) if sure or len(found) > 1 else []
 
 
-def _in_order(names: list[str], parts: list[list[str]], steps: list[int]) -> list[str]:
+def _in_order(names: list[str], parts: list[list[str]], steps: list[int], by_calendar: bool) -> list[str]:
     """Where the names do not show the order for sure, it is the file's."""
     places = list(zip(*parts, strict=True))
     years = [at for at in steps if all(map(_YEAR.fullmatch, places[at]))]
@@ -97,13 +109,18 @@ def _in_order(names: list[str], parts: list[list[str]], steps: list[int]) -> lis
     keys = [_ranks(places, at, may_be_negative=len(steps) == 1) for at in dict.fromkeys(years + steps)]
     if None in keys or not (len(steps) == 1 or (len(steps) == 2 and years) or (has_units and is_alphabetical)):
         return names
+    if not by_calendar and not all(re.match(r"\d{4}-|[-+\d.,]+$", number) for number in places[steps[0]]):
+        return names
     order = sorted(range(len(names)), key=lambda index: [key[index] for key in keys])
     # Hours run past midnight, and weeks and months into the next year.
     are_weeks_at_most = all(name.isdecimal() and float(name) <= 53 for name in names)
     is_cyclic = has_units or are_weeks_at_most or None in map(parse_number, places[steps[0]])
     is_turned = len(order) > 2 and order == [*range(order[0], len(order)), *range(order[0])]
+    if is_turned and 1 < order[0] < len(order) - 1 and not all(map(_STEP_WORD.search, places[steps[0] - 1])):
+        is_cyclic |= any(re.match(r"0\d", number) for number in places[steps[0]])  # 2300, 0000 or S52, S01
     is_meant = not is_alphabetical or re.search("12(:00)? ?a", names[order[0]].lower())  # 11pm, 12am, 1am is both
-    if is_cyclic and is_turned and is_meant and not re.search(r"\d{4}", names[0]):
+    is_sortable = re.search(r"\d{4}", names[0]) and not re.search(r"(?<!\d)0\d{3}(?!\d)", names[order[0]])
+    if by_calendar and is_cyclic and is_turned and is_meant and not is_sortable:
         return names
     return [names[index] for index in order]
 

@@ -30,7 +30,7 @@ _LIKE_DATA = re.compile(r"[-+]?\d+([.,]\d+)?|.*[!。]|[^ ]* .*\.", re.DOTALL)  #
 
 
 def excel_as_csv(path: Path) -> TextFile:
-    """The first sheet that is not empty."""
+    """The first sheet that is more than a cover or a page of notes."""
     import pandas as pd
 
     with open_bytes(path) as stream:
@@ -39,10 +39,11 @@ def excel_as_csv(path: Path) -> TextFile:
         sheets = pd.read_excel(content, sheet_name=None, engine="calamine", header=None, dtype=str, na_filter=False)
     except Exception as error:  # each kind of workbook has its own types of error
         raise InputError(f"{path}: not a workbook, or a damaged or encrypted one ({one_line(error)})") from error
-    names = [name for name, sheet in sheets.items() if not sheet.empty]
-    if len(names) > 1:
-        logger.warning("%s: of %d sheets, only the first is read, %r", path, len(names), names[0])
-    sheet = sheets[names[0]] if names else pd.DataFrame()
+    sizes = {name: sheet.size for name, sheet in sheets.items() if sheet.size}
+    name = next((name for name in sizes if 20 * sizes[name] > max(sizes.values())), None)
+    if len(sizes) > 1:
+        logger.warning("%s: of %d sheets, only %r is read", path, len(sizes), name)
+    sheet = sheets.get(name, pd.DataFrame())
     return TextFile(path, content=sheet.loc[:, (sheet != "").any()].to_csv(header=False, index=False).encode())
 
 
@@ -84,9 +85,8 @@ class _Dialect:
         """Every row that is not blank, with the line on which it starts."""
         lines = (line for _, line in islice(self.file.lines(), self.first_line - 1, None))
         mark = '"' if self.quoted else None
-        reader = csv.reader(
-            lines, delimiter=self.delimiter, quotechar=mark, skipinitialspace=self.padded, strict=strict
-        )
+        padded = self.padded or self.delimiter == " "
+        reader = csv.reader(lines, delimiter=self.delimiter, quotechar=mark, skipinitialspace=padded, strict=strict)
         line = self.first_line
         try:
             for cells in reader:
@@ -161,10 +161,18 @@ def _dialects(file: TextFile) -> list[_Dialect]:
     """The usual one for the file's type comes first. A TSV is not taken to be quoted until it shows that it is."""
     suffix = format_suffix(file.path)
     delimiters = "," if suffix in EXCEL_SUFFIXES else ",;\t|" if suffix == ".csv" else "\t,;|"
+    delimiters += " " * (suffix not in (*CSV_SUFFIXES, *EXCEL_SUFFIXES) and _has_spaced_numbers(file))
     declared = re.match(r'"?sep=([^"\n])"?[,;\t]*\n', next(file.blocks(), ""), re.IGNORECASE)  # Excel's convention
     return [
         _Dialect(file, mark, mark != "\t", 2 if declared else 1) for mark in (declared[1] if declared else delimiters)
     ]
+
+
+def _has_spaced_numbers(file: TextFile) -> bool:
+    lines = [line for _, line in islice(file.lines(), SAMPLE_ROWS)]
+    return (
+        sum(bool(re.search(r"(^| )-?[\d.]+ +-?[\d.]+\s", line)) and "\t" not in line for line in lines) > len(lines) / 2
+    )
 
 
 def _fitness(dialect: _Dialect, is_usual: bool, names: set[str]) -> tuple[float, ...]:

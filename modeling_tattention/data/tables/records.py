@@ -56,6 +56,10 @@ def _unwrapped(content: Any, names: Collection[str]) -> Any:
             return [{name: part[key] for name, part in content.items()} for key in parts[0]]
         if is_by_row and not is_named:  # orient="index"
             return parts
+    if all(isinstance(part, list) and len(part) == len(parts[0]) > 1 for part in parts) and is_named:  # orient="list"
+        has_texts = any(isinstance(part[0], str) for part in parts)
+        if has_texts or matching_names("id", content):  # or else the lists are the channels of one series
+            return [dict(zip(content, row, strict=True)) for row in zip(*parts, strict=True)]
     columns, rows = content.get("columns", 0), content.get("data", 0)
     is_split = isinstance(columns, list) and isinstance(rows, list)  # orient="split"
     if is_split and all(isinstance(row, list) and len(row) == len(columns) for row in rows):

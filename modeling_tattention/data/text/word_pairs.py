@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from modeling_tattention.data.files import detect_text
-from modeling_tattention.data.tables.delimited import split_lines, trimmed
+from modeling_tattention.data.files import detect_text, format_suffix
+from modeling_tattention.data.tables.delimited import EXCEL_SUFFIXES, excel_as_csv, split_lines, trimmed
 from modeling_tattention.data.tables.table import Row, shown
 from modeling_tattention.errors import InputError
 
@@ -26,7 +26,7 @@ class RatedPair(NamedTuple):
 
 def read_word_pairs(path: Path) -> list[RatedPair]:
     """Tabs, semicolons, commas or spaces separate. Comments (#), a title and a header may come with the pairs."""
-    file = detect_text(path)
+    file = excel_as_csv(path) if format_suffix(path) in EXCEL_SUFFIXES else detect_text(path)
     readings = [
         [Row(at, trimmed(list(map(str.strip, cells)))) for at, cells in split_lines(file, mark)] for mark in "\t;, "
     ]

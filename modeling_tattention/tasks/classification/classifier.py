@@ -19,6 +19,8 @@ from modeling_tattention.tasks.classification.batches import predict_logits
 from modeling_tattention.tasks.classification.windows import Windowing, cut_windows
 from modeling_tattention.training.loading import load_model
 
+NEW_LAYOUT = {"format_version": 2}  # the first release had none, and read some wide headers in another order
+
 
 @dataclass
 class Classifier:
@@ -53,6 +55,7 @@ class Classifier:
             labels=() if is_regression else self.labels.names,
             is_regression=is_regression,
             layout=Layout(**saved),
+            is_first_release="format_version" not in getattr(config, "data_layout", NEW_LAYOUT),
             needs_labels=needs_labels,
         )
 
@@ -66,7 +69,7 @@ class Classifier:
     def remember(self, layout: Layout) -> None:
         """So that `evaluate` and `classify` need not be told the columns again."""
         given = {name: value for name, value in asdict(layout).items() if value not in (None, [])}
-        self.model.config.data_layout = getattr(self.model.config, "data_layout", {}) | given
+        self.model.config.data_layout = getattr(self.model.config, "data_layout", NEW_LAYOUT) | given
 
     def logits(self, examples: Examples) -> Tensor:
         logits = predict_logits(self.model, encode_inputs(self.preprocessor, examples))

@@ -37,6 +37,7 @@ def assert_is_long(examples, channels=("x", "y")):
         ("weight", np.where(STEP, np.nan, 60.5 + SERIES), "constant within each series"),
         ("seq", np.arange(60), "counts the rows"),
         ("n", np.cumsum(1 + np.arange(60) % 7), "counts the rows"),
+        ("packet", (np.arange(60) + 252) % 256, "counts the rows"),
         ("sample", STEP + 1, "counts the rows"),
         ("remaining", 9 - STEP, "counts the rows"),
         ("index", np.random.default_rng(0).permutation(999)[:60], "counts the rows"),
@@ -67,7 +68,9 @@ def test_a_measurement_may_rise_or_stand_still(values, read_frame):
     assert read_frame(LONG.assign(z=values * 1)).channel_names == ["x", "y", "z"]
 
 
-@pytest.mark.parametrize("name", ["index", "idx", "target", "category", "T", "sensor", "reaction_time"])
+@pytest.mark.parametrize(
+    "name", ["index", "idx", "target", "category", "T", "sensor", "reaction_time", "level_0", "session"]
+)
 @pytest.mark.parametrize("label", ["label", "activity"])
 def test_a_channel_may_have_a_likely_name(name, label, read_frame):
     frame = LONG.rename(columns={"y": name, "label": label})
@@ -80,6 +83,27 @@ def test_ids_and_times_are_found_by_their_values(read_frame):
     assert_is_long(read_frame(LONG.assign(id=SERIES % 2, subject=SERIES // 2)))
     backwards = LONG.sort_values(["id", "time"], ascending=[True, False])
     assert_is_long(read_frame(backwards.rename(columns={"time": "timestamp_ms"})))
+
+
+@pytest.mark.parametrize("name", ["patient_id", "unit"])
+def test_an_id_of_any_name_is_found_and_remembered(name, read_frame):
+    frame = LONG.rename(columns={"id": name})
+    assert_is_long(examples := read_frame(frame))
+    assert read_frame(frame[10:20], Expected(layout=examples.layout)).ids == ["1"]
+    with pytest.raises(InputError, match="pass --id-column"):
+        read_frame(LONG.rename(columns={"id": "unit"}).assign(batch=SERIES + 5))
+
+
+@pytest.mark.parametrize("times", [STEP / 2, [f"{step + 8} Jan 2024" for step in STEP]])
+def test_a_time_of_any_name_orders_shuffled_rows(times, read_frame):
+    frame = LONG.drop(columns="time").assign(Zeit=times)
+    assert_is_long(read_frame(frame.sample(frac=1, random_state=0).sort_values("id", kind="stable")))
+
+
+@pytest.mark.parametrize("name", ["target", "class"])
+def test_classes_by_number_beside_a_channel_with_a_labels_name(name, read_frame):
+    examples = read_frame(LONG.rename(columns={"y": name, "label": "activity"}).assign(activity=SERIES % 2))
+    assert (examples.channel_names, examples.labels) == (["x", name], ["0", "1"] * 3)
 
 
 def test_channels_that_a_column_names(read_frame):
@@ -102,6 +126,12 @@ def test_idle_channels_of_any_format_are_named(tmp_path, caplog):
     assert all(text in caplog.text for text in ("'2' is a copy of '1'", "'3' is constant", "'4' is empty"))
 
 
+def test_a_wide_table_stays_wide_when_a_subject_comes_on_several_days(read_frame):
+    frame = WIDE.set_axis(["t1", "t2", "t3", "t4", "t5", "label"], axis=1)
+    frame = frame.assign(id=np.arange(12) // 3, visit=[f"2024-01-{day:02}" for day in range(1, 13)])
+    assert_array_equal(np.concatenate(read_frame(frame).inputs)[:, 0], X)
+
+
 def test_a_wide_table_leaves_out_what_names_its_rows(read_frame):
     frame = WIDE.assign(subject=np.arange(12) // 3, number=range(12))
     examples = read_frame(frame)
@@ -114,13 +144,6 @@ def test_a_wide_table_leaves_out_what_names_its_rows(read_frame):
         )
 
 
-def test_a_model_that_took_years_for_channels_still_gets_them(read_frame):
-    names = [f"Q{quarter} {year}" for year in (2021, 2022) for quarter in (1, 2, 3)]
-    frame = pd.DataFrame([range(6)], columns=names).assign(label="a")
-    examples = read_frame(frame, Expected(channels=2, channel_names=["q 2021", "q 2022"]))
-    assert examples.inputs[0].tolist() == [[0, 3], [1, 4], [2, 5]]
-
-
 def test_the_command_shows_the_columns_and_the_model_remembers_them(tmp_path):
     data, model = tmp_path / "a.csv", tmp_path / "model"
     frame = LONG.rename(columns={"y": "target", "label": "activity"}).assign(subject=SERIES, age=20 + SERIES % 2)
@@ -130,6 +153,7 @@ def test_the_command_shows_the_columns_and_the_model_remembers_them(tmp_path):
         "train", "classifier", "--train", data, "--eval", data, "--keep-column", "age", "--output", model, *small
     )
     assert "label 'activity'; id 'id'; time 'time'; channels 'x', 'target', 'age'; left out 'subject'" in outcome.err
-    assert json.loads((model / "config.json").read_text())["data_layout"]["label_column"] == "activity"
+    layout = json.loads((model / "config.json").read_text())["data_layout"]
+    assert (layout["label_column"], layout["format_version"]) == ("activity", 2)
     frame[10:20].drop(columns="activity").to_csv(data, index=False)
     assert run("classify", model, data).out == "up\n"

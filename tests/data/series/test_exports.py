@@ -8,6 +8,7 @@ import pytest
 
 from modeling_tattention.data.parallel.pairs import read_parallel
 from modeling_tattention.data.series.examples import Expected
+from modeling_tattention.data.text.word_pairs import read_word_pairs
 from modeling_tattention.errors import InputError
 from tests.data.helpers import documents, read, write
 
@@ -48,7 +49,10 @@ def test_excel(tmp_path, caplog):
     rows[0].insert(0, None)
     path = save_workbook(tmp_path / "a.XLSX", [], rows, [["notes"]])
     assert values_and_labels(read(path)) == ([[0.1, 3], [-2.5]], ["007", "1"])
-    assert "only the first is read, 'S1'" in caplog.text
+    assert "only 'S1' is read" in caplog.text
+    assert len(read(save_workbook(tmp_path / "d.xlsx", [["About this file"]], rows + rows[3:] * 2))) == 6
+    path = save_workbook(tmp_path / "e.xlsx", [["word1", "word2", "score"], ["tea", "cup", 1.5]])
+    assert read_word_pairs(path) == [("tea", "cup", 1.5)]
     path = save_workbook(tmp_path / "b.xlsx", [["en", "fr"], ['NA; "so", a', "1"], ["cat", "chat"]])
     assert documents(path, column="en") == ['NA; "so", a', "cat"]
     assert list(read_parallel(str(path))) == [('NA; "so", a', "1"), ("cat", "chat")]
@@ -68,13 +72,36 @@ def test_arff(content, labels, tmp_path):
     assert values_and_labels(read(tmp_path / "a.arff", ARFF + content)) == ([[0.5, 3], [4]], labels)
 
 
+def test_sparse_arff(tmp_path):
+    examples = read(tmp_path / "a.arff", ARFF + "@attribute c {No, 'Oh yes'}\n@data\n{1 3}\n{0 4, 2 'Oh yes'}\n")
+    assert values_and_labels(examples) == ([[0, 3], [4, 0]], ["No", "Oh yes"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'series,label\n"[ 0.5  3.\n -1e+01]",a\n"[4. 2. 1.]",b\n'),
+        ("a.csv", 'series,label\n"[np.float64(0.5), np.float64(3.0), np.int64(-10)]",a\n"[4, 2, 1]",b\n'),
+        ("a.txt", " t1  t2  t3 label\n0.5   3 -10     a\n  4   2   1     b\n"),
+        ("a.json", '{"t1": [0.5, 4], "t2": [3, 2], "t3": [-10, 1], "label": ["a", "b"]}'),
+    ],
+)
+def test_what_numpy_and_pandas_print(name, content, tmp_path):
+    assert values_and_labels(read(tmp_path / name, content)) == ([[0.5, 3, -10], [4, 2, 1]], ["a", "b"])
+
+
+def test_an_array_that_numpy_shortened_is_refused(tmp_path):
+    with pytest.raises(InputError, match="is not a list of numbers"):
+        read(tmp_path / "a.csv", "series,label\n[1. 2. ... 8. 9.],a\n")
+
+
 def test_arff_of_several_channels(tmp_path):
     header = "@relation a\n@attribute input relational\n@attribute t1 numeric\n@attribute t2 numeric\n@end input\n"
     examples = read(tmp_path / "a.arff", header + "@attribute c {a,b}\n@data\n'1,2\\n3,4\\n5,6',a\n")
     assert (examples.inputs[0].tolist(), examples.labels) == ([[1, 3, 5], [2, 4, 6]], ["a"])
 
 
-@pytest.mark.parametrize(("row", "cause"), [("1,2,3,a", "line 8: 4 field"), ("{0 1, 2 a}", "line 8: a sparse row")])
+@pytest.mark.parametrize(("row", "cause"), [("1,2,3,a", "line 8: 4 field"), ("{0 1, 3 a}", "line 8: ' 3 a' is not")])
 def test_faulty_arff(row, cause, tmp_path):
     with pytest.raises(InputError, match=cause):
         read(tmp_path / "a.arff", f"{ARFF}@attribute c {{a,b}}\n@data\n{row}\n")

@@ -55,6 +55,16 @@ from tests.data.helpers import read
         ("22,23,0,1", [0, 1, 2, 3]),
         ("9h00,9h30,10h00,10h30", [0, 1, 2, 3]),
         ("day1_h0,day1_h12,day2_h0,day2_h12", [0, 1, 2, 3]),
+        ("2200,2300,0000,0100", [0, 1, 2, 3]),
+        ("22 Uhr,23 Uhr,0 Uhr,1 Uhr", [0, 1, 2, 3]),
+        ("9月,12月,1月,2月", [0, 1, 2, 3]),
+        ("S51,S52,S01,S02", [0, 1, 2, 3]),
+        ("t03,t04,t01,t02", [2, 3, 0, 1]),
+        ("30.01,31.01,01.02,02.02", [0, 1, 2, 3]),
+        ("11-23,12-23,01-24,02-24", [0, 1, 2, 3]),
+        ("112023,122023,012024,022024", [0, 1, 2, 3]),
+        ("T3 2021,T4 2021,T1 2022,T2 2022", [0, 1, 2, 3]),
+        ("Summer 2021,Winter 2021,Summer 2022,Winter 2022", [0, 1, 2, 3]),
         ("Sun 9am,Sun 3pm,Mon 9am,Mon 3pm", [0, 1, 2, 3]),
     ],
 )
@@ -102,6 +112,12 @@ def test_a_wide_tables_channels_are_no_part_of_its_times(names, channels, tmp_pa
         "9:00:00|23:00:00|25:00:00",
         "09:59.5|24:00.0|59:00.0",
         "2023-W52|2024-W01|2024-W10",
+        "12.2023|01.2024|02.2024",
+        "2023M12|2024M1|2024M10",
+        "30122023|31122023|01012024",
+        "20231231_230000|20240101_000000|20240101_010000",
+        "2023年12月31日 23:00|2024年1月2日 9:00|2024年1月10日 8:00",
+        "31Dec2023:23:00:00|01Jan2024:00:00:00|01Feb2024:00:00:00",
         "Q4 2023|Q1 2024|Q2 2024",
     ],
 )
@@ -111,7 +127,15 @@ def test_a_long_tables_steps_are_in_the_order_of_time(times, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "times", ["Dec-23|Jan-24", "Dec|Jan", "24-01-31|24-02-01", "13/01/2024 9:00|01/13/2024 9:00", "1|"]
+    "times",
+    [
+        "Dec-23|Jan-24",
+        "Dec|Jan",
+        "24-01-31|24-02-01",
+        "24/01/30|24/01/31|24/02/01",
+        "13/01/2024 9:00|01/13/2024 9:00",
+        "1|",
+    ],
 )
 def test_times_that_give_no_sure_order_are_refused(times, tmp_path):
     with pytest.raises(InputError, match="--time-column none"):
@@ -150,3 +174,17 @@ def test_a_header_of_uneven_times_is_no_series(tmp_path):
 def test_a_first_row_taken_for_a_header_of_times_is_named(tmp_path, caplog):
     read(tmp_path / "a.csv", "0.1,0.2,0.3\n0.5,0.1,0.9\n", Expected(is_text=False, needs_labels=False))
     assert "line 1 is read as a header" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("names", "channels", "series"),
+    [
+        ("W51,W52,W1,W2", None, [[2], [3], [0], [1]]),
+        ("2/14/24,2/13/24,1/14/24,1/13/24", None, [[0], [1], [2], [3]]),
+        ("10 AM,11 AM,1 PM,2 PM", ["am", "pm"], [[0, 2], [1, 3]]),
+        ("Q1 2021,Q2 2021,Q1 2022,Q2 2022", ["q1", "q2"], [[0, 1], [2, 3]]),
+    ],
+)
+def test_a_model_of_the_first_release_gets_the_steps_that_it_was_trained_on(names, channels, series, tmp_path):
+    expected = Expected(channels=len(series[0]), channel_names=channels, is_first_release=True)
+    assert read(tmp_path / "a.csv", f"{names},label\n0,1,2,3,a\n", expected).inputs[0].tolist() == series
