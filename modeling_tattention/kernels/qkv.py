@@ -16,11 +16,10 @@ from modeling_tattention.kernels.bases import SERIES, cells_of
 from modeling_tattention.kernels.lanes import LANES, Lanes, full, load, prefetch, slots, store
 from modeling_tattention.kernels.launch import FLOATS, Loop, part
 from modeling_tattention.kernels.rotation import fits_table
+from modeling_tattention.kernels.temporal import Maybe, add_to, sources_of
 from modeling_tattention.models.t_attention.bases import BASES, BUILT_IN, BasisSettings
 from modeling_tattention.models.t_attention.channel_weights import CHANNEL_SCALE
-from modeling_tattention.models.t_attention.temporal import temporal_taps
 
-Maybe = Tensor | None
 BLOCK = 16  # steps that all of a thread's strips finish before any goes on, so that memory is met nearly in order
 TURNS = 2 * BLOCK  # their cosines and sines
 VALUE = 2  # the role that is not rotated, and has the gain
@@ -47,8 +46,7 @@ def takes(
 def forward(
     inputs: Tensor, history: Maybe, is_real: Maybe, reach: Maybe, table: Maybe, basis: BasisSettings, *weights: Tensor
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor]]:
-    layout = len(inputs), inputs.shape[1], len(weights[0]), history is not None
-    sources = _plain_sources(*layout) if is_real is None and reach is None else _sources(*layout, is_real, reach)
+    sources = sources_of(inputs, len(weights[0]), history, is_real, reach)
     roles = inputs.new_empty(3, *inputs.shape, dtype=torch.float32)  # in one piece, which the allocator keeps for reuse
     _run(_loops(basis.name, basis.size, len(weights[0]))[0], inputs, history, sources, table, basis, *weights, roles)
     # As views, they could not be edited in place; detached, they would still share one version counter.
@@ -96,20 +94,6 @@ def _strips(channels: int, width: int) -> Tensor:
     )
 
 
-def _sources(batch: int, length: int, taps: int, has_history: bool, is_real: Maybe, reach: Maybe) -> Tensor:
-    """[batch, time, taps]: the step that each tap reads, counting the history's first as 1; or 0 for none."""
-    past = taps - 1 if has_history else 0
-    steps = torch.arange(1, 1 + past + length, device="cpu").expand(batch, -1)[..., None]
-    found = temporal_taps(steps[:, past:], taps, steps[:, :past] if has_history else None, is_real, reach)
-    return torch.cat(found, dim=-1).view(batch, length, taps)
-
-
-@lru_cache(maxsize=8)
-def _plain_sources(batch: int, length: int, taps: int, has_history: bool) -> Tensor:
-    with torch.inference_mode(False):  # or one first needed for inference could not be kept for a backward pass
-        return _sources(batch, length, taps, has_history, None, None)
-
-
 @part
 def _fetch_turns(turns: Any, table: Any, b: int, first: int, steps: int, i: int, n: int) -> None:
     for t in range(steps):
@@ -118,11 +102,6 @@ def _fetch_turns(turns: Any, table: Any, b: int, first: int, steps: int, i: int,
             row = min(b, table.shape[1] - 1)
             turns[2 * t] = load(table, (0, row, first + t, i), n)
             turns[2 * t + 1] = load(table, (1, row, first + t, i), n)
-
-
-@part
-def _add(array: Any, index: tuple[int, ...], n: int, x: Lanes) -> None:
-    store(array, index, n, load(array, index, n) + x)
 
 
 @cache
@@ -222,11 +201,11 @@ def _loops(name: str, size: int, num_taps: int) -> tuple[Loop, Loop]:
                 sums[GAIN] += sums[row] * w[row] * CHANNEL_SCALE**2
                 sums[row] *= w[GAIN]
             for row in range(count):
-                _add(d_weights, (b, row, role, c), n, sums[row] * (1 if row < first_tap else CHANNEL_SCALE))
+                add_to(d_weights, (b, row, role, c), n, sums[row] * (1 if row < first_tap else CHANNEL_SCALE))
         for lag in range(num_taps):
             for t in range(steps):
                 if sources[b, first + t, lag]:
-                    _add(d_rows, (b, sources[b, first + t, lag] - 1, c), n, d_taps[t * num_taps + lag])
+                    add_to(d_rows, (b, sources[b, first + t, lag] - 1, c), n, d_taps[t * num_taps + lag])
 
     def forward(start: int, stop: int, *arguments: Any) -> None:
         given, outputs = (*arguments[:5], arguments[5:10]), arguments[10]

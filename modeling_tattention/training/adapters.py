@@ -20,6 +20,8 @@ def lora_config(model: PreTrainedModel, **options: Any) -> Any:
     if model.can_generate():
         task = "SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM"
     defaults = {"task_type": task, "target_modules": config.lora_targets}
-    if "t_attention" in getattr(config, "layer_mixers", ()):
-        defaults["modules_to_save"] = ["mixer.kernel", "mixer.projection"]
+    per_channel = ["mixer.kernel", "mixer.projection"] if "t_attention" in getattr(config, "layer_mixers", ()) else []
+    per_channel += ["mixer.gate_and_path"] if getattr(config, "gate_and_path", False) else []
+    if per_channel:
+        defaults["modules_to_save"] = per_channel
     return LoraConfig(**defaults | options)

@@ -28,9 +28,12 @@ WIENER_FORMS = {
 # The tests' sequences are short, and must still cross from chunk to chunk.
 SHORT_CHUNKS = {"ssm_chunk_size": 4, "selective_ssm_chunk_size": 4, "selective_ssm_state_size": 8}
 
+ADDITIONS = {"gate_and_path": True, "ngram_length": 3, "ngram_rows": 97}
+
 # Every line of the test runs on these.
 MODELS = {name: {"mixers": name, **SHORT_CHUNKS} for name in MIXERS} | {
     "input_cache": {"t_attention_cache": "input"},
+    "gate_and_ngrams": ADDITIONS,
     "time_update": {"update": "time"},
     "time_update_compressed_hybrid": {
         **SHORT_CHUNKS,
@@ -63,6 +66,9 @@ VARIANTS = {f"basis_{name}": {"basis": name, "num_basis": 5} for name in BASES} 
     **{f"wiener_{name}": {"mixers": "wiener", **fields} for name, fields in WIENER_FORMS.items() if name != "paper"},
     "attention_first": {"mixers": ["t_attention", "selective_ssm", "ssm"], "num_hidden_layers": 3},
     "scans_without_kernel": {"mixers": ["ssm", "selective_ssm"], "temporal_kernel": 1, "ssm_expand": 2},
+    "additions_hybrid": MODELS["hybrid"] | ADDITIONS | {"ngram_length": 4},
+    "additions_input_cache": ADDITIONS | {"t_attention_cache": "input", "update": "time"},
+    "additions_without_kernel": ADDITIONS | {"mixers": "dot_product"},
     "eager_backend": MODELS["hybrid"] | {"attn_implementation": "eager"},
 }
 

@@ -85,7 +85,8 @@ def test_hidden_states_run_from_the_embeddings_to_the_head(settings):
     model, ids = build(settings), tokens(2, 7)
     output = model(ids, output_hidden_states=True)
     assert len(output.hidden_states) == model.config.num_hidden_layers + 1
-    assert_close(output.hidden_states[0], model.get_input_embeddings()(ids))
+    ngrams = model.model.embed_ngrams(ids[..., None] + 1) if model.config.ngram_length > 1 else 0
+    assert_close(output.hidden_states[0], model.get_input_embeddings()(ids) + ngrams)
     assert_close(model.lm_head(output.hidden_states[-1]), output.logits)
 
 

@@ -58,7 +58,7 @@ def test_an_export_with_a_static_cache(name):
     sizes = {"batch_size": 1, "max_cache_len": 8}
     model.generation_config = GenerationConfig(use_cache=True, cache_implementation="static", cache_config=sizes)
     if name not in PLAIN_CACHES:
-        with pytest.raises(NotImplementedError, match=r"static cache .* but (t_attention|wiener|ssm|selective_ssm)"):
+        with pytest.raises(NotImplementedError, match=r"static cache .* but (t_att|wiener|ssm|selective_ssm|ngram)"):
             convert_and_export_with_cache(model)
         return
     step = convert_and_export_with_cache(model).module()

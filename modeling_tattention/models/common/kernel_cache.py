@@ -40,8 +40,8 @@ class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
     autograd or a tracer is watching. It also takes the history along when rows are repeated or selected.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, number_of_states: int = 1) -> None:
+        super().__init__(number_of_states)
         self.rooms = _Room(), _Room()
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -53,15 +53,15 @@ class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
         self.values = self.rooms[1].extended(cast(Tensor, values), value_states)
         return self.keys, self.values
 
-    def slide(self, token: Tensor) -> Tensor | None:
+    def slide(self, token: Tensor, state_idx: int) -> Tensor | None:
         """The history before `token` [batch, 1, channels], which joins it. None if there is none yet, or a record."""
-        column = self.conv_states[0]
-        if column is None or self.record_past or not self.has_previous_state[0]:
+        column = self.conv_states[state_idx]
+        if column is None or self.record_past or not self.has_previous_state[state_idx]:
             return None
         batch, _, channels = token.shape
         window = torch.cat((column.reshape(batch, -1, channels), token), dim=1)
         column.copy_(window.view(batch, -1, 1)[:, channels:])
-        self.cumulative_length_linear.add_(1)
+        self.increase_count(state_idx)
         return window[:, :-1]
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:

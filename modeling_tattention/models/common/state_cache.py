@@ -27,8 +27,8 @@ class StateCacheLayer(LinearAttentionLayer):
 
     keys = values = None  # iterating over a cache reads these
 
-    def __init__(self, is_static: bool) -> None:
-        super().__init__()
+    def __init__(self, is_static: bool, number_of_states: int = 1) -> None:
+        super().__init__(number_of_states)
         self.is_static = is_static
         self.length: Any = 0
         self.recorded: list[RecordedScan] = []

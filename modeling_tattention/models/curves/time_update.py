@@ -1,6 +1,6 @@
 """What a language model does with curves: the time update, a head tied to them, and a change of vocabulary."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -33,9 +33,13 @@ def advance(travel: Travel, mixed: Tensor) -> tuple[Travel, Tensor]:
 
 
 @torch.no_grad()
-def closest_ids(curves: TimeAwareEmbedding, embeddings: Tensor) -> Tensor:
+def closest_ids(table: nn.Module, embeddings: Tensor) -> Tensor:
     """The word at the least distance from each embedding, which for a word's own embedding is that word."""
-    words = curves._table(curves._dtype).to(curves._dtype)
+    if isinstance(table, TimeAwareEmbedding):
+        words = table._table(table._dtype).to(table._dtype)
+    else:  # by a call, which gathers a sharded or offloaded table and applies an adapter
+        words = table(torch.arange(len(cast(Tensor, table.weight)), device=embeddings.device))
+        words = words.to(torch.promote_types(words.dtype, torch.float32))
     centre = words.mean(0)  # a common offset would drown small distances in rounding
     words = words - centre
     with torch.autocast(words.device.type, enabled=False):

@@ -6,8 +6,10 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 
 from ..common.context import MixerContext
-from ..t_attention.channel_weights import TemporalKernel
-from .cache import cached_taps
+from ..common.dispatch import is_bare
+from ..t_attention.channel_weights import GateAndPath, TemporalKernel, filter_in_time
+from ..t_attention.temporal import temporal_taps
+from .cache import Layout, cached_layout
 from .interface import AttentionMixer
 
 
@@ -27,17 +29,33 @@ class ProjectingMixer(AttentionMixer):
         self.k_proj = nn.Linear(hidden, key_value_heads * self.head_width, bias=False)
         self.v_proj = nn.Linear(hidden, key_value_heads * self.head_width, bias=False)
         self.o_proj = nn.Linear(hidden, hidden, bias=False)
+        self.gate_and_path = GateAndPath(self.kernel_size, hidden) if config.gate_and_path else None
 
-    def project(self, hidden_states: Tensor, context: MixerContext, cache: Cache | None) -> list[Tensor]:
-        """Query, key and value, each [batch, time, heads, width]."""
-        sources = [hidden_states] * 3
-        if self.kernel is not None:
-            taps = cached_taps(hidden_states, self.kernel_size, context, cache, self.layer_idx)
-            sources = [z.to(hidden_states.dtype) for z in self.kernel(taps, "qkv")]
-        return [
-            projection(source).unflatten(-1, (-1, self.head_width))
-            for projection, source in zip((self.q_proj, self.k_proj, self.v_proj), sources, strict=True)
-        ]
+    def forward(
+        self, hidden_states: Tensor, context: MixerContext, cache: Cache | None = None, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        layout = cached_layout(hidden_states, self.kernel_size, context, cache, self.layer_idx)
+        projections = zip((self.q_proj, self.k_proj, self.v_proj), self._sources(hidden_states, layout), strict=True)
+        query, key, value = (
+            projection(source.to(hidden_states.dtype)).unflatten(-1, (-1, self.head_width))
+            for projection, source in projections
+        )
+        output, weights = self.mix(query, key, value, context, cache, **kwargs)
+        output = self.o_proj(output)
+        return output if self.gate_and_path is None else self.gate_and_path(output, hidden_states, *layout), weights
+
+    def _sources(self, inputs: Tensor, layout: Layout) -> list[Tensor]:
+        if self.kernel is None:
+            return [inputs] * 3
+        if is_bare(self.kernel, TemporalKernel):
+            return [filter_in_time(inputs, *layout, lags, None, None) for lags in self.kernel.weight.unbind(1)]
+        return self.kernel(temporal_taps(inputs, self.kernel_size, *layout), "qkv")
+
+    def mix(
+        self, query: Tensor, key: Tensor, value: Tensor, context: MixerContext, cache: Cache | None, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """Takes [batch, time, heads, width] each; gives what `attend` gives."""
+        raise NotImplementedError
 
 
 class DotProductMixer(ProjectingMixer):
@@ -58,13 +76,11 @@ class DotProductMixer(ProjectingMixer):
                 f"num_key_value_heads ({config.num_key_value_heads})"
             )
 
-    def forward(
-        self, hidden_states: Tensor, context: MixerContext, cache: Cache | None = None, **kwargs: Any
+    def mix(
+        self, query: Tensor, key: Tensor, value: Tensor, context: MixerContext, cache: Cache | None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        query, key, value = self.project(hidden_states, context, cache)
         query, key = self.with_positions(query, context.rotations), self.with_positions(key, context.rotations)
         value = value.transpose(1, 2)
         if cache is not None:
             key, value = cache.update(key, value, self.layer_idx)
-        output, weights = self.attend(query, key, value, context, **kwargs)
-        return self.o_proj(output), weights
+        return self.attend(query, key, value, context, **kwargs)

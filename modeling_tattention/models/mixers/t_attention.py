@@ -14,11 +14,11 @@ from ..common.context import MixerContext
 from ..common.dispatch import is_bare, may_recompute
 from ..common.positions import position_table
 from ..t_attention.bases import BasisSettings
-from ..t_attention.channel_weights import FunctionProjection, TemporalKernel
+from ..t_attention.channel_weights import FunctionProjection, GateAndPath, TemporalKernel
 from ..t_attention.projection import resample_channels
 from ..t_attention.qkv import project_qkv
 from ..t_attention.temporal import temporal_taps
-from .cache import cached_taps, with_history
+from .cache import cached_layout
 from .interface import AttentionMixer
 
 # The mixer's output has unit scale before the gain, and the embeddings that it is added to start at 0.02.
@@ -46,6 +46,7 @@ class TAttentionMixer(AttentionMixer):
         basis = BasisSettings(config.basis, config.num_basis, config.gaussian_mean, config.gaussian_variance)
         self.kernel = TemporalKernel(roles, self.kernel_size, config.hidden_size)
         self.projection = FunctionProjection(roles, basis, config.hidden_size, INITIAL_GAIN[str(config.update)])
+        self.gate_and_path = GateAndPath(self.kernel_size, config.hidden_size) if config.gate_and_path else None
 
     @staticmethod
     def _caches_input(config: PreTrainedConfig) -> bool:
@@ -70,20 +71,21 @@ class TAttentionMixer(AttentionMixer):
         self, hidden_states: Tensor, context: MixerContext, cache: Cache | None = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
         if cache is not None and self.caches_input:
-            return self.attend(*self._from_input_cache(hidden_states, context, cache), context, **kwargs)
+            return self._with_input_cache(hidden_states, context, cache, **kwargs)
 
-        if not self.attends:
-            taps = cached_taps(hidden_states, self.kernel_size, context, cache, self.layer_idx)
+        layout = cached_layout(hidden_states, self.kernel_size, context, cache, self.layer_idx)
+        if self.attends:
+            query, key, value = self._project(hidden_states, context.rotations, *layout)
+            if cache is not None:
+                key, value = extend_cache(cache, key, value, self.layer_idx)
+            output, weights = self.attend(query, key, value, context, **kwargs)
+        else:
+            taps = temporal_taps(hidden_states, self.kernel_size, *layout)
             (value,) = self._call_modules(taps, "v", context.rotations)
             if cache is not None:  # one number a token, from which the cache tells its length
                 extend_cache(cache, value[:, :1, :, :1], value[:, :1, :, :1], self.layer_idx)
-            return value.transpose(1, 2).flatten(2), None
-
-        project = partial(self._project, hidden_states, context.rotations)
-        query, key, value = with_history(project, hidden_states, self.kernel_size, context, cache, self.layer_idx)
-        if cache is not None:
-            key, value = extend_cache(cache, key, value, self.layer_idx)
-        return self.attend(query, key, value, context, **kwargs)
+            output, weights = value.transpose(1, 2).flatten(2), None
+        return output if self.gate_and_path is None else self.gate_and_path(output, hidden_states, *layout), weights
 
     def _project(self, inputs: Tensor, rotations: dict[int, Tensor], *layout: Tensor | None) -> list[Tensor]:
         """q, k and v, each [batch, heads, time, width] in the input's dtype. `layout` is as for `temporal_taps`."""
@@ -118,8 +120,10 @@ class TAttentionMixer(AttentionMixer):
             results.append(heads if heads.dtype == dtype else heads.to(dtype))
         return results
 
-    def _from_input_cache(self, inputs: Tensor, context: MixerContext, cache: Cache) -> tuple[Tensor, Tensor, Tensor]:
-        """Query, keys and values, from a cache of the mixer's inputs alone: half the memory, recomputed at each step.
+    def _with_input_cache(
+        self, inputs: Tensor, context: MixerContext, cache: Cache, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """From a cache of the mixer's inputs alone: half the memory, with keys and values recomputed at each step.
 
         The cache's slot for values holds two integers a token: its position, and its reach into its document, with
         the bits inverted (so negative) for padding.
@@ -141,8 +145,13 @@ class TAttentionMixer(AttentionMixer):
             rotations = {self.score_width: table}
         if self._is_bare():
             query, key, value = self._project(all_inputs, rotations, None, is_real, reach)
-            return query[:, :, slots], key, value
-        taps = temporal_taps(all_inputs, self.kernel_size, None, is_real, reach)
-        (query,) = self._call_modules([tap[:, slots] for tap in taps], "q", context.rotations)
-        key, value = self._call_modules(taps, "kv", rotations)
-        return query, key, value
+            query = query[:, :, slots]
+        else:
+            taps = temporal_taps(all_inputs, self.kernel_size, None, is_real, reach)
+            (query,) = self._call_modules([tap[:, slots] for tap in taps], "q", context.rotations)
+            key, value = self._call_modules(taps, "kv", rotations)
+        output, weights = self.attend(query, key, value, context, **kwargs)
+        if self.gate_and_path is not None:
+            in_place = output.new_zeros(all_inputs.shape).index_copy(1, slots, output)
+            output = self.gate_and_path(in_place, all_inputs, None, is_real, reach)[:, slots]
+        return output, weights

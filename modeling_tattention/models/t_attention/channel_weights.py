@@ -1,16 +1,18 @@
-"""Per-channel weights: the temporal kernel, and the learned functions that stand in for Q, K and V."""
+"""Per-channel weights: the temporal kernel, the gate and path, and the learned functions that stand in for Q, K, V."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from ..common.dispatch import has_kernel
 from ..common.starting import start_if_alone
 from .bases import BasisSettings
 from .projection import function_projection
-from .temporal import apply_kernel
+from .temporal import apply_kernel, temporal_taps
 
 # Per-channel weights need about five times the learning rate of a matrix. Adam's step does not depend on a weight's
 # scale, so storing a fifth of each and multiplying in use gives them that under one rate. Checkpoints depend on it.
@@ -30,6 +32,45 @@ def weights_by_role(
     gains = F.pad(in_use(gain)[None], (0, 0, len(slope) - 1, 0), value=1.0)
     every_role = in_use(torch.cat((slope[None], bias[None], coefficients))) * gains
     return [(own[0], own[1], own[2:]) for own in every_role.unbind(1)]
+
+
+@has_kernel("temporal")
+def filter_in_time(
+    inputs: Tensor,
+    history: Tensor | None,
+    is_real: Tensor | None,
+    reach: Tensor | None,
+    weight: Tensor,
+    mixed: Tensor | None,
+    gate: Tensor | None,
+) -> Tensor:
+    """Σ_s weight_s ⊙ x_{t-s}, plus mixed ⊙ (1 + gate ⊙ x_t) if those are given, in at least fp32.
+
+    The first four arguments are `temporal_taps`'s. weight [kernel_size, channels] and gate [channels] are as stored.
+    """
+    result = apply_kernel(temporal_taps(inputs, len(weight), history, is_real, reach), in_use(weight))
+    return result if mixed is None or gate is None else torch.addcmul(result + mixed, mixed, in_use(gate) * inputs)
+
+
+class GateAndPath(nn.Module):
+    """y ⊙ (1 + g ⊙ x_t) + Σ_s w_s ⊙ x_{t-s}, for a mixer's input x and output y. It starts as y.
+
+    The gate lets a token choose what it takes from attention, and the path spares attention the last few tokens.
+    """
+
+    def __init__(self, kernel_size: int, channels: int) -> None:
+        super().__init__()
+        self.gate = nn.Parameter(torch.empty(channels))
+        self.path = nn.Parameter(torch.empty(kernel_size, channels))
+        start_if_alone(self)
+
+    def reset_parameters(self) -> None:
+        init.zeros_(self.gate)
+        init.zeros_(self.path)
+
+    def forward(self, mixed: Tensor, inputs: Tensor, *layout: Any) -> Tensor:
+        history, is_real, reach = layout
+        return filter_in_time(inputs, history, is_real, reach, self.path, mixed, self.gate).to(inputs.dtype)
 
 
 class TemporalKernel(nn.Module):

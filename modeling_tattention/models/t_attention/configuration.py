@@ -23,6 +23,10 @@ class TAttentionConfig(WienerScoresConfig):
         temporal_kernel: How many tokens the causal per-channel kernel spans: a number, a mapping from mixer name to
             number, or None for each mixer's default (3 for t_attention, 4 for the state-space mixers, otherwise 1).
             1 is the T-Attention paper's form.
+        gate_and_path: Gates the output of each attention mixer by its input, and adds the tokens that its temporal
+            kernel spans.
+        ngram_length: Adds embeddings of the last 2, 3, … up to this many tokens to each token's own. 1: none.
+        ngram_rows: The size of the table that those are hashed into.
         position_embedding: "rotary", "sinusoidal" or "learned".
         max_position_embeddings: The context that the model is trained for; a hard limit only for learned positions.
         basis: The family of functions that t_attention projects with: "polynomial", "fourier", "gaussian", "haar",
@@ -71,6 +75,9 @@ class TAttentionConfig(WienerScoresConfig):
     num_attention_heads: int = 4
     mixers: str | list[str] = "t_attention"
     temporal_kernel: int | dict[str, int] | None = None
+    gate_and_path: bool = False
+    ngram_length: int = 1
+    ngram_rows: int = 32_768
     position_embedding: str = "rotary"
     max_position_embeddings: int = 2048
     rope_theta: float | int = 10_000.0
@@ -124,7 +131,13 @@ class TAttentionConfig(WienerScoresConfig):
     @property
     def layer_types(self) -> list[str]:
         """The cache layer of each layer. Derived, because a stored list goes stale when the depth is overridden."""
-        return [MIXERS[name].cache_layer_type(self) for name in self.layer_mixers]
+        kinds = [MIXERS[name].cache_layer_type(self) for name in self.layer_mixers]
+        return ["hybrid", *kinds[1:]] if self.ngram_length > 1 and kinds[0] == "full_attention" else kinds
+
+    @property
+    def number_of_conv_states(self) -> int:
+        """Read by the caches. In the first layer, the second state holds the last ids, for the n-grams."""
+        return 2 if self.ngram_length > 1 else 1
 
     @property
     def curve_length(self) -> int | None:
@@ -133,12 +146,12 @@ class TAttentionConfig(WienerScoresConfig):
 
     def get_text_config(self, *args: Any, **kwargs: Any) -> Any:
         if is_called_by("transformers.integrations.executorch"):  # it would fail obscurely, or lose state in silence
-            for name in self.layer_mixers:
-                if not MIXERS[name].has_plain_cache(self):
-                    raise NotImplementedError(
-                        f"transformers' export with a static cache keeps only plain keys and values, but {name} keeps "
-                        "more here: export the model without a cache"
-                    )
+            keepers = [name for name in self.layer_mixers if not MIXERS[name].has_plain_cache(self)]
+            for name in keepers + ["ngram_length"] * (self.ngram_length > 1):
+                raise NotImplementedError(
+                    f"transformers' export with a static cache keeps only plain keys and values, but {name} needs "
+                    "more here: export the model without a cache"
+                )
         return super().get_text_config(*args, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:
@@ -153,7 +166,7 @@ class TAttentionConfig(WienerScoresConfig):
         self._require_positive("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
         self._require_positive("num_attention_heads", "num_key_value_heads", "num_basis", "projection_size")
         self._require_positive("max_position_embeddings", "rope_theta", "gaussian_variance")
-        self._require_positive("rms_norm_eps", "initializer_range")
+        self._require_positive("rms_norm_eps", "initializer_range", "ngram_length", "ngram_rows")
         self._require_positive("ssm_state_size", "ssm_expand", "ssm_chunk_size", "selective_ssm_state_size")
         self._require_positive("selective_ssm_expand", "selective_ssm_chunk_size", "selective_ssm_num_heads")
         self._require_probability("attention_dropout", "hidden_dropout", "classifier_dropout")

@@ -36,15 +36,17 @@ from ..curves.pretrained import (
     build_head,
 )
 from ..curves.time_update import Travel, closest_ids, start_travel
-from ..mixers.cache import prepare_cache
+from ..mixers.cache import cached_layout, prepare_cache
 from ..mixers.interface import Mixer
 from ..state_space.block import StateSpaceMixer
 from ..wiener.scores import DotScores
 from .block import TAttentionBlock
-from .channel_weights import FunctionProjection, TemporalKernel
+from .channel_weights import FunctionProjection, GateAndPath, TemporalKernel
 from .configuration import TAttentionConfig
+from .ngrams import NgramEmbedding
 
 accept_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+STARTS_ITSELF = TemporalKernel, FunctionProjection, GateAndPath, NgramEmbedding, DotScores, StateSpaceMixer
 
 
 class TAttentionPreTrainedModel(PreTrainedModelWithCurves):
@@ -60,7 +62,7 @@ class TAttentionPreTrainedModel(PreTrainedModelWithCurves):
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, TemporalKernel | FunctionProjection | DotScores | StateSpaceMixer):
+        if isinstance(module, STARTS_ITSELF):
             module.reset_parameters()
         elif isinstance(module, TimeAwareEmbedding):
             module.reset_parameters(self.config.initializer_range)
@@ -74,6 +76,8 @@ class TAttentionModel(TAttentionPreTrainedModel):
     def __init__(self, config: TAttentionConfig) -> None:
         super().__init__(config)
         self.embed_tokens = build_embedding(config)
+        if config.ngram_length > 1:
+            self.embed_ngrams = NgramEmbedding(config.ngram_length, config.ngram_rows, config.hidden_size)
         if config.position_embedding == "learned":
             self.embed_positions = nn.Embedding(config.max_position_embeddings, config.hidden_size)
         with started_by_the_model():
@@ -117,7 +121,16 @@ class TAttentionModel(TAttentionPreTrainedModel):
         hidden_states = self._add_positions(
             embed(self.embed_tokens, input_ids, inputs_embeds, context.is_real), context
         )
-        travel = self._start_travel(input_ids, inputs_embeds, context) if self.config.update == "time" else None
+        travel = None
+        if self.config.ngram_length > 1 or self.config.update == "time":
+            ids = self._ids(input_ids, inputs_embeds, context)
+        if self.config.ngram_length > 1:
+            tokens = ids[..., None].long() + 1
+            layout = cached_layout(tokens, self.config.ngram_length, context, cache, layer_idx=0, state_idx=1)
+            hidden_states = hidden_states + self.embed_ngrams(tokens, *layout)
+        if self.config.update == "time":
+            curves = cast(TimeAwareEmbedding, self.embed_tokens)
+            travel = start_travel(curves, ids, self.config.num_phases or self.config.hidden_size)
         travels = [travel]
         for layer in islice(self.layers, depth):
             if travel is not None and layer.moves_in_time:
@@ -130,12 +143,10 @@ class TAttentionModel(TAttentionPreTrainedModel):
         phases = tuple(travel.phases for travel in travels if travel) if output_phases else None
         return BackboneOutput(last_hidden_state=self.norm(hidden_states), cache=cache, phases=phases)
 
-    def _start_travel(self, input_ids: Tensor | None, inputs_embeds: Tensor | None, context: MixerContext) -> Travel:
-        """An embedding that comes without its id travels along the curve of the word that is closest to it."""
-        curves = cast(TimeAwareEmbedding, self.embed_tokens)
-        ids = closest_ids(curves, cast(Tensor, inputs_embeds)) if input_ids is None else input_ids
-        num_phases = self.config.num_phases or self.config.hidden_size
-        return start_travel(curves, ids if context.is_real is None else ids * context.is_real, num_phases)
+    def _ids(self, input_ids: Tensor | None, inputs_embeds: Tensor | None, context: MixerContext) -> Tensor:
+        """An embedding that comes without its id counts as the word that is closest to it."""
+        ids = closest_ids(self.embed_tokens, cast(Tensor, inputs_embeds)) if input_ids is None else input_ids
+        return ids if context.is_real is None else ids * context.is_real
 
     def _add_positions(self, embeddings: Tensor, context: MixerContext) -> Tensor:
         """Adds the positions to the embeddings or, if they are rotary, their tables to the context."""
