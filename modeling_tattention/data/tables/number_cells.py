@@ -15,18 +15,25 @@ from modeling_tattention.models.reservoir.feature_extractor import LARGEST_VALUE
 
 MISSING = frozenset(("", "?", "nan", "na", "n/a", "#n/a", "<na>", "null", "none"))
 _THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*")
+# Thousands separators that cannot be a decimal mark: 1,234.5 or 1.234,5 or 1 234,5.
+_GROUPED = re.compile(r"\s*[-+−]?[1-9]\d{0,2}([,.'’ \xa0\u202f])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+\s*")
 
 
 def parse_number(cell: Any) -> float | None:
     """NaN for a missing value, and None for what is not a number. A comma counts as a decimal mark."""
     try:
         if isinstance(cell, str) and "_" not in cell:  # Python would read 1_0 as ten
-            return math.nan if cell.strip().lower() in MISSING else float(cell.replace(",", ".").replace("−", "-"))
+            text = _ungrouped(cell).replace(",", ".").replace("−", "-")
+            return math.nan if cell.strip().lower() in MISSING else float(text)
         return math.nan if cell is None else float(cell) if isinstance(cell, int | float | Decimal) else None
     except ValueError:
         return None
     except OverflowError:
         return math.inf
+
+
+def _ungrouped(text: str) -> str:
+    return text.replace(match[1], "") if (match := _GROUPED.fullmatch(text)) else text
 
 
 def read_numbers(name: str, rows: Iterable[Row], columns: Sequence[str] | None = None) -> Iterator[np.ndarray]:
@@ -43,7 +50,8 @@ def read_numbers(name: str, rows: Iterable[Row], columns: Sequence[str] | None =
             if None in numbers:
                 advice = "; if the column is not part of the series, pass --ignore-column" if columns else ""
                 raise _fault(name, Row(place, cells), numbers.index(None), columns, f"is not a number{advice}")
-            values = np.array(numbers, np.float64)
+            values, texts = np.array(numbers, np.float64), list(map(_ungrouped, texts))
+            text = "".join(texts)
         if (is_huge := abs(values) > LARGEST_VALUE).any():
             cause = f"is infinite or beyond ±{LARGEST_VALUE:g}; leave it empty if it is missing"
             raise _fault(name, Row(place, cells), int(is_huge.argmax()), columns, cause)

@@ -136,3 +136,11 @@ def test_classes_of_datasets_keep_their_names_and_minus_one_is_none(tmp_path, ca
     assert read(path, None, Expected(labels=["0", "1"])).labels == [1, 0]  # a model that knows them by number
     with pytest.raises(InputError, match="found no labels"):
         read(saved([-1] * 3))
+
+
+@pytest.mark.parametrize("cell", ["-1,234,567.5", "-1.234.567,5", "-1\xa0234\xa0567,5", "-1'234'567.5"])
+def test_thousands_separators_beside_a_decimal_mark(cell, tmp_path):
+    examples = read(tmp_path / "a.csv", f"id;time;x;y;label\n1;0;{cell};2;a\n1;1;;3;a\n")
+    assert (examples.channel_names, examples.inputs[0][0].tolist()) == (["x", "y"], [-1234567.5, 2])
+    with pytest.raises(InputError, match="marks decimals or thousands"):
+        read(tmp_path / "a.csv", f"id;time;x;y;label\n1;0;{cell};{'1,234' if '.5' in cell else '1.234'};a\n")
