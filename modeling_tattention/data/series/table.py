@@ -101,7 +101,7 @@ def _read_lists(table: Table, columns: Columns, names: list[str], layout: Layout
 
     def flattened(row: Row) -> Row:
         lists = [
-            _as_list(cell, f"{table.name}, {row.place}, column {name!r}")
+            _as_list(cell, f"{table.name}, {row.place}, column {shown(name)}")
             for name, cell in zip(names, row.values, strict=True)
         ]
         items = lists if len(names) > 1 else lists[0]

@@ -143,4 +143,4 @@ def test_thousands_separators_beside_a_decimal_mark(cell, tmp_path):
     examples = read(tmp_path / "a.csv", f"id;time;x;y;label\n1;0;{cell};2;a\n1;1;;3;a\n")
     assert (examples.channel_names, examples.inputs[0][0].tolist()) == (["x", "y"], [-1234567.5, 2])
     with pytest.raises(InputError, match="marks decimals or thousands"):
-        read(tmp_path / "a.csv", f"id;time;x;y;label\n1;0;{cell};{'1,234' if '.5' in cell else '1.234'};a\n")
+        read(tmp_path / "a.csv", f"id;time;x;y;label\n1;0;{cell};{'1,234' if cell.endswith('.5') else '1.234'};a\n")
