@@ -242,5 +242,5 @@ def _is_measured(table: Table, name: str, groups: np.ndarray | None, expected: E
         return False
     steps = evidence.steps_within(as_numbers(table.cells(name)), groups)
     if not is_doubtful:  # a few changes are a mistake, which is named later
-        return np.count_nonzero(steps) > max(evidence.MIN_STEPS, len(steps) / 2)
+        return bool(np.count_nonzero(steps) > max(evidence.MIN_STEPS, len(steps) / 2))
     return bool((steps % 1).any() or np.count_nonzero(steps) > (len(steps) / 2 if expected.per_step else 0))
