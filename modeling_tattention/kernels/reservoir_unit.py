@@ -9,11 +9,13 @@ from typing import Any
 
 from numba.extending import intrinsic
 
-from modeling_tattention.kernels.functions import at_least, decay
-from modeling_tattention.kernels.lanes import FLOATS, Lanes, _call, _lowering, full, if_less, lanes
+from modeling_tattention.kernels.functions import LEAST_EXPONENT, at_least, decay
+from modeling_tattention.kernels.lanes import FLOATS, Lanes, _call, _lowering, full, if_less, lanes, nearest, power_of_two
 from modeling_tattention.kernels.launch import part
 from modeling_tattention.kernels.pointers import at
 from modeling_tattention.models.reservoir.recurrence import NORM_EPS
+
+FLOOR = 1e-20  # of ReLU. The maximum with exactly 0 would be compiled to two instructions
 
 
 @intrinsic
@@ -43,12 +45,8 @@ def _affine(layer: Any, x: Any, y: Any, rows: int, columns: int, added: Any, is_
             third += layer[r * columns + i] * x[i]
             fourth += layer[s * columns + i] * x[i]
         if is_relu:
-            first, second, third, fourth = (
-                at_least(first, 0),
-                at_least(second, 0),
-                at_least(third, 0),
-                at_least(fourth, 0),
-            )
+            first, second = at_least(first, FLOOR), at_least(second, FLOOR)
+            third, fourth = at_least(third, FLOOR), at_least(fourth, FLOOR)
         y[p], y[q], y[r], y[s] = first, second, third, fourth
 
 
@@ -87,6 +85,16 @@ def _gelu(x: Lanes) -> tuple[Lanes, Lanes]:
 
 
 @part
+def _rough_decay(x: Lanes) -> Lanes:
+    """`decay` in half the instructions. It errs by 2e-7 of exp(0), which is all that counts in a softmax."""
+    power = at_least(x, LEAST_EXPONENT) * (1 / math.log(2))
+    whole = nearest(power)
+    r = power - whole
+    series = 0.693146978 + r * (0.240222421 + r * (0.0555073375 + r * (0.00967151321 + r * 0.00132647269)))
+    return (1 + r * series) * power_of_two(whole)
+
+
+@part
 def _held(window: Any, age: int) -> int:
     """Where the step of so many gaps ago lies. `window` is (present row, gap, mask of the ring, length of a row)."""
     row, gap, mask, width = window
@@ -112,7 +120,7 @@ def softmax(scores: Any, context: int) -> None:
         highest = if_less(highest, scores[age], scores[age], highest)
     whole = full(0)
     for age in range(context):
-        scores[age] = decay(scores[age] - highest)
+        scores[age] = _rough_decay(scores[age] - highest)
         whole += scores[age]
     inverse = 1 / whole
     for age in range(context):
@@ -179,7 +187,7 @@ def recall_backward(weights: Any, d_weights: Any, a: Any, d_y: Any, work: Any, s
     summed, hidden, slopes, d_hidden = work, at(work, size), at(work, 5 * size), at(work, 9 * size)
     _affine(in_layer, a, hidden, 4 * size, size, None, is_relu)
     for j in range(4 * size):
-        hidden[j], slopes[j] = (hidden[j], if_less(0, hidden[j], 1, 0)) if is_relu else _gelu(hidden[j])
+        hidden[j], slopes[j] = (hidden[j], if_less(FLOOR, hidden[j], 1, 0)) if is_relu else _gelu(hidden[j])
     _affine(out_layer, hidden, summed, size, 4 * size, a, False)
     factor = norm_factor(summed, size)
     along = _dot(d_y, summed, size) * factor * (1 / size)

@@ -117,9 +117,10 @@ class ReservoirAttentionConfig(VersionedConfig):
     @property
     def clocks(self) -> list[tuple[int, int]]:
         """For each group, its gap and its stride: the steps from one update to the next, which divide the gap."""
-        groups = self.num_units // (self.group_size or self.num_units)
-        gaps = [round(self.max_gap ** (group / max(1, groups - 1))) for group in range(groups)]
-        strides = [max(1, gap // (self.updates_per_gap or gap)) for gap in gaps]
+        groups, longest = self.num_units // (self.group_size or self.num_units), self.max_gap
+        updates = self.updates_per_gap
+        gaps = [round(longest ** (group / max(1, groups - 1))) for group in range(groups)]
+        strides = [max(1, gap // (updates or gap)) for gap in gaps]
         return [(gap - gap % stride, stride) for gap, stride in zip(gaps, strides, strict=True)]
 
     @property

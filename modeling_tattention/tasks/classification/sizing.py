@@ -15,7 +15,7 @@ from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_rea
 
 logger = logging.getLogger(__name__)
 
-GROUPED = {"pooling": "shares", "hidden_act": "relu", "weight_gain": 3.0, "max_delay": 3, "updates_per_gap": 4}
+GROUPED = {"pooling": "shares", "hidden_act": "relu", "weight_gain": 3.0, "updates_per_gap": 4}
 GROUP_SIZE, UNIT_SIZE, OUTPUTS = 4, 4, 1024
 GAPS_IN_A_SERIES, LONGEST_GAP = 10, 128
 MANY_EXAMPLES = 4096  # from here on, the readout costs more than the units, and by the square of its features
@@ -86,7 +86,8 @@ def grouped_config(inputs: Sequence[np.ndarray], settings: dict[str, Any], seed:
     size = max(
         1, settings.get("unit_size", max(UNIT_SIZE, math.ceil(channels / (settings.get("num_units") or math.inf))))
     )
-    gap = min(max(1, round(_median_length(inputs) / GAPS_IN_A_SERIES)), LONGEST_GAP)
+    length = np.quantile([len(series) for series in inputs], 0.9)  # the slowest group must suit the long series too
+    gap = min(max(1, round(length / GAPS_IN_A_SERIES)), LONGEST_GAP)
     gap = settings.get("max_gap", 1 if settings.get("working_memory") == "block" else gap)
     group = max(1, settings.get("group_size") or GROUP_SIZE)
     units = group * math.ceil(max(OUTPUTS * min(channels, 2), 2 * channels) / size / group)
@@ -95,6 +96,7 @@ def grouped_config(inputs: Sequence[np.ndarray], settings: dict[str, Any], seed:
         "unit_size": size,
         "group_size": math.gcd(settings.get("num_units", units), GROUP_SIZE),
         "max_gap": gap,
+        "max_delay": 3 if channels <= 3 else 1,  # many channels say more by what they do at the same time
         "num_scales": min(1 + round(math.log2(max(1, gap))), MAX_SCALES),
         "value_fraction": 0.25 if channels == 1 else 0.5,
         "num_thresholds": 2 if len(inputs) <= MANY_EXAMPLES else 1,
