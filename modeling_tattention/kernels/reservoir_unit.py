@@ -10,7 +10,17 @@ from typing import Any
 from numba.extending import intrinsic
 
 from modeling_tattention.kernels.functions import LEAST_EXPONENT, at_least, decay
-from modeling_tattention.kernels.lanes import FLOATS, Lanes, _call, _lowering, full, if_less, lanes, nearest, power_of_two
+from modeling_tattention.kernels.lanes import (
+    FLOATS,
+    Lanes,
+    _call,
+    _lowering,
+    full,
+    if_less,
+    lanes,
+    nearest,
+    power_of_two,
+)
 from modeling_tattention.kernels.launch import part
 from modeling_tattention.kernels.pointers import at
 from modeling_tattention.models.reservoir.recurrence import NORM_EPS

@@ -10,6 +10,7 @@ with zeros to one length, outside the timing. Results that are in FILE are not m
 
 import argparse
 import json
+import os
 import time
 from functools import cache
 from pathlib import Path
@@ -113,6 +114,8 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--json", type=Path, required=True)
     args = parser.parse_args()
+    # Otherwise aeon hands all of Numba's threads back to OpenMP after each call, and so to torch.
+    os.environ["NUMBA_NUM_THREADS"] = str(torch.get_num_threads())
     saved: dict[str, Any] = {"conditions": environment(torch.device("cpu")), "archive": {}, "others": {}}
     saved |= json.loads(args.json.read_text()) if args.json.exists() else {}
     measure_all(args, saved)

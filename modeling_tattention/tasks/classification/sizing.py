@@ -16,7 +16,7 @@ from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_rea
 logger = logging.getLogger(__name__)
 
 GROUPED = {"pooling": "shares", "hidden_act": "relu", "weight_gain": 3.0, "updates_per_gap": 4}
-GROUP_SIZE, UNIT_SIZE, OUTPUTS = 4, 4, 1024
+GROUP_SIZE, UNIT_SIZE, OUTPUTS = 4, 4, 896
 GAPS_IN_A_SERIES, LONGEST_GAP = 10, 128
 MANY_EXAMPLES = 4096  # from here on, the readout costs more than the units, and by the square of its features
 OF_GROUPS = {"group_size", "max_gap", "updates_per_gap", "max_delay", "value_fraction", "num_thresholds"}
@@ -90,7 +90,8 @@ def grouped_config(inputs: Sequence[np.ndarray], settings: dict[str, Any], seed:
     gap = min(max(1, round(length / GAPS_IN_A_SERIES)), LONGEST_GAP)
     gap = settings.get("max_gap", 1 if settings.get("working_memory") == "block" else gap)
     group = max(1, settings.get("group_size") or GROUP_SIZE)
-    units = group * math.ceil(max(OUTPUTS * min(channels, 2), 2 * channels) / size / group)
+    are_many = len(inputs) > MANY_EXAMPLES
+    units = group * math.ceil(max(OUTPUTS * (1 if are_many else min(channels, 2)), 2 * channels) / size / group)
     fitted = {
         "num_units": units,
         "unit_size": size,
@@ -99,7 +100,7 @@ def grouped_config(inputs: Sequence[np.ndarray], settings: dict[str, Any], seed:
         "max_delay": 3 if channels <= 3 else 1,  # many channels say more by what they do at the same time
         "num_scales": min(1 + round(math.log2(max(1, gap))), MAX_SCALES),
         "value_fraction": 0.25 if channels == 1 else 0.5,
-        "num_thresholds": 2 if len(inputs) <= MANY_EXAMPLES else 1,
+        "num_thresholds": 1 if are_many else 2,
         "input_fraction": 0.625 if channels == 1 else 0.75,
         "min_leak": min(0.15 if channels == 1 else 0.3, settings.get("max_leak", 1)),
         "wiring_seed": seed,
