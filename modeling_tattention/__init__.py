@@ -41,6 +41,7 @@ from .models.wiener.modeling import WienerModel, WienerSeq2Seq
 from .models.wiener.pipeline import TRANSLATION_TASK, TranslationPipeline
 from .tasks.classification.readout import fit_readout
 from .training.adapters import lora_config
+from .training.optimizer import Shampoo
 
 if TYPE_CHECKING:
     from .tasks.classification.estimator import ReservoirAttentionEstimator, ReservoirAttentionRegressor
@@ -53,6 +54,7 @@ __all__ = [
     "ReservoirAttentionFeatureExtractor",
     "ReservoirAttentionModel",
     "ReservoirAttentionRegressor",
+    "Shampoo",
     "TAttentionConfig",
     "TAttentionForCausalLM",
     "TAttentionForSequenceClassification",
