@@ -48,7 +48,7 @@ demo: $(VENV)/runnable
 	@output=runs/demo; number=1; \
 	while [ -e $$output ]; do number=$$((number + 1)); output=runs/demo-$$number; done; \
 	$(BIN)/tattention train lm --recipe demo --output $$output && echo && \
-	$(BIN)/tattention generate $$output --prompt "A class definition" --seed 0
+	$(BIN)/tattention generate $$output --prompt "def " --seed 0
 
 test: install
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ import yaml
 
 from modeling_tattention.errors import InputError, did_you_mean
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SECTIONS = ("data", "model", "training")
 _FOLDER = Path(__file__).parent
 
@@ -28,6 +28,7 @@ class Recipe:
     model: Mapping[str, Any] = field(default_factory=dict)
     training: Mapping[str, Any] = field(default_factory=dict)
     data_fingerprint: str | None = None  # written by a run, so that resuming can tell whether the data changed
+    format_version: int | None = None  # says which defaults lie under the recipe; None, as for flags: the newest
 
     def __post_init__(self) -> None:
         for section in SECTIONS:
@@ -83,7 +84,16 @@ def load_recipe(name_or_path: str | Path) -> Recipe:
         if not isinstance(value, dict if name in SECTIONS else str):
             expected = "a mapping of fields" if name in SECTIONS else "text"
             raise InputError(f"{name_or_path}: {name} must be {expected}, not {value!r}")
-    return Recipe(**content)
+    return Recipe(**content, format_version=version)
+
+
+def default_recipe(task: str, version: int | None = None) -> Recipe:
+    """The task's defaults as they are in that format version, or in the newest."""
+    newest = load_recipe(_bundled("recipes", task))
+    if newest.format_version == 1:
+        return newest
+    first = load_recipe(_bundled("recipes", f"{task}-v1"))
+    return first if version == 1 else first.overridden_by(newest)
 
 
 def load_preset(name: str, model_type: str) -> dict[str, Any]:

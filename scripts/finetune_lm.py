@@ -11,7 +11,7 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-import modeling_tattention  # noqa: F401  (registers the models with the Auto classes)
+from modeling_tattention import Shampoo  # the import also registers the models with the Auto classes
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("model", help="a folder or a Hub id")
@@ -19,6 +19,7 @@ parser.add_argument("text", type=Path, help="a UTF-8 text file; its last tenth i
 parser.add_argument("output", type=Path, help="a new folder")
 parser.add_argument("--max-steps", type=int, default=300)
 parser.add_argument("--learning-rate", type=float, default=3e-4)
+parser.add_argument("--shampoo", action="store_true", help="in place of AdamW; for long runs on much new text")
 args = parser.parse_args()
 if args.output.exists() and any(args.output.iterdir()):
     parser.exit(1, f"{args.output} is not empty\n")
@@ -46,7 +47,14 @@ training = TrainingArguments(
     use_cpu=not torch.accelerator.is_available(),  # or each CPU rank of torchrun would train alone
     dataloader_pin_memory=torch.cuda.is_available(),
 )
-trainer = Trainer(model, training, train_dataset=data["train"], eval_dataset=data["test"], processing_class=tokenizer)
+trainer = Trainer(
+    model,
+    training,
+    train_dataset=data["train"],
+    eval_dataset=data["test"],
+    processing_class=tokenizer,
+    optimizer_cls_and_kwargs=Shampoo.for_trainer(training) if args.shampoo else None,
+)
 before = trainer.evaluate()["eval_loss"]
 trainer.train()
 model.config.use_cache = True  # Trainer switched it off

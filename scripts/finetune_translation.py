@@ -19,7 +19,7 @@ from transformers import (
     Seq2SeqTrainingArguments,
 )
 
-import modeling_tattention  # noqa: F401  (registers the models with the Auto classes)
+from modeling_tattention import Shampoo  # the import also registers the models with the Auto classes
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("model", help="a folder or a Hub id")
@@ -28,6 +28,7 @@ parser.add_argument("target", type=argparse.FileType(encoding="utf-8-sig"), help
 parser.add_argument("output", type=Path, help="a new folder")
 parser.add_argument("--max-steps", type=int, default=300)
 parser.add_argument("--learning-rate", type=float, default=3e-4)
+parser.add_argument("--shampoo", action="store_true", help="in place of AdamW; for long runs on much new text")
 args = parser.parse_args()
 if args.output.exists() and any(args.output.iterdir()):
     parser.exit(1, f"{args.output} is not empty\n")
@@ -74,6 +75,8 @@ trainer = Seq2SeqTrainer(
     processing_class=tokenizer,
     compute_metrics=compute_metrics,
 )
+if args.shampoo:
+    trainer.optimizer_cls_and_kwargs = Shampoo.for_trainer(training)
 before = trainer.evaluate()["eval_bleu"]
 trainer.train()
 model.config.use_cache = True  # Trainer switched it off

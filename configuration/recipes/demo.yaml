@@ -1,8 +1,5 @@
-# `make demo`: Python's language reference, in under two minutes on two cores.
-format_version: 1
+# `make demo`: the source of Python's standard library, for two minutes.
+format_version: 2
 task: lm
-preset: tiny
-model:
-  hidden_dropout: 0.1  # ten passes over so small a text would overfit without it
 training:
-  max_steps: 1200
+  max_time: 120

@@ -1,18 +1,15 @@
-# The defaults of `tattention train lm`. Every other lm recipe lists only what it changes.
-format_version: 1
+# What the defaults of `tattention train lm` change in lm-v1. Every other lm recipe lists only what it changes.
+format_version: 2
 task: lm
-preset: tiny
+preset: quick
+model:
+  gate_and_path: true
+  ngram_length: 3
 training:
-  max_steps: 2000  # fewer for a small text, unless the user names a number
-  per_device_train_batch_size: 8
-  per_device_eval_batch_size: 16
-  learning_rate: 3e-3
-  warmup_steps: 0.05
-  lr_scheduler_type: warmup_stable_decay  # linear decay over the last half, unless lr_scheduler_kwargs says otherwise
-  adam_beta2: 0.95
-  weight_decay: 0.1
-  logging_steps: 0.01
-  eval_strategy: steps
-  eval_steps: 0.1
-  save_steps: 0.1
-  save_total_limit: 2
+  per_device_train_batch_size: 12
+  optim: shampoo
+  learning_rate: 4e-3
+  adam_beta1: 0.95
+  adam_beta2: 0.99
+  weight_decay: 0.05
+  max_grad_norm: 0

@@ -1,6 +1,7 @@
 """What the commands' grammars share."""
 
 import math
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -27,6 +28,17 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], An
     return parse
 
 
+def duration(text: str) -> float:
+    """Seconds. A bare number is refused, since people mean different units by it."""
+    match = re.fullmatch("".join(rf"(?:(\d+\.?\d*|\.\d+){unit})?" for unit in ("h", "m(?:in)?", "s")), text.lower())
+    seconds = (
+        sum(float(part or 0) * unit for part, unit in zip(match.groups(), (3600, 60, 1), strict=True)) if match else 0
+    )
+    if not seconds:
+        raise ArgumentTypeError(f"must be a time with its unit, such as 90s, 10m or 1h30m, not {text}")
+    return seconds
+
+
 def given(args: Namespace, *names: str) -> dict[str, Any]:
     """Those of the flags `names` that the user has set."""
     return {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
@@ -37,6 +49,17 @@ def check_text(flag: str, text: str) -> None:
 
     if any("\ud800" <= character <= "\udfff" for character in text):  # how Python passes on undecodable bytes
         raise InputError(f"{flag} is not valid text in the terminal's encoding")
+
+
+def add_assignments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--set",
+        metavar="SECTION.FIELD=VALUE",
+        action="extend",
+        nargs="+",
+        default=[],
+        help="any field of the config (model.), of TrainingArguments (training.) or of the recipe's data (data.)",
+    )
 
 
 def add_device(parser: ArgumentParser) -> None:

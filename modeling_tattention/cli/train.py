@@ -5,7 +5,16 @@ from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
 from typing import Any
 
-from .arguments import add_dataset_config, add_device, add_pair_columns, add_text_column, given, number
+from .arguments import (
+    add_assignments,
+    add_dataset_config,
+    add_device,
+    add_pair_columns,
+    add_text_column,
+    duration,
+    given,
+    number,
+)
 from .printing import is_first_rank, print_metrics
 from .train_classifier import CLASSIFIER_FLAGS, add_classifier_flags
 
@@ -34,10 +43,10 @@ def add_command(commands: Any) -> None:
 
 def _add_train_lm(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--train", metavar="SOURCE", help="a file, folder or Hub data set (default: Python's language reference)")
+    add("--train", metavar="SOURCE", help="a file, folder or Hub data set (default: Python's standard library)")
     add("--eval", metavar="SOURCE", help="validation text (default: the last tenth of --train, at most 2 MB)")
     add_text_column(parser)
-    _add_training(parser, "lm", presets="tiny (default), paper, base, hybrid-tiny and others", steps=2000)
+    _add_training(parser, "lm", presets="quick (default), tiny, paper, base, hybrid-tiny and others", steps=2000)
 
 
 def _add_train_translation(parser: ArgumentParser) -> None:
@@ -47,7 +56,7 @@ def _add_train_translation(parser: ArgumentParser) -> None:
     add("--eval", metavar="SOURCE", help="validation pairs (default: a tenth of --train, at most 1,000)")
     add("--eval-target", metavar="FILE", help="the translations of --eval, line by line")
     add_pair_columns(parser)
-    _add_training(parser, "translation", presets="wiener-tiny (default), wiener-literal or wiener-base", steps=3000)
+    _add_training(parser, "translation", presets="wiener-tiny (default), wiener-literal or wiener-base", steps=1500)
 
 
 def _add_training(parser: ArgumentParser, task: str, presets: str | None, steps: int) -> None:
@@ -63,14 +72,10 @@ def _add_training(parser: ArgumentParser, task: str, presets: str | None, steps:
     add("--model", metavar="DIR|HUB_ID", help="fine-tune this checkpoint instead of starting a new model")
     add("--tokenizer", metavar="bpe|char|DIR|HUB_ID", help="train a new tokenizer (default: bpe), or use this one")
     add("--max-steps", metavar="N", type=number(int, 1), help=f"default: {steps}, or fewer for little data")
-    add(
-        "--set",
-        metavar="SECTION.FIELD=VALUE",
-        action="extend",
-        nargs="+",
-        default=[],
-        help="any field of the config (model.), of TrainingArguments (training.) or of the recipe's data (data.)",
-    )
+    if presets:
+        add("--max-time", metavar="TIME", type=duration, help="train for this long, such as 90s, 10m or 1h30m")
+        add("--patience", metavar="N", type=number(int, 1), help="stop after N validations that beat no earlier one")
+    add_assignments(parser)
     add_device(parser)
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --output")
@@ -84,7 +89,7 @@ def run(args: Namespace) -> None:
     from modeling_tattention.configuration.recipe import Recipe, load_recipe
     from modeling_tattention.errors import InputError
 
-    sections = {"data": given(args, *DATA_FLAGS), "training": given(args, "max_steps")}
+    sections = {"data": given(args, *DATA_FLAGS), "training": given(args, "max_steps", "max_time", "patience")}
     flags = Recipe(None, getattr(args, "preset", None), args.model, **sections).with_assignments(args.set)
 
     from modeling_tattention.training.hub import check_access, push_folder

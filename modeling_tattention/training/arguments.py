@@ -9,8 +9,10 @@ from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_available_reporting_integrations, get_reporting_integration_callbacks
 
 from modeling_tattention.errors import InputError, one_line
+from modeling_tattention.training import optimizer
 from modeling_tattention.training.folder import RunFolder
 from modeling_tattention.training.options import checked_options, reported_as
+from modeling_tattention.training.stopping import UNLIMITED_STEPS, Stopping
 
 UNAVAILABLE = {
     "output_dir": "is set by --output",
@@ -38,7 +40,10 @@ def training_arguments(
     kind: type[TrainingArguments] = TrainingArguments,
 ) -> TrainingArguments:
     """With the default schedule filled in, if the number of `steps` is known."""
-    options = checked_options("training", options, kind)
+    stopping = Stopping.among(options)
+    options = checked_options("training", {name: options[name] for name in options if name not in vars(stopping)}, kind)
+    if options.get("optim") == optimizer.NAME:  # the task hands it to Trainer
+        del options["optim"]
     _check_values(options)
     if device.index is not None and torch.accelerator.device_count() > 1:
         raise InputError(
@@ -52,6 +57,8 @@ def training_arguments(
         "remove_unused_columns": False,
         "disable_tqdm": False,
     }
+    if stopping.keep_best and options.get("eval_strategy", "no") != "no":
+        defaults["metric_for_best_model"] = "loss"
     options.pop("torch_compile", None)  # see compilation.py
     if device.type == "mps":
         options |= {"torch_compile_backend": None, "torch_compile_mode": None}
@@ -59,6 +66,10 @@ def training_arguments(
     with reported_as("training"):
         args = kind(output_dir=str(folder.path), **(defaults | options))
         _check_trackers(args.report_to)
+        if stopping.patience and args.eval_strategy == "no":
+            raise InputError("training.patience counts validations, but training.eval_strategy is no")
+        if args.max_steps == UNLIMITED_STEPS and args.warmup_steps >= 1:
+            raise InputError("with --max-time, give training.warmup_steps as a share of the run, such as 0.05")
         if steps is not None:
             args.lr_scheduler_kwargs = _tried_schedule(args, steps)
     return args
@@ -105,6 +116,11 @@ def _tried_schedule(args: TrainingArguments, steps: int) -> dict[str, Any]:
         options = {"num_decay_steps": max(1, min(steps // 2, steps - warmup_steps)), "decay_type": "linear"} | options
     stand_in: Any = torch.nn.Linear(1, 1)
     Trainer.get_optimizer_cls_and_kwargs(args, stand_in)
-    optimizer = torch.optim.SGD(stand_in.parameters(), lr=args.learning_rate)
-    get_scheduler(args.lr_scheduler_type, optimizer, warmup_steps, steps, options)
+    plain = torch.optim.SGD(stand_in.parameters(), lr=args.learning_rate)
+    get_scheduler(args.lr_scheduler_type, plain, warmup_steps, steps, options)
     return options
+
+
+def optimizer_of(options: Mapping[str, Any], args: TrainingArguments) -> tuple[Any, dict[str, Any]] | None:
+    """Trainer's `optimizer_cls_and_kwargs`."""
+    return optimizer.Shampoo.for_trainer(args) if options.get("optim") == optimizer.NAME else None

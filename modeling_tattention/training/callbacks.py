@@ -14,19 +14,23 @@ from transformers import PreTrainedModel, TrainerCallback, TrainerControl, Train
 
 from modeling_tattention.errors import InputError
 from modeling_tattention.models.common.pretrained import share_weights
+from modeling_tattention.training.stopping import UNLIMITED_STEPS
 
 
 class Progress(TrainerCallback):
     """A bar with the latest loss, and a line for each validation. All on standard error, unlike the stock callbacks."""
 
-    bar: tqdm | None = None
+    def __init__(self, leave: bool = True) -> None:
+        self.leave = leave
+        self.bar: tqdm | None = None
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         if state.is_world_process_zero:
             self.bar = tqdm(
-                total=state.max_steps,
+                total=None if state.max_steps == UNLIMITED_STEPS else state.max_steps,
                 initial=state.global_step,
                 unit="step",
+                leave=self.leave,
                 dynamic_ncols=True,
                 disable=args.disable_tqdm,
                 mininterval=0.2 if sys.stderr.isatty() else 10,  # a log file keeps every refresh
@@ -65,6 +69,29 @@ class OnEpochBegin(TrainerCallback):
 
     def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         self.notify(int(state.epoch or 0))
+
+
+class SparseRows(TrainerCallback):
+    """Gives a table a sparse gradient, of which a step touches a few rows. The gradient is kept aside until the
+    optimizer's step, since Trainer could not take its norm."""
+
+    def __init__(self, table: torch.nn.Embedding) -> None:
+        self.table = table
+        self.gradient: torch.Tensor | None = None
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.table.sparse = True
+        self.hook = self.table.weight.register_post_accumulate_grad_hook(self._put_aside)
+
+    def _put_aside(self, weight: Any) -> None:
+        self.gradient, weight.grad = weight.grad if self.gradient is None else self.gradient + weight.grad, None
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self.table.weight.grad, self.gradient = self.gradient, None
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self.table.sparse = False
+        self.hook.remove()
 
 
 class SoundCheckpoints(TrainerCallback):

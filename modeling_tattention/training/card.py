@@ -9,7 +9,7 @@ import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
 from modeling_tattention.configuration.recipe import Recipe
-from modeling_tattention.data.text.corpus import DEFAULT_CORPUS_NAME
+from modeling_tattention.data.text.default_corpus import default_corpus
 from modeling_tattention.training.folder import RunFolder
 
 PIPELINES = {"lm": "text-generation", "translation": "text-translation", "classifier": "sequence-classification"}
@@ -25,14 +25,14 @@ def _card(name: str, config: dict[str, Any], recipe: Recipe, metrics: dict[str, 
     command, origin = f"train {task}", "fine-tuned"
     if task == "convert":
         task, base, command, origin = "lm", recipe.data["original"], "convert", "distilled"
-    data = _source_name(train) if train else DEFAULT_CORPUS_NAME
+    data = _source_name(train) if train else default_corpus(recipe.format_version)[0]
     source = recipe.data.get("eval") or train
     scored = _source_name(source) if source else data
     how = metrics.get("scored_on", "validation data")
     hub_task = {"lm": "text-generation", "translation": "translation"}.get(task)
     hub_task = hub_task or ("text-classification" if config.get("vocab_size") else "other")
     results = [
-        EvalResult(hub_task, _dataset_id(source), f"{scored} ({how})", metric, value)
+        EvalResult(hub_task, _dataset_id(source, scored), f"{scored} ({how})", metric, value)
         for metric, value in metrics.items()
         if isinstance(value, float) and metric != "original_perplexity"  # which is another model's
     ]
@@ -82,11 +82,11 @@ def _is_hub_id(source: str | None) -> bool:
     return source is not None and not Path(source).expanduser().is_absolute()
 
 
-def _dataset_id(source: str | None) -> str:
+def _dataset_id(source: str | None, name: str) -> str:
     """The Hub rejects a card unless this has the form of an id. The prefix keeps it from naming a public data set."""
     if source and _is_hub_id(source):
         return source
-    words = re.findall("[A-Za-z0-9]+", Path(source or DEFAULT_CORPUS_NAME).name)
+    words = re.findall("[A-Za-z0-9]+", name)
     return "-".join(["local", *words])[:96].rstrip("-")
 
 

@@ -13,15 +13,13 @@ from modeling_tattention.models.t_attention.block import TAttentionBlock
 
 logger = logging.getLogger(__name__)
 
-# What fusing saves, as measured in docs/performance.md. The rule uses sizes, never a clock, so that the same command
-# makes the same choice, and so the same weights, every time.
+# The rule uses sizes, never a clock, so that the same command makes the same choice every time.
 COMPILE_SECONDS = 20.0
-CPU_SECONDS_SAVED_PER_ACTIVATION = 3.5e-8  # a CPU saves passes over memory
-GPU_SECONDS_SAVED_PER_BLOCK = 3e-3  # a GPU saves at least the launches of a block's small kernels
+GPU_SECONDS_SAVED_PER_BLOCK = 3e-3  # the launches of a block's small kernels, as measured in docs/performance.md
 
 
 @contextmanager
-def compiled_if_worthwhile(trainer: Trainer, steps: int, length: int, forced: bool | None) -> Iterator[None]:
+def compiled_if_worthwhile(trainer: Trainer, steps: int, forced: bool | None) -> Iterator[None]:
     """Inside, training steps run compiled blocks and all else runs eagerly. `forced` overrides the estimate.
 
     Blocks share their compiled code, which trains as fast as a graph of the whole model and is ready in half the time.
@@ -31,7 +29,7 @@ def compiled_if_worthwhile(trainer: Trainer, steps: int, length: int, forced: bo
     if trainer.args.torch_compile:  # a backend or a mode was named, and Trainer compiles the whole model with it
         yield
         return
-    if reason := _reason_not_to_compile(trainer, blocks, steps, length, forced):
+    if reason := _reason_not_to_compile(trainer, blocks, steps, forced):
         logger.info("running eagerly: %s", reason)
         yield
         return
@@ -49,7 +47,7 @@ def compiled_if_worthwhile(trainer: Trainer, steps: int, length: int, forced: bo
 
 
 def _reason_not_to_compile(
-    trainer: Trainer, blocks: list[TAttentionBlock], steps: int, length: int, forced: bool | None
+    trainer: Trainer, blocks: list[TAttentionBlock], steps: int, forced: bool | None
 ) -> str | None:
     args = trainer.args
     if forced is False:
@@ -60,10 +58,9 @@ def _reason_not_to_compile(
         return "only tattention's own models are compiled, unless training.torch_compile_backend is set"
     if args.n_gpu > 1:
         return "compiled blocks cannot be shared among GPUs in one process; launch with torchrun or accelerate"
-    block_calls = steps * args.gradient_accumulation_steps * len(blocks)
-    activations = args.train_batch_size * length * blocks[0].mixer.config.hidden_size
-    on_cpu = args.device.type == "cpu"
-    saved = block_calls * (activations * CPU_SECONDS_SAVED_PER_ACTIVATION if on_cpu else GPU_SECONDS_SAVED_PER_BLOCK)
+    if not forced and args.device.type == "cpu":
+        return "on a CPU, the hot operations are compiled already"
+    saved = steps * args.gradient_accumulation_steps * len(blocks) * GPU_SECONDS_SAVED_PER_BLOCK
     if not forced and saved < COMPILE_SECONDS:
         return "the run is too short to repay compiling"
     try:

@@ -28,3 +28,13 @@ def choose_device(name: str = "auto") -> torch.device:
     if name == "auto":
         return torch.device(present[0]) if is_sound else cpu
     return torch.device(name)
+
+
+def describe_device(device: torch.device) -> str:
+    """What a timing depends on."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    threads = torch.get_num_threads()
+    return (
+        f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')}, {device.type}, {threads} thread{'s' * (threads > 1)}"
+    )

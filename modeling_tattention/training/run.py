@@ -10,21 +10,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, Trainer, TrainingArguments, set_seed
+from safetensors.torch import load_file
+from transformers import PreTrainedModel, Trainer, TrainerState, TrainingArguments, set_seed
 
-from modeling_tattention.configuration.recipe import Recipe, load_recipe
+from modeling_tattention.configuration.recipe import Recipe, default_recipe, load_recipe
 from modeling_tattention.errors import InputError
+from modeling_tattention.training import optimizer
 from modeling_tattention.training.arguments import training_arguments
 from modeling_tattention.training.callbacks import accept_generation_settings
 from modeling_tattention.training.card import write_card
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.folder import PLOT_FILE, RECIPE_FILE, Preprocessor, RunFolder
+from modeling_tattention.training.stopping import UNLIMITED_STEPS, Stopping, seconds_used, validation_losses
 from modeling_tattention.training.trainer import run_trainer
 
 logger = logging.getLogger(__name__)
 
 MIN_DEFAULT_STEPS = 50
-RUN_LENGTH = ("max_steps", "num_train_epochs")
+LEAST_GAIN = 0.005  # in nats: an earlier model that is no better than this is not preferred to the last
+RUN_LENGTH = ("max_steps", "num_train_epochs", "max_time")
 # Trainer restores these from a checkpoint, whatever its arguments say.
 RESTORED = ("learning_rate", "weight_decay", "adam_", "optim", "logging_steps", "eval_steps", "save_steps")
 # Data options that say where the data is. On resuming they may change, since the fingerprint vouches for the content.
@@ -85,21 +89,53 @@ class Run:
     ) -> PreTrainedModel:
         """Trains inside the context `around`, then saves the model and returns it."""
         model: Any = trainer.model
+        stopping = Stopping.among(self.recipe.training)
+        if self.checkpoint:
+            trainer.state = TrainerState.load_from_json(str(self.checkpoint / "trainer_state.json"))
         accept_generation_settings(model)
         claim = self._rehearsed(model, preprocessor, (PLOT_FILE,))
-        if self.done_steps < self.steps:  # Trainer would take one step more from a checkpoint at the end
+        has_time = seconds_used(trainer.state) < (stopping.max_time or math.inf)
+        if self.done_steps < self.steps and has_time:  # Trainer would take one step more from a checkpoint at the end
             with around or nullcontext():
-                run_trainer(trainer, self.folder, self.checkpoint, on_first_step=claim)
+                run_trainer(trainer, self.folder, self.checkpoint, stopping, on_first_step=claim)
         else:
-            logger.info("the run is already at step %d; raise --max-steps to train on", self.done_steps)
+            limit = "--max-steps" if has_time else "--max-time"
+            logger.info("the run is already at step %d; raise %s to train on", self.done_steps, limit)
             claim()
         model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False, keep_torch_compile=False)
+        if step := self.earlier_best(trainer.state):
+            for path in (self.folder.path / f"checkpoint-{step}").glob("*.safetensors"):
+                model.load_state_dict(load_file(path), strict=False)  # a tied head is not in the file
+        self._tell_of_overfitting(trainer.state)
         model.config.use_cache = True  # Trainer switched it off
         if model.can_generate():
             model.generation_config.use_cache = True
         accept_generation_settings(model)
         self._save_model(model, preprocessor, (RECIPE_FILE, PLOT_FILE))
         return model
+
+    def earlier_best(self, state: TrainerState) -> int | None:
+        """The step whose model the run keeps, if that is not the last."""
+        step, losses = state.best_global_step, validation_losses(state)
+        if not (self.recipe.training.get("keep_best") and step in losses):
+            return None
+        is_saved = any((self.folder.path / f"checkpoint-{step}").glob("*.safetensors"))
+        return step if is_saved and losses[step] < losses[max(losses)] - LEAST_GAIN else None
+
+    def choice_of_model(self, state: TrainerState) -> dict[str, Any]:
+        """For the scores, which flatter a model that was chosen by them."""
+        step = self.earlier_best(state)
+        return {"step": step, "scored_on": "validation data that also chose this model, so no test"} if step else {}
+
+    def _tell_of_overfitting(self, state: TrainerState) -> None:
+        losses = validation_losses(state)
+        best, last = min(losses, key=losses.__getitem__, default=0), max(losses, default=0)
+        if losses and (self.earlier_best(state) or losses[last] > 1.02 * losses[best]):
+            logger.warning(
+                "the validation loss was lowest at step %d (%.3f, against %.3f at the end)%s. If the model has "
+                "overfitted, use more data, fewer steps or dropout",
+                *(best, losses[best], losses[last], ", so that step's model is kept" * bool(self.earlier_best(state))),
+            )
 
     def save_without_trainer(self, model: PreTrainedModel, preprocessor: Preprocessor) -> None:
         """For a model that was fitted in closed form."""
@@ -167,17 +203,27 @@ def complete_recipe(task: str, requested: Recipe, resumed: Recipe | None) -> Rec
             raise InputError(f"the recipe is for the task {recipe.task!r}, not {task!r}")
     if requested.pretrained and requested.preset:
         raise InputError(f"the preset {requested.preset!r} sizes a new model, so it cannot be used with --model")
-    base = resumed or load_recipe(task)
-    if requested.pretrained and not resumed:
-        base = replace(base.overridden_by(load_recipe(f"{task}-finetune")), preset=None)
+    base = resumed or _defaults(task, requested)
     if "num_train_epochs" in requested.training:  # Trainer would let the default number of steps win
         base = base.overridden_by(Recipe(training={"max_steps": -1}))
+    elif requested.training.get("max_time") and not resumed:
+        base = base.overridden_by(Recipe(training={"max_steps": UNLIMITED_STEPS}))
 
     # Absolute paths let the run be resumed from any working directory.
     recipe = base.overridden_by(requested)
     paths = SOURCES if recipe.data.get("tokenizer") in ("bpe", "char") else (*SOURCES, "tokenizer")
     data = {name: _absolute(value) if name in paths else value for name, value in recipe.data.items()}
-    return replace(recipe, pretrained=_absolute(recipe.pretrained), data=data)
+    return replace(recipe, pretrained=_absolute(recipe.pretrained), data=data, format_version=base.format_version)
+
+
+def _defaults(task: str, requested: Recipe) -> Recipe:
+    """The newest defaults are made for a new model under our optimizer. Without those, the first version's stand."""
+    names_another = requested.format_version is None and requested.training.get("optim") not in (None, optimizer.NAME)
+    base = default_recipe(task, 1 if requested.pretrained or names_another else requested.format_version)
+    if requested.pretrained:
+        base = replace(base.overridden_by(load_recipe(f"{task}-finetune")), preset=None)
+    keeps_best = task == "lm" and requested.format_version != 1
+    return base.overridden_by(Recipe(training={"keep_best": True})) if keeps_best else base
 
 
 def with_flags(recipe: Recipe, flags: Recipe) -> Recipe:

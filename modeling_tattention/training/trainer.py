@@ -16,17 +16,21 @@ from modeling_tattention.training.callbacks import (
 )
 from modeling_tattention.training.folder import PLOT_FILE, RunFolder
 from modeling_tattention.training.plot import save_loss_plot
+from modeling_tattention.training.stopping import UNLIMITED_STEPS, Deadline, Stopping, WatchValidation
 
 logger = logging.getLogger(__name__)
 
 
 def run_trainer(
-    trainer: Trainer, folder: RunFolder, checkpoint: Path | None, on_first_step: Callable[[], None]
+    trainer: Trainer, folder: RunFolder, checkpoint: Path | None, stopping: Stopping, on_first_step: Callable[[], None]
 ) -> None:
     """Trains to the end, or raises Interrupted after saving a checkpoint."""
     progress, stop = Progress(), StopOnSignal(trainer.accelerator)
     for stock in (PrinterCallback, ProgressCallback):
         trainer.remove_callback(stock)
+    if stopping.max_time:
+        trainer.add_callback(Deadline(stopping.max_time, trainer.accelerator))
+    trainer.add_callback(WatchValidation(stopping))
     for callback in (progress, stop, SoundCheckpoints(), StopOnDivergence(), AfterFirstStep(on_first_step)):
         trainer.add_callback(callback)
     if checkpoint and not any(checkpoint.glob("optimizer*")):  # Trainer would say nothing
@@ -42,23 +46,11 @@ def run_trainer(
     if trainer.is_world_process_zero():
         save_loss_plot(state.log_history, folder.path / PLOT_FILE)
     if stop.received is not None:
-        message = f"stopped at step {state.global_step} of {state.max_steps}; to go on, run again with --resume"
+        total = "" if state.max_steps == UNLIMITED_STEPS else f" of {state.max_steps}"
+        message = f"stopped at step {state.global_step}{total}; to go on, run again with --resume"
         raise Interrupted(message, stop.received)
-    _warn_of_overfitting(state.log_history)
 
 
 def _is_not_about_tied_weights(record: logging.LogRecord) -> bool:
     """On resuming, Trainer calls a tied head missing. The checkpoint has been loaded and found whole by then."""
     return "missing keys in the checkpoint" not in record.getMessage()
-
-
-def _warn_of_overfitting(log_history: list[dict[str, float]]) -> None:
-    losses = [(entry["eval_loss"], entry["step"]) for entry in log_history if "eval_loss" in entry]
-    if losses and losses[-1][0] > 1.02 * min(losses)[0]:
-        logger.warning(
-            "the validation loss was lowest at step %d (%.3f, against %.3f at the end): the model has overfitted; "
-            "use more data, fewer steps or dropout",
-            min(losses)[1],
-            min(losses)[0],
-            losses[-1][0],
-        )

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ from modeling_tattention.configuration import recipe as recipe_module
 from modeling_tattention.configuration.recipe import Recipe, load_preset, load_recipe
 from modeling_tattention.errors import InputError
 from modeling_tattention.tasks.classification.data import ClassificationData
-from modeling_tattention.tasks.lm.train import TextData
+from modeling_tattention.tasks.lm.data import TextData
 from modeling_tattention.tasks.translation.data import TranslationData
 from modeling_tattention.training.arguments import training_arguments
 from modeling_tattention.training.folder import RunFolder
@@ -52,19 +53,19 @@ def test_values_mean_what_they_say_and_survive_saving(text, value, tmp_path):
     assert recipe.training["field"] == value
     assert type(recipe.training["field"]) is type(value)
     recipe.save(tmp_path / "saved.yaml")
-    assert load_recipe(tmp_path / "saved.yaml") == recipe
+    assert load_recipe(tmp_path / "saved.yaml") == replace(recipe, format_version=2)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_recipe_as_windows_saves_it(encoding, tmp_path):
     (tmp_path / "my.yaml").write_bytes("data:\r\n  train: C:\\données\\a b.txt\r\nmodel:\r\n".encode(encoding))
-    assert load_recipe(tmp_path / "my.yaml") == Recipe(data={"train": "C:\\données\\a b.txt"})
+    assert load_recipe(tmp_path / "my.yaml") == Recipe(data={"train": "C:\\données\\a b.txt"}, format_version=1)
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("format_version: 2\nnew: 1", "format version 2"),
+        ("format_version: 3\nnew: 1", "format version 3"),
         ("trainng: {}", "did you mean 'training'"),
         ("model: tiny", "model must be a mapping"),
         ("model: {a: 1}\nmodel: {b: 2}", "'model' is given twice"),
@@ -94,3 +95,26 @@ def test_a_recipe_cannot_be_changed():
 def test_a_hub_token_is_never_saved(tmp_path):
     Recipe(training={"hub_token": "secret"}).save(tmp_path / "saved.yaml")
     assert "secret" not in (tmp_path / "saved.yaml").read_text()
+
+
+@pytest.mark.parametrize("task", ["lm", "translation"])
+@pytest.mark.parametrize(
+    ("requested", "optimizer"),
+    [
+        (Recipe(), "shampoo"),
+        (Recipe(format_version=2, training={"optim": "sgd"}), "sgd"),
+        (Recipe(format_version=1), None),
+        (Recipe(training={"optim": "adamw_torch"}), "adamw_torch"),
+        (Recipe(pretrained="someone/model"), None),
+    ],
+)
+def test_which_defaults_lie_under_a_recipe(task, requested, optimizer, tmp_path):
+    recipe = complete_recipe(task, requested, None)
+    assert recipe.training.get("optim") == optimizer
+    if optimizer not in ("shampoo", "sgd"):
+        assert not recipe.model
+        assert recipe.preset == (None if requested.pretrained else {"lm": "tiny", "translation": "wiener-tiny"}[task])
+        assert recipe.training["learning_rate"] == (3e-4 if requested.pretrained else 3e-3)
+    assert recipe.training.get("keep_best", False) == (task == "lm" and requested.format_version != 1)
+    recipe.save(tmp_path / "saved.yaml")
+    assert complete_recipe(task, load_recipe(tmp_path / "saved.yaml"), None) == recipe

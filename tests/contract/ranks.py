@@ -7,11 +7,14 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainingArguments
 from transformers.distributed import DistributedConfig
 
+from modeling_tattention import Shampoo, TAttentionForCausalLM
 from modeling_tattention.cli.main import main
+from tests.contract.models import ADDITIONS, build, tokens
 from tests.support.samples import KINDS, sample
 
 
@@ -24,6 +27,16 @@ def losses(model, batch, folder, ranks):
     trainer = Trainer(model, arguments, train_dataset=[{name: batch[name][i] for name in batch} for i in range(4)])
     trainer.train()
     return trainer, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def with_shampoo(model, folder, ranks, resume=None):
+    """The whole weights after four steps, of which the second is saved."""
+    options = {"learning_rate": 4e-3, "max_steps": 4, "save_steps": 2, "use_cpu": True, "disable_tqdm": True}
+    arguments = TrainingArguments(folder, per_device_train_batch_size=4 // ranks, **options)
+    examples = [{"input_ids": ids, "labels": ids} for ids in tokens(4, 24)]
+    trainer = Trainer(model, arguments, train_dataset=examples, optimizer_cls_and_kwargs=Shampoo.for_trainer(arguments))
+    trainer.train(resume and str(folder / resume))
+    return {name: (w.full_tensor() if isinstance(w, DTensor) else w).detach() for name, w in model.named_parameters()}
 
 
 if __name__ == "__main__":
@@ -46,6 +59,14 @@ if __name__ == "__main__":
         assert all(isinstance(weight, DTensor) for weight in sharded.parameters())
         trainer, results[f"fsdp {kind}"] = losses(sharded, batch, folder / f"fsdp-{kind}", ranks=2)
         trainer.save_model()
+    weights = {"ddp": with_shampoo(build(ADDITIONS), folder / "shampoo-ddp", ranks=2)}
+    for name, resume in (("fsdp", None), ("fsdp-resumed", "checkpoint-2")):
+        sharded = TAttentionForCausalLM.from_pretrained(
+            folder / "additions", distributed_config=DistributedConfig(fsdp_size=2)
+        )
+        weights[name] = with_shampoo(sharded, folder / "shampoo-fsdp", 2, resume)
     if dist.get_rank() == 0:
+        for name in weights:
+            save_file(weights[name], folder / f"{name}.safetensors")
         (folder / "losses.json").write_text(json.dumps(results))
     dist.destroy_process_group()

@@ -14,7 +14,8 @@ from torch.testing import assert_close
 from transformers import AutoTokenizer, pipeline
 
 from modeling_tattention import ReservoirAttentionFeatureExtractor, lora_config
-from tests.contract.ranks import losses
+from tests.contract.models import ADDITIONS, build
+from tests.contract.ranks import losses, with_shampoo
 from tests.support.command import run
 from tests.support.jobs import ROOT, TASKS, TOKENIZER, job, python
 from tests.support.samples import KINDS, sample
@@ -51,6 +52,7 @@ def ranks(tmp_path_factory):
         model, batch = sample(kind)
         model.save_pretrained(folder / kind)
         alone[kind] = model, batch, losses(model, batch, folder / "alone", ranks=1)[1]
+    build(ADDITIONS).save_pretrained(folder / "additions")
     commands = [[*deterministic(task, folder), "--output", folder / task] for task in TASKS]
     data = {"lm": ["text.txt"], "translation": ["in.en", "in.fr"], "classifier": ["series.jsonl"]}
     for task in TASKS:
@@ -69,6 +71,13 @@ def test_two_ranks_give_the_losses_of_one(ranks, kind, strategy):
     expected = alone[kind][2]
     assert expected[-1] < expected[0] - 0.01
     assert json.loads((folder / "losses.json").read_text())[f"{strategy} {kind}"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_two_ranks_take_shampoos_steps_as_one_does(ranks, tmp_path):
+    alone = with_shampoo(build(ADDITIONS), tmp_path, ranks=1)
+    ddp, fsdp, resumed = (load_file(ranks[0] / f"{name}.safetensors") for name in ("ddp", "fsdp", "fsdp-resumed"))
+    assert_close([ddp, fsdp], [alone, alone], atol=2e-5, rtol=0)  # a step moves a weight by about 1e-3
+    assert_close(resumed, fsdp, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("task", TASKS)

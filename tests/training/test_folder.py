@@ -148,11 +148,11 @@ def test_a_folder_in_use_is_refused_and_then_free(corpus, tmp_path, monkeypatch)
     ],
 )
 def test_validation_data_has_a_config_of_its_own(flags, validation, tmp_path, monkeypatch):
-    def read_corpus(source, column, config_name, split):
+    def read_corpus(source, config_name, split, **_):
         asked.append((source, config_name, split))
         return Corpus.from_texts(source, ["too short"])
 
     asked = []
-    monkeypatch.setattr("modeling_tattention.tasks.lm.train.read_corpus", read_corpus)
+    monkeypatch.setattr("modeling_tattention.tasks.lm.data.read_corpus", read_corpus)
     train("a/b", tmp_path, *QUICK, "--dataset-config", "en", *flags.split())
     assert asked == [("a/b", "en", None), validation]

@@ -13,10 +13,9 @@ import numpy as np
 from modeling_tattention.data.files import BLOCK_SIZE, TextFile
 from modeling_tattention.data.sources import open_parts, refuse_hub_options
 from modeling_tattention.data.text.column import TEXT_COLUMNS, read_texts
-from modeling_tattention.data.text.default_corpus import default_documents
+from modeling_tattention.data.text.default_corpus import default_corpus
 from modeling_tattention.errors import InputError
 
-DEFAULT_CORPUS_NAME = "Python's language reference"
 MAX_PASSAGE_CHARACTERS = 1 << 21
 
 _END = b"\xff"  # closes each document; UTF-8 never uses this byte
@@ -114,12 +113,18 @@ class Corpus:
 
 
 def read_corpus(
-    source: str | None, *, column: str | None = None, config_name: str | None = None, split: str | None = None
+    source: str | None,
+    *,
+    column: str | None = None,
+    config_name: str | None = None,
+    split: str | None = None,
+    recipe_version: int | None = 1,
 ) -> Corpus:
     """Reads a file, a folder or a Hub data set; None is the default corpus. See docs/input-formats.md."""
     if source is None:
-        refuse_hub_options(f"the default corpus ({DEFAULT_CORPUS_NAME})", config_name, split)
-        return Corpus.from_texts(DEFAULT_CORPUS_NAME, default_documents())
+        name, texts = default_corpus(recipe_version)
+        refuse_hub_options(f"the default corpus ({name})", config_name, split)
+        return Corpus.from_texts(name, texts)
 
     def documents() -> Iterator[Iterable[str]]:
         for part in open_parts(source, TEXT_COLUMNS if column is None else [column], config_name, split):

@@ -1,13 +1,29 @@
-"""The corpus that needs no download: the language reference that ships with Python."""
+"""The corpora that need no download, since they ship with Python."""
 
 import re
+import sysconfig
+import tokenize
+from pathlib import Path
 from pydoc_data.topics import topics
 
 # A shorter paragraph, such as "For example:", recurs naturally and is no sign of copied text.
 _MIN_REPEAT_CHARACTERS = 30
 
 
-def default_documents() -> list[str]:
+def default_corpus(recipe_version: int | None) -> tuple[str, list[str]]:
+    """The name and the documents of what a recipe without data trains on."""
+    modules = [] if recipe_version == 1 else sorted(Path(sysconfig.get_path("stdlib")).glob("[!_]*.py"))
+    if not modules:  # some builds have no source
+        return "Python's language reference", reference_documents()
+    return "Python's standard library", [_source_of(path) for path in modules]
+
+
+def _source_of(path: Path) -> str:
+    with tokenize.open(path) as file:
+        return file.read()
+
+
+def reference_documents() -> list[str]:
     """One document per topic, in the order of their names.
 
     Many topics are also sections of larger ones. The repeats are dropped, or held-out text would be trained on.

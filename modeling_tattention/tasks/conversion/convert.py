@@ -95,7 +95,7 @@ def convert(
 
     # Trainer and matplotlib take seconds to import.
     from modeling_tattention.tasks.conversion.swap import swap_layers
-    from modeling_tattention.tasks.lm.train import TextData
+    from modeling_tattention.tasks.lm.data import TextData
     from modeling_tattention.training.run import open_run
 
     swap = {"original": source, "mixer": mixer, "layers": _checked_layers(layers, cheapest), "cheapest": cheapest}

@@ -18,9 +18,10 @@ from modeling_tattention.tasks.conversion.fitting import fit_layers
 from modeling_tattention.tasks.conversion.llama import load_llama, read_llama_config
 from modeling_tattention.tasks.conversion.selection import cheapest_layers
 from modeling_tattention.tasks.conversion.student import build_student, swapped_config
+from modeling_tattention.tasks.lm.data import TextData, fingerprint
 from modeling_tattention.tasks.lm.evaluate import encode_enough
 from modeling_tattention.tasks.lm.opening import with_opener
-from modeling_tattention.tasks.lm.train import MAX_DEFAULT_EPOCHS, TextData, fingerprint
+from modeling_tattention.tasks.lm.train import MAX_DEFAULT_EPOCHS
 from modeling_tattention.training.callbacks import OnEpochBegin
 from modeling_tattention.training.compilation import compiled_if_worthwhile
 from modeling_tattention.training.options import checked_options, reported_as
@@ -95,7 +96,7 @@ def swap_layers(run: Run) -> dict[str, Any]:
     if run.checkpoint is None:
         with precision:
             fit_layers(teacher, student, layers, batches.inputs(train_tokens, FITTING_TOKENS))
-    compiled = compiled_if_worthwhile(trainer, run.steps, length, run.recipe.training.get("torch_compile"))
+    compiled = compiled_if_worthwhile(trainer, run.steps, run.recipe.training.get("torch_compile"))
     run.train(trainer, tokenizer, compiled)
     with precision:
         scores = compare(teacher, student, (batches([window]) for window in validation))

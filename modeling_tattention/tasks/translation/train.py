@@ -24,6 +24,7 @@ from modeling_tattention.models.wiener.configuration import WienerConfig
 from modeling_tattention.models.wiener.modeling import WienerSeq2Seq
 from modeling_tattention.tasks.translation.data import TrainingPairs, TranslationData
 from modeling_tattention.tasks.translation.predict import score_translation
+from modeling_tattention.training.arguments import optimizer_of
 from modeling_tattention.training.callbacks import OnEpochBegin
 from modeling_tattention.training.loading import context_length_of
 from modeling_tattention.training.options import checked_options, reported_as
@@ -83,6 +84,7 @@ def _train(run: Run) -> dict[str, Any]:
             processing_class=tokenizer,
             callbacks=callbacks,
         )
+    trainer.optimizer_cls_and_kwargs = optimizer_of(run.recipe.training, run.args)  # no argument of this Trainer
     logger.info(
         "%s: %s pairs to train on, %s to validate on; %s weights; %s steps on %s",
         pairs.text.name,
@@ -90,7 +92,8 @@ def _train(run: Run) -> dict[str, Any]:
         *(f"{count:,}" for count in (len(validation), model.num_parameters(), run.steps)),
         run.device.type,
     )
-    return run.report(score_translation(run.train(trainer, tokenizer), tokenizer, pairs.validation, skip_long=True))
+    scores = score_translation(run.train(trainer, tokenizer), tokenizer, pairs.validation, skip_long=True)
+    return run.report(scores | run.choice_of_model(trainer.state))
 
 
 def _new_model(

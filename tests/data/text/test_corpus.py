@@ -71,6 +71,10 @@ def phrases(texts):
     return {tuple(words[i : i + 12]) for words in map(str.split, texts) for i in range(len(words) - 11)}
 
 
+def test_the_standard_library_is_too_large_to_learn_by_heart():
+    assert read_corpus(None, recipe_version=2).num_bytes > 3_000_000
+
+
 def test_default_corpus_loses_only_repeats():
     corpus = read_corpus(None)
     assert 300_000 < corpus.num_bytes < 0.9 * len("".join(topics.values()).encode())

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ def test_training_learns_and_reports(trained):
     assert metrics == json.loads((folder / "metrics.json").read_text())
     assert "step 150: validation loss" in outcome.err
     assert "150/150" in outcome.err
-    assert "running eagerly: the run is too short" in outcome.err
+    assert "running eagerly: on a CPU" in outcome.err
     assert (folder / "loss.png").read_bytes().startswith(b"\x89PNG")
     assert not [*folder.glob("*.bin"), *folder.glob("*.pt")], "the model itself holds no pickle"
 
@@ -44,10 +45,14 @@ def test_the_output_works_with_the_stock_api(trained):
     assert second[0]["generated_text"].startswith("a café sells")
 
 
-def test_the_default_corpus_needs_no_download(tmp_path):
-    outcome = run("train", "lm", "--output", tmp_path, "--max-steps", 1, *TINY)
+@pytest.mark.parametrize(("recipe", "name"), [("demo", "standard library"), ("lm-v1", "language reference")])
+def test_the_default_corpus_needs_no_download(tmp_path, monkeypatch, recipe, name):
+    (tmp_path / "one.py").write_bytes("# coding: latin-1\ncafé = 1\n".encode("latin-1") * 50)
+    monkeypatch.setattr("modeling_tattention.data.text.default_corpus.sysconfig", Mock(get_path=lambda _: tmp_path))
+    outcome = run("train", "lm", "--recipe", recipe, "--output", tmp_path / "out", "--max-steps", 1, *TINY)
     assert outcome.status == 0
-    assert "Python's language reference" in outcome.err
+    assert f"Python's {name}" in outcome.err
+    assert f"Python's {name}" in (tmp_path / "out" / "README.md").read_text()
 
 
 def test_tables_an_eval_file_and_a_character_tokenizer(corpus, tmp_path):
@@ -106,7 +111,10 @@ def test_other_architectures_can_be_fine_tuned(corpus, trained, tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["model.hidden_size=30"], "hidden_size (30) must be a multiple of num_attention_heads (4)"),
+        (["model.hidden_size=31"], "hidden_size (31) must be a multiple of num_attention_heads (2)"),
+        (["--max-time", "10"], "must be a time with its unit"),
+        (["training.max_time=-1"], "training.max_time must be positive"),
+        (["training.eval_strategy=no", "--patience", "2"], "training.patience counts validations"),
         (["model.basis=taylor"], "unknown basis 'taylor'"),
         (["model.num_bases=2"], "unknown option model.num_bases; did you mean 'num_basis'?"),
         (["model.num_basis=many"], "model.num_basis must be of type int, not 'many'"),
@@ -215,6 +223,7 @@ def test_a_run_that_diverges_stops_without_saving(corpus, tmp_path):
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no signal that can be sent to one process")
 def test_a_real_ctrl_c_without_a_compiler(corpus, tmp_path):
     options = "--train", corpus, "--output", tmp_path / "run", "--max-steps", 10**6, *TINY, "training.eval_steps=3"
+    options += ("training.torch_compile=true",)
     no_compiler = {"CXX": str(tmp_path / "no-compiler"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     with in_a_new_process("train", "lm", *options, env=os.environ | no_compiler) as process:
         said = ""
@@ -246,8 +255,26 @@ def test_a_compiled_run_agrees_with_an_eager_one(corpus, tmp_path, needs_compile
 def test_the_finetuning_script_lowers_the_perplexity_of_new_text(trained, tmp_path):
     (tmp_path / "new.txt").write_text("the mat sat on a cup.\n" * 100)
     script = Path(__file__).parents[3] / "scripts" / "finetune_lm.py"
-    options = [trained[0], tmp_path / "new.txt", tmp_path / "out", "--max-steps", "30", "--learning-rate", "3e-3"]
+    options = [
+        trained[0],
+        tmp_path / "new.txt",
+        tmp_path / "out",
+        "--max-steps",
+        "30",
+        "--learning-rate",
+        "3e-3",
+        "--shampoo",
+    ]
     said = subprocess.run([sys.executable, script, *options], capture_output=True, text=True, check=True).stdout
     *_, before, _, after, _ = said.split()
     assert float(after) < float(before) / 2
     assert run("generate", tmp_path / "out").status == 0
+
+
+def test_only_frequent_ngrams_get_a_row(tmp_path):
+    (tmp_path / "text.txt").write_text("ab" * 200 + "xyz" + "ab" * 200)
+    assert train(tmp_path / "text.txt", tmp_path / "run", "--tokenizer", "char").status == 0
+    model, tokenizer = (kind.from_pretrained(tmp_path / "run") for kind in (AutoModelForCausalLM, AutoTokenizer))
+    rows = model.model.embed_ngrams(tokenizer("abxyzab", return_tensors="pt").input_ids[..., None] + 1)
+    assert rows[0].any(dim=1).tolist() == [False, True, False, False, False, False, True]
+    assert model.config.ngram_rows == 1 + 3 * len(["ab", "ba", "aba", "bab"])

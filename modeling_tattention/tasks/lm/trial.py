@@ -1,0 +1,107 @@
+"""One timed run of a language model, from its first step to its score, with nothing saved."""
+
+import math
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, TrainerCallback
+
+from modeling_tattention.data.text.windows import IGNORED, EvaluationWindows, TrainingWindows
+from modeling_tattention.tasks.lm import setup
+from modeling_tattention.training.arguments import training_arguments
+from modeling_tattention.training.callbacks import Progress, StopOnDivergence
+from modeling_tattention.training.folder import RunFolder
+from modeling_tattention.training.precision import try_step
+
+UNOBSERVED = {
+    "eval_strategy": "no",
+    "save_strategy": "no",
+    "logging_strategy": "no",
+    "keep_best": False,
+    "patience": None,
+}
+
+
+class HeldOut(NamedTuple):
+    tokens: np.ndarray
+    num_bytes: int
+    separator: int
+    opener: int | None = None
+
+    @torch.no_grad()
+    def loss(self, model: PreTrainedModel, length: int, sample: int = 0) -> float:
+        """On about `sample` tokens, in evenly spaced windows; 0 takes all."""
+        windows = EvaluationWindows(
+            self.tokens, length, self.separator, math.ceil(sample / length) or None, self.opener
+        )
+        nats, count = 0.0, 0
+        for batch in torch.utils.data.DataLoader(windows, max(1, 2048 // length), generator=torch.Generator()):
+            if targets := int((batch["shift_labels"] != IGNORED).sum()):
+                output = model.eval()(**{name: ids.to(model.device) for name, ids in batch.items()}, use_cache=False)
+                nats, count = nats + targets * output.loss.item(), count + targets
+        return nats / count
+
+    def bits_per_byte(self, loss: float) -> float:
+        targets = (self.tokens != self.separator) & (self.tokens != self.opener)
+        return loss / math.log(2) * int(targets.sum()) / self.num_bytes
+
+
+class Timing(NamedTuple):
+    seconds: float
+    curve: list[tuple[int, float, float]]  # step, seconds, score
+    bf16: bool
+
+
+def clock(device: torch.device) -> float:
+    """Seconds. On one thread of a CPU they are the process's own, so that other programs do not count."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.process_time() if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter()
+
+
+def timed_run(
+    model: PreTrainedModel,
+    options: Mapping[str, Any],
+    windows: TrainingWindows,
+    device: torch.device,
+    validate: Callable[[], float],
+    points: int,
+) -> Timing:
+    """Trains eagerly by a recipe's `training` section, and validates `points` times with the clock stopped."""
+    options, steps, curve = {**options, **UNOBSERVED}, options["max_steps"], _Curve(validate, points)
+    with tempfile.TemporaryDirectory() as output:
+        args = training_arguments(options, RunFolder(output), device, steps)
+        if "bf16" not in options and setup.takes_bf16(model, args, windows, steps):
+            args = training_arguments(options | {"bf16": True}, RunFolder(output), device, steps)
+        trainer, progress = setup.lm_trainer(model, options, args, windows), Progress(leave=False)
+        try_step(model, setup.first_batch(model, args, windows), args.bf16)  # loads or compiles the kernels
+        for stock in (PrinterCallback, ProgressCallback):
+            trainer.remove_callback(stock)
+        for callback in (progress, StopOnDivergence(), curve):
+            trainer.add_callback(callback)
+        try:
+            trainer.train()
+        finally:
+            progress.close()
+    trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # every model is scored in fp32
+    return Timing(curve.seconds, curve.entries, args.bf16)
+
+
+class _Curve(TrainerCallback):
+    def __init__(self, score: Callable[[], float], points: int) -> None:
+        self.score, self.points = score, points
+        self.seconds, self.started = 0.0, 0.0
+        self.entries: list[tuple[int, float, float]] = []
+
+    def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+        self.started = clock(args.device)
+
+    def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        if state.global_step * self.points // state.max_steps > len(self.entries):
+            self.seconds += clock(args.device) - self.started
+            self.entries.append((state.global_step, self.seconds, self.score()))
+            self.started = clock(args.device)

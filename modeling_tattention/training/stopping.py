@@ -1,0 +1,110 @@
+"""When a run ends, and which of its models it keeps."""
+
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from modeling_tattention.errors import InputError
+from modeling_tattention.training.options import checked_options
+
+logger = logging.getLogger(__name__)
+
+UNLIMITED_STEPS = 100_000_000  # the `max_steps` of a run that only its time limits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stopping:
+    """The fields of a recipe's `training` section that are ours, not Trainer's."""
+
+    max_time: float | None = None  # seconds
+    patience: int | None = None  # validations in a row that may be no better than the best
+    keep_best: bool = False
+
+    @classmethod
+    def among(cls, options: Mapping[str, Any]) -> "Stopping":
+        own = {field.name: options[field.name] for field in fields(cls) if field.name in options}
+        for name, value in (own := checked_options("training", own, cls)).items():
+            if name != "keep_best" and value is not None and not value > 0:
+                raise InputError(f"training.{name} must be positive, not {value}")
+        return cls(**own)
+
+
+class Deadline(TrainerCallback):
+    """Takes a run through all of its `max_steps` within `seconds`, by passing over steps: the schedule, and whatever
+    is due after a share of the run, follow the clock. The time used is saved in checkpoints."""
+
+    def __init__(self, seconds: float, accelerator: Accelerator) -> None:
+        self.seconds, self.accelerator = seconds, accelerator
+        self.position, self.began = 0, 0.0
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **given: Any) -> None:
+        schedule = getattr(given["lr_scheduler"], "scheduler", given["lr_scheduler"])
+        if not isinstance(schedule, LambdaLR):
+            raise InputError(
+                "--max-time needs a schedule that is a function of the step: choose another lr_scheduler_type"
+            )
+        used = _record(state).setdefault("seconds", 0.0)
+        self.began, self.position = time.monotonic() - used, self._position(used, state)
+        schedule.lr_lambdas = [
+            lambda step, shape=shape: shape(max(step, self.position))  # type: ignore[misc]
+            for shape in schedule.lr_lambdas
+        ]
+
+    def on_optimizer_step(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        used = torch.tensor([time.monotonic() - self.began], device=args.device)
+        _record(state)["seconds"] = float(self.accelerator.gather(used).max())  # every rank must take the same rate
+        self.before, self.position = self.position, self._position(_record(state)["seconds"], state)
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        is_over = self.position >= state.max_steps
+        for action, name in (("log", "logging"), ("evaluate", "eval"), ("save", "save")):
+            strategy, every = getattr(args, f"{name}_strategy"), getattr(state, f"{name}_steps")
+            is_due = strategy == "steps" and self.position // every > self.before // every
+            if (is_due and getattr(args, f"{name}_steps") < 1) or (is_over and strategy != "no"):
+                setattr(control, f"should_{action}", True)
+        control.should_training_stop |= is_over
+
+    def _position(self, used: float, state: TrainerState) -> int:
+        return min(state.max_steps, max(state.global_step, int(state.max_steps * used / self.seconds)))
+
+
+def seconds_used(state: TrainerState) -> float:
+    """By a run with a deadline."""
+    return (state.stateful_callbacks or {}).get("Deadline", {}).get("seconds", 0.0)  # type: ignore[union-attr]
+
+
+def _record(state: Any) -> dict[str, float]:
+    return state.stateful_callbacks.setdefault("Deadline", {})
+
+
+class WatchValidation(TrainerCallback):
+    """Saves a checkpoint at each best validation loss, which Trainer then keeps; and stops when patience runs out."""
+
+    def __init__(self, stopping: Stopping) -> None:
+        self.stopping = stopping
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        if state.best_model_checkpoint:  # the folder may have moved
+            state.best_model_checkpoint = str(Path(str(args.output_dir), Path(state.best_model_checkpoint).name))
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        losses = validation_losses(state)
+        since_best = sum(step > min(losses, key=losses.__getitem__) for step in losses)
+        if since_best == 0 and self.stopping.keep_best and args.save_strategy != "no" and state.global_step > 0:
+            control.should_save = True
+        if since_best >= (self.stopping.patience or len(losses)) and not control.should_training_stop:
+            logger.info("stopping early at step %d: the validation loss has stopped falling", state.global_step)
+            control.should_training_stop, control.should_save = True, args.save_strategy != "no"
+
+
+def validation_losses(state: TrainerState) -> dict[int, float]:
+    """By step."""
+    return {int(entry["step"]): entry["eval_loss"] for entry in state.log_history if "eval_loss" in entry}

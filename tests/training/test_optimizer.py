@@ -1,0 +1,102 @@
+"""Shampoo against its equations, and in the hands of Trainer."""
+
+import copy
+
+import numpy as np
+import peft
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import Trainer, TrainingArguments
+
+from modeling_tattention import Shampoo, lora_config
+from modeling_tattention.training.callbacks import SparseRows
+from tests.contract.models import ADDITIONS, build, build_seq2seq, tokens
+
+RATE, DECAY = 0.004, 0.05
+
+
+def trained(model, folder, batch=4, steps=3, callbacks=(), **options):
+    options |= {"learning_rate": RATE, "weight_decay": DECAY, "max_grad_norm": 0, "max_steps": steps, "use_cpu": True}
+    args = TrainingArguments(
+        folder, per_device_train_batch_size=batch, save_strategy="no", disable_tqdm=True, **options
+    )
+    examples = [{"input_ids": ids, "labels": ids} for ids in tokens(4, 24)]
+    chosen = Shampoo.for_trainer(args)
+    Trainer(model, args, train_dataset=examples, callbacks=list(callbacks), optimizer_cls_and_kwargs=chosen).train()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("shape", [(5, 12), (12, 5), (6, 6)])
+def test_a_matrix_follows_the_equations(shape):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(*shape[::-1], bias=False)
+    optimizer, weight, side = Shampoo(layer, RATE), layer.weight.detach().double().numpy(), min(shape)
+    momentum, covariance = np.zeros(shape), np.zeros((side, side))
+    for step in range(1, 46):
+        layer.weight.grad = torch.randn(shape) * torch.arange(1, shape[1] + 1)
+        gradient = layer.weight.grad.double().numpy()
+        optimizer.step()
+        momentum = 0.9 * momentum + 0.1 * gradient
+        ahead = 0.9 * momentum + 0.1 * gradient
+        ahead = ahead.T if shape[0] > shape[1] else ahead
+        if step <= 20 or step % 2 == 0:
+            covariance = 0.9 * covariance + ahead @ ahead.T
+        if step <= 4 or step % 20 == 0:
+            vectors, values, _ = np.linalg.svd(covariance + 1e-3 * np.trace(covariance) / side * np.eye(side))
+            root = vectors @ np.diag(values**-0.5) @ vectors.T
+        update = root @ ahead
+        update *= np.sqrt(side / shape[1]) / np.linalg.norm(update, axis=0)
+        weight = weight * (1 - 2 * RATE * DECAY) - 2 * RATE * (update.T if shape[0] > shape[1] else update)
+    assert_close(layer.weight.detach().double(), torch.tensor(weight), atol=1e-5, rtol=0)
+
+
+def test_the_table_gets_adagrad_and_the_rest_adamw():
+    model = build(ADDITIONS, dtype=torch.float64)
+    twin, optimizer = copy.deepcopy(model), Shampoo(model, RATE)
+    plain = {name: w for name, w in twin.named_parameters() if "_proj" not in name and "ngrams" not in name}
+    groups = [{"params": [w], "weight_decay": DECAY * ("embed" in name)} for name, w in plain.items()]
+    adamw, table, squares = torch.optim.AdamW(groups, RATE, (0.9, 0.95)), twin.model.embed_ngrams.weight.detach(), 0
+    for _ in range(3):
+        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+            ours.grad = theirs.grad = torch.randn_like(ours)
+        gradient = twin.model.embed_ngrams.weight.grad
+        squares += gradient.square().mean(1, keepdim=True)
+        table -= 5 * RATE * gradient / squares.sqrt()
+        optimizer.step()
+        adamw.step()
+    expected = plain | {"model.embed_ngrams.weight": table}
+    assert_close({name: model.get_parameter(name) for name in expected}, expected)
+
+
+def test_accumulation_and_sparse_rows_change_nothing(tmp_path):
+    whole, model = trained(build(ADDITIONS), tmp_path), build(ADDITIONS)
+    assert (whole["model.embed_ngrams.weight"] - model.model.embed_ngrams.weight).abs().max() > 0.01
+    callbacks = [SparseRows(model.model.embed_ngrams)]
+    assert_close(trained(model, tmp_path, 2, 3, callbacks, gradient_accumulation_steps=2), whole, atol=2e-5, rtol=0)
+    model(tokens(1, 4), labels=tokens(1, 4)).loss.backward()
+    assert not model.model.embed_ngrams.weight.grad.is_sparse
+
+
+@pytest.mark.parametrize("kind", ["lora", "translation"])
+def test_it_trains_all_that_is_not_frozen(kind, tmp_path):
+    model = build_seq2seq({}) if kind == "translation" else build(ADDITIONS)
+    model = peft.get_peft_model(model, lora_config(model)) if kind == "lora" else model
+    before, ids = copy.deepcopy(model), tokens(4, 24)
+    after = trained(model, tmp_path, steps=8)
+    assert model.eval()(input_ids=ids, labels=ids).loss < before(input_ids=ids, labels=ids).loss - 0.1
+    for name, weight in before.named_parameters():
+        assert torch.equal(after[name], weight) != weight.requires_grad, name
+
+
+def test_a_gradient_of_zero_or_nan_raises_nothing():
+    layer = torch.nn.Linear(4, 6, bias=False)
+    optimizer, before = Shampoo(layer, weight_decay=0), layer.weight.clone()
+    layer.weight.grad = torch.zeros(6, 4)
+    optimizer.step()
+    assert torch.equal(layer.weight, before)
+    layer.weight.grad = torch.full((6, 4), torch.nan)
+    optimizer.step()
+    assert layer.weight.isnan().all()
+    with pytest.raises(TypeError, match="takes the model"):
+        Shampoo(layer.parameters())

@@ -1,0 +1,35 @@
+"""The choice of bf16 on a CPU, with the processor and the clock played by the test."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from modeling_tattention.configuration.recipe import load_recipe
+from modeling_tattention.training import precision
+from tests.support.command import run
+from tests.support.jobs import job
+
+
+@pytest.mark.parametrize(
+    ("has_it", "seconds", "agreement", "options", "chosen"),
+    [
+        (True, 0.7, 0.99, [], True),
+        (True, 0.95, 0.99, [], False),
+        (True, 0.7, 1.01, [], False),
+        (False, 0.7, 0.99, [], None),
+        (True, 0.7, 0.99, ["training.bf16=false"], False),
+        (True, 0.7, 0.99, ["--recipe", "lm-v1"], None),
+    ],
+)
+def test_bf16_is_taken_only_where_it_is_faster_and_agrees(
+    has_it, seconds, agreement, options, chosen, tmp_path, monkeypatch
+):
+    ticks = itertools.accumulate([0, 1] * 4 + [0, seconds] * 4)
+    monkeypatch.setattr(precision, "time", SimpleNamespace(perf_counter=ticks.__next__))
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": has_it})
+    monkeypatch.setattr(precision, "LEAST_WORK", 0)
+    monkeypatch.setattr(precision, "LEAST_AGREEMENT", agreement)
+    assert run(*job("lm", tmp_path, steps=1), *options, "--output", tmp_path / "run").status == 0
+    assert load_recipe(tmp_path / "run" / "training_recipe.yaml").training.get("bf16") is chosen

@@ -1,0 +1,68 @@
+"""The best model, early stopping and a time limit, through the command."""
+
+import itertools
+import json
+import random
+from types import SimpleNamespace
+
+import pytest
+from torch.testing import assert_close
+
+from modeling_tattention.cli.arguments import duration
+from tests.support.command import TINY, run, train, weights
+
+OVERFIT = "training.learning_rate=0.02", "training.eval_steps=4", "training.save_steps=30", "--json"
+
+
+@pytest.fixture
+def noise(tmp_path):
+    """A text of which little can be learned but by heart."""
+    (tmp_path / "noise.txt").write_text("".join(random.Random(0).choices("abcdefgh ", k=1500)))
+    return tmp_path / "noise.txt"
+
+
+def history(folder, key):
+    states = [json.loads(path.read_text()) for path in folder.glob("checkpoint-*/trainer_state.json")]
+    entries = max(states, key=lambda state: state["global_step"])["log_history"]
+    return {entry["step"]: entry[key] for entry in entries if key in entry}
+
+
+def test_a_run_that_overfits_gives_its_best_model(noise, tmp_path, ctrl_c_in_step):
+    outcome, losses = train(noise, tmp_path / "run", *OVERFIT, steps=40), history(tmp_path / "run", "eval_loss")
+    best, metrics = min(losses, key=losses.get), json.loads(outcome.out)
+    assert losses[40] > losses[best] + 0.3
+    assert (metrics["step"], metrics["loss"]) == (best, pytest.approx(losses[best], abs=0.03))
+    assert "also chose this model" in metrics["scored_on"]
+    assert f"lowest at step {best}" in outcome.err
+    assert_close(weights(tmp_path / "run"), weights(tmp_path / "run" / f"checkpoint-{best}"), atol=0, rtol=0)
+
+    ctrl_c_in_step(25)
+    train(noise, tmp_path / "broken", *OVERFIT, steps=40)
+    moved = (tmp_path / "broken").rename(tmp_path / "moved")
+    for _ in ("to the end", "from the end"):
+        assert json.loads(run("train", "lm", "--output", moved, "--resume", "--json").out) == metrics
+
+
+def test_patience_stops_a_run_and_the_last_model_can_be_kept(noise, tmp_path):
+    outcome = train(noise, tmp_path / "run", "training.keep_best=false", *OVERFIT, "--patience", 2, steps=40)
+    losses = history(tmp_path / "run", "eval_loss")
+    assert max(losses) == min(losses, key=losses.get) + 8 < 40
+    assert "stopping early" in outcome.err
+    assert_close(weights(tmp_path / "run"), weights(tmp_path / "run" / f"checkpoint-{max(losses)}"), atol=0, rtol=0)
+
+
+def test_a_time_limit_anneals_fully_and_counts_the_time_before_a_break(noise, tmp_path, monkeypatch, ctrl_c_in_step):
+    clock = SimpleNamespace(monotonic=itertools.count(step=3).__next__)  # a step takes 3 s
+    monkeypatch.setattr("modeling_tattention.training.stopping.time", clock)
+    ctrl_c_in_step(7)
+    assert run("train", "lm", "--train", noise, "--output", tmp_path / "run", "--max-time", "1m", *TINY).status == 130
+    for _ in ("to the end", "from the end"):
+        assert run("train", "lm", "--output", tmp_path / "run", "--resume").status == 0
+    rates = history(tmp_path / "run", "learning_rate")
+    assert list(rates.values()) == pytest.approx([0, *[4e-3] * 10, *(4e-4 * left for left in range(9, 0, -1))])
+    assert list(history(tmp_path / "run", "eval_loss")) == list(range(2, 21, 2))
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("90s", 90), ("10m", 600), ("1h30min", 5400), ("1.5H", 5400)])
+def test_durations(text, seconds):
+    assert duration(text) == seconds
