@@ -1,0 +1,56 @@
+"""`tattention compare`."""
+
+import json
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+from typing import Any
+
+from .arguments import add_assignments, add_dataset_config, add_device, add_text_column, given, number
+
+DATA_FLAGS = "train", "eval", "column", "dataset_config", "eval_config", "train_split", "eval_split", "tokenizer"
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("compare", help="race our language model against Llama on your text")
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("--train", metavar="SOURCE", help="a file, folder or Hub data set (default: Python's standard library)")
+    add("--eval", metavar="SOURCE", help="validation text (default: the last tenth of --train, at most 2 MB)")
+    add_text_column(parser)
+    add_dataset_config(parser)
+    add("--eval-config", metavar="NAME", help="the config of the Hub data set to validate on")
+    add("--train-split", metavar="NAME", help="the split of a Hub data set to train on (default: train)")
+    add("--eval-split", metavar="NAME", help="the split of --eval, or else of --train, to validate on")
+    add("--tokenizer", metavar="bpe|char|DIR|HUB_ID", help="train a new tokenizer (default: bpe), or use this one")
+    add("--output", metavar="DIR", default="runs/compare", help="a rerun resumes from it (default: %(default)s)")
+    add("--max-steps", metavar="N", type=number(int, 1), help="of Llama (default: 4000, or fewer for little text)")
+    add("--seeds", metavar="N", type=number(int, 1), default=2, help="default: %(default)s")
+    lengths = "of the other models' runs, as shares of Llama's steps (default: 1, and whichever others are needed)"
+    add("--lengths", metavar="SHARE", type=number(float, 0.001, 100), nargs="+", default=[], help=lengths)
+    add("--preset", metavar="NAME", help="the size of our models (default: that of train lm)")
+    add_assignments(parser)
+    add("--reference-preset", metavar="NAME", help="the size of Llama (default: tiny)")
+    repeated: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
+    add("--reference-set", metavar="SECTION.FIELD=VALUE", help="as --set, for Llama's sizes and training", **repeated)
+    add("--mixer", metavar="NAME", help="also train our model with this mixer", **repeated)
+    add("--recipe", metavar="NAME|FILE", help="also train the model of this recipe", **repeated)
+    add_device(parser)
+    add("--json", action="store_true", help="print the summary and every run as one JSON object")
+
+
+def run(args: Namespace) -> None:
+    from modeling_tattention.configuration.recipe import Recipe
+    from modeling_tattention.tasks.comparison.compare import Plan, compare
+    from modeling_tattention.tasks.comparison.report import table
+
+    plan = Plan(
+        ours=Recipe(preset=args.preset, data=given(args, *DATA_FLAGS)).with_assignments(args.set),
+        reference=Recipe(preset=args.reference_preset).with_assignments(args.reference_set),
+        mixers=args.mixer,
+        recipes=args.recipe,
+        **given(args, "max_steps", "seeds", "lengths"),
+    )
+    with redirect_stdout(sys.stderr):
+        results = compare(plan, args.output, args.device)
+    print(json.dumps(results) if args.json else table(results))

@@ -1,0 +1,197 @@
+"""Trains the models of a comparison on the same tokens, and keeps each finished run in the output folder."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import set_seed
+
+from modeling_tattention.configuration.recipe import Recipe
+from modeling_tattention.data.text.corpus import Corpus
+from modeling_tattention.data.text.tokenizer import opening_id, separator_id
+from modeling_tattention.data.text.windows import TrainingWindows
+from modeling_tattention.errors import InputError
+from modeling_tattention.tasks.comparison import ladder, report
+from modeling_tattention.tasks.comparison.contenders import OURS, REFERENCE, contenders, llama
+from modeling_tattention.tasks.lm import setup
+from modeling_tattention.tasks.lm.data import TextData, fingerprint
+from modeling_tattention.tasks.lm.evaluate import encode_enough
+from modeling_tattention.tasks.lm.trial import HeldOut, clock, timed_run
+from modeling_tattention.training.arguments import training_arguments
+from modeling_tattention.training.devices import choose_device, describe_device
+from modeling_tattention.training.folder import RunFolder
+from modeling_tattention.training.options import checked_options
+from modeling_tattention.training.starting_point import new_tokenizer, tokenizer_fields
+
+logger = logging.getLogger(__name__)
+
+RESULTS_FILE, PLOT_FILE, FORMAT_VERSION = "comparison.json", "comparison.png", 1
+CURVE_POINTS, CURVE_TOKENS = 8, 8192
+MOST_DEFAULT_STEPS, LEAST_DEFAULT_STEPS, MOST_DEFAULT_PASSES = 4000, 50, 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    ours: Recipe  # with the data, which all share
+    reference: Recipe = field(default_factory=Recipe)
+    mixers: Sequence[str] = ()
+    recipes: Sequence[str] = ()
+    max_steps: int | None = None  # of the reference
+    seeds: int = 2
+    lengths: Sequence[float] = ()  # of the others' runs, as shares of those steps; none: 1, and what the goal needs
+
+
+def compare(plan: Plan, output: str | Path, device: str = "auto") -> dict[str, Any]:
+    """Returns what it saves in `output`: conditions, runs and a summary. Runs found there are not repeated."""
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise InputError("a comparison times one process: run it without torchrun")
+    folder, chosen = RunFolder(output), choose_device(device)
+    recipes = contenders(plan.ours, plan.reference, plan.mixers, plan.recipes)
+    data = TextData(**checked_options("data", plan.ours.data, TextData))
+    for recipe in recipes.values():  # a mistake is found before any work
+        setup.lm_config(recipe, data)
+        training_arguments(recipe.training, folder, chosen, steps=1)
+    with folder.locked():
+        train_text, eval_text = data.read(recipes[OURS].format_version)
+        conditions = {"text": fingerprint(train_text, eval_text), "hardware": describe_device(chosen)}
+        conditions |= {"torch": torch.__version__, "transformers": transformers.__version__}
+        conditions |= {name: str(getattr(data, name) or "default") for name in ("tokenizer", "context_length", "bos")}
+        saved = _Saved(folder.path, conditions, recipes)
+        trials = _Trials(recipes, data, train_text, eval_text, chosen, saved)
+        steps = plan.max_steps or trials.default_steps()
+        runs = [run for seed in range(plan.seeds) for run in _one_seed(trials, plan.lengths, steps, seed)]
+        saved.summary = report.summarise(runs, steps)
+        saved.write()
+        report.save_plot(runs, saved.summary, folder.path / PLOT_FILE)
+    logger.info("saved %s and %s in %s", RESULTS_FILE, PLOT_FILE, folder.path)
+    return {"conditions": conditions, **saved.summary, "runs": runs}
+
+
+def _one_seed(trials: "_Trials", lengths: Sequence[float], steps: int, seed: int) -> list[dict[str, Any]]:
+    runs = [trials.run(REFERENCE, steps, seed)]
+    for name in [name for name in trials.recipes if name != REFERENCE]:
+        own = [trials.run(name, n, seed) for n in sorted({ladder.steps_of(share, steps) for share in lengths or [1]})]
+        goal = runs[0]["bits_per_byte"]
+        while not lengths and (length := ladder.next_length(report.points(own), goal, steps)):
+            own.append(trials.run(name, length, seed))
+        runs += own
+    return runs
+
+
+class _Saved:
+    """The results file. A run in it counts only under the conditions and the recipe that it was made with."""
+
+    def __init__(self, folder: Path, conditions: dict[str, Any], recipes: dict[str, Recipe]) -> None:
+        self.path, self.summary = folder / RESULTS_FILE, dict[str, Any]()
+        settings = {name: _settings(recipe) for name, recipe in recipes.items()}
+        self.content = {"format_version": FORMAT_VERSION, "conditions": conditions, "recipes": settings, "runs": []}
+        if not self.path.exists() and not (folder / PLOT_FILE).exists():
+            return
+        try:
+            before = json.loads(self.path.read_bytes())
+            known, runs = {**before["conditions"], **before["recipes"]}, before["runs"]
+        except (OSError, ValueError, KeyError, TypeError):
+            raise InputError(
+                f"{folder} holds files of that name that no comparison wrote: use another --output"
+            ) from None
+        for name, value in json.loads(json.dumps(conditions | settings)).items():
+            if known.get(name, value) != value:
+                what = f"other settings for {name}" if name in settings else f"another {name}"
+                raise InputError(f"{folder} holds a comparison with {what}: use another --output")
+        self.content |= {"recipes": before["recipes"] | settings, "runs": runs}
+
+    @property
+    def runs(self) -> Any:
+        return self.content["runs"]
+
+    def write(self) -> None:
+        head = json.dumps({name: value for name, value in self.content.items() if name != "runs"} | self.summary)
+        draft = self.path.with_name(f".saving-{RESULTS_FILE}")  # an interruption must not cost the finished runs
+        draft.write_text(f'{head[:-1]},\n"runs": [\n' + ",\n".join(map(json.dumps, self.runs)) + "\n]}\n")
+        draft.replace(self.path)
+
+
+def _settings(recipe: Recipe) -> dict[str, Any]:
+    return {"preset": recipe.preset, "model": {**recipe.model}, "training": {**recipe.training, "hub_token": None}}
+
+
+class _Trials:
+    def __init__(
+        self,
+        recipes: dict[str, Recipe],
+        data: TextData,
+        train_text: Corpus,
+        eval_text: Corpus,
+        device: torch.device,
+        saved: _Saved,
+    ) -> None:
+        self.recipes, self.data, self.device, self.saved = recipes, data, device, saved
+        ours, self.length = recipes[OURS], data.context_length or setup.DEFAULT_CONTEXT_LENGTH
+        tokenizer = new_tokenizer(data.tokenizer, train_text, setup.lm_config(ours, data).vocab_size, ours.model)
+        self.fields = tokenizer_fields(tokenizer, ours.model)
+        opener = None if data.bos is False else opening_id(tokenizer)
+        self.tokens = encode_enough(train_text, tokenizer, opener, at_least=self.length + 1)
+        held_out = encode_enough(eval_text, tokenizer, opener, at_least=1)
+        self.validation = HeldOut(held_out, eval_text.num_bytes, separator_id(tokenizer), opener)
+        logger.info(
+            "%s: %s tokens to train on, %s to validate on",
+            train_text.name,
+            f"{len(self.tokens):,}",
+            f"{len(held_out):,}",
+        )
+
+    def default_steps(self) -> int:
+        """More passes over a small text would overfit, and a reference that has overfitted is easy to beat."""
+        per_step = self.length * self.recipes[REFERENCE].training["per_device_train_batch_size"]
+        return min(MOST_DEFAULT_STEPS, max(LEAST_DEFAULT_STEPS, MOST_DEFAULT_PASSES * len(self.tokens) // per_step))
+
+    def run(self, name: str, steps: int, seed: int) -> dict[str, Any]:
+        trial = {"model": name, "steps": steps, "seed": seed}
+        run = next((run for run in self.saved.runs if trial.items() <= run.items()), None)
+        if run is None:
+            logger.info("training %s for %s steps, seed %d", name, f"{steps:,}", seed)
+            self.saved.runs.append(run := trial | self._train(name, steps, seed))
+            self.saved.write()
+        logger.info(
+            "%s, %s steps, seed %d: %.3f bits per byte in %.0f s",
+            name,
+            f"{steps:,}",
+            seed,
+            run["bits_per_byte"],
+            run["seconds"],
+        )
+        return run
+
+    def _train(self, name: str, steps: int, seed: int) -> dict[str, Any]:
+        recipe, text, fields = self.recipes[name], self.validation, self.fields
+        options = {**recipe.training, "max_steps": steps, "seed": seed}
+        args = training_arguments(options, RunFolder(self.saved.path.parent), self.device)
+        windows = TrainingWindows(self.tokens, self.length, args.train_batch_size, text.opener)
+        set_seed(seed)
+        started = clock(self.device)
+        if name == REFERENCE:
+            model = llama(setup.lm_config(recipe, self.data, **fields))
+        else:
+            model = setup.new_model(recipe, self.data, fields, args, windows, steps)
+        building = clock(self.device) - started  # which includes counting the n-grams
+
+        def score(sample: int = CURVE_TOKENS) -> float:
+            return round(text.bits_per_byte(text.loss(model, self.length, sample)), 4)
+
+        timing = timed_run(model, options, windows, self.device, score, CURVE_POINTS)
+        table = getattr(model.base_model, "embed_ngrams", None)
+        return {
+            "bits_per_byte": score(sample=0),
+            "seconds": round(building + timing.seconds, 3),
+            "tokens": steps * args.train_batch_size * args.gradient_accumulation_steps * self.length,
+            "weights": model.num_parameters(),
+            "table_weights": 0 if table is None else table.weight.numel(),
+            "bf16": timing.bf16,
+            "curve": [[step, round(building + seconds, 3), value] for step, seconds, value in timing.curve],
+        }

@@ -1,0 +1,61 @@
+"""The models of a comparison, each described by a complete recipe."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
+
+from modeling_tattention.configuration.recipe import Recipe, load_recipe
+from modeling_tattention.errors import InputError
+from modeling_tattention.models.mixers.registry import MIXERS
+from modeling_tattention.models.t_attention.configuration import TAttentionConfig
+from modeling_tattention.training.run import complete_recipe
+
+REFERENCE, OURS, CONTROL = "llama", "tattention", "dot_product"
+SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+SHARED = ("vocab_size", "max_position_embeddings")
+SET_BY_THE_COMPARISON = ("max_steps", "num_train_epochs", "max_time", "patience", "seed", "torch_compile")
+
+
+def contenders(ours: Recipe, reference: Recipe, mixers: Sequence[str], recipes: Sequence[str]) -> dict[str, Recipe]:
+    """`ours` and `reference` are what the user changes in each. Of the reference's config, Llama takes the sizes."""
+    shared = Recipe(model={name: ours.model[name] for name in SHARED if name in ours.model})
+    plain = replace(reference, format_version=1).overridden_by(
+        Recipe(training={"bf16": False} | {**reference.training})
+    )
+    requested = {REFERENCE: shared.overridden_by(plain), OURS: ours}
+    for mixer in (CONTROL, *mixers):
+        # Attention with matrices gets the kernel that T-Attention has.
+        kernel = {"temporal_kernel": 3} if mixer in MIXERS and MIXERS[mixer].default_temporal_kernel == 1 else {}
+        requested[mixer] = Recipe(model=kernel).overridden_by(ours).overridden_by(Recipe(model={"mixers": mixer}))
+    for source in recipes:
+        name, recipe = Path(source).stem, load_recipe(source)
+        if name in requested:
+            raise InputError(f"--recipe {source}: there is already a model named {name}; rename the file")
+        _check_shares_the_tokens(source, recipe, ours)
+        own = {field: value for field, value in recipe.training.items() if field not in SET_BY_THE_COMPARISON}
+        requested[name] = shared.overridden_by(replace(recipe, data={}, training=own))
+    for name, recipe in requested.items():
+        if recipe.pretrained:
+            raise InputError(f"{name} starts from {recipe.pretrained}, but a comparison trains new models")
+        for field in recipe.training.keys() & SET_BY_THE_COMPARISON:
+            raise InputError(f"training.{field} cannot be set in a comparison, which has --max-steps and --seeds")
+    for field in reference.model.keys() - SIZES[1:]:
+        raise InputError(f"--reference-set model.{field}: the reference takes only {', '.join(SIZES[1:])}")
+    if reference.data:
+        raise InputError("--reference-set cannot change the data, which all models share: use --set")
+    return {name: complete_recipe("lm", replace(recipe, data={}), None) for name, recipe in requested.items()}
+
+
+def _check_shares_the_tokens(source: str, recipe: Recipe, ours: Recipe) -> None:
+    for section, field in (("data", "tokenizer"), ("data", "context_length"), ("model", "vocab_size")):
+        if (value := getattr(recipe, section).get(field)) not in (None, getattr(ours, section).get(field)):
+            raise InputError(
+                f"{source} has its own {field}, but all models share one: pass --set {section}.{field}={value}"
+            )
+
+
+def llama(config: TAttentionConfig) -> PreTrainedModel:
+    taken = (*SIZES, "max_position_embeddings", "tie_word_embeddings", "bos_token_id", "eos_token_id")
+    return LlamaForCausalLM(LlamaConfig(**{field: getattr(config, field) for field in taken}))
