@@ -61,7 +61,7 @@ class Shampoo(torch.optim.Optimizer):
         return lambda: cls, settings | {"lr": args.learning_rate, "weight_decay": args.weight_decay}
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else torch.enable_grad()(closure)()
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
@@ -109,14 +109,16 @@ class Shampoo(torch.optim.Optimizer):
     def _adamw(self, weights: list[Any], group: dict[str, Any]) -> None:
         for weight in weights:
             if not self.state[weight]:
-                means, squares = torch.zeros_like(weight), torch.zeros_like(weight)
-                self.state[weight].update(step=torch.zeros(()), exp_avg=means, exp_avg_sq=squares)
+                zeros = torch.zeros_like(weight)
+                self.state[weight].update(step=torch.zeros(()), exp_avg=zeros, exp_avg_sq=zeros.clone())
+        means, squares, steps = ([self.state[w][name] for w in weights] for name in ("exp_avg", "exp_avg_sq", "step"))
         adamw(
             weights,
             [weight.grad for weight in weights],
-            *([self.state[weight][name] for weight in weights] for name in ("exp_avg", "exp_avg_sq")),  # type: ignore
+            means,
+            squares,
             [],
-            [self.state[weight]["step"] for weight in weights],
+            steps,
             fused=weights[0].is_cpu or None,  # elsewhere it would want the steps on the device
             amsgrad=False,
             maximize=False,

@@ -78,7 +78,7 @@ class Deadline(TrainerCallback):
 
 def seconds_used(state: TrainerState) -> float:
     """By a run with a deadline."""
-    return (state.stateful_callbacks or {}).get("Deadline", {}).get("seconds", 0.0)  # type: ignore[union-attr]
+    return _record(state).get("seconds", 0.0)
 
 
 def _record(state: Any) -> dict[str, float]:

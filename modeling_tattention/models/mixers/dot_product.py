@@ -34,15 +34,22 @@ class ProjectingMixer(AttentionMixer):
     def forward(
         self, hidden_states: Tensor, context: MixerContext, cache: Cache | None = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
+        if self.gate_and_path is None:
+            output, weights = self._attend_heads(self.project(hidden_states, context, cache), context, cache, **kwargs)
+            return self.o_proj(output), weights
         layout = cached_layout(hidden_states, self.kernel_size, context, cache, self.layer_idx)
-        projections = zip((self.q_proj, self.k_proj, self.v_proj), self._sources(hidden_states, layout), strict=True)
-        query, key, value = (
-            projection(source.to(hidden_states.dtype)).unflatten(-1, (-1, self.head_width))
-            for projection, source in projections
+        output, weights = self._attend_heads(self._heads(hidden_states, layout), context, cache, **kwargs)
+        return self.gate_and_path(self.o_proj(output), hidden_states, *layout), weights
+
+    def project(self, hidden_states: Tensor, context: MixerContext, cache: Cache | None) -> list[Tensor]:
+        """Query, key and value, each [batch, time, heads, width]."""
+        return self._heads(
+            hidden_states, cached_layout(hidden_states, self.kernel_size, context, cache, self.layer_idx)
         )
-        output, weights = self.mix(query, key, value, context, cache, **kwargs)
-        output = self.o_proj(output)
-        return output if self.gate_and_path is None else self.gate_and_path(output, hidden_states, *layout), weights
+
+    def _heads(self, inputs: Tensor, layout: Layout) -> list[Tensor]:
+        projections = zip((self.q_proj, self.k_proj, self.v_proj), self._sources(inputs, layout), strict=True)
+        return [projection(z.to(inputs.dtype)).unflatten(-1, (-1, self.head_width)) for projection, z in projections]
 
     def _sources(self, inputs: Tensor, layout: Layout) -> list[Tensor]:
         if self.kernel is None:
@@ -51,10 +58,10 @@ class ProjectingMixer(AttentionMixer):
             return [filter_in_time(inputs, *layout, lags, None, None) for lags in self.kernel.weight.unbind(1)]
         return self.kernel(temporal_taps(inputs, self.kernel_size, *layout), "qkv")
 
-    def mix(
-        self, query: Tensor, key: Tensor, value: Tensor, context: MixerContext, cache: Cache | None, **kwargs: Any
+    def _attend_heads(
+        self, heads: list[Tensor], context: MixerContext, cache: Cache | None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        """Takes [batch, time, heads, width] each; gives what `attend` gives."""
+        """From what `project` gives to what `attend` gives."""
         raise NotImplementedError
 
 
@@ -76,9 +83,10 @@ class DotProductMixer(ProjectingMixer):
                 f"num_key_value_heads ({config.num_key_value_heads})"
             )
 
-    def mix(
-        self, query: Tensor, key: Tensor, value: Tensor, context: MixerContext, cache: Cache | None, **kwargs: Any
+    def _attend_heads(
+        self, heads: list[Tensor], context: MixerContext, cache: Cache | None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
+        query, key, value = heads
         query, key = self.with_positions(query, context.rotations), self.with_positions(key, context.rotations)
         value = value.transpose(1, 2)
         if cache is not None:

@@ -32,15 +32,15 @@ class WienerMixer(ProjectingMixer):
     def check_config(cls, config: PreTrainedConfig) -> None:
         check_heads("hidden_size", config, rotated=False)
 
-    def mix(
-        self, query: Tensor, key: Tensor, value: Tensor, context: MixerContext, cache: Cache | None, **kwargs: Any
+    def _attend_heads(
+        self, heads: list[Tensor], context: MixerContext, cache: Cache | None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
         if kwargs.get("is_causal") is False and self.scores.distance_bias:
             raise ValueError(
                 "is_causal=False does not suit the wiener mixer's bias by distance, which only looks back: "
                 "set position_embedding to 'sinusoidal' or 'learned'"
             )
-        query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
+        query, key, value = (role.transpose(1, 2) for role in heads)
         key = self.scores.keys(key, context.position_ids)
         if cache is not None:
             key, value = extend_cache(cache, key, value, self.layer_idx)

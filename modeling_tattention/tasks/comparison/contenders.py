@@ -13,6 +13,8 @@ from modeling_tattention.models.t_attention.configuration import TAttentionConfi
 from modeling_tattention.training.run import complete_recipe
 
 REFERENCE, OURS, CONTROL = "llama", "tattention", "dot_product"
+# Of 1.5e-3, 2e-3 and 3e-3, the rate that suited Llama at these sizes.
+REFERENCE_RECIPE = Recipe(format_version=1, training={"learning_rate": 2e-3, "bf16": False})
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SHARED = ("vocab_size", "max_position_embeddings")
 SET_BY_THE_COMPARISON = ("max_steps", "num_train_epochs", "max_time", "patience", "seed", "torch_compile")
@@ -21,9 +23,7 @@ SET_BY_THE_COMPARISON = ("max_steps", "num_train_epochs", "max_time", "patience"
 def contenders(ours: Recipe, reference: Recipe, mixers: Sequence[str], recipes: Sequence[str]) -> dict[str, Recipe]:
     """`ours` and `reference` are what the user changes in each. Of the reference's config, Llama takes the sizes."""
     shared = Recipe(model={name: ours.model[name] for name in SHARED if name in ours.model})
-    plain = replace(reference, format_version=1).overridden_by(
-        Recipe(training={"bf16": False} | {**reference.training})
-    )
+    plain = REFERENCE_RECIPE.overridden_by(reference)
     requested = {REFERENCE: shared.overridden_by(plain), OURS: ours}
     for mixer in (CONTROL, *mixers):
         # Attention with matrices gets the kernel that T-Attention has.

@@ -30,7 +30,7 @@ QUADRATIC_WINDOW = 8192  # tokens, for a model that holds a mask or a score for 
 
 
 def evaluate_lm(
-    source: str, data: str, context_length: int | None = None, device: str = "auto", **data_options: str | None
+    source: str, data: str, context_length: int | None = None, device: str = "auto", **data_options: Any
 ) -> dict[str, float]:
     chosen, corpus = choose_device(device), read_corpus(data, **data_options)
     model, tokenizer = load_model(source, AutoModelForCausalLM).to(chosen), load_tokenizer(source)
