@@ -53,7 +53,7 @@ class TAttentionConfig(WienerScoresConfig):
     """
 
     model_type = "t_attention"
-    newest_format: ClassVar[int] = 1
+    newest_format: ClassVar[int] = 2
     family: ClassVar[str] = "t_attention"
     auto_classes: ClassVar[dict[str, str]] = {
         "AutoConfig": "TAttentionConfig",
@@ -187,6 +187,8 @@ class TAttentionConfig(WienerScoresConfig):
                 raise ValueError(f"temporal_kernel must be at least 1, not {self.temporal_kernel}")
             MIXERS[name].check_config(self)
         self._check_curves()
+        if self.format_version == 1 and (self.gate_and_path or self.ngram_length > 1):
+            self.format_version = 2  # which the first release refuses; here, since saving validates too
 
     def _check_curves(self) -> None:
         if self.curve_length is not None:

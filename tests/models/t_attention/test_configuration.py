@@ -45,7 +45,7 @@ from tests.contract.models import build
         ({"temporal_kernel": 0}, "temporal_kernel must be at least 1"),
         ({"temporal_kernel": {"t_atention": 2}}, "unknown mixer in temporal_kernel"),
         ({"hidden_dropout": 1}, "hidden_dropout must be at least 0 and below 1"),
-        ({"format_version": 2}, "format version 2"),
+        ({"format_version": 3}, "format version 3"),
     ],
 )
 def test_an_impossible_config_gets_one_line(fields, message):
@@ -85,10 +85,18 @@ def test_overrides_on_loading_are_followed_and_checked(tmp_path):
 
 
 def test_a_newer_format_is_refused_before_its_fields_are_read(tmp_path):
-    saved = TAttentionConfig().to_dict() | {"format_version": 2, "basis": {"q": "fourier"}}
+    saved = TAttentionConfig().to_dict() | {"format_version": 3, "basis": {"q": "fourier"}}
     (tmp_path / "config.json").write_text(json.dumps(saved))
-    with pytest.raises(ValueError, match=r"format version 2, .* up to 1: upgrade tattention"):
+    with pytest.raises(ValueError, match=r"format version 3, .* up to 2: upgrade tattention"):
         AutoConfig.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(("fields", "version"), [({}, 1), ({"gate_and_path": True}, 2), ({"ngram_length": 2}, 2)])
+def test_a_model_that_the_first_release_would_misread_has_a_newer_format(tmp_path, fields, version):
+    TAttentionConfig().save_pretrained(tmp_path)
+    for config in (TAttentionConfig(**fields), AutoConfig.from_pretrained(tmp_path, **fields)):
+        config.save_pretrained(tmp_path)
+        assert json.loads((tmp_path / "config.json").read_text())["format_version"] == version
 
 
 def test_update_is_both_our_field_and_transformers_method():

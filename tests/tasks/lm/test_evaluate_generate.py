@@ -83,7 +83,7 @@ def test_bad_generation_options(folder, options, cause):
 @pytest.mark.parametrize(
     ("name", "damage", "cause"),
     [
-        ("config.json", lambda data: data.replace(b'"format_version": 1', b'"format_version": 9'), "format version 9"),
+        ("config.json", lambda data: data.replace(b'"format_version": 2', b'"format_version": 9'), "format version 9"),
         ("config.json", lambda data: data[:40], "not a valid JSON"),
         ("config.json", lambda data: data.replace(b'"num_hidden_layers": 1', b'"num_hidden_layers": 2'), "do not fit"),
         ("config.json", None, "no config.json"),
