@@ -17,6 +17,7 @@ from modeling_tattention.training.options import checked_options, reported_as
 INHERITED_FIELDS = (*SHARED_FIELDS, "rope_theta", "attention_dropout")
 # Fields that would change what is kept of the model, or that the conversion sets.
 FIXED_FIELDS = {*SHARED_FIELDS, "rope_theta", "position_embedding", "words_per_curve", "update", "mixers", "dtype"}
+FIXED_FIELDS |= {"ngram_length", "ngram_rows"}
 
 
 def swapped_config(

@@ -146,6 +146,7 @@ def test_the_command_chooses_distils_and_resumes_to_the_same_weights(llama, corp
         ("--layers 1 --mixer lstm", "unknown mixer 'lstm'"),
         ("--layers 1 --mixer dot_product", "has already"),
         ("--layers 1 --set model.hidden_size=64", "model.hidden_size"),
+        ("--layers 1 --set model.ngram_length=3", "model.ngram_length cannot be set"),
         ("--layers 1 --set model.basis=nope", "unknown basis"),
         ("--layers 1 --set model.temporal_kernel={'dot_product':2}", "layers that are kept"),
         ("--layers 1 --set data.layers=[0]", "unknown option data.layers"),
