@@ -59,6 +59,8 @@ def training_arguments(
     }
     if stopping.keep_best and options.get("eval_strategy", "no") != "no":
         defaults["metric_for_best_model"] = "loss"
+        if options.get("save_total_limit") == 1:  # Trainer would delete the last checkpoint, also after Ctrl-C
+            options["save_total_limit"] = 2
     options.pop("torch_compile", None)  # see compilation.py
     if device.type == "mps":
         options |= {"torch_compile_backend": None, "torch_compile_mode": None}
@@ -68,8 +70,8 @@ def training_arguments(
         _check_trackers(args.report_to)
         if stopping.patience and args.eval_strategy == "no":
             raise InputError("training.patience counts validations, but training.eval_strategy is no")
-        if args.max_steps == UNLIMITED_STEPS and args.warmup_steps >= 1:
-            raise InputError("with --max-time, give training.warmup_steps as a share of the run, such as 0.05")
+        if args.max_steps == UNLIMITED_STEPS:
+            _check_schedule_is_in_shares(args)
         if steps is not None:
             args.lr_scheduler_kwargs = _tried_schedule(args, steps)
     return args
@@ -96,6 +98,14 @@ def _check_values(options: dict[str, Any]) -> None:
     names_a_compiler = options.get("torch_compile_backend") or options.get("torch_compile_mode")
     if options.get("torch_compile") is False and names_a_compiler:
         raise InputError("training.torch_compile is false, but a torch_compile_backend or torch_compile_mode is set")
+
+
+def _check_schedule_is_in_shares(args: TrainingArguments) -> None:
+    if args.warmup_steps >= 1:
+        raise InputError("with --max-time, give training.warmup_steps as a share of the run, such as 0.05")
+    for name in ("num_decay_steps", "num_stable_steps"):
+        if name in (args.lr_scheduler_kwargs or ()):
+            raise InputError(f"with --max-time, the number of steps is not known: leave out {name}, or add --max-steps")
 
 
 def _check_trackers(names: Any) -> None:

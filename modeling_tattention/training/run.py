@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from transformers import PreTrainedModel, Trainer, TrainerState, TrainingArguments, set_seed
 
 from modeling_tattention.configuration.recipe import Recipe, default_recipe, load_recipe
@@ -21,7 +20,8 @@ from modeling_tattention.training.callbacks import accept_generation_settings
 from modeling_tattention.training.card import write_card
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.folder import PLOT_FILE, RECIPE_FILE, Preprocessor, RunFolder
-from modeling_tattention.training.stopping import UNLIMITED_STEPS, Stopping, seconds_used, validation_losses
+from modeling_tattention.training.loading import reading_model
+from modeling_tattention.training.stopping import UNLIMITED_STEPS, Stopping, validation_losses
 from modeling_tattention.training.trainer import run_trainer
 
 logger = logging.getLogger(__name__)
@@ -94,18 +94,18 @@ class Run:
             trainer.state = TrainerState.load_from_json(str(self.checkpoint / "trainer_state.json"))
         accept_generation_settings(model)
         claim = self._rehearsed(model, preprocessor, (PLOT_FILE,))
-        has_time = seconds_used(trainer.state) < (stopping.max_time or math.inf)
-        if self.done_steps < self.steps and has_time:  # Trainer would take one step more from a checkpoint at the end
+        limit = "--max-steps" if self.done_steps >= self.steps else stopping.limit_reached(trainer.state)
+        if limit is None:  # Trainer would take one step more from a checkpoint at the end
             with around or nullcontext():
                 run_trainer(trainer, self.folder, self.checkpoint, stopping, on_first_step=claim)
         else:
-            limit = "--max-steps" if has_time else "--max-time"
             logger.info("the run is already at step %d; raise %s to train on", self.done_steps, limit)
             claim()
         model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False, keep_torch_compile=False)
         if step := self.earlier_best(trainer.state):
-            for path in (self.folder.path / f"checkpoint-{step}").glob("*.safetensors"):
-                model.load_state_dict(load_file(path), strict=False)  # a tied head is not in the file
+            # As a model, since many are saved under other names and shapes than they have in memory.
+            with reading_model(str(self.folder.path / f"checkpoint-{step}")) as best:
+                model.load_state_dict(type(model).from_pretrained(best, use_safetensors=True).state_dict())
         self._tell_of_overfitting(trainer.state)
         model.config.use_cache = True  # Trainer switched it off
         if model.can_generate():
@@ -129,12 +129,13 @@ class Run:
 
     def _tell_of_overfitting(self, state: TrainerState) -> None:
         losses = validation_losses(state)
-        best, last = min(losses, key=losses.__getitem__, default=0), max(losses, default=0)
-        if losses and (self.earlier_best(state) or losses[last] > 1.02 * losses[best]):
+        kept, last = self.earlier_best(state), max(losses, default=0)
+        best = kept or min(losses, key=losses.__getitem__, default=0)
+        if losses and (kept or losses[last] > 1.02 * losses[best]):
             logger.warning(
                 "the validation loss was lowest at step %d (%.3f, against %.3f at the end)%s. If the model has "
                 "overfitted, use more data, fewer steps or dropout",
-                *(best, losses[best], losses[last], ", so that step's model is kept" * bool(self.earlier_best(state))),
+                *(best, losses[best], losses[last], ", so that step's model is kept" * bool(kept)),
             )
 
     def save_without_trainer(self, model: PreTrainedModel, preprocessor: Preprocessor) -> None:
@@ -222,7 +223,8 @@ def _defaults(task: str, requested: Recipe) -> Recipe:
     base = default_recipe(task, 1 if requested.pretrained or names_another else requested.format_version)
     if requested.pretrained:
         base = replace(base.overridden_by(load_recipe(f"{task}-finetune")), preset=None)
-    keeps_best = task == "lm" and requested.format_version != 1
+    stops_early = task != "classifier" and requested.training.get("patience")
+    keeps_best = stops_early or (task == "lm" and requested.format_version != 1)
     return base.overridden_by(Recipe(training={"keep_best": True})) if keeps_best else base
 
 

@@ -1,6 +1,7 @@
 """When a run ends, and which of its models it keeps."""
 
 import logging
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -35,6 +36,12 @@ class Stopping:
             if name != "keep_best" and value is not None and not value > 0:
                 raise InputError(f"training.{name} must be positive, not {value}")
         return cls(**own)
+
+    def limit_reached(self, state: TrainerState) -> str | None:
+        """The flag of the limit that has ended the run, if one has."""
+        if _record(state).get("seconds", 0.0) >= (self.max_time or math.inf):
+            return "--max-time"
+        return "--patience" if _validations_since_best(state) >= (self.patience or math.inf) else None
 
 
 class Deadline(TrainerCallback):
@@ -76,11 +83,6 @@ class Deadline(TrainerCallback):
         return min(state.max_steps, max(state.global_step, int(state.max_steps * used / self.seconds)))
 
 
-def seconds_used(state: TrainerState) -> float:
-    """By a run with a deadline."""
-    return _record(state).get("seconds", 0.0)
-
-
 def _record(state: Any) -> dict[str, float]:
     return state.stateful_callbacks.setdefault("Deadline", {})
 
@@ -96,13 +98,18 @@ class WatchValidation(TrainerCallback):
             state.best_model_checkpoint = str(Path(str(args.output_dir), Path(state.best_model_checkpoint).name))
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        losses = validation_losses(state)
-        since_best = sum(step > min(losses, key=losses.__getitem__) for step in losses)
+        since_best = _validations_since_best(state)
         if since_best == 0 and self.stopping.keep_best and args.save_strategy != "no" and state.global_step > 0:
             control.should_save = True
-        if since_best >= (self.stopping.patience or len(losses)) and not control.should_training_stop:
+        if since_best >= (self.stopping.patience or math.inf) and not control.should_training_stop:
             logger.info("stopping early at step %d: the validation loss has stopped falling", state.global_step)
             control.should_training_stop, control.should_save = True, args.save_strategy != "no"
+
+
+def _validations_since_best(state: TrainerState) -> int:
+    """As for Trainer, one before the first step cannot be the best."""
+    losses = [loss for step, loss in validation_losses(state).items() if step > 0]
+    return len(losses) - 1 - losses.index(min(losses)) if losses else 0
 
 
 def validation_losses(state: TrainerState) -> dict[int, float]:

@@ -118,3 +118,4 @@ def test_which_defaults_lie_under_a_recipe(task, requested, optimizer, tmp_path)
     assert recipe.training.get("keep_best", False) == (task == "lm" and requested.format_version != 1)
     recipe.save(tmp_path / "saved.yaml")
     assert complete_recipe(task, load_recipe(tmp_path / "saved.yaml"), None) == recipe
+    assert complete_recipe(task, requested.with_assignments(["training.patience=2"]), None).training["keep_best"]

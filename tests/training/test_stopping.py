@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 from torch.testing import assert_close
+from transformers import ByT5Tokenizer, MixtralConfig, MixtralForCausalLM
 
 from modeling_tattention.cli.arguments import duration
-from tests.support.command import TINY, run, train, weights
+from tests.support.command import TINY, assert_refused, run, train, weights
 
 OVERFIT = "training.learning_rate=0.02", "training.eval_steps=4", "training.save_steps=30", "--json"
 
@@ -37,7 +38,8 @@ def test_a_run_that_overfits_gives_its_best_model(noise, tmp_path, ctrl_c_in_ste
     assert_close(weights(tmp_path / "run"), weights(tmp_path / "run" / f"checkpoint-{best}"), atol=0, rtol=0)
 
     ctrl_c_in_step(25)
-    train(noise, tmp_path / "broken", *OVERFIT, steps=40)
+    train(noise, tmp_path / "broken", "training.save_total_limit=1", *OVERFIT, steps=40)
+    assert {path.name for path in (tmp_path / "broken").glob("checkpoint-*")} == {f"checkpoint-{best}", "checkpoint-25"}
     moved = (tmp_path / "broken").rename(tmp_path / "moved")
     for _ in ("to the end", "from the end"):
         assert json.loads(run("train", "lm", "--output", moved, "--resume", "--json").out) == metrics
@@ -49,6 +51,30 @@ def test_patience_stops_a_run_and_the_last_model_can_be_kept(noise, tmp_path):
     assert max(losses) == min(losses, key=losses.get) + 8 < 40
     assert "stopping early" in outcome.err
     assert_close(weights(tmp_path / "run"), weights(tmp_path / "run" / f"checkpoint-{max(losses)}"), atol=0, rtol=0)
+
+    again = run("train", "lm", "--output", tmp_path / "run", "--resume", "--json")
+    assert (again.out, "raise --patience" in again.err) == (outcome.out, True)
+    run("train", "lm", "--output", tmp_path / "run", "--resume", "--patience", 3)
+    assert max(history(tmp_path / "run", "eval_loss")) == max(losses) + 4
+
+
+def test_the_best_model_is_whole_where_its_files_have_other_names(noise, tmp_path):
+    """Mixtral's experts are joined on loading. A validation before the first step has no model that could be kept."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = MixtralConfig(vocab_size=384, num_hidden_layers=1, num_local_experts=2, **sizes)
+    MixtralForCausalLM(config).save_pretrained(tmp_path / "start")
+    ByT5Tokenizer().save_pretrained(tmp_path / "bytes")
+    start = "--model", tmp_path / "start", "--tokenizer", tmp_path / "bytes", "--output", tmp_path / "run"
+    settings = "training.learning_rate=3", "training.eval_on_start=true", "training.save_steps=9"
+    outcome = run("train", "lm", "--train", noise, *start, "--max-steps", 2, "--set", *settings)
+    assert_close(weights(tmp_path / "run"), weights(tmp_path / "run" / "checkpoint-1"), atol=0, rtol=0)
+    assert "lowest at step 1" in outcome.err
+
+
+@pytest.mark.parametrize("setting", ["warmup_steps=10", "lr_scheduler_kwargs={num_decay_steps: 10}"])
+def test_a_time_limit_refuses_a_schedule_in_steps(noise, tmp_path, setting):
+    limited = "--train", noise, "--output", tmp_path / "run", "--max-time", "1s"
+    assert_refused(run("train", "lm", *limited, *TINY, f"training.{setting}"), "with --max-time")
 
 
 def test_a_time_limit_anneals_fully_and_counts_the_time_before_a_break(noise, tmp_path, monkeypatch, ctrl_c_in_step):

@@ -30,6 +30,7 @@ from modeling_tattention.training.loading import context_length_of
 from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.run import Run, open_run
 from modeling_tattention.training.starting_point import new_config, new_tokenizer, starting_model, tokenizer_fields
+from modeling_tattention.training.stopping import UNLIMITED_STEPS
 
 logger = logging.getLogger(__name__)
 
@@ -86,10 +87,11 @@ def _train(run: Run) -> dict[str, Any]:
         )
     trainer.optimizer_cls_and_kwargs = optimizer_of(run.recipe.training, run.args)  # no argument of this Trainer
     logger.info(
-        "%s: %s pairs to train on, %s to validate on; %s weights; %s steps on %s",
+        "%s: %s pairs to train on, %s to validate on; %s weights; %s on %s",
         pairs.text.name,
         "a stream of" if data.streaming else f"{len(train_set.examples):,}",
-        *(f"{count:,}" for count in (len(validation), model.num_parameters(), run.steps)),
+        *(f"{count:,}" for count in (len(validation), model.num_parameters())),
+        f"{run.recipe.training['max_time']:g} s" if run.steps == UNLIMITED_STEPS else f"{run.steps:,} steps",
         run.device.type,
     )
     scores = score_translation(run.train(trainer, tokenizer), tokenizer, pairs.validation, skip_long=True)
