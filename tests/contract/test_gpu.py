@@ -6,8 +6,18 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from modeling_tattention import Shampoo
 from modeling_tattention.models.t_attention.bases import BASES
-from tests.contract.models import SEQ2SEQ_MODELS, build, build_seq2seq, every_model, every_variant, gradients, tokens
+from tests.contract.models import (
+    ADDITIONS,
+    SEQ2SEQ_MODELS,
+    build,
+    build_seq2seq,
+    every_model,
+    every_variant,
+    gradients,
+    tokens,
+)
 from tests.models.t_attention.reference import assert_mixer_matches_reference
 from tests.models.t_attention.test_compiled import fused
 from tests.models.wiener.reference import assert_scores_match_reference
@@ -64,6 +74,17 @@ def test_generation_agrees_with_the_cpu(settings, options):
 
     model = build(settings, pad_token_id=0, tie_word_embeddings=False)
     assert_close(logits(model), logits(model.cuda()), atol=1e-4, rtol=1e-4)
+
+
+def test_shampoo_takes_the_steps_that_it_takes_on_the_cpu():
+    def trained(model):
+        optimizer, ids = Shampoo(model), tokens(4, 24).to(model.device)
+        for _ in range(3):
+            gradients(model, model(ids, labels=ids).loss)
+            optimizer.step()
+        return model.cpu().state_dict()
+
+    assert_close(trained(build(ADDITIONS).cuda()), trained(build(ADDITIONS)), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
