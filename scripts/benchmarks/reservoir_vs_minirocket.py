@@ -33,7 +33,6 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "No attention": {"group_size": 4, "num_memory_only_units": EVERY_UNIT},
     "No recurrence": NO_RECURRENCE,
     "The pooling alone": NO_RECURRENCE | {"num_attention_only_units": EVERY_UNIT, "context_length": 1},
-    "No shares": {"group_size": 4, "pooling": "stats"},
 }
 Results = dict[str, dict[str, list[list[float]]]]  # by set and contender: [accuracy, seconds] for each seed
 

@@ -16,7 +16,7 @@ from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_rea
 logger = logging.getLogger(__name__)
 
 GROUPED = {"pooling": "shares", "hidden_act": "relu", "weight_gain": 3.0, "updates_per_gap": 4}
-GROUP_SIZE, UNIT_SIZE, OUTPUTS = 4, 4, 896
+GROUP_SIZE, UNIT_SIZE, OUTPUTS = 4, 4, 1024
 GAPS_IN_A_SERIES, LONGEST_GAP = 10, 128
 MANY_EXAMPLES = 4096  # from here on, the readout costs more than the units, and by the square of its features
 OF_GROUPS = {"group_size", "max_gap", "updates_per_gap", "max_delay", "value_fraction", "num_thresholds"}

@@ -141,8 +141,8 @@ def test_the_estimator_is_seeded_and_keeps_labels_and_settings():
 @pytest.mark.parametrize(
     ("channels", "settings", "sizes"),
     [
-        (1, {}, (224, 4)),
-        (5, {}, (448, 4)),
+        (1, {}, (256, 4)),
+        (5, {}, (512, 4)),
         (1200, {}, (600, 4)),
         (30, {"num_units": 3}, (3, 10)),
         (1, {"num_memory_only_units": 64}, (64, 10)),
