@@ -15,7 +15,7 @@ from transformers import PreTrainedModel, Trainer, TrainerState, TrainingArgumen
 from modeling_tattention.configuration.recipe import Recipe, default_recipe, load_recipe
 from modeling_tattention.errors import InputError
 from modeling_tattention.training import optimizer
-from modeling_tattention.training.arguments import training_arguments
+from modeling_tattention.training.arguments import optimizer_of, training_arguments
 from modeling_tattention.training.callbacks import accept_generation_settings
 from modeling_tattention.training.card import write_card
 from modeling_tattention.training.devices import choose_device
@@ -90,6 +90,7 @@ class Run:
         """Trains inside the context `around`, then saves the model and returns it."""
         model: Any = trainer.model
         stopping = Stopping.among(self.recipe.training)
+        trainer.optimizer_cls_and_kwargs = optimizer_of(self.recipe.training, self.args)
         if self.checkpoint:
             trainer.state = TrainerState.load_from_json(str(self.checkpoint / "trainer_state.json"))
         accept_generation_settings(model)

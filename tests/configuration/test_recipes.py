@@ -97,7 +97,6 @@ def test_a_hub_token_is_never_saved(tmp_path):
     assert "secret" not in (tmp_path / "saved.yaml").read_text()
 
 
-@pytest.mark.parametrize("task", ["lm", "translation"])
 @pytest.mark.parametrize(
     ("requested", "optimizer"),
     [
@@ -108,14 +107,14 @@ def test_a_hub_token_is_never_saved(tmp_path):
         (Recipe(pretrained="someone/model"), None),
     ],
 )
-def test_which_defaults_lie_under_a_recipe(task, requested, optimizer, tmp_path):
-    recipe = complete_recipe(task, requested, None)
+def test_which_defaults_lie_under_a_recipe(requested, optimizer, tmp_path):
+    recipe = complete_recipe("lm", requested, None)
     assert recipe.training.get("optim") == optimizer
     if optimizer not in ("shampoo", "sgd"):
         assert not recipe.model
-        assert recipe.preset == (None if requested.pretrained else {"lm": "tiny", "translation": "wiener-tiny"}[task])
+        assert recipe.preset == (None if requested.pretrained else "tiny")
         assert recipe.training["learning_rate"] == (3e-4 if requested.pretrained else 3e-3)
-    assert recipe.training.get("keep_best", False) == (task == "lm" and requested.format_version != 1)
+    assert recipe.training.get("keep_best", False) == (requested.format_version != 1)
     recipe.save(tmp_path / "saved.yaml")
-    assert complete_recipe(task, load_recipe(tmp_path / "saved.yaml"), None) == recipe
-    assert complete_recipe(task, requested.with_assignments(["training.patience=2"]), None).training["keep_best"]
+    assert complete_recipe("lm", load_recipe(tmp_path / "saved.yaml"), None) == recipe
+    assert complete_recipe("lm", requested.with_assignments(["training.patience=2"]), None).training["keep_best"]

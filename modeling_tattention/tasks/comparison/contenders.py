@@ -13,7 +13,7 @@ from modeling_tattention.models.t_attention.configuration import TAttentionConfi
 from modeling_tattention.training.run import complete_recipe
 
 REFERENCE, OURS, CONTROL = "llama", "tattention", "dot_product"
-# Of 1.5e-3, 2e-3 and 3e-3, the rate that suited Llama at these sizes.
+# Llama at these sizes ends equally well at the rates 1.5e-3 and 3e-3.
 REFERENCE_RECIPE = Recipe(format_version=1, training={"learning_rate": 2e-3, "bf16": False})
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SHARED = ("vocab_size", "max_position_embeddings")

@@ -24,7 +24,6 @@ from modeling_tattention.models.wiener.configuration import WienerConfig
 from modeling_tattention.models.wiener.modeling import WienerSeq2Seq
 from modeling_tattention.tasks.translation.data import TrainingPairs, TranslationData
 from modeling_tattention.tasks.translation.predict import score_translation
-from modeling_tattention.training.arguments import optimizer_of
 from modeling_tattention.training.callbacks import OnEpochBegin
 from modeling_tattention.training.loading import context_length_of
 from modeling_tattention.training.options import checked_options, reported_as
@@ -85,7 +84,6 @@ def _train(run: Run) -> dict[str, Any]:
             processing_class=tokenizer,
             callbacks=callbacks,
         )
-    trainer.optimizer_cls_and_kwargs = optimizer_of(run.recipe.training, run.args)  # no argument of this Trainer
     logger.info(
         "%s: %s pairs to train on, %s to validate on; %s weights; %s on %s",
         pairs.text.name,

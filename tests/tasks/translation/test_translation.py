@@ -206,10 +206,12 @@ def test_a_model_of_the_other_kind_is_refused(translator, trained, files):
     assert_refused(run("evaluate", trained[0], "--data", files[0], "--num-beams", 2), "--num-beams does not apply")
 
 
-@pytest.mark.parametrize("streaming", ["false", "true"])
-def test_resuming_ends_with_the_weights_of_an_unbroken_run(files, tmp_path, ctrl_c_in_step, streaming):
-    options = f"data.streaming={streaming}", "model.objective=both"
+@pytest.mark.parametrize(("streaming", "optimizer"), [("false", "shampoo"), ("true", "adamw_torch")])
+def test_resuming_ends_with_the_weights_of_an_unbroken_run(files, tmp_path, ctrl_c_in_step, streaming, optimizer):
+    options = f"data.streaming={streaming}", "model.objective=both", f"training.optim={optimizer}"
     train(files, tmp_path / "whole", *options, steps=14)
+    state = torch.load(tmp_path / "whole" / "checkpoint-14" / "optimizer.pt")["state"]
+    assert ("root" in state[0]) == (optimizer == "shampoo")
     ctrl_c_in_step(11)
     assert train(files, tmp_path / "broken", *options, steps=14).status == 130
     assert run("train", "translation", "--output", tmp_path / "broken", "--resume").status == 0
