@@ -16,6 +16,8 @@ RESULTS = ROOT / "docs" / "results"
 # For each page, the scripts whose output it holds. With their results in place, they read no data and train nothing.
 PRINTED = [
     ("performance.md", "benchmarks/suite.py --output ."),
+    ("reservoir.md", "benchmarks/reservoir_vs_minirocket.py UCR OTHERS --json reservoir_archive.json"),
+    ("reservoir.md", "benchmarks/reservoir_at_scale.py TRAIN --json reservoir_scale.json"),
     ("quality.md", "studies/shakespeare.py TEXT --seeds 2 --json shakespeare.json"),
     ("quality.md", "studies/recall.py --json recall.json"),
     ("studies/bases.md", "studies/bases.py FOLDER --json bases.json"),
@@ -65,7 +67,8 @@ def measured(card):
         return [round(mean_of("shakespeare", "loss", contender="t_attention", searching=False), 3)]
     if card == "wiener":
         return [round(mean_of("multi30k", metric, contender="wiener"), 1) for metric in ("bleu", "chrf")]
-    return [round(saved("reservoir")["accuracy"]["results"]["JapaneseVowels"]["reservoir"]["mean"], 3)]
+    seeds = saved("reservoir_archive")["others"]["JapaneseVowels"]["Reservoir"]
+    return [round(statistics.mean(accuracy for accuracy, _ in seeds) / 100, 3)]
 
 
 @pytest.mark.parametrize("name", ["t-attention", "wiener", "reservoir"])
