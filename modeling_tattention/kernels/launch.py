@@ -9,6 +9,7 @@ import hashlib
 import logging
 import struct
 import sys
+import uuid
 from collections.abc import Callable
 from functools import cache, lru_cache
 from pathlib import Path
@@ -55,7 +56,13 @@ def repays_a_launch(x: Tensor) -> bool:
 
 def part(function: Callable[..., Any]) -> Any:
     """A function that loops call. It is inlined."""
-    return numba.njit(forceinline=True, **OPTIONS)(function)
+    return numba.njit(forceinline=True, **OPTIONS)(_named_apart(function))
+
+
+def _named_apart(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Of two functions with one name that different processes have cached, the linker would run the first for both."""
+    function.__qualname__ += f".{uuid.uuid4().hex}"
+    return function
 
 
 class Loop:
@@ -69,7 +76,7 @@ class Loop:
 
     def __init__(self, body: Callable[..., None], variant: str = "", **options: Any) -> None:
         self.name = f"{body.__module__.rpartition('.')[2]}.{body.__name__}{variant}"
-        self.body = numba.njit(**OPTIONS | options)(body)
+        self.body = numba.njit(**OPTIONS | options)(_named_apart(body))
         self.compiled: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, items: int, item_size: int, *arguments: Any) -> None:

@@ -18,6 +18,7 @@ from modeling_tattention.models.common.mlp import gated
 from tests.contract.models import build, gradients, tokens
 from tests.kernels.checks import assert_near, normal
 from tests.kernels.test_choice import OPERATIONS
+from tests.support.jobs import python
 
 # Loads only the kernel, and not transformers.
 FIRST_CALL = """
@@ -89,3 +90,28 @@ def test_the_first_process_says_that_it_compiles_and_the_next_does_not(tmp_path)
     assert first.stdout == second.stdout == "0.7311\n"
     assert first.stderr.count("compiling") == 1
     assert second.stderr == ""
+
+
+VARIANTS_FROM_TWO_PROCESSES = """
+import os
+import torch
+from modeling_tattention.kernels import wiener_features
+from modeling_tattention.models.wiener.features import circular_features
+
+def check(size):
+    arguments = torch.randn(2, 3, 2, size), torch.ones(2), None, 1.0, 1e-6
+    torch.testing.assert_close(wiener_features.forward(*arguments)[0], circular_features.__wrapped__(*arguments))
+
+for size in (32, 64):  # each child numbers its compiled functions from the same start
+    if not (child := os.fork()):
+        check(size)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+check(32)
+check(64)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_variants_that_were_cached_by_different_processes_stay_apart(tmp_path):
+    python("-c", VARIANTS_FROM_TWO_PROCESSES, NUMBA_CACHE_DIR=str(tmp_path))
