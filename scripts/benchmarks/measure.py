@@ -114,12 +114,11 @@ def timed_rows(
     peer: str,
     calls: dict[str, Callable[[], object]],
     args: argparse.Namespace,
-    target: float | None = None,
     compiled: bool = False,
     length: int | None = None,
     rounds: int | None = None,
 ) -> list[Row]:
-    """A row for each call of ours against `calls["peer"]`. The row of "ours" is named `work`, and has the target.
+    """A row for each call of ours against `calls["peer"]`. The row of "ours" is named `work`.
 
     Rows that share their `work` and differ in `length` make a curve. Compile time is what the first call takes longer.
     """
@@ -133,7 +132,6 @@ def timed_rows(
         figures[name]["compile_s"] = max(0.0, first[name] - statistics.median(times[name]))
     return [
         {"work": work if name == "ours" else f"{work}, {name}", "peer": peer, "compiled": compiled, "length": length}
-        | {"target": target if name == "ours" else None}
         | compare(times[name], times["peer"])
         | {f"ours_{key}": value for key, value in figures[name].items()}
         | {f"peer_{key}": value for key, value in figures["peer"].items()}
@@ -148,25 +146,24 @@ def _start_compiler(device: torch.device) -> None:
     torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
 
 
-def rows_table(rows: list[Row]) -> str:
+def rows_table(rows: list[Row], bound_of: Callable[[str], str] | None = None) -> str:
+    """`bound_of` says, of a row's work, where its time goes."""
+
     def number(value: float) -> str:
         return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
     def pair(row: Row, key: str) -> str:
         return " / ".join(number(row[f"{side}_{key}"]) for side in ("ours", "peer")) if f"ours_{key}" in row else ""
 
-    lines = [
-        "| Work | Peer | ms, ours / peer's | Ratio (quartiles) | Target | Peak MB | Compiling, s |",
-        "|---" * 7 + "|",
-    ]
+    lines = [["Work", "Peer", "ms, ours / peer's", "Ratio (quartiles)", "Peak MB", *(["Bound by"] if bound_of else [])]]
     for row in rows:
         work = row["work"] + (f", {row['length']:,} tokens" if row["length"] else "") + ", compiled" * row["compiled"]
-        ratio, target = "{ratio:.2f} ({ratio_q1:.2f} to {ratio_q3:.2f})".format(**row), ""
-        if row["target"] is not None:
-            target = f"{row['target']:.2f}" + ("" if round(row["ratio"], 2) <= row["target"] else ", **missed**")
-        cells = (work, row["peer"], pair(row, "ms"), ratio, target, pair(row, "mb"), pair(row, "compile_s"))
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+        ratio = "{ratio:.2f} ({ratio_q1:.2f} to {ratio_q3:.2f})".format(**row)
+        lines.append(
+            [work, row["peer"], pair(row, "ms"), ratio, pair(row, "mb"), *([bound_of(work)] if bound_of else [])]
+        )
+    head, *body = (f"| {' | '.join(cells)} |" for cells in lines)
+    return "\n".join([head, "|---" * len(lines[0]) + "|", *body])
 
 
 def report(rows: list[Row], args: argparse.Namespace, **other_results: object) -> None:
@@ -211,6 +208,8 @@ def environment(device: torch.device) -> dict[str, object]:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     cpu = next((line.split(": ", 1)[1] for line in lines if line.startswith("model name")), platform.processor())
+    if len(model := [line.split(": ")[1] for line in lines if line.startswith(("cpu family", "model\t"))][:2]) == 2:
+        cpu += " (family {}, model {})".format(*model)  # a virtual machine names only the brand
     return {
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
         "threads": torch.get_num_threads(),

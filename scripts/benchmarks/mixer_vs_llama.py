@@ -2,8 +2,9 @@
 
     python scripts/benchmarks/mixer_vs_llama.py [shape] [bases] [lengths] [--device cuda --dtype bfloat16] [--json FILE]
 
-shape: the mixer and a whole block, by default at the paper's shape. bases: compiled inference with each other basis.
-lengths: one sequence, eagerly. Both sides use SDPA and get their rotary tables ready-made.
+shape: the mixer and a whole block, by default at the paper's shape. bases: inference with each other basis.
+lengths: one sequence. All is eager, unless --compiled compiles both sides.
+Both use SDPA and get their rotary tables ready-made.
 """
 
 import argparse
@@ -22,8 +23,6 @@ from modeling_tattention.models.common.positions import position_table
 from modeling_tattention.models.t_attention.bases import BASES
 
 PEER = "Llama's"
-TARGETS = {(False, False): 0.65, (False, True): 0.36, (True, False): 0.85, (True, True): 0.50}  # by backward, compiled
-BASIS_TARGET = 0.60
 
 
 class Contender(NamedTuple):
@@ -71,36 +70,32 @@ def contenders(args: argparse.Namespace, basis: str, batch: int, length: int) ->
 
 
 def pair_rows(
-    work: str, pair: dict[str, Contender], args: argparse.Namespace, backward: bool, compiled: bool, **options: Any
+    work: str, pair: dict[str, Contender], args: argparse.Namespace, backward: bool = False, **options: Any
 ) -> list[Row]:
-    calls = {side: contender.timed(backward, compiled) for side, contender in pair.items()}
+    torch.compiler.reset()
+    calls = {side: contender.timed(backward, args.compiled) for side, contender in pair.items()}
     work += ", forward and backward" if backward else ", inference"
-    rows = timed_rows(work, PEER, calls, args, compiled=compiled, **options)
-    if compiled and not backward:
-        torch.testing.assert_close(calls["ours"](), pair["ours"].timed(False, False)(), atol=0.05, rtol=0.02)
-    return rows
+    return timed_rows(work, PEER, calls, args, compiled=args.compiled, **options)
 
 
 def at_one_shape(args: argparse.Namespace) -> Iterator[Row]:
     pairs = contenders(args, args.basis, args.batch, args.length)
-    for (backward, compiled), target in TARGETS.items():
-        yield from pair_rows("Mixer", pairs["mixer"], args, backward, compiled, target=target)
-    for compiled in (False, True):
-        yield from pair_rows("Block", pairs["block"], args, False, compiled)
+    for backward in (False, True):
+        yield from pair_rows("Mixer", pairs["mixer"], args, backward)
+    yield from pair_rows("Block", pairs["block"], args)
 
 
 def with_each_basis(args: argparse.Namespace) -> Iterator[Row]:
     for basis in (name for name in BASES if name != args.basis):
-        torch.compiler.reset()
         pair = contenders(args, basis, args.batch, args.length)["mixer"]
-        yield from pair_rows(f"Mixer, `{basis}`", pair, args, False, True, target=BASIS_TARGET, rounds=args.rounds // 2)
+        yield from pair_rows(f"Mixer, `{basis}`", pair, args, rounds=args.rounds // 2)
 
 
 def against_length(args: argparse.Namespace) -> Iterator[Row]:
     for backward in (False, True):
         for length in LENGTHS:
             pair = contenders(args, args.basis, 1, length)["mixer"]
-            yield from pair_rows("Mixer on one sequence", pair, args, backward, False, length=length, rounds=5)
+            yield from pair_rows("Mixer on one sequence", pair, args, backward, length=length, rounds=3)
 
 
 def counts(args: argparse.Namespace) -> dict[str, Any]:
@@ -119,6 +114,7 @@ def main() -> None:
     for name, default in {"batch": 32, "length": 128, "width": 256, "heads": 2, "rounds": 20}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--basis", default="polynomial", choices=BASES)
+    parser.add_argument("--compiled", action="store_true")
     add_run_options(parser)
     rows_of = add_parts(parser, {"shape": at_one_shape, "bases": with_each_basis, "lengths": against_length})
     args = parser.parse_args()

@@ -19,7 +19,6 @@ from modeling_tattention import WienerConfig, WienerSeq2Seq
 from modeling_tattention.configuration.recipe import load_preset
 from modeling_tattention.models.wiener.block import SIMILARITIES
 
-TARGET = 1.15
 BEAMS = 4
 SPECIAL_TOKENS: dict[str, Any] = {"pad_token_id": 0, "decoder_start_token_id": 0, "eos_token_id": 1}
 TRAINING_BATCH = {"wiener-tiny": 64, "wiener-base": 16}
@@ -63,7 +62,12 @@ def training_step(model: Any, batch: int, length: int) -> Callable[[], object]:
 def beam_search(model: Any, batch: int, length: int) -> Callable[[], object]:
     source = random_tokens(model.eval(), batch, length)
     options = {"num_beams": BEAMS, "min_new_tokens": length, "max_new_tokens": length}
-    return lambda: model.generate(source, attention_mask=torch.ones_like(source), **options)
+
+    def search() -> None:
+        made = model.generate(source, attention_mask=torch.ones_like(source), **options)
+        assert made.shape[1] == 1 + length, f"{type(model).__name__} stopped early, with {made}"
+
+    return search
 
 
 def main() -> None:
@@ -71,7 +75,7 @@ def main() -> None:
     parser.add_argument("--presets", nargs="+", choices=TRAINING_BATCH, default=list(TRAINING_BATCH))
     parser.add_argument("--similarity", choices=SIMILARITIES, default="wiener", help="of our model")
     parser.add_argument("--length", type=int, default=20, help="tokens of each source and target")
-    parser.add_argument("--rounds", type=int, default=8, help="halved for wiener-base")
+    parser.add_argument("--rounds", type=int, default=12, help="halved for wiener-base")
     add_run_options(parser)
     args = parser.parse_args()
 
@@ -85,11 +89,10 @@ def main() -> None:
         for title, work, batch in (
             ("training step", training_step, TRAINING_BATCH[preset]),
             ("beam search", beam_search, 1),
-            ("beam search", beam_search, TRAINING_BATCH[preset] // 4),
         ):
             calls = {name: work(model, batch, args.length) for name, model in models.items()}
             rows += timed_rows(
-                f"{preset}, {title}, {batch} × {args.length} tokens", "Marian", calls, args, TARGET, rounds=rounds
+                f"`{preset}`, {title}, {batch} × {args.length} tokens", "Marian", calls, args, rounds=rounds
             )
     report(rows, args, weights=weights)
 

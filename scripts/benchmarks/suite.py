@@ -1,9 +1,9 @@
 """Runs every benchmark against its peer, and gives one table, a JSON file for each, and plots against length.
 
-    python scripts/benchmarks/suite.py [--series FOLDER] [--output FOLDER] [--device cuda --dtype bfloat16]
+    python scripts/benchmarks/suite.py [--output FOLDER] [--device cuda --dtype bfloat16]
 
 Each benchmark has a process of its own, and the compiler starts from an empty cache. A benchmark whose file is already
-in the output folder is not run again. The comparison with MiniRocket needs `--series` and the package aeon.
+in the output folder is not run again.
 """
 
 import argparse
@@ -18,22 +18,28 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from measure import LENGTHS, Row, add_device_options, rows_table
 
-SERIES = "SERIES"
-BENCHMARKS = {
-    "mixer_vs_llama": ["mixer_vs_llama.py"],
-    "model_vs_llama": ["model_vs_llama.py"],
-    "base_vs_llama": ["model_vs_llama.py", "generation", "--preset", "base", "--rounds", "3"],
-    "training_step": ["training_step.py"],
-    "wiener_attention": ["wiener_attention.py"],
-    "seq2seq_vs_marian": ["seq2seq_vs_marian.py"],
-    "reservoir_step": ["reservoir_vs_minirocket.py", "step"],
-    "reservoir_speed": ["reservoir_vs_minirocket.py", "speed", SERIES],
+BENCHMARKS = "mixer_vs_llama", "model_vs_llama", "wiener_attention", "seq2seq_vs_marian"
+# Where the time goes, by torch's profiler. The first entry that is part of a row's name counts.
+BOUNDS = {
+    "Mixer, `": "SDPA, then the basis's arithmetic",
+    "Mixer": "SDPA, which the peer runs too",
+    "Block": "the MLP's products",
+    "control": "the MLP's and attention's products",
+    "compiled": "the same products, which compiling leaves as they are",
+    "second run": "having half of each core",
+    "`base`, `generate": "reading the weights",
+    "`generate": "the number of calls",
+    "beam search": "the number of calls",
+    "training step": "the products, then the features and the wider heads",
+    "per pair": "a transform for every pair",
+    "as published": "a transform for every pair",
+    "Wiener": "SDPA on wider heads, then the features",
+    "forward and backward": "the MLP's products",
 }
 
 
 def run(name: str, result: Path, args: argparse.Namespace, compiler_cache: str) -> None:
-    script, *arguments = (str(args.series) if word == SERIES else word for word in BENCHMARKS[name])
-    command = [sys.executable, str(Path(__file__).with_name(script)), *arguments]
+    command = [sys.executable, str(Path(__file__).with_name(f"{name}.py"))]
     command += ["--device", args.device, "--dtype", args.dtype, "--json", str(result)]
     print(f"running {name}", file=sys.stderr)
     subprocess.run(command, env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": compiler_cache}, stdout=sys.stderr)
@@ -72,7 +78,6 @@ def plot(curves: dict[str, list[Row]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
-    parser.add_argument("--series", type=Path, help="a folder of NAME_TRAIN.ts and NAME_TEST.ts files")
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
     add_device_options(parser)
     args = parser.parse_args()
@@ -81,9 +86,6 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as compiler_cache:
         for name in args.only:
             result = args.output / f"{name}.json"
-            if not result.exists() and SERIES in BENCHMARKS[name] and args.series is None:
-                print(f"{name} is left out: it needs --series", file=sys.stderr)
-                continue
             if not result.exists():
                 run(name, result, args, compiler_cache)
             if not result.exists():
@@ -97,7 +99,8 @@ def main() -> None:
     curves = curves_of(rows)
     if curves:
         plot(curves, args.output / "lengths.png")
-    print(rows_table([row for row in rows if row["target"] or row not in curves.get(row["work"], ())]))
+    single = [row for row in rows if row not in curves.get(row["work"], ())]
+    print(rows_table(single, lambda work: next((BOUNDS[part] for part in BOUNDS if part in work), "")))
     if failed:
         raise SystemExit(f"these benchmarks failed: {', '.join(failed)}")
 

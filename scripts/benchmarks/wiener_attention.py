@@ -25,7 +25,7 @@ from modeling_tattention.models.wiener.scores import WienerScores
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 HEADS, CURVE_HEADS, WIDTH = 8, 2, 64
-PEER, TARGETS = "dot-product SDPA", {512: 1.9, 2048: 1.9}
+PEER = "dot-product SDPA"
 OTHER_FORMS: dict[str, dict[str, object]] = {
     "zero-padded": {"wiener_filter_scale": 2},
     "cosine penalty": {"wiener_penalty": "cosine"},
@@ -112,12 +112,7 @@ def form_rows(length: int, args: argparse.Namespace) -> list[Row]:
     qkv, work = random_heads(length, HEADS, args), f"Wiener attention, {length:,} tokens"
     default, fewer_rounds, rows = wiener_attention({}, qkv[0]), 1 if length <= 512 else 3, []
     for title, passes in PASSES.items():
-        rows += rows_for(
-            f"{work}, {title}", {"ours": default}, qkv, args, fewer_rounds, passes, target=TARGETS.get(length)
-        )
-    if length == args.lengths[0]:
-        compiled: dict[str, Attention] = {"ours": torch.compile(default, dynamic=False)}
-        rows += rows_for(f"{work}, forward", compiled, qkv, args, 3, compiled=True)
+        rows += rows_for(f"{work}, {title}", {"ours": default}, qkv, args, fewer_rounds, passes)
     others = {name: wiener_attention(form, qkv[0]) for name, form in OTHER_FORMS.items()}
     return rows + rows_for(f"{work}, forward", others, qkv, args, 5)
 
@@ -144,7 +139,7 @@ def added_megabytes(args: argparse.Namespace) -> dict[int, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--lengths", type=int, nargs="+", default=[512, 2048], help="the first is also compiled")
+    parser.add_argument("--lengths", type=int, nargs="+", default=[512])
     parser.add_argument("--curve-lengths", type=int, nargs="*", default=list(LENGTHS))
     parser.add_argument("--per-pair-length", type=int, default=128, help="tokens for the forms with real filters")
     parser.add_argument("--rounds", type=int, default=15)

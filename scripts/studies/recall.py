@@ -17,10 +17,14 @@ from runs import Result
 from sweep import CONTENDERS, Trial, sweep, sweep_parser
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
-from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
+from modeling_tattention import Shampoo, TAttentionConfig, TAttentionForCausalLM
 
 SEARCH_SEED, TEST_SEED = 1000, 1001
 CHECK_EVERY = 50
+# As `train lm` has it. Here every n-gram is noise, and gets a row all the same.
+AS_THE_COMMAND = {
+    "t_attention, gate, n-grams and Shampoo": {"gate_and_path": True, "ngram_length": 3, "ngram_rows": 1024}
+}
 
 
 class Task(NamedTuple):
@@ -67,6 +71,7 @@ def learn_recall(fields: dict[str, Any], task: Task, steps: int, rate: float, se
             dataloader_pin_memory=torch.cuda.is_available(),
         )
         trainer = Trainer(model, args, train_dataset=task.sample(steps * task.batch, seed))
+        trainer.optimizer_cls_and_kwargs = Shampoo.for_trainer(args) if fields in AS_THE_COMMAND.values() else None
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(check := _StopOnceSolved(task))
         trained = trainer.train().global_step
@@ -79,9 +84,11 @@ def learn_recall(fields: dict[str, Any], task: Task, steps: int, rate: float, se
 
 def run(steps: int, trial: Trial) -> Result:
     scored_seed = SEARCH_SEED if trial.searching else TEST_SEED
-    return learn_recall(CONTENDERS[trial.contender], Task(), steps, trial.rate, trial.seed, scored_seed)
+    return learn_recall(
+        (CONTENDERS | AS_THE_COMMAND)[trial.contender], Task(), steps, trial.rate, trial.seed, scored_seed
+    )
 
 
 if __name__ == "__main__":
     args = sweep_parser(__doc__, "recall", rates=[1e-3, 3e-3, 1e-2], steps=1200).parse_args()
-    sweep(partial(run, args.steps), args, "accuracy", extra_rates=1)
+    sweep(partial(run, args.steps), args, "accuracy", CONTENDERS | AS_THE_COMMAND, extra_rates=1)

@@ -81,6 +81,7 @@ class Stream:
         lengths = lengths if is_real is None else is_real.sum(1)
         with torch.autocast(values.device.type, enabled=False):
             routed = self.input_norm(self.scales(_real_first(values, is_real)))
+            assert self.thresholds is not None
             return features_of(whole_sums(routed, lengths, self.thresholds, self.form, *units), lengths)
 
     def outputs(self, values: Tensor, units: Units) -> Tensor:

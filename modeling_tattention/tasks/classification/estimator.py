@@ -55,13 +55,13 @@ class _ClosedForm(TransformerMixin, BaseEstimator):
         kept, weights = _merged(series, y, weights) if is_grouped(settings) else (np.flatnonzero(weights), weights)
         labels, weights, fields, attributes = self._encoded(y[kept], weights[kept])
         extractor = extractor.from_series([series[index] for index in kept], names)
-        inputs = [extractor.standardize(series[index], index) for index in kept]
+        inputs = [extractor.standardize(series[index], index) for index in kept.tolist()]
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
         settings |= fields | {"input_size": extractor.feature_size}
         self.model_, _ = fit_reservoir(inputs, labels, settings, int(seed), self.device, sample_weight=weights)
-        vars(self).update(attributes, feature_extractor_=extractor, n_features_in_=width, _was_table=_is_table(X))
+        self.__dict__.update(attributes, feature_extractor_=extractor, n_features_in_=width, _was_table=_is_table(X))
         return self
 
     def transform(self, X: Any) -> np.ndarray:
@@ -274,7 +274,7 @@ def _merged(series: list[np.ndarray], y: np.ndarray, weights: np.ndarray) -> tup
     """
     firsts: dict[bytes, int] = {}
     totals = np.zeros_like(weights)
-    for index in np.flatnonzero(weights):
+    for index in np.flatnonzero(weights).tolist():
         content = np.asarray(series[index], np.float64).tobytes() + str(y[index : index + 1].ravel().tolist()).encode()
         totals[firsts.setdefault(hashlib.blake2b(content, digest_size=16).digest(), index)] += weights[index]
     return np.array([firsts[digest] for digest in sorted(firsts)]), totals

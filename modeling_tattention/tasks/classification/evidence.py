@@ -56,7 +56,7 @@ def _by_step(model: Any, series: Tensor, weights: Tensor) -> Tensor:
     config, thresholds, length = model.config, model.model.thresholds.values, len(series)
     outputs, steps = model.model.unpooled(input_values=series[None]), torch.tensor(length, device=series.device)
     chunks = outputs.split(CHUNK_STEPS, dim=1)
-    count = sum((chunk[0, ..., None] > thresholds).sum(0).flatten() for chunk in chunks)
+    count = torch.stack([(chunk[0, ..., None] > thresholds).sum(0).flatten() for chunk in chunks]).sum(0)
     lags = torch.tensor(config.gaps) * (config.max_delay + 2 * bool(config.num_scales)) // 2
     found, previous = torch.zeros(length, dtype=torch.float64), torch.zeros_like(outputs[:, 0])
     for start, chunk in zip(range(0, length, CHUNK_STEPS), chunks, strict=True):

@@ -105,7 +105,7 @@ def grouped_config(inputs: Sequence[np.ndarray], settings: dict[str, Any], seed:
         "min_leak": min(0.15 if channels == 1 else 0.3, settings.get("max_leak", 1)),
         "wiring_seed": seed,
     }
-    return ReservoirAttentionConfig(**GROUPED | fitted | settings)
+    return ReservoirAttentionConfig(**dict[str, Any](GROUPED | fitted | settings))
 
 
 def is_grouped(settings: dict[str, Any]) -> bool:
@@ -126,7 +126,7 @@ def fit_reservoir(
     judged = np.arange(len(inputs)) if options.get("disjoint") is None else options["disjoint"]
     sample = np.sort(np.random.default_rng(seed).permutation(judged)[:SEARCH_EXAMPLES])
     examples, weights = [inputs[index] for index in sample], options.get("sample_weight")
-    how = {"choose_squashing": "squash_features" not in settings}
+    how: dict[str, Any] = {"choose_squashing": "squash_features" not in settings}
     how["sample_weight"] = None if weights is None else weights[sample]
 
     def tried(config: ReservoirAttentionConfig) -> tuple[ReservoirAttentionClassifier, ReadoutFit]:

@@ -121,7 +121,7 @@ def cut_windows(recordings: Examples, windowing: Windowing, is_labelled: bool, i
         raise InputError(f"{recordings.name}: all windows of {length:,} steps have {cause}")
     if left_out:
         logger.warning("%s: left out %d window(s) with %s", recordings.name, left_out, cause)
-    contents = {
+    contents: dict[str, Any] = {
         "places": [f"{recordings.places[index]}, from step {start}" for index, start, _ in spans],
         "inputs": [recordings.inputs[index][start : start + length] for index, start, _ in spans],
         "ids": recordings.ids and [recordings.ids[span.recording] for span in spans],
