@@ -125,10 +125,10 @@ def cut_windows(recordings: Examples, windowing: Windowing, is_labelled: bool, i
         "places": [f"{recordings.places[index]}, from step {start}" for index, start, _ in spans],
         "inputs": [recordings.inputs[index][start : start + length] for index, start, _ in spans],
         "ids": recordings.ids and [recordings.ids[span.recording] for span in spans],
+        "labels": labels if is_labelled else None,
+        "times": None,
     }
-    return Windows(
-        **vars(recordings) | contents | {"labels": labels if is_labelled else None, "times": None}, spans=spans
-    )
+    return Windows(**vars(recordings) | contents, spans=spans)
 
 
 def _labels_of(recordings: Examples, index: int, starts: np.ndarray, length: int, is_regression: bool) -> list[Any]:
