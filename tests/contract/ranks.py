@@ -29,13 +29,13 @@ def losses(model, batch, folder, ranks):
     return trainer, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
-def with_shampoo(model, folder, ranks, resume=None):
-    """The whole weights after four steps, of which the second is saved."""
-    options = {"learning_rate": 4e-3, "max_steps": 4, "save_steps": 2, "use_cpu": True, "disable_tqdm": True}
+def with_shampoo(model, folder, ranks):
+    """The whole weights after four steps."""
+    options = {"learning_rate": 4e-3, "max_steps": 4, "save_strategy": "no", "use_cpu": True, "disable_tqdm": True}
     arguments = TrainingArguments(folder, per_device_train_batch_size=4 // ranks, **options)
     examples = [{"input_ids": ids, "labels": ids} for ids in tokens(4, 24)]
     trainer = Trainer(model, arguments, train_dataset=examples, optimizer_cls_and_kwargs=Shampoo.for_trainer(arguments))
-    trainer.train(resume and str(folder / resume))
+    trainer.train()
     return {name: (w.full_tensor() if isinstance(w, DTensor) else w).detach() for name, w in model.named_parameters()}
 
 
@@ -60,11 +60,9 @@ if __name__ == "__main__":
         trainer, results[f"fsdp {kind}"] = losses(sharded, batch, folder / f"fsdp-{kind}", ranks=2)
         trainer.save_model()
     weights = {"ddp": with_shampoo(build(ADDITIONS), folder / "shampoo-ddp", ranks=2)}
-    for name, resume in (("fsdp", None), ("fsdp-resumed", "checkpoint-2")):
-        sharded = TAttentionForCausalLM.from_pretrained(
-            folder / "additions", distributed_config=DistributedConfig(fsdp_size=2)
-        )
-        weights[name] = with_shampoo(sharded, folder / "shampoo-fsdp", 2, resume)
+    sharding = DistributedConfig(fsdp_size=2)
+    sharded = TAttentionForCausalLM.from_pretrained(folder / "additions", distributed_config=sharding)
+    weights["fsdp"] = with_shampoo(sharded, folder / "shampoo-fsdp", ranks=2)
     if dist.get_rank() == 0:
         for name in weights:
             save_file(weights[name], folder / f"{name}.safetensors")

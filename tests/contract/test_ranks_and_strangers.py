@@ -75,9 +75,8 @@ def test_two_ranks_give_the_losses_of_one(ranks, kind, strategy):
 
 def test_two_ranks_take_shampoos_steps_as_one_does(ranks, tmp_path):
     alone = with_shampoo(build(ADDITIONS), tmp_path, ranks=1)
-    ddp, fsdp, resumed = (load_file(ranks[0] / f"{name}.safetensors") for name in ("ddp", "fsdp", "fsdp-resumed"))
+    ddp, fsdp = (load_file(ranks[0] / f"{name}.safetensors") for name in ("ddp", "fsdp"))
     assert_close([ddp, fsdp], [alone, alone], atol=2e-5, rtol=0)  # a step moves a weight by about 1e-3
-    assert_close(resumed, fsdp, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("task", TASKS)

@@ -70,7 +70,7 @@ def cached_layout(
         return None, context.is_real, context.reach
     layer = cache.layers[layer_idx]
     if not isinstance(layer, LinearAttentionCacheLayerMixin) or state_idx >= layer.number_of_states:
-        raise _no_room(layer_idx, "the last few tokens")
+        raise _no_room(layer_idx, "the ids for the n-grams" if state_idx else "the temporal kernel's history")
     batch, length, channels = inputs.shape
     is_step = length == 1 and context.is_real is None and not torch.is_grad_enabled()
     if is_step and isinstance(layer, KernelCacheLayer) and (history := layer.slide(inputs, state_idx)) is not None:
