@@ -115,4 +115,6 @@ def test_someone_without_the_package_uses_checkpoints_of_every_origin(ranks, tmp
     assert len(results) == len(KINDS)
     for folder, (task, example, theirs) in results.items():  # and with the package, what they saved needs no trust
         options = {} if task == "sequence-classification" else {"max_new_tokens": 3, "do_sample": False}
-        assert pipeline(task, f"{folder}-tuned", device="cpu")(example, **options) == theirs
+        # Texts and labels are equal. A score is from a kernel here and the plain form there, so it may round apart.
+        expected = [pytest.approx(result, abs=1e-6) for result in theirs]
+        assert pipeline(task, f"{folder}-tuned", device="cpu")(example, **options) == expected
