@@ -10,6 +10,7 @@ import pytest
 from huggingface_hub import ModelCard
 from matplotlib.figure import Figure
 
+from modeling_tattention.tasks.comparison.report import table
 from tests.docs.pages import ROOT, text_of
 
 RESULTS = ROOT / "docs" / "results"
@@ -56,6 +57,14 @@ def test_the_colour_study_holds_its_table(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts" / "studies")
     results_table = runpy.run_path(str(ROOT / "scripts" / "studies" / "colour.py"))["results_table"]
     assert_holds("studies/colour.md", results_table(saved("colour")["runs"]))
+
+
+@pytest.mark.parametrize("name", ["compare_books", "compare_wikitext", "compare_parts"])
+def test_a_comparisons_table_is_that_of_its_runs(name):
+    results = saved(name)
+    rows = [line for line in table(results).splitlines() if line.startswith("| ")]
+    text = " ".join(text_of(ROOT / "docs" / "quality.md").split())
+    assert [row for row in rows if " ".join(row.split()) not in text] == []
 
 
 def mean_of(name, metric, **fields):
