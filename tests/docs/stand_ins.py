@@ -18,6 +18,7 @@ def _files():
     steps = [",".join(f"{value:.3f}" for value in series[0]) for series in SERIES]
     table = "label," + ",".join(f"t{step}" for step in range(8)) + "\n"
     archive = "@problemName Walks\n@univariate true\n@classLabel true walk run\n@data\n"
+    yield ("books/train/one.txt", "books/validation/two.txt"), "\n".join(sentences)
     yield ("corpus.txt", "test.txt", "tinyshakespeare.txt", "input.txt"), "\n".join(sentences)
     for names, lines in ((("train",), sentences[:40]), (("val", "test", "input"), sentences[40:43])):
         yield [f"{name}.en" for name in names], "\n".join(lines)
@@ -34,6 +35,7 @@ def _files():
 def lay_out(folder):
     for names, text in _files():
         for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text + "\n", encoding="utf-8")
     save(new_llama(num_hidden_layers=8), folder / "my-llama")
     for name, arguments in {
