@@ -58,12 +58,12 @@ def add_assignments(parser: ArgumentParser) -> None:
         action="extend",
         nargs="+",
         default=[],
-        help="any field of the config (model.), of TrainingArguments (training.) or of the recipe's data (data.)",
+        help="any field of the config (model.), of TrainingArguments (training.) or of the data (data.), as YAML",
     )
 
 
 def add_device(parser: ArgumentParser) -> None:
-    choices = "cpu, cuda, cuda:1, mps and so on (default: auto, which takes a GPU if there is one)"
+    choices = "cpu, cuda, cuda:1, mps and so on (default: auto, which takes a GPU, but MPS only from torch 2.13)"
     parser.add_argument("--device", metavar="NAME", default="auto", help=choices)
 
 

@@ -10,10 +10,17 @@ from .arguments import add_dataset_config, add_device, add_text_column
 from .table_flags import add_layout, add_windows, layout_of
 
 LONGEST_LINE = 1 << 22
+ABOUT = """Prints a line for each example, in order: its label, or its labels or numbers with tabs between them. Labels
+in the file are ignored. A window's line starts with its recording's id and the times of its first and last row, or
+without times, its start and end in rows from 0, as in a slice. With --json, the keys are `label` or `labels` with
+`probabilities`, or `values`; and where they apply `id`, `start`, `end`, `start_time` and `end_time`. Rows on standard
+input are separated by commas, tabs, semicolons or spaces; without a header, they are the channels in the model's order.
+A new id starts a new recording. For a model of whole series, the window is their median length."""
 
 
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("classify", help="label each series, text or window of a file or a live stream")
+    summary = "label each series, text or window of a file or a live stream"
+    parser = commands.add_parser("classify", help=summary, description=ABOUT)
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("model", metavar="DIR|HUB_ID")

@@ -9,10 +9,16 @@ from typing import Any
 from .arguments import add_assignments, add_dataset_config, add_device, add_text_column, given, number
 
 DATA_FLAGS = "train", "eval", "column", "dataset_config", "eval_config", "train_split", "eval_split", "tokenizer"
+ABOUT = """Trains stock Llama (in fp32, with AdamW, on batches of 8 windows, for at most 3 passes), our default model,
+and our recipe with standard attention, and prints how soon each reaches Llama's final loss. Runs are eager, and the
+clock stops for validation. On one thread it counts the process's own time; otherwise, leave the machine alone. The
+table gives each model's longest run, and says when a t-test cannot tell a difference from noise."""
 
 
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("compare", help="race our language model against Llama on your text")
+    parser = commands.add_parser(
+        "compare", help="race our language model against Llama on your text", description=ABOUT
+    )
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("--train", metavar="SOURCE", help="a file, folder or Hub data set (default: Python's standard library)")

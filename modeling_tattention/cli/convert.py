@@ -10,10 +10,17 @@ from .arguments import add_device, given, number
 from .printing import is_first_rank, print_metrics
 
 DATA_FLAGS = ("train", "eval", "column", "dataset_config", "eval_config", "train_split", "eval_split")
+ABOUT = """Without --layers or --cheapest, keeps the weights, their dtype, the tokenizer, the chat template and the
+generation config. What cannot be converted exactly is refused: any architecture but LlamaForCausalLM, code of its own,
+scaled, partial or interleaved rotations (as in Llama 3.1), biases, an activation but SiLU, a head_dim of its own,
+sliding windows, bidirectional attention, an unmerged adapter, and quantised or mismatched weights. A swap is trained
+and saved in fp32, on windows of 512 tokens, and only its last stage, the distillation, can be resumed. On a CPU with
+bf16 instructions, set training.bf16=true. The original's folder is never the output."""
 
 
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("convert", help="load a Llama-architecture checkpoint, and swap some of its mixers")
+    summary = "load a Llama-architecture checkpoint, and swap some of its mixers"
+    parser = commands.add_parser("convert", help=summary, description=ABOUT)
     parser.set_defaults(run=run)
     parser.add_argument("model", metavar="DIR|HUB_ID")
     parser.add_argument("--output", metavar="DIR", required=True, help="for the converted model")

@@ -7,10 +7,17 @@ from typing import Any
 from .arguments import add_device, check_text, number
 
 ANY_SOURCE = "a word2vec, GloVe or fastText text file, an .npz, fitted curves, or a model's folder or Hub id"
+ABOUT = """Vectors as text have a word and its numbers on each line, perhaps after a line with the counts, and may be
+gzipped; binary word2vec files are not read. An .npz holds one array of strings and one matrix, under any names. A
+repeated word keeps its first vector. Ratings and groups are separated by tabs, commas, semicolons or spaces; ratings
+may be a workbook, and with more columns, a header names word1, word2 and score. A score is Spearman's correlation of
+cosines with ratings. A word is looked up as written and then in lower case; for a model, it is the mean of its tokens
+after a space. `travel` follows the last token of the word's last occurrence, and prints how far its phases have moved,
+in radians, and the nearest word."""
 
 
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("curves", help="fit, score and draw time-aware embeddings")
+    parser = commands.add_parser("curves", help="fit, score and draw time-aware embeddings", description=ABOUT)
     actions = parser.add_subparsers(dest="action", required=True)
 
     def action(name: str, run: Any, summary: str, source: str) -> ArgumentParser:
@@ -40,7 +47,7 @@ def add_command(commands: Any) -> None:
     travelling.add_argument("--sentence", metavar="TEXT", action="append", required=True, help="once for each sentence")
     add_device(travelling)
     for parser in (plotting, travelling):
-        parser.add_argument("--word", required=True)
+        parser.add_argument("--word", required=True, help="the word to draw")
         parser.add_argument("--output", metavar="FILE", required=True, help="the picture: .png, .svg or .pdf")
 
 

@@ -8,10 +8,16 @@ from .printing import print_metrics
 from .table_flags import LAYOUT_FLAGS, WINDOW_FLAGS, add_layout, add_windows, layout_of
 
 PAIR_FLAGS = ("data_target", "source_column", "target_column", "num_beams")
+ABOUT = """For a language model, prints `loss` in nats a token, `perplexity`, `bits_per_byte`, `tokens` and `bytes`.
+Every token but the separators of documents is scored once, in windows that do not overlap. To bound the memory, the
+default window is at most 2^24 divided by the model's width, or 8,192 tokens under a sliding window or eager attention,
+with a warning. For a translation model, prints sacreBLEU's `bleu` and `chrf` with their signatures, and translates each
+line whole. For a classifier, prints `accuracy` (with several labels, all must be right), `macro_f1`, `loss`,
+`examples`, and each class's `precision` and `recall` under `classes`; or for regression `rmse`, `mae` and `r2`."""
 
 
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("evaluate", help="score a model on held-out data")
+    parser = commands.add_parser("evaluate", help="score a model on held-out data", description=ABOUT)
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("model", metavar="DIR|HUB_ID")

@@ -5,9 +5,12 @@ from typing import Any
 
 from .arguments import add_device, check_text, number
 
+ABOUT = """Prints the prompt and streams its continuation, until --max-new-tokens or the end of a document. When the
+model's context is full, it goes on from the later half."""
+
 
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("generate", help="continue a prompt")
+    parser = commands.add_parser("generate", help="continue a prompt", description=ABOUT)
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("model", metavar="DIR|HUB_ID")

@@ -21,10 +21,12 @@ OUT_OF_MEMORY = re.compile(
     r"|invalid buffer size|paging file is too small",
     re.IGNORECASE,
 )
+ABOUT = """Train, evaluate and run tattention's models. Results go to standard output and progress to standard error. A
+mistake gets one line that names its cause, and a non-zero exit."""
 
 
 def build_parser() -> Parser:
-    parser = Parser(prog="tattention", description="Train, evaluate and run tattention's models.")
+    parser = Parser(prog="tattention", description=ABOUT)
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('tattention')}")
     commands = parser.add_subparsers(dest="command", required=True)
     for command in (train, compare, evaluate, generate, translate, classify, convert, curves, plot):

@@ -5,10 +5,16 @@ from typing import Any
 
 from .arguments import add_device, check_text, number
 
+ABOUT = """For a translation model, `attention` draws the encoder's, the decoder's and the cross attention. `evidence`
+shades a series red where it spoke for the label and blue where for the runner-up. The parts add up exactly to the
+label's lead. Each is drawn where its units heard it, and is split among the channels by Shapley values, sampled from up
+to 16 orders, against the training mean. Letters that matplotlib's font lacks are taken from any installed font that has
+them; if none does, the command names a font to install."""
+
 
 def add_command(commands: Any) -> None:
     parser = commands.add_parser(
-        "plot", help="draw a model's attention or its learned functions, or why it gave a label"
+        "plot", help="draw a model's attention or its learned functions, or why it gave a label", description=ABOUT
     )
     parser.set_defaults(run=run)
     pictures = parser.add_subparsers(dest="picture", required=True)

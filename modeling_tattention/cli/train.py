@@ -28,15 +28,37 @@ DATA_FLAGS: tuple[str, ...] = (
     "target_column",
 )
 DATA_FLAGS += ("dataset_config", "eval_config", "train_split", "eval_split", "tokenizer", *CLASSIFIER_FLAGS)
+ABOUT = """Trains with the stock Trainer, and prints the validation scores. Ctrl-C or SIGTERM finishes the step, saves a
+checkpoint and exits with 130 or 143; a second one stops at once. --resume goes on from the last whole checkpoint, also
+after a kill, a full disk or a damaged file, and on any device. Only --max-steps, --max-time and --patience may change
+then: to change more, start a new run with --model DIR/checkpoint-N. --overwrite removes the old checkpoints after the
+first step, and replaces the model once the new one is complete. It removes only what a run wrote: if a file of yours is
+in the way, or another run is working there, it does not start."""
+ABOUT_LM = """A new model trains for at most 6 passes over the text, but at least 50 steps, unless --max-steps or
+--max-time is given. --max-time counts training and validation, and the schedule follows the clock, so the weights
+differ from run to run. The run gives its best model by validation loss; if that beats the last by 0.005, the scores
+have `step` and `scored_on`. training.keep_best=false keeps the last. The best is kept as a checkpoint, so saving must
+be on, and training.save_total_limit=1 counts as 2. bf16 is used on a GPU that has it, and on a CPU if a trial finds it
+a tenth faster; training.bf16 overrides that. On a GPU, the blocks are compiled if that would save 20 s, unless
+training.torch_compile says otherwise; naming a backend or mode leaves compilation to Trainer."""
+ABOUT_TRANSLATION = """Trains for at most 20 passes over the pairs, unless a length is given, and ends by translating
+and scoring the validation pairs. Without --eval those are evenly spaced, and their repeats are held out too."""
+ABOUT_CLASSIFIER = """The method ridge sizes a reservoir to the data, fits only its readout, and has no steps to resume.
+Without --eval it fits all examples and reports leave-one-out scores; `scored_on` says what the scores are from. The
+method gradient trains every weight, of 16 units of 16 or of --model, for at most 60 passes, and holds out a tenth, at
+most 2,000, evenly from all classes. With --model, other labels get a new readout. Labels may be one-hot rows, lists or
+rows of 0 and 1. For cells like a;b, set model.problem_type=multi_label_classification; for numbers,
+model.problem_type=regression, and for gradient descent scale them to a spread near 1."""
 
 
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("train", help="train a model")
+    parser = commands.add_parser("train", help="train a model", description=ABOUT)
     parser.set_defaults(run=run)
     tasks = parser.add_subparsers(dest="task", required=True)
-    _add_train_lm(tasks.add_parser("lm", help="a causal language model"))
-    _add_train_translation(tasks.add_parser("translation", help="a translation model with Wiener attention"))
-    classifier = tasks.add_parser("classifier", help="a reservoir classifier of series or text")
+    _add_train_lm(tasks.add_parser("lm", help="a causal language model", description=ABOUT_LM))
+    summary = "a translation model with Wiener attention"
+    _add_train_translation(tasks.add_parser("translation", help=summary, description=ABOUT_TRANSLATION))
+    classifier = tasks.add_parser("classifier", help="a classifier of series or text", description=ABOUT_CLASSIFIER)
     add_classifier_flags(classifier)
     _add_training(classifier, "classifier", presets=None, steps=2000)
 

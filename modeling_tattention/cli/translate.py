@@ -6,9 +6,14 @@ from typing import Any
 
 from .arguments import add_beams, add_device
 
+ABOUT = """Reads its input to the end, and prints one line in UTF-8 for each line; an empty one stays empty. Lines are
+cut into sentences by their punctuation, passing over initials and usual abbreviations. A sentence of over
+max_position_embeddings tokens, or a line of over 32 characters for each of those, is refused by its number. A
+translation that passes three times its source's length plus 16 is stopped with a warning."""
+
 
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("translate", help="translate a file, line by line")
+    parser = commands.add_parser("translate", help="translate a file, line by line", description=ABOUT)
     parser.set_defaults(run=run)
     parser.add_argument("model", metavar="DIR|HUB_ID")
     parser.add_argument(

@@ -27,6 +27,8 @@ class Shampoo(torch.optim.Optimizer):
     row, and all else gets AdamW. Frozen weights are left out.
 
     For Trainer and TRL: `Trainer(model, args, ..., optimizer_cls_and_kwargs=Shampoo.for_trainer(args))`.
+    `Seq2SeqTrainer` has no such argument, so set the attribute of that name. It works with gradient accumulation, LoRA,
+    DDP and FSDP2, under which each matrix is gathered for its step.
 
     Args:
         lr: AdamW's rate, for which 4e-3 suits a small new model. The other parts take fixed multiples of it.

@@ -30,7 +30,12 @@ class TimeAwareEmbedding(nn.Module):
     phases as they have coefficients. With all harmonics the knots are the words, so `weight` is the ordinary embedding
     matrix, and learns and ties like one. With fewer, it has 2 · num_harmonics + 1 rows for each curve.
 
-    A new module deals the ids out in order; `from_vectors` groups them by meaning.
+    A new module deals the ids out in order; `from_vectors` groups them by meaning. A curve with only one or two words
+    gets a sine that vanishes at those words, so that they too can move.
+
+    In a model, `resize_token_embeddings` puts new words on new curves. By default they all start at the mean, and a
+    curve through equal words is a point, so under the time update each gets a curve to itself; `mean_resizing=False`
+    lets them share. PEFT's prompt tuning, and TRL with a tied head, read `weight` and so need all harmonics.
     """
 
     slots: Tensor  # [words]: curve · words_per_curve + position on it

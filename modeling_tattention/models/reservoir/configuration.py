@@ -15,15 +15,21 @@ DEFAULT_EMBEDDING_SIZE = 64
 class ReservoirAttentionConfig(VersionedConfig):
     """Small attention units, wired to the input and to each other's previous outputs at random.
 
+    The poster's model is `min_leak=1`, `truncation_length=context_length` and an `input_fraction` near 0. With U units
+    of size D, O outputs and "mean" or "last" pooling, it has 11D²U + UDO + 8DU + O weights.
+
     Args:
+        format_version: Becomes 2 with groups, shares or ReLU. A release refuses a format that it does not know.
+        num_units, unit_size: How many units there are, and the width of each.
         input_size: Channels of a series, or the width of a token's embedding. None: 1, or 64 for tokens.
         vocab_size: None for real-valued series.
         context_length: The steps that a unit attends to, the present one included.
         pooling: What the readout sees: the "last" output, the "mean", "stats" (mean, maximum, minimum and last), or
             "shares" of the steps at which an output lies above each of its `num_thresholds` thresholds.
-        output_per_step: Gives logits after every step, from the pooling up to there.
+        output_per_step: Gives logits after every step, from the pooling up to there. Not for the command.
         squash_features: Passes the standardised pooling through tanh, so that no outlier can sway the readout.
-        working_memory: "queue" computes the newest row of the memory at each step, and "block" all rows.
+        working_memory: "queue" computes the newest row of the memory at each step, and "block" all rows, far more
+            slowly.
         input_fraction: The share of the units' slots that carry input. Every channel gets at least one.
         num_scales: Adds each channel's slope and curvature over 1, 2, 4, ... steps to the input.
         min_leak, max_leak: The share of an output that is new at each step. It falls along a group, evenly in log.
@@ -37,10 +43,12 @@ class ReservoirAttentionConfig(VersionedConfig):
         updates_per_gap: A group is updated only about so many times in its gap, and holds its outputs between.
         max_delay: A group's inputs are delayed by up to so many of its gaps.
         value_fraction: The share of the groups that hear the channels' values, and not their slopes and curvatures.
+        num_thresholds: For each output, with the pooling "shares".
         hidden_act: The feed-forward memory's activation, "gelu" or "relu".
         weight_gain: Scales the random start of the queries, the keys, the memory's output and the biases.
         series_length: The median length of the training series, for the windows of a stream.
         window_length, window_stride: The windows of recordings that the model was trained on, if it was.
+        classifier_dropout: Dropout before the readout.
     """
 
     model_type = "reservoir_attention"

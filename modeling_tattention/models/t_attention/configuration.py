@@ -16,7 +16,11 @@ from .update_field import UPDATE_FIELD
 class TAttentionConfig(WienerScoresConfig):
     """A decoder with a choice of sequence mixer in each layer. `WienerScoresConfig` has the `wiener_` fields.
 
+    An impossible value raises an error that names it, and a keyword that looks like a misspelled field gives a warning.
+
     Args:
+        format_version: Becomes 2 with the gate and path or n-grams. A release refuses a format that it does not know.
+        vocab_size, hidden_size, num_hidden_layers, num_attention_heads: The sizes, as in Llama.
         intermediate_size: Width of the SwiGLU MLP. None: 8/3 of `hidden_size`, rounded up to a multiple of 8.
         mixers: "t_attention", "dot_product", "wiener", "ssm" or "selective_ssm", or a list of them that is repeated
             over the layers.
@@ -29,27 +33,34 @@ class TAttentionConfig(WienerScoresConfig):
         ngram_rows: The size of the table that those are hashed into.
         position_embedding: "rotary", "sinusoidal" or "learned".
         max_position_embeddings: The context that the model is trained for; a hard limit only for learned positions.
+        rope_theta: The base of the rotary frequencies.
         basis: The family of functions that t_attention projects with: "polynomial", "fourier", "gaussian", "haar",
             "mexican_hat", "morlet", "linear_spline", "cubic_spline" or "b_spline".
         num_basis: How many functions of that family each channel has.
         gaussian_mean, gaussian_variance: μ and σ² of the gaussian basis.
         projection_size: The width, over all heads, that t_attention resamples queries and keys to. None: `hidden_size`.
+            Upwards it interpolates linearly, and downwards it takes window means that keep the variance.
         update: How t_attention changes the hidden state: "function" adds its output, and "time" takes it as a step
             along the token's curve. Other mixers always add.
         num_phases: How many phases a token has under the time update, each for a slice of the channels. 1 is the
-            paper's form. None: one for each channel.
+            paper's form. None: one for each channel. Channels that share one add their steps, over the root of their
+            number.
         words_per_curve: Makes the embedding a `TimeAwareEmbedding`. None: an ordinary one, or 8 under the time update.
         num_harmonics: Of each curve. None: as many as pass through all of its words. Fewer take fewer weights.
         num_curves: None: as few as hold the vocabulary. Fitted or resized curves set it.
-        t_attention_cache: "key_value", or "input" for half the memory at more work per generated token.
+        t_attention_cache: "key_value", or "input" for half the memory and the same logits, at the price of computing
+            all keys and values again for each token. It can be chosen on loading.
         t_attention_attends: False removes the attention and keeps the kernel and the value function, as a control.
         num_key_value_heads: For dot_product. None: as many as `num_attention_heads`.
-        ssm_state_size, selective_ssm_state_size: The real numbers that each channel of the scan remembers.
+        ssm_state_size, selective_ssm_state_size: The real numbers that each channel of the scan remembers. For ssm,
+            an even number.
         ssm_expand, selective_ssm_expand: The scan's channels, as a multiple of `hidden_size`.
         ssm_chunk_size, selective_ssm_chunk_size: The tokens that are scanned at once. Changes the speed, not the
             result. For ssm, a power of two.
         selective_ssm_num_heads: The groups of channels that share a decay. None: heads as wide as attention's.
+        rms_norm_eps, initializer_range, attention_dropout, tie_word_embeddings: As in Llama.
         hidden_dropout: Dropout on the output of each mixer and MLP.
+        classifier_dropout: Dropout before a classification head.
     """
 
     model_type = "t_attention"

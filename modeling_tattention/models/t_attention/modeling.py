@@ -71,7 +71,19 @@ class TAttentionPreTrainedModel(PreTrainedModelWithCurves):
 
 
 class TAttentionModel(TAttentionPreTrainedModel):
-    """Embedding, blocks and a final norm. Positions count real tokens, unless `position_ids` says otherwise."""
+    """Embedding, blocks and a final norm. Positions count real tokens, unless `position_ids` says otherwise.
+
+    - Padding may stand anywhere and hold anything.
+    - Packed documents are kept apart wherever `position_ids` fall, with or without a mask or a cache. A 4D mask is
+      taken as given; kernels and scans read only padding and the starts of documents from it.
+    - `DynamicCache` and `StaticCache` work, and quantized caches do not. To `crop` one by hand, build it with
+      `config=model.config` and call `activate_past_recording()` before filling it.
+    - The backends are "sdpa" and "eager". `output_attentions` needs "eager", and covers only the layers that attend.
+    - `is_causal=False` lets attention see later tokens, while kernels and scans still look back only. It is refused for
+      packed documents, for a model without attention, and for Wiener attention's bias by distance.
+    - With n-grams or the time update, a vector in `inputs_embeds` is taken for the closest word. That search costs as
+      much as the output head.
+    """
 
     def __init__(self, config: TAttentionConfig) -> None:
         super().__init__(config)

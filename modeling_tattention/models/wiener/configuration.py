@@ -14,14 +14,19 @@ class WienerConfig(WienerScoresConfig):
     """An encoder-decoder with sinusoidal positions and one vocabulary. `WienerScoresConfig` has the `wiener_` fields.
 
     Args:
+        format_version: A release refuses a format that it does not know.
+        vocab_size, hidden_size, encoder_layers, decoder_layers, num_attention_heads: The sizes.
         intermediate_size: Width of the SwiGLU MLP. None: 8/3 of `hidden_size`, rounded up to a multiple of 8.
         similarity: "wiener", or "dot_product" as the control, which follows `wiener_normalize` and
             `wiener_learn_scale` too.
         objective: "cross_entropy"; "wiener", the Wiener loss between the decoder's output and the target's embedding,
-            with the closest embedding as the prediction; or "both", their sum.
-        wiener_loss_weight: What the Wiener loss is multiplied by.
+            with the closest embedding as the prediction; or "both", their sum. Trainer's label smoothing bypasses a
+            model's own loss, so it cannot be combined with the last two.
+        wiener_loss_weight: What the Wiener loss is multiplied by. Its filter follows `wiener_filter_scale`, and its
+            eps is `hidden_size`.
         max_position_embeddings: The longest source, in tokens, that the command and the pipeline accept.
         initializer_range: The deviation of new matrices. None: 1 / √(3 · hidden_size).
+        rms_norm_eps, attention_dropout, tie_word_embeddings: As in Llama.
         hidden_dropout: Dropout on the embeddings and on the output of each attention and MLP.
         decoder_start_token_id: None: `bos_token_id`, or else `pad_token_id`, or else 0.
     """

@@ -220,7 +220,11 @@ class WienerModel(WienerPreTrainedModel):
 
 
 class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
-    """Translates. Given only `labels`, the decoder's input is the labels shifted right."""
+    """Translates. Given only `labels`, the decoder's input is the labels shifted right.
+
+    Padding may stand anywhere. Packed pairs need both `position_ids` and `decoder_position_ids`. Under the objective
+    "wiener", the logits rank the embeddings by the metric, and are not calibrated probabilities.
+    """
 
     _tied_weights_keys = {"lm_head.weight": "model.encoder.embed_tokens.weight"}
 

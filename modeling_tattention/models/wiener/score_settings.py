@@ -9,13 +9,14 @@ class WienerScoresConfig(VersionedConfig):
     """The defaults are the form that learns best and runs on stock SDPA.
 
     Args:
-        wiener_metric: "squared" or "plain".
+        wiener_metric: "squared", which runs on SDPA, or "plain", which runs in tiles of queries.
         wiener_filter_scale: 1 is a circular filter; 2 pads with zeros to 2 · head width − 1 taps.
         wiener_eps: The whitening factor. None: the head width, which is a normalised key's mean power.
         wiener_normalize: Whether queries and keys are RMS-normalised first.
         wiener_scale: What the metric is multiplied by. None: 6.25 · head width, or half of that for the plain metric.
         wiener_learn_scale: Whether each head learns its scale, from that start.
-        wiener_penalty: The weights W over a filter's lags: "uniform", "cosine", "gaussian" or "learned".
+        wiener_penalty: The weights W over a filter's lags: "uniform", "cosine", "gaussian" or "learned". The last two
+            need a filter for each pair of tokens, which is far slower.
         wiener_cosine_series: The c_r of the cosine penalty W²(τ) = Σ_r c_r cos(2πrτ / taps). None: [1, 0.5].
         wiener_penalty_std: The width of the Gaussian penalty, with the lags scaled to [-1, 1].
     """

@@ -15,6 +15,13 @@ MAX_HELD_OUT = 2000
 
 @dataclass(frozen=True)
 class ClassificationData(Layout):
+    """The `data` section of a classifier's recipe.
+
+    Args:
+        holdout: The share of the examples to validate on; may be 0. None: a tenth for gradient, and none for ridge.
+        class_weight: "balanced", or a weight for some of the classes, as in {fall: 20}.
+    """
+
     train: str | None = None
     eval: str | None = None
     dataset_config: str | None = None
@@ -23,10 +30,10 @@ class ClassificationData(Layout):
     eval_split: str | None = None
     tokenizer: str | None = None
     method: str = "ridge"
-    holdout: float | None = None  # without validation data. None: a tenth for gradient descent, and none for ridge
+    holdout: float | None = None
     window: int | None = None
     stride: int | None = None
-    class_weight: str | dict | None = None  # "balanced", or a weight for some of the classes
+    class_weight: str | dict | None = None
 
     def __post_init__(self) -> None:
         if self.train is None:

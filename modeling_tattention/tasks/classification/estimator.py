@@ -136,7 +136,8 @@ class ReservoirAttentionEstimator(ClassifierMixin, _ClosedForm):
 
     `X` is [series, channels, time], or [series, time], or a list of series of any lengths. Each of those is an array
     [channels, time], or a data frame with a row for each step.
-    After `fit`, `model_` and `feature_extractor_` are the Hugging Face objects.
+    After `fit`, `model_` and `feature_extractor_` are the Hugging Face objects. It passes scikit-learn's
+    `check_estimator`, but for the two checks which demand that a series of another length be refused.
 
     Args:
         settings: Fields of `ReservoirAttentionConfig`, in place of those that would be chosen from the data.

@@ -38,7 +38,8 @@ def fit_readout(
 
     Each of `inputs` is a standardised series [time, channels] or a list of token ids, without padding. `labels` are
     what the model's `forward` takes. Leave-one-out picks the penalty and calibrates the probabilities.
-    Inputs are fetched a pool at a time, so memory stops growing once the examples outnumber the features.
+    Inputs are fetched a pool at a time, so memory stops growing once the examples outnumber the features. With fewer
+    examples than that, a fit hardly feels their weights, which then act mostly through the calibration's offsets.
 
     Args:
         choose_squashing: Also sets the config's `squash_features`.

@@ -1,4 +1,9 @@
-"""Sizes a reservoir to the data, and fits it in closed form."""
+"""Sizes a reservoir to the data, and fits it in closed form.
+
+Series get one reservoir of small groups, with no search: see `grouped_config`. The poster's wiring, without groups, is
+chosen by `group_size=None` or by a field in `OF_ONE_GROUP`. For that, three `candidates` are tried on a sample, each
+with and without `squash_features`, and the lowest leave-one-out error wins. A field that the user sets is not searched.
+"""
 
 import copy
 import logging

@@ -14,7 +14,14 @@ DEFAULT_HOLDOUT, MAX_DEFAULT_HOLDOUT_BYTES = 0.1, 2_000_000
 
 @dataclass(kw_only=True)
 class TextData:
-    """The `data` section of an lm recipe."""
+    """The `data` section of an lm recipe.
+
+    Args:
+        holdout: The share of the text to validate on. None: a tenth, at most 2 MB.
+        context_length: The tokens in a window. None: 128 for a new model.
+        bos: Whether each document and window opens with the tokenizer's BOS token, as a model that rests its attention
+            there needs. None: if the tokenizer adds one. `evaluate` and `generate` follow the recipe of the run.
+    """
 
     train: str | None = None
     eval: str | None = None

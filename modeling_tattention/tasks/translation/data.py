@@ -28,6 +28,14 @@ class TrainingPairs(NamedTuple):
 
 @dataclass(kw_only=True)
 class TranslationData:
+    """The `data` section of a translation recipe.
+
+    Args:
+        max_length: In tokens. Longer pairs, and pairs with an empty side, are left out and counted in a warning.
+        streaming: In place of holding all pairs in memory, shuffles them in pools of 50,000, and trains the tokenizer
+            on 300,000. Resuming reads the stream again up to its step.
+    """
+
     train: str | None = None
     train_target: str | None = None
     eval: str | None = None
