@@ -1,6 +1,7 @@
 """Imports point one way: cli → tasks → training → (data, configuration, kernels) → models."""
 
 import ast
+import subprocess
 import sys
 from importlib.util import resolve_name
 from pathlib import Path
@@ -60,3 +61,15 @@ def test_the_command_loads_nothing_heavy_before_it_has_parsed_its_flags():
     for module, tree in modules_of("cli"):
         for name in imported_by(module, tree.body):
             assert name.startswith(f"{PACKAGE}.cli.") or name.split(".")[0] in sys.stdlib_module_names, (module, name)
+
+
+def test_the_readers_load_under_another_name_without_torch():
+    program = f"""
+import sys, types
+sys.modules["alias"] = types.ModuleType("alias")
+sys.modules["alias"].__path__ = [{str(ROOT / PACKAGE)!r}]
+import alias.data.parallel.pairs
+import alias.data.series.labelled, alias.data.series.labels, alias.data.series.stream
+print(sorted({{"torch", "transformers", "pandas", {PACKAGE!r}}} & set(sys.modules)))
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"

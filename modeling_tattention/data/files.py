@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, TextIO, cast
 import charset_normalizer
 import numpy as np
 
-from modeling_tattention.errors import InputError, did_you_mean, one_line
+from ..errors import InputError, did_you_mean, one_line
 
 logger = logging.getLogger(__name__)
 

@@ -5,12 +5,12 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from modeling_tattention.data.files import BinaryFileError, TextFile, detect_text, find_local, format_suffix
-from modeling_tattention.data.tables import arrow
-from modeling_tattention.data.tables.delimited import CSV_SUFFIXES, EXCEL_SUFFIXES, excel_as_csv, read_csv
-from modeling_tattention.data.tables.records import read_json
-from modeling_tattention.data.tables.table import Table, list_names
-from modeling_tattention.errors import InputError
+from ..errors import InputError
+from .files import BinaryFileError, TextFile, detect_text, find_local, format_suffix
+from .tables import arrow
+from .tables.delimited import CSV_SUFFIXES, EXCEL_SUFFIXES, excel_as_csv, read_csv
+from .tables.records import read_json
+from .tables.table import Table, list_names
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase
 
-from modeling_tattention.data.parallel.pairs import Pair, ParallelText
-from modeling_tattention.errors import InputError
+from ...errors import InputError
+from .pairs import Pair, ParallelText
 
 logger = logging.getLogger(__name__)
 

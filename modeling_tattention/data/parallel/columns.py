@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
-from modeling_tattention.data.tables.delimited import looks_like_data
-from modeling_tattention.data.tables.table import Record, Table, fold_name, list_names, matching_names, shown
-from modeling_tattention.errors import InputError
+from ...errors import InputError
+from ..tables.delimited import looks_like_data
+from ..tables.table import Record, Table, fold_name, list_names, matching_names, shown
 
 logger = logging.getLogger(__name__)
 

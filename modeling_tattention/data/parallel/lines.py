@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from modeling_tattention.data.files import TextFile, detect_text, find_local, format_suffix
-from modeling_tattention.data.sources import TABLE_SUFFIXES
-from modeling_tattention.errors import InputError
+from ...errors import InputError
+from ..files import TextFile, detect_text, find_local, format_suffix
+from ..sources import TABLE_SUFFIXES
 
 logger = logging.getLogger(__name__)
 

@@ -8,18 +8,18 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from modeling_tattention.data.files import TextFile
-from modeling_tattention.data.parallel.columns import COLUMN_FLAGS, TRANSLATION_COLUMN, find_sides, is_header
-from modeling_tattention.data.parallel.lines import (
+from ...errors import InputError
+from ..files import TextFile
+from ..sources import is_delimited, open_source, refuse_hub_options
+from ..tables.delimited import looks_like_data, read_csv
+from ..tables.table import SAMPLE_ROWS, Table, shown
+from .columns import COLUMN_FLAGS, TRANSLATION_COLUMN, find_sides, is_header
+from .lines import (
     count_aligned_lines,
     iterate_lines,
     open_line_file,
     open_standard_input,
 )
-from modeling_tattention.data.sources import is_delimited, open_source, refuse_hub_options
-from modeling_tattention.data.tables.delimited import looks_like_data, read_csv
-from modeling_tattention.data.tables.table import SAMPLE_ROWS, Table, shown
-from modeling_tattention.errors import InputError
 
 logger = logging.getLogger(__name__)
 

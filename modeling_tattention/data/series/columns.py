@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from modeling_tattention.data.series import evidence
-from modeling_tattention.data.series.evidence import as_numbers, holds_lists, holds_words, plain_name
-from modeling_tattention.data.series.examples import NO_COLUMN, Expected, Layout
-from modeling_tattention.data.series.times import time_orders
-from modeling_tattention.data.tables.number_cells import parse_number
-from modeling_tattention.data.tables.table import SAMPLE_ROWS, Table, fold_name, list_names, matching_names
+from ..tables.number_cells import parse_number
+from ..tables.table import SAMPLE_ROWS, Table, fold_name, list_names, matching_names
+from . import evidence
+from .evidence import as_numbers, holds_lists, holds_words, plain_name
+from .examples import NO_COLUMN, Expected, Layout
+from .times import time_orders
 
 logger = logging.getLogger(__name__)
 

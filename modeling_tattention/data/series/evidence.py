@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from modeling_tattention.data.tables.number_cells import parse_number
-from modeling_tattention.data.tables.table import fold_name
+from ..tables.number_cells import parse_number
+from ..tables.table import fold_name
 
 CLOCK_WORD = re.compile(r"time|stamp|clock|epoch|elapsed|millis|(^|_)(ts|[mnu]s|sec(ond)?s?|ticks?|frame|seq)(_|$)")
 _LIST_START = re.compile(r"\s*\[([-\[\s\d.]|np\.)")

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from modeling_tattention.data.series.evidence import idle_channels
-from modeling_tattention.data.tables.table import fold_name, list_names
-from modeling_tattention.errors import InputError
+from ...errors import InputError
+from ..tables.table import fold_name, list_names
+from .evidence import idle_channels
 
 logger = logging.getLogger(__name__)
 

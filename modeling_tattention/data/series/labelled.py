@@ -6,20 +6,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from modeling_tattention.data.files import TextFile, find_local, format_suffix
-from modeling_tattention.data.series.columns import ID_NAMES, LABEL_NAMES, TIME_NAMES, find_columns
-from modeling_tattention.data.series.evidence import plain_name
-from modeling_tattention.data.series.examples import NO_COLUMN, Examples, Expected, Layout, checked_series
-from modeling_tattention.data.series.npz import read_npz
-from modeling_tattention.data.series.rows import number_rows, read_number_rows
-from modeling_tattention.data.series.table import read_series_table, row_examples
-from modeling_tattention.data.series.texts import is_header, read_text_column, read_text_lines, text_column
-from modeling_tattention.data.series.ts import read_arff, read_ts
-from modeling_tattention.data.sources import is_delimited, open_source, refuse_hub_options
-from modeling_tattention.data.tables.delimited import EXCEL_SUFFIXES, read_csv
-from modeling_tattention.data.tables.table import Table, fold_name, list_names, table_of
-from modeling_tattention.data.text.column import TEXT_COLUMNS
-from modeling_tattention.errors import InputError
+from ...errors import InputError
+from ..files import TextFile, find_local, format_suffix
+from ..sources import is_delimited, open_source, refuse_hub_options
+from ..tables.delimited import EXCEL_SUFFIXES, read_csv
+from ..tables.table import Table, fold_name, list_names, table_of
+from ..text.column import TEXT_COLUMNS
+from .columns import ID_NAMES, LABEL_NAMES, TIME_NAMES, find_columns
+from .evidence import plain_name
+from .examples import NO_COLUMN, Examples, Expected, Layout, checked_series
+from .npz import read_npz
+from .rows import number_rows, read_number_rows
+from .table import read_series_table, row_examples
+from .texts import is_header, read_text_column, read_text_lines, text_column
+from .ts import read_arff, read_ts
 
 logger = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from modeling_tattention.data.series.examples import Examples, label_key
-from modeling_tattention.data.tables.number_cells import parse_number, read_numbers
-from modeling_tattention.data.tables.table import Row, fold_name, list_names, shown
-from modeling_tattention.errors import InputError
+from ...errors import InputError
+from ..tables.number_cells import parse_number, read_numbers
+from ..tables.table import Row, fold_name, list_names, shown
+from .examples import Examples, label_key
 
 logger = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from modeling_tattention.data.series import evidence
-from modeling_tattention.data.series.columns import CHANNEL_NAMES, Columns
-from modeling_tattention.data.series.evidence import as_numbers, holds_words, plain_name
-from modeling_tattention.data.series.examples import Examples, Expected, Layout, label_key
-from modeling_tattention.data.series.times import CLOCK, time_orders
-from modeling_tattention.data.tables.number_cells import parse_number, read_numbers
-from modeling_tattention.data.tables.table import Row, Table, list_names, shown
-from modeling_tattention.errors import InputError
+from ...errors import InputError
+from ..tables.number_cells import parse_number, read_numbers
+from ..tables.table import Row, Table, list_names, shown
+from . import evidence
+from .columns import CHANNEL_NAMES, Columns
+from .evidence import as_numbers, holds_words, plain_name
+from .examples import Examples, Expected, Layout, label_key
+from .times import CLOCK, time_orders
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from modeling_tattention.data.files import read_arrays
-from modeling_tattention.data.series.examples import NO_COLUMN, Examples, Expected, Layout, time_first
-from modeling_tattention.data.tables.table import fold_name, list_names, matching_names
-from modeling_tattention.errors import InputError
-from modeling_tattention.models.reservoir.feature_extractor import LARGEST_VALUE
+from ...errors import InputError
+from ..files import read_arrays
+from ..tables.number_cells import LARGEST_VALUE
+from ..tables.table import fold_name, list_names, matching_names
+from .examples import NO_COLUMN, Examples, Expected, Layout, time_first
 
 SERIES_NAMES = ("x", "series", "data", "values", "inputs", "input_values", "arr_0")
 LABEL_NAMES = ("y", "labels", "label", "targets", "target", "arr_1")

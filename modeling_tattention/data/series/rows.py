@@ -7,13 +7,13 @@ from itertools import islice
 
 import numpy as np
 
-from modeling_tattention.data.files import TextFile
-from modeling_tattention.data.series.evidence import as_numbers
-from modeling_tattention.data.series.examples import NO_COLUMN, Examples, Expected, Layout
-from modeling_tattention.data.tables.delimited import split_lines, trimmed
-from modeling_tattention.data.tables.number_cells import parse_number, read_numbers
-from modeling_tattention.data.tables.table import Row, fold_name
-from modeling_tattention.errors import InputError
+from ...errors import InputError
+from ..files import TextFile
+from ..tables.delimited import split_lines, trimmed
+from ..tables.number_cells import parse_number, read_numbers
+from ..tables.table import Row, fold_name
+from .evidence import as_numbers
+from .examples import NO_COLUMN, Examples, Expected, Layout
 
 logger = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from modeling_tattention.data.series.columns import ID_NAMES, LABEL_NAMES, SUBJECT_NAME, TIME_NAMES
-from modeling_tattention.data.series.evidence import plain_name
-from modeling_tattention.data.series.examples import NO_COLUMN, Expected, Layout
-from modeling_tattention.data.tables.delimited import split_line, trimmed
-from modeling_tattention.data.tables.number_cells import parse_number, read_numbers
-from modeling_tattention.data.tables.table import Row, Table, list_names, matching_names
-from modeling_tattention.errors import InputError
+from ...errors import InputError
+from ..tables.delimited import split_line, trimmed
+from ..tables.number_cells import parse_number, read_numbers
+from ..tables.table import Row, Table, list_names, matching_names
+from .columns import ID_NAMES, LABEL_NAMES, SUBJECT_NAME, TIME_NAMES
+from .evidence import plain_name
+from .examples import NO_COLUMN, Expected, Layout
 
 
 class Step(NamedTuple):

@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from modeling_tattention.data.series.columns import SUBJECT_NAME, Columns, name_steps, repeat
-from modeling_tattention.data.series.evidence import as_numbers, counts_rows, holds_lists, plain_name
-from modeling_tattention.data.series.examples import NO_COLUMN, Examples, Expected, Layout, time_first
-from modeling_tattention.data.series.long import read_long
-from modeling_tattention.data.series.wide import wide_channels
-from modeling_tattention.data.tables.number_cells import read_numbers
-from modeling_tattention.data.tables.table import Row, Table, fold_name, list_names, matching_names, shown
-from modeling_tattention.errors import InputError
+from ...errors import InputError
+from ..tables.number_cells import read_numbers
+from ..tables.table import Row, Table, fold_name, list_names, matching_names, shown
+from .columns import SUBJECT_NAME, Columns, name_steps, repeat
+from .evidence import as_numbers, counts_rows, holds_lists, plain_name
+from .examples import NO_COLUMN, Examples, Expected, Layout, time_first
+from .long import read_long
+from .wide import wide_channels
 
 logger = logging.getLogger(__name__)
 

@@ -3,14 +3,14 @@
 import logging
 import re
 
-from modeling_tattention.data.files import TextFile
-from modeling_tattention.data.series.evidence import holds_lists
-from modeling_tattention.data.series.examples import Examples, Expected, Layout
-from modeling_tattention.data.tables.delimited import looks_like_data
-from modeling_tattention.data.tables.number_cells import parse_number
-from modeling_tattention.data.tables.table import Table, fold_name, shown
-from modeling_tattention.data.text.column import TEXT_COLUMNS, guess_text_column
-from modeling_tattention.errors import InputError
+from ...errors import InputError
+from ..files import TextFile
+from ..tables.delimited import looks_like_data
+from ..tables.number_cells import parse_number
+from ..tables.table import Table, fold_name, shown
+from ..text.column import TEXT_COLUMNS, guess_text_column
+from .evidence import holds_lists
+from .examples import Examples, Expected, Layout
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from modeling_tattention.data.tables.number_cells import parse_number
+from ..tables.number_cells import parse_number
 
 CLOCK = r"\d\d?(?::\d\d){1,2}(?:[.,]\d+)?(?: ?[ap]m|z|[+-]\d\d:\d\d)?|\d\d? ?[ap]m(?![a-z])"
 _DURATION = re.compile(r"(-?\d+ days?,? \+?)?\d+(:\d\d){1,2}(\.\d+)?")

@@ -7,12 +7,12 @@ from itertools import starmap
 
 import numpy as np
 
-from modeling_tattention.data.files import TextFile
-from modeling_tattention.data.series.examples import Examples
-from modeling_tattention.data.tables.delimited import split_line
-from modeling_tattention.data.tables.number_cells import parse_number, read_numbers
-from modeling_tattention.data.tables.table import Row, Table, fold_name, shown, table_of
-from modeling_tattention.errors import InputError, one_line
+from ...errors import InputError, one_line
+from ..files import TextFile
+from ..tables.delimited import split_line
+from ..tables.number_cells import parse_number, read_numbers
+from ..tables.table import Row, Table, fold_name, shown, table_of
+from .examples import Examples
 
 _STAMPED_VALUE = re.compile(r"\(([^()]*),([^(),]*+)\)")
 _CHANNEL = re.compile(r"(?:^|:)((?:\([^()]*+\)|[^:])*+)")  # a time of day has colons too

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from modeling_tattention.data.series.times import CLOCK, time_orders
-from modeling_tattention.data.tables.number_cells import parse_number
-from modeling_tattention.data.tables.table import fold_name
+from ..tables.number_cells import parse_number
+from ..tables.table import fold_name
+from .times import CLOCK, time_orders
 
 Places = list[tuple[str, ...]]
 

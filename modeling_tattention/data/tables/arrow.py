@@ -13,9 +13,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from modeling_tattention.data.files import open_bytes
-from modeling_tattention.data.tables.table import Record, Table, list_names
-from modeling_tattention.errors import InputError, one_line
+from ...errors import InputError, one_line
+from ..files import open_bytes
+from .table import Record, Table, list_names
 
 BATCH_ROWS = 1024
 DEFAULT_SPLIT = "train"

@@ -14,9 +14,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from modeling_tattention.data.files import TextFile, format_suffix, open_bytes
-from modeling_tattention.data.tables.table import SAMPLE_ROWS, Record, Row, Table, fold_name, shown
-from modeling_tattention.errors import InputError, one_line
+from ...errors import InputError, one_line
+from ..files import TextFile, format_suffix, open_bytes
+from .table import SAMPLE_ROWS, Record, Row, Table, fold_name, shown
 
 logger = logging.getLogger(__name__)
 # The parser has one limit for all its users. The default refuses a long document; this one stops an unclosed quote.

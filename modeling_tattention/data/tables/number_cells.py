@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from modeling_tattention.data.tables.table import Row, shown
-from modeling_tattention.errors import InputError
-from modeling_tattention.models.reservoir.feature_extractor import LARGEST_VALUE
+from ...errors import InputError
+from .table import Row, shown
 
+LARGEST_VALUE = 1e100  # that the reservoir's feature extractor takes
 MISSING = frozenset(("", "?", "nan", "na", "n/a", "#n/a", "<na>", "null", "none"))
 _THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*")
 # Thousands separators that cannot be a decimal mark: 1,234.5 or 1.234,5 or 1 234,5.

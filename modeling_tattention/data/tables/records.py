@@ -8,9 +8,9 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from modeling_tattention.data.files import TextFile
-from modeling_tattention.data.tables.table import SAMPLE_ROWS, Record, Table, fold_name, matching_names, shown
-from modeling_tattention.errors import InputError, one_line
+from ...errors import InputError, one_line
+from ..files import TextFile
+from .table import SAMPLE_ROWS, Record, Table, fold_name, matching_names, shown
 
 _BLANKS = re.compile(r"[\s\ufeff]*")  # files that were joined end to end have byte-order marks in the middle
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
-from modeling_tattention.errors import InputError, did_you_mean, one_line
+from ...errors import InputError, did_you_mean, one_line
 
 SAMPLE_ROWS = 200  # how many rows are looked at to guess a layout or a column
 _LISTED_NAMES = 20

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from modeling_tattention.data.tables.table import Table, fold_name, list_names, matching_names
-from modeling_tattention.errors import InputError
+from ...errors import InputError
+from ..tables.table import Table, fold_name, list_names, matching_names
 
 logger = logging.getLogger(__name__)
 

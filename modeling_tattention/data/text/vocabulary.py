@@ -7,8 +7,8 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from modeling_tattention.data.files import detect_text
-from modeling_tattention.errors import InputError, one_line
+from ...errors import InputError, one_line
+from ..files import detect_text
 
 
 class WordList:

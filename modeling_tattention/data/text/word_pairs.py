@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from modeling_tattention.data.files import detect_text, format_suffix
-from modeling_tattention.data.tables.delimited import EXCEL_SUFFIXES, excel_as_csv, split_lines, trimmed
-from modeling_tattention.data.tables.table import Row, shown
-from modeling_tattention.errors import InputError
+from ...errors import InputError
+from ..files import detect_text, format_suffix
+from ..tables.delimited import EXCEL_SUFFIXES, excel_as_csv, split_lines, trimmed
+from ..tables.table import Row, shown
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from modeling_tattention.data.files import detect_text, format_suffix, read_arrays
-from modeling_tattention.data.tables.table import list_names, shown
-from modeling_tattention.errors import InputError, one_line
+from ...errors import InputError, one_line
+from ..files import detect_text, format_suffix, read_arrays
+from ..tables.table import list_names, shown
 
 logger = logging.getLogger(__name__)
 
