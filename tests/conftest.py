@@ -45,6 +45,16 @@ def _frozen_heap():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def _kernels_left_on():
+    """Or the tests after this one would quietly run the plain forms, and one of those would fail in its place."""
+    from modeling_tattention.models.common import dispatch
+
+    was_on = dispatch.run_kernel and dispatch.is_eager()
+    yield
+    assert not was_on or (dispatch.run_kernel and dispatch.is_eager()), "this test left the kernels switched off"
+
+
 @pytest.fixture
 def loops_run(monkeypatch):
     """The names of the kernels' loops that have run, such as "norm._forward"."""
