@@ -23,7 +23,7 @@ BELL_REACH = 9.0  # beyond this a bell is below 1e-17
 def cells_of(basis: BasisSettings) -> Tensor:
     """[size, 2]: the centre and the scale of each copy of a shape."""
     cells = [SHAPED[basis.name][1](k, basis) if basis.name in SHAPED else (0, 1) for k in range(basis.size)]
-    return torch.tensor(cells, dtype=torch.float32, device="cpu")
+    return torch.tensor(cells, dtype=torch.float32, device="cpu").reshape(basis.size, 2)
 
 
 @part

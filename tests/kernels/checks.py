@@ -18,7 +18,8 @@ def assert_near(actual, expected, tolerance):
     """No number is further off than `tolerance` times the largest that is expected."""
     for ours, exact in zip(actual, expected, strict=True):
         assert ours.shape == exact.shape
-        assert (ours.double() - exact).abs().max() <= tolerance * exact.abs().max().clamp(min=1e-3)
+        if exact.numel():
+            assert (ours.double() - exact).abs().max() <= tolerance * exact.abs().max().clamp(min=1e-3)
 
 
 def assert_kernel_matches(operation, reference, inputs, loops_run, tolerance=None):
@@ -30,6 +31,7 @@ def assert_kernel_matches(operation, reference, inputs, loops_run, tolerance=Non
     gradients = torch.autograd.grad(actual, inputs, upstream)
     assert len(loops_run) >= 2, "the plain form ran"
     assert [gradient.dtype for gradient in gradients] == [x.dtype for x in inputs]
-    assert_near((actual, *gradients), (expected, *torch.autograd.grad(expected, exact, upstream.double())), tolerance)
+    exact_gradients = torch.autograd.grad(expected, exact, upstream.double(), materialize_grads=True)
+    assert_near((actual, *gradients), (expected, *exact_gradients), tolerance)
     with torch.no_grad():
         assert_near([operation(*inputs)], [expected], tolerance)

@@ -81,6 +81,10 @@ def test_a_single_tap(loops_run):
     check(loops_run, taps=1)
 
 
+def test_a_basis_without_terms(loops_run):
+    check(loops_run, BasisSettings("haar", 0), taps=1)
+
+
 def test_bfloat16(loops_run):
     check(loops_run, dtype=torch.bfloat16)
 

@@ -130,7 +130,8 @@ def test_every_basis_starts_as_the_control_without_one():
     for name, row in bases.ROWS.items():
         if row.group == "basis" or name == bases.NO_BASIS:
             torch.manual_seed(1)
-            logits[name] = language_model(temporal_kernel=1, **row.fields)(torch.arange(20)[None]).logits
+            model = language_model(temporal_kernel=1, **row.fields).double()  # or each would compile a kernel
+            logits[name] = model(torch.arange(20)[None]).logits
     torch.testing.assert_close(logits, dict.fromkeys(logits, logits[bases.NO_BASIS]), atol=1e-6, rtol=0)
 
 
