@@ -8,19 +8,17 @@ import torch
 from torch import Tensor
 
 from modeling_tattention.kernels.lanes import LANES, full, load, store, total
-from modeling_tattention.kernels.launch import FLOATS, Loop, repays_a_launch
+from modeling_tattention.kernels.launch import FLOATS, Loop
 
 BLOCK = 64
 
 
 def takes(x: Tensor, weight: Tensor, eps: float) -> bool:
-    return (
-        repays_a_launch(x) and x.dtype == weight.dtype in FLOATS and weight.ndim == 1 and x.shape[-1:] == weight.shape
-    )
+    return x.numel() > 0 and x.dtype == weight.dtype in FLOATS and weight.ndim == 1 and x.shape[-1:] == weight.shape
 
 
 def forward(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, tuple[()]]:
-    output, width = x.new_empty(x.shape), len(weight)
+    output, width = x.new_empty(x.shape), weight.numel()
     _forward(x.numel() // width, width, x.reshape(-1), weight, float(eps), output.view(-1))
     return output, ()
 

@@ -48,7 +48,7 @@ def forward(
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor]]:
     sources = sources_of(inputs, len(weights[0]), history, is_real, reach)
     roles = inputs.new_empty(3, *inputs.shape, dtype=torch.float32)  # in one piece, which the allocator keeps for reuse
-    _run(_loops(basis.name, basis.size, len(weights[0]))[0], inputs, history, sources, table, basis, *weights, roles)
+    _run(loops_of(basis.name, basis.size, len(weights[0]))[0], inputs, history, sources, table, basis, *weights, roles)
     # As views, they could not be edited in place; detached, they would still share one version counter.
     return tuple(role.data for role in roles.unbind()), (sources,)
 
@@ -67,7 +67,7 @@ def backward(
     (batch, length, channels), taps = inputs.shape, len(weights[0])
     d_rows = inputs.new_zeros(batch, length + (0 if history is None else taps - 1), channels, dtype=torch.float32)
     sums = d_rows.new_zeros(batch, COEFFICIENTS + basis.size + taps, 3, channels)
-    loop = _loops(basis.name, basis.size, taps)[1]
+    loop = loops_of(basis.name, basis.size, taps)[1]
     _run(loop, inputs, history, kept[0], table, basis, *weights, *upstream, d_rows, sums)
     sums, first_tap = sums.sum(0), COEFFICIENTS + basis.size
     d_weights = sums[first_tap:], sums[SLOPE], sums[BIAS], sums[COEFFICIENTS:first_tap], sums[GAIN, VALUE]
@@ -80,12 +80,12 @@ def _run(
     batch, length, channels = inputs.shape
     rows = inputs if history is None else torch.cat((history, inputs), dim=1)
     width = channels if table is None else 2 * table.shape[-1]
-    strips = _strips(channels, width)
+    strips = strips_of(channels, width)
     loop(batch * len(strips), 6 * LANES * length, strips, table, rows, sources, cells_of(basis), *others)
 
 
 @lru_cache(maxsize=32)
-def _strips(channels: int, width: int) -> Tensor:
+def strips_of(channels: int, width: int) -> Tensor:
     """For each strip: its place in a half of a head, and the first channel and the count of each set of lanes."""
     half = math.ceil(width / 2)
     places = [(head, i) for head in range(0, channels, width) for i in range(0, half, LANES)]
@@ -105,7 +105,7 @@ def _fetch_turns(turns: Any, table: Any, b: int, first: int, steps: int, i: int,
 
 
 @cache
-def _loops(name: str, size: int, num_taps: int) -> tuple[Loop, Loop]:
+def loops_of(name: str, size: int, num_taps: int) -> tuple[Loop, Loop, Any]:
     """With the sizes as constants, the loops over them unroll, and a strip's weights stay in registers."""
     begin, step = SERIES[name]
     first_tap, count, held = COEFFICIENTS + size, COEFFICIENTS + size + num_taps, BLOCK * num_taps
@@ -225,4 +225,4 @@ def _loops(name: str, size: int, num_taps: int) -> tuple[Loop, Loop]:
                         backward_block(given, upstream, results, b, first, min(BLOCK, length - first), s, side)
 
     variant = f".{name}.{size}.{num_taps}"
-    return Loop(forward, variant), Loop(backward, variant)
+    return Loop(forward, variant), Loop(backward, variant), forward_block  # the last for the decoding step

@@ -20,13 +20,17 @@ class _Room:
 
     def extended(self, cached: Tensor, new: Tensor) -> Tensor:
         """`cached` and `new`, [batch, heads, tokens, width] each, joined along the tokens."""
-        length, count = cached.shape[-2], new.shape[-2]
-        storage = self.storage
+        given = self.widened(cached, new.shape[-2])
+        given.data[:, :, cached.shape[-2] :] = new  # `data`: to autograd, too, what was given is unchanged
+        return given
+
+    def widened(self, cached: Tensor, count: int) -> Tensor:
+        """`cached`, and `count` more tokens that are yet to be written."""
+        (batch, heads, length, width), storage = cached.shape, self.storage
         # After a crop, a reordering, or an update by a shallow copy of the layer, `cached` is another tensor.
         if cached is not self.given or storage is None or not _takes(storage, length + count):
-            self.storage = storage = cached.new_empty(*cached.shape[:2], length + count + SPARE_TOKENS, new.shape[-1])
+            self.storage = storage = cached.new_empty(batch, heads, length + count + SPARE_TOKENS, width)
             storage[:, :, :length] = cached
-        storage.data[:, :, length : length + count] = new  # `data`: to autograd, too, what was given is unchanged
         self.given = storage.narrow(2, 0, length + count)
         return self.given
 
@@ -52,6 +56,20 @@ class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
         self.keys = self.rooms[0].extended(cast(Tensor, keys), key_states)
         self.values = self.rooms[1].extended(cast(Tensor, values), value_states)
         return self.keys, self.values
+
+    def room_for(self, token: Tensor) -> tuple[Tensor, Tensor, int] | None:
+        """Counts in one more key and value, for the caller to write: gives their storage, and the slot there.
+
+        None unless the layer holds heads like those of `token` [batch, 1, channels].
+        """
+        keys, values, (key_room, value_room) = self.keys, self.values, self.rooms
+        if keys is None or values is None or keys.ndim != 4 or keys.shape != values.shape or keys.dtype != token.dtype:
+            return None
+        batch, heads, slot, width = keys.shape
+        if token.shape != (batch, 1, heads * width):
+            return None
+        self.keys, self.values = key_room.widened(keys, 1), value_room.widened(values, 1)
+        return cast(Tensor, key_room.storage).data, cast(Tensor, value_room.storage).data, slot
 
     def slide(self, token: Tensor, state_idx: int) -> Tensor | None:
         """The history before `token` [batch, 1, channels], which joins it. None if there is none yet, or a record."""

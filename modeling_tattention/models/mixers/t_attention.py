@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,12 +11,13 @@ from transformers import Cache, PreTrainedConfig
 
 from ..common.attention import check_heads, extend_cache
 from ..common.context import MixerContext
-from ..common.dispatch import is_bare, may_recompute
+from ..common.dispatch import is_bare, is_eager, may_recompute
+from ..common.kernel_cache import KernelCacheLayer
 from ..common.positions import position_table
 from ..t_attention.bases import BasisSettings
 from ..t_attention.channel_weights import FunctionProjection, GateAndPath, TemporalKernel
 from ..t_attention.projection import resample_channels
-from ..t_attention.qkv import project_qkv
+from ..t_attention.qkv import attend_from_token, project_qkv
 from ..t_attention.temporal import temporal_taps
 from .cache import cached_layout
 from .interface import AttentionMixer
@@ -74,7 +75,10 @@ class TAttentionMixer(AttentionMixer):
             return self._with_input_cache(hidden_states, context, cache, **kwargs)
 
         layout = cached_layout(hidden_states, self.kernel_size, context, cache, self.layer_idx)
-        if self.attends:
+        if cache is not None and (room := self._room_for_a_step(hidden_states, context, cache)):
+            table = context.rotations.get(self.score_width)
+            output, weights = attend_from_token(hidden_states, layout[0], *room, table, *self._weights()), None
+        elif self.attends:
             query, key, value = self._project(hidden_states, context.rotations, *layout)
             if cache is not None:
                 key, value = extend_cache(cache, key, value, self.layer_idx)
@@ -87,17 +91,34 @@ class TAttentionMixer(AttentionMixer):
             output, weights = value.transpose(1, 2).flatten(2), None
         return output if self.gate_and_path is None else self.gate_and_path(output, hidden_states, *layout), weights
 
+    def _room_for_a_step(
+        self, inputs: Tensor, context: MixerContext, cache: Cache
+    ) -> tuple[Tensor, Tensor, int] | None:
+        """Only for a plain decoding step on a CPU, which is bound by the number of calls and so is taken in one."""
+        if torch.is_grad_enabled() or not is_eager() or inputs.shape[1] != 1 or self.training or self.resamples:
+            return None
+        is_plain = context.attention_mask is None and context.is_real is None and context.reach is None
+        if not (is_plain and self.attends and inputs.is_cpu and inputs.dtype == torch.float32 and self._is_bare()):
+            return None
+        layer = cache.layers[self.layer_idx]
+        is_stock = type(layer) is KernelCacheLayer and self.config._attn_implementation == "sdpa"
+        return cast(KernelCacheLayer, layer).room_for(inputs) if is_stock else None
+
+    def _weights(self) -> tuple[Any, ...]:
+        """The last arguments of `project_qkv`."""
+        own = self.projection
+        return own.basis, self.kernel.weight, own.slope, own.bias, own.coefficients, own.gain
+
     def _project(self, inputs: Tensor, rotations: dict[int, Tensor], *layout: Tensor | None) -> list[Tensor]:
         """q, k and v, each [batch, heads, time, width] in the input's dtype. `layout` is as for `temporal_taps`."""
         if not self._is_bare():
             return self._call_modules(temporal_taps(inputs, self.kernel_size, *layout), "qkv", rotations)
-        table, projection = None if self.resamples else rotations.get(self.score_width), self.projection
-        weights = self.kernel.weight, projection.slope, projection.bias, projection.coefficients, projection.gain
+        table = None if self.resamples else rotations.get(self.score_width)
         project: Any = project_qkv
         if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and may_recompute():
             # Left to itself, the compiler keeps z for each role. Computing it again is quicker than storing it.
             project = partial(checkpoint, project_qkv, use_reentrant=False)
-        projected = project(inputs, *layout, table, projection.basis, *weights)
+        projected = project(inputs, *layout, table, *self._weights())
         return self._heads(projected, "qkv", {} if table is not None else rotations, inputs.dtype)
 
     def _is_bare(self) -> bool:

@@ -1,5 +1,6 @@
 """T-Attention's temporal kernel, function projection and rotation, as one operation."""
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..common.dispatch import has_kernel
@@ -33,3 +34,24 @@ def project_qkv(
             result = rotate(result.unflatten(-1, (-1, 2 * table.shape[-1])), table).flatten(-2)
         results.append(result)
     return tuple(results)
+
+
+@has_kernel("decoding")
+def attend_from_token(
+    inputs: Tensor,
+    history: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    slot: int,
+    table: Tensor | None,
+    basis: BasisSettings,
+    *weights: Tensor,
+) -> Tensor:
+    """A decoding step without gradients, from `project_qkv` to the attention's output [batch, 1, channels].
+
+    The token's key and value are written at `slot` of `keys` and `values`, [batch, heads, room, width] each.
+    """
+    roles = project_qkv(inputs, history, None, None, table, basis, *weights)
+    query, keys[:, :, slot], values[:, :, slot] = (role.view_as(keys[:, :, 0]) for role in roles)
+    output = F.scaled_dot_product_attention(query[:, :, None], keys[:, :, : slot + 1], values[:, :, : slot + 1])
+    return output.reshape(inputs.shape)

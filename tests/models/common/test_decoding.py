@@ -46,7 +46,18 @@ def test_steps_equal_one_plain_pass_in_float64(settings, padding, loops_run):
         model = build(settings, dtype=dtype)
         actual = decode(model, IDS[:, 3:], model(IDS[:, :3], mask[:, :3]).cache, mask)
         assert_close(actual.double(), expected, atol=tolerance, rtol=0)
-    assert len([name for name in loops_run if name.startswith("qkv")]) == 10 * model.config.num_hidden_layers
+    loops, layers = [name.split(".")[0] for name in loops_run], model.config.num_hidden_layers
+    is_fused = not padding and model.config.basis == "polynomial" and "temporal_kernel" not in settings
+    assert (loops.count("qkv"), loops.count("decoding")) == ((layers, 9 * layers) if is_fused else (10 * layers, 0))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("width", [2, 34, 70])
+def test_the_fused_step_at_awkward_sizes(width, loops_run):
+    settings, ids = {"hidden_size": 3 * width, "num_attention_heads": 3, "gate_and_path": True}, tokens(2, 35)
+    model, expected = build(settings), build(settings, dtype=torch.float64)(ids).logits[:, 14:]
+    assert_close(decode(model, ids[:, 14:], model(ids[:, :14]).cache).double(), expected, atol=1e-4, rtol=0)
+    assert any(name.startswith("decoding") for name in loops_run)
 
 
 @torch.no_grad()
