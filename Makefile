@@ -14,7 +14,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile
 COMPILE := $(BIN)/python -m compileall -qq -j0 -x '/tests/' $(VENV)/lib || true
 PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup
 
-.PHONY: install demo test test-slow format
+.PHONY: install demo test test-slow format docs
 
 install: $(VENV)/installed
 
@@ -63,3 +63,13 @@ test-slow: install
 format: install
 	$(BIN)/ruff check --fix --select I .
 	$(BIN)/ruff format .
+
+$(VENV)/documented: $(VENV)/runnable
+	$(PIP) --editable ".[docs]"
+	touch $@
+
+# The manual as a site, in site/. The reference and the cards' figures are written anew first.
+docs: $(VENV)/documented
+	$(BIN)/python scripts/manual/reference.py
+	$(BIN)/python scripts/manual/cards.py
+	$(BIN)/python -m mkdocs build

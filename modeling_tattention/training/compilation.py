@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 # The rule uses sizes, never a clock, so that the same command makes the same choice every time.
 COMPILE_SECONDS = 20.0
-GPU_SECONDS_SAVED_PER_BLOCK = 3e-3  # the launches of a block's small kernels, as measured in docs/performance.md
+GPU_SECONDS_SAVED_PER_BLOCK = 3e-3  # the launches of a block's small kernels, as measured in docs/results.md
 
 
 @contextmanager

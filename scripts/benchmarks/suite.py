@@ -3,7 +3,8 @@
     python scripts/benchmarks/suite.py [--output FOLDER] [--device cuda --dtype bfloat16]
 
 Each benchmark has a process of its own, and the compiler starts from an empty cache. A benchmark whose file is already
-in the output folder is not run again.
+in the output folder is not run again. It takes about 7 minutes. Memory is the peak of a call's tensors, weights
+aside. FLOPs include element-wise work, and the full square of scores on both sides.
 """
 
 import argparse

@@ -5,6 +5,16 @@
 FOLDER holds a train, a valid and a test file. The paper's settings are
 
     --layers 6 --width 256 --heads 2 --batch 32 --length 128 --epochs 5 --rates 3e-4 --scored-tokens 0
+
+By default a model has 2 layers of 64, 2 heads, 512 BPE tokens and, unless its row names one, no temporal kernel. It
+takes 500 steps of 8 × 128 tokens. Rates are chosen on valid, in one search for the rows with matrices and one for the
+others, and scores are on 65,536 tokens of test. The baselines have windows of 16 tokens; their seeds differ too much to
+rank them. A Gaussian row names its mean, variance and number of terms. FLOPs are for a token of a forward pass,
+element-wise work included. It takes about 25 minutes on one core. The published step times are of plain PyTorch, on 2
+cores of an AMD EPYC (Zen 4).
+
+The paper reports perplexities of 1.0 to 1.5, and 65.37 against 1.18 for two baselines that compute the same function.
+Here every model is tested to be causal, and those two agree.
 """
 
 import argparse

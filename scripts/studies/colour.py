@@ -4,6 +4,14 @@
 
 The file holds x_train and x_test [images, 32, 32, 3] in uint8, and y_train and y_test. For the paper's settings, give
 all of CIFAR-10 and --size 32. The paper does not say what reaches its network, so every transform is tried three ways.
+
+The published runs have 4,000 training and 2,000 test images, shrunk to 16 × 16, so only the order of their accuracies
+compares with the paper's. Each takes 64 epochs of Adam in batches of 64. The rate, for each reading, is the best of six
+for unchanged images, on a fifth of the training images. An arrow marks a difference from no change, by a t-test paired
+by seed, at a false discovery rate of 5% in its column. It takes about 20 minutes on one core.
+
+The paper's order is most like ours when colours run up to 255 and are clipped at 0, so the input's scale may explain
+much of its table. Negative matrices give chance only if the result is clipped, which makes every image black.
 """
 
 import argparse

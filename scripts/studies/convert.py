@@ -4,6 +4,11 @@
 
 FOLDER holds WikiText-2's train, valid and test files. Layers are chosen and distilled on train; test is only scored.
 Each result is saved as it comes, and a rerun goes on from there. Leave the machine idle for the speed stage.
+
+Every row has the same fit and distillation, under bf16 autocast. The rate was the better of 3e-4 and 1.5e-3 on valid,
+for t_attention and for the control, which keeps a function of each channel and mixes no tokens. Perplexity is on the
+first 20,000 tokens in windows of 512, and the long one on 8,192 in windows of 2,048. Cache and speed are in fp32, for a
+prompt of 512 tokens and 16 new ones. The published times are of one thread of an AMD EPYC (Zen 4).
 """
 
 import argparse

@@ -6,6 +6,9 @@
     python scripts/studies/reservoir.py stream --seeds 0
 
 Settings were chosen on parts of the training files, and on the cross-situational sets of seeds 0 to 2 and 100.
+
+All use the poster's wiring. In cross-situational learning, a sentence is valid if all that it states is found, and
+exact if nothing is added.
 """
 
 import argparse

@@ -4,6 +4,12 @@
 
 The learning rate is chosen for each task and unit size, by the loss on a held-out fifth of the training data.
 For a larger map, in the form that the poster draws: --working-memory block --units ... --sizes ... --max-width ...
+
+Every weight is trained, by AdamW on batches of 32, with a context of 4: for 300 steps on Variengien and Hinaut's
+sentences, and 120 on the vowels (Kudo, Toyama and Shimbo, 1999). Two things are ours: the readout is averaged over
+time, and the working memory is a queue, but in the rows that name the block. The poster does not define its accuracy
+for sentences; ours is the share of stated attributes that are found. It takes about 20 minutes on one core. The
+published step times are of plain PyTorch, on one core of an AMD EPYC (Zen 4).
 """
 
 import argparse

@@ -4,6 +4,8 @@
 
 Rates are chosen on the last tenth of the training part. The reported loss is on the last tenth of the whole text.
 It ends with the time in which t_attention reaches the final loss of dot_product.
+
+The text is Andrej Karpathy's compilation, from char-rnn. The published step times are of plain PyTorch.
 """
 
 import argparse

@@ -7,6 +7,10 @@
 FOLDER holds the raw train, val and test_2016_flickr files. Each row is trained with seed 1 at every rate, and beyond
 while the best lies at an end. It reports the test scores of the run with the best BLEU on val. The default and dot
 product repeat that run with more seeds, which shows the noise. The plot is written beside the JSON file.
+
+By default a model has 1 encoder and 2 decoder layers of 64, 2 heads and 2,000 BPE tokens. It takes 700 steps of 32
+pairs, without dropout or label smoothing, and decodes greedily. The dot product has the same normalisation and learned
+scale, and uniform attention selects nothing. It takes about an hour on one core.
 """
 
 import argparse

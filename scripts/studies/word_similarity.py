@@ -3,6 +3,10 @@
     python scripts/studies/word_similarity.py RATINGS glove.npz openai-community/gpt2 google-bert/bert-base-uncased
 
 The folder RATINGS holds ws353.tsv, ws353_sim.tsv, men.tsv, simlex999.tsv and rg65.tsv. Nothing is tuned on them.
+
+The ratings were collected by Finkelstein et al. (2002), Agirre et al. (2009), Bruni et al. (2014), Hill et al. (2015),
+and Rubenstein and Goodenough (1965). The published GloVe (Pennington et al., 2014) is 12,375 words of the vectors in
+spaCy's en_core_web_lg. For a model, the input embeddings are scored. A curve has 8 words.
 """
 
 import argparse

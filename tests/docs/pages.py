@@ -1,6 +1,7 @@
 """The manual's pages, and the blocks of code in them."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -8,11 +9,22 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("model_cards/*.md"))]
+WRITTEN = [page for page in PAGES if page.parent.name != "reference"]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def for_each(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def generator(name):
+    """What a script in scripts/manual/ defines."""
+    return runpy.run_path(str(ROOT / "scripts" / "manual" / f"{name}.py"))
+
+
+def assert_current(name):
+    stale = [path.name for path, text in generator(name)["pages"]().items() if text_of(path) != text]
+    assert not stale, f"run: python scripts/manual/{name}.py"
 
 
 def text_of(page):

@@ -9,6 +9,7 @@ WORDS = ["the", "river", "bank", "a", "savings", "cat", "sat", "dog", "runs", "o
 SERIES = np.random.default_rng(0).normal(size=(12, 1, 8)) + 2 * (np.arange(12) % 2)[:, None, None]
 LABELS = np.array(["walk", "run"] * 6)
 HUB_IDS = {"HuggingFaceTB/SmolLM2-135M-Instruct": "my-llama", "openai-community/gpt2": "my-llama"}
+MODEL = "runs/mine"  # for a page that uses a language model without training it
 SMALL = "--max-steps", 1, "--set", "model.hidden_size=16", "training.save_strategy=no"
 
 
@@ -16,20 +17,18 @@ def _files():
     random = np.random.default_rng(0)
     sentences = [" ".join(random.choice(WORDS, 4)) for _ in range(400)]
     steps = [",".join(f"{value:.3f}" for value in series[0]) for series in SERIES]
-    table = "label," + ",".join(f"t{step}" for step in range(8)) + "\n"
     archive = "@problemName Walks\n@univariate true\n@classLabel true walk run\n@data\n"
     yield ("books/train/one.txt", "books/validation/two.txt"), "\n".join(sentences)
-    yield ("corpus.txt", "test.txt", "tinyshakespeare.txt", "input.txt"), "\n".join(sentences)
+    yield ("corpus.txt", "test.txt", "shakespeare.txt", "alice.txt", "input.txt"), "\n".join(sentences)
     for names, lines in ((("train",), sentences[:40]), (("val", "test", "input"), sentences[40:43])):
         yield [f"{name}.en" for name in names], "\n".join(lines)
         yield [f"{name}.fr" for name in names], "\n".join(lines).upper()
     rows = list(zip(LABELS, steps, strict=True))
-    yield ("walks.csv", "test.csv", "new.csv", "series.csv"), table + "\n".join(f"{y},{x}" for y, x in rows)
     yield ("JapaneseVowels_TRAIN.ts", "JapaneseVowels_TEST.ts"), archive + "\n".join(f"{x}:{y}" for y, x in rows)
     recording = (f"{step},{np.sin(step * (1 + step // 200 % 2)):.3f},{LABELS[step // 200]}" for step in range(800))
     yield ("recording.csv",), "\n".join(["time,x,activity", *recording])
     yield ("glove.txt",), "\n".join(f"{word} {' '.join(map(str, random.normal(size=6)))}" for word in WORDS)
-    yield ("men.tsv", "simlex999.tsv"), "river\tbank\t8\ncat\tdog\t9\nmoney\tbeach\t2\nsat\truns\t5"
+    yield ("men.tsv",), "river\tbank\t8\ncat\tdog\t9\nmoney\tbeach\t2\nsat\truns\t5"
 
 
 def lay_out(folder):
@@ -38,10 +37,5 @@ def lay_out(folder):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text + "\n", encoding="utf-8")
     save(new_llama(num_hidden_layers=8), folder / "my-llama")
-    for name, arguments in {
-        "demo": ("lm", "--train", folder / "corpus.txt", *SMALL),
-        "translation": ("translation", "--train", folder / "train.en", "--train-target", folder / "train.fr", *SMALL),
-        "classifier": ("classifier", "--train", folder / "walks.csv", "--set", "model.num_units=2"),
-    }.items():
-        outcome = run("train", *arguments[:1], "--output", folder / "runs" / name, *arguments[1:])
-        assert outcome.status == 0, outcome.err
+    outcome = run("train", "lm", "--train", folder / "corpus.txt", "--output", folder / MODEL, *SMALL)
+    assert outcome.status == 0, outcome.err

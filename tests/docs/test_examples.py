@@ -1,18 +1,17 @@
 """Every example in the docs runs, page by page and in order, on stand-ins for its files and for a step of training."""
 
+import re
 import shutil
 from pathlib import Path
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 from modeling_tattention.models.mixers.registry import MIXERS
 from modeling_tattention.models.t_attention.bases import BASES
 from modeling_tattention.tasks.conversion import fitting as convert_fitting
 from modeling_tattention.tasks.conversion import swap as convert_swap
-from tests.docs.pages import PAGES, examples_of, for_each, text_of
-from tests.docs.stand_ins import HUB_IDS, LABELS, SERIES, lay_out
+from tests.docs.pages import WRITTEN, examples_of, for_each, text_of
+from tests.docs.stand_ins import HUB_IDS, LABELS, MODEL, SERIES, lay_out
 from tests.support.command import run
 from tests.support.parsing import assert_accepted, check_script
 
@@ -47,21 +46,21 @@ def run_command(*written):
     assert_accepted(lambda: run(*words))
     if "--push-to-hub" in words:  # tests/training/ uploads to a mock
         words = words[: words.index("--push-to-hub")]
+    if words[0] == "train" and "--output" in words and words[words.index("--output") + 1] == MODEL:
+        shutil.rmtree(MODEL)
     if "--train" in words and words[1] != "classifier":
         words += ["--max-steps", "1", "--set", "training.per_device_train_batch_size=1", "training.save_strategy=no"]
     outcome = run(*words, *(["--seeds", "1", "--lengths", "1"] if words[0] == "compare" else []))
     assert outcome.status == 0, f"{' '.join(written)}\n{outcome.err}"
 
 
-@for_each([page for page in PAGES if any(examples_of(page))])
+@for_each([page for page in WRITTEN if any(examples_of(page))])
 @pytest.mark.usefixtures("workplace")
 def test_the_examples_run(page):
     given = {"X": SERIES, "y": LABELS, "series": SERIES[0].T, "chunks": [SERIES[0].T[:5], SERIES[0].T[5:]]}
-    given["model"] = AutoModelForCausalLM.from_pretrained("runs/demo")
-    given |= {name: torch.randn(2, 3, 8) for name in ("query", "key", "prediction", "target")}
     for example in examples_of(page):
         if isinstance(example, str):
-            exec(compile(example, page.name, "exec"), given)
+            exec(compile(re.sub(r"step in range\(\d+\)", "step in range(1)", example), page.name, "exec"), given)
         elif example[0] == "tattention":
             run_command(*example[1:])
         elif example[0] == "python":
@@ -73,7 +72,7 @@ def test_the_examples_run(page):
             assert example[0] in NOT_OURS
 
 
-@for_each([page for page in PAGES if "```yaml" in text_of(page)])
+@for_each([page for page in WRITTEN if "```yaml" in text_of(page)])
 @pytest.mark.usefixtures("workplace")
 def test_the_recipes_run(page):
     Path("recipe.yaml").write_text(text_of(page).partition("```yaml\n")[2].partition("```")[0], encoding="utf-8")

@@ -1,20 +1,13 @@
-"""The docs' links lead somewhere, and the reference leaves nothing out."""
+"""The docs' links lead somewhere, and the reference is that of the code."""
 
-import argparse
-import dataclasses
 import re
 import shlex
 
 import pytest
-from transformers import PreTrainedConfig
 
-import modeling_tattention
 from modeling_tattention import ReservoirAttentionConfig, TAttentionConfig, WienerConfig
-from modeling_tattention.cli.main import build_parser
-from tests.docs.pages import PAGES, ROOT, for_each, prose_of, text_of
+from tests.docs.pages import PAGES, ROOT, WRITTEN, assert_current, for_each, generator, prose_of, text_of
 from tests.support.parsing import check_script
-
-MANUAL = "\n".join(map(text_of, PAGES))
 
 
 def anchors_of(page):
@@ -30,36 +23,38 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
 
 
-def test_the_readme_lists_every_page():
-    listed = text_of(ROOT / "README.md")
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in listed] == []
+@pytest.mark.parametrize("index", ["README.md", "mkdocs.yml"])
+def test_every_page_is_listed(index):
+    listed = text_of(ROOT / index)
+    assert [name for page in PAGES[1:] if (name := page.relative_to(ROOT).as_posix()) not in listed] == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    folders = "modeling_tattention", "configuration", "scripts", "tests"
+    sources = [path for folder in folders for kind in ("py", "yaml") for path in ROOT.glob(f"{folder}/**/*.{kind}")]
+    named = {name for path in sources for name in re.findall(r"\bdocs/[\w/-]+\.md", text_of(path))}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_scripts_accept_the_commands_in_the_prose():
-    commands = {command for page in PAGES for command in re.findall(r"`python (scripts/[^`]*)`", prose_of(page))}
+    commands = {command for page in WRITTEN for command in re.findall(r"`python (scripts/[^`]*)`", prose_of(page))}
     assert commands
     for command in sorted(commands):
         check_script(*shlex.split(re.sub(r"\[.*?\]", "", command)))
 
 
+def test_the_flags_in_the_prose_exist():
+    known = set(re.findall(r"--[\w-]+", text_of(ROOT / "docs" / "reference" / "command.md"))) | {"--help"}
+    spans = [span for page in WRITTEN for span in re.findall(r"`(--[^`]*)`", prose_of(page))]
+    assert spans
+    assert {flag for span in spans for flag in re.findall(r"--[\w-]+", span)} - known == set()
+
+
+def test_the_reference_is_that_of_the_code():
+    assert_current("reference")
+
+
 @pytest.mark.parametrize("config", [TAttentionConfig, WienerConfig, ReservoirAttentionConfig])
 def test_every_config_field_is_documented(config):
-    stock = {field.name for field in dataclasses.fields(PreTrainedConfig)} | {"use_cache"}
-    own = [field.name for field in dataclasses.fields(config) if field.name not in stock]
-    assert [name for name in own if f"`{name}`" not in MANUAL and not name.endswith("_token_id")] == []
-
-
-def test_every_public_name_is_documented():
-    assert [name for name in modeling_tattention.__all__ if name not in MANUAL] == []
-
-
-def test_every_flag_is_documented():
-    def flags(parser):
-        for action in parser._actions:
-            yield from (flag for flag in action.option_strings if flag.startswith("--"))
-            if isinstance(action, argparse._SubParsersAction):
-                for command in action.choices.values():
-                    yield from flags(command)
-
-    every = set(flags(build_parser()))
-    assert every - set(re.findall(r"--[\w-]+", MANUAL)) == set()
+    assert generator("reference")["undocumented_fields"](config) == []

@@ -1,9 +1,9 @@
 """The figures in the docs and the model cards are those of the committed results."""
 
 import json
+import re
 import runpy
 import shutil
-import statistics
 import sys
 
 import pytest
@@ -11,20 +11,25 @@ from huggingface_hub import ModelCard
 from matplotlib.figure import Figure
 
 from modeling_tattention.tasks.comparison.report import table
-from tests.docs.pages import ROOT, text_of
+from tests.docs.pages import ROOT, assert_current, for_each, prose_of, text_of
 
 RESULTS = ROOT / "docs" / "results"
-# For each page, the scripts whose output it holds. With their results in place, they read no data and train nothing.
+# A table is named by its heading and its place under it. With their results there, scripts read and train nothing.
 PRINTED = [
-    ("performance.md", "benchmarks/suite.py --output ."),
-    ("reservoir.md", "benchmarks/reservoir_vs_minirocket.py UCR OTHERS --json reservoir_archive.json"),
-    ("reservoir.md", "benchmarks/reservoir_at_scale.py TRAIN --json reservoir_scale.json"),
-    ("quality.md", "studies/shakespeare.py TEXT --seeds 2 --json shakespeare.json"),
-    ("quality.md", "studies/recall.py --json recall.json"),
-    ("studies/bases.md", "studies/bases.py FOLDER --json bases.json"),
-    ("studies/mixers.md", "studies/mixers.py FOLDER --json mixers.json"),
-    ("studies/wiener.md", "studies/wiener.py FOLDER --json wiener.json"),
-    ("studies/reservoir.md", "studies/reservoir_map.py --train TRAIN --test TEST --json reservoir_map.json"),
+    ("Mixers", 0, "studies/shakespeare.py TEXT --seeds 2 --json shakespeare.json"),
+    ("Mixers", 1, "studies/mixers.py FOLDER --json mixers.json"),
+    ("Recall", 0, "studies/recall.py --json recall.json"),
+    ("Speed", 0, "benchmarks/suite.py --output ."),
+    ("The parts of Wiener attention", 0, "studies/wiener.py FOLDER --json wiener.json"),
+    ("Time series", 0, "benchmarks/reservoir_vs_minirocket.py UCR OTHERS --json reservoir_archive.json"),
+    ("Time series", 1, "benchmarks/reservoir_at_scale.py TRAIN --json reservoir_scale.json"),
+    ("The poster's model", 0, "studies/reservoir_map.py --train TRAIN --test TEST --json reservoir_map.json"),
+    ("Bases", 0, "studies/bases.py FOLDER --json bases.json"),
+]
+COMPARED = [
+    ("Time to Llama's loss", 0, "compare_books"),
+    ("Time to Llama's loss", 1, "compare_wikitext"),
+    ("Time to Llama's loss", 2, "compare_parts"),
 ]
 
 
@@ -32,56 +37,78 @@ def saved(name):
     return json.loads(text_of(RESULTS / f"{name}.json"))
 
 
-def assert_holds(page, printed):
-    lines, text = [line for line in printed.splitlines() if line], " ".join(text_of(ROOT / "docs" / page).split())
-    assert len(lines) > 5
-    assert [line for line in lines if " ".join(line.split()) not in text] == []
+def rows_of(text):
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line.startswith("| ")]
 
 
-@pytest.mark.parametrize(("page", "command"), PRINTED)
-def test_a_page_holds_what_its_script_prints(page, command, tmp_path, monkeypatch, capsys):
+def section(heading):
+    return re.split(r"(?m)^#+ ", re.split(rf"(?m)^#+ {heading}\n", prose_of(ROOT / "docs" / "results.md"))[1])[0]
+
+
+def assert_drawn_from(rows, heading, place):
+    """The page may leave out rows and columns, and join the rows that have one name."""
+    _, *shown = rows_of(re.findall(r"(?m)(?:^\|.*\n)+", section(heading))[place])
+    assert len(shown) > 1
+    for name, *cells in shown:
+        known = iter([cell for row in rows if row[0] == name for cell in row[1:]])
+        assert [cell for cell in cells if cell and cell not in known] == [], name  # in this order
+
+
+@pytest.mark.parametrize(("heading", "place", "command"), PRINTED)
+def test_a_table_is_what_its_script_prints(heading, place, command, tmp_path, monkeypatch, capsys):
     script, *arguments = command.split()
     path = ROOT / "scripts" / script
     monkeypatch.chdir(shutil.copytree(RESULTS, tmp_path / "results"))
     monkeypatch.syspath_prepend(path.parent)
     monkeypatch.setattr(sys, "argv", [script, *arguments])
     monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+    monkeypatch.setattr("platform.processor", lambda: "")  # which starts a process
     for start in ("concurrent.futures.ProcessPoolExecutor.submit", "subprocess.run"):
         monkeypatch.setattr(start, lambda *job, **_: pytest.fail(f"no result is saved for {job[-1]}"))
     runpy.run_path(str(path), run_name="__main__")
-    assert_holds(page, capsys.readouterr().out)
+    assert_drawn_from(rows_of(capsys.readouterr().out), heading, place)
 
 
-def test_the_colour_study_holds_its_table(monkeypatch):
+@pytest.mark.parametrize(("heading", "place", "name"), COMPARED)
+def test_a_comparisons_table_is_that_of_its_runs(heading, place, name):
+    assert_drawn_from(rows_of(table(saved(name))), heading, place)
+
+
+def test_the_translations_table_is_that_of_its_runs():
+    measures, runs = ("bleu", "chrf", "minutes"), saved("multi30k")["runs"]
+    rows = [[f"`{run['contender']}`", *(f"{run[measure]:.1f}" for measure in measures)] for run in runs]
+    assert_drawn_from(rows, "Translation", 0)
+
+
+def test_the_conversions_table_is_that_of_its_runs():
+    runs = saved("convert"), saved("convert_90_steps")
+    names = {"original": "none", "removed-8": "8 with attention removed"}
+    names |= {f"t_attention-{count}": f"{count} to `t_attention`" for count in (4, 8)}
+    rows = [
+        [shown, f"{run[key]:.2f}"]
+        for name, shown in names.items()
+        for run in runs
+        if (key := f"perplexity of {name}") in run
+    ]
+    rows += [[shown, f"{runs[0]['speed'][name]['cache_bytes'] / 2**20:.1f}"] for name, shown in names.items()]
+    assert_drawn_from(rows, "Conversion", 0)
+
+
+def test_the_colour_study_has_the_gains_and_losses_that_the_page_counts(monkeypatch):
     """Its command first checks the images against the results, and they are not in the repository."""
     monkeypatch.syspath_prepend(ROOT / "scripts" / "studies")
-    results_table = runpy.run_path(str(ROOT / "scripts" / "studies" / "colour.py"))["results_table"]
-    assert_holds("studies/colour.md", results_table(saved("colour")["runs"]))
+    printed = runpy.run_path(str(ROOT / "scripts" / "studies" / "colour.py"))["results_table"](saved("colour")["runs"])
+    rows = [row for row in rows_of(printed)[1:] if not row[0].startswith(("no change", "control", "*"))]
+    cells = [cell for row in rows for cell in row[2:]]
+    counts = [len(cells), *(sum(arrow in cell for cell in cells) for arrow in "↓↑")]
+    assert [int(count) for count in re.findall(r"(\d+) (?:cases|are)", section("Colours"))] == counts
 
 
-@pytest.mark.parametrize("name", ["compare_books", "compare_wikitext", "compare_parts"])
-def test_a_comparisons_table_is_that_of_its_runs(name):
-    results = saved(name)
-    rows = [line for line in table(results).splitlines() if line.startswith("| ")]
-    text = " ".join(text_of(ROOT / "docs" / "quality.md").split())
-    assert [row for row in rows if " ".join(row.split()) not in text] == []
+def test_the_cards_have_the_measured_results():
+    assert_current("cards")
 
 
-def mean_of(name, metric, **fields):
-    return statistics.mean(run[metric] for run in saved(name)["runs"] if fields.items() <= run.items())
-
-
-def measured(card):
-    if card == "t-attention":
-        return [round(mean_of("shakespeare", "loss", contender="t_attention", searching=False), 3)]
-    if card == "wiener":
-        return [round(mean_of("multi30k", metric, contender="wiener"), 1) for metric in ("bleu", "chrf")]
-    seeds = saved("reservoir_archive")["others"]["JapaneseVowels"]["Reservoir"]
-    return [round(statistics.mean(accuracy for accuracy, _ in seeds) / 100, 3)]
-
-
-@pytest.mark.parametrize("name", ["t-attention", "wiener", "reservoir"])
-def test_a_card_has_the_hubs_metadata_and_the_measured_results(name):
-    card = ModelCard.load(ROOT / "model_cards" / f"{name}.md")
+@for_each(sorted(ROOT.glob("model_cards/*.md")))
+def test_a_card_has_the_hubs_metadata(page):
+    card = ModelCard.load(page)
     assert (card.data.license, card.data.library_name) == ("mit", "transformers")
-    assert [result.metric_value for result in card.data.eval_results] == measured(name)

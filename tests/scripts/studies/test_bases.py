@@ -2,7 +2,6 @@ import json
 import math
 import random
 from collections import Counter
-from pathlib import Path
 
 import bases
 import pytest
@@ -18,7 +17,6 @@ from modeling_tattention.models.mixers.registry import MIXERS
 from modeling_tattention.models.t_attention.bases import BASES
 from tests.models.t_attention.reference import rotate_reference
 
-DOCS = Path(__file__).parents[3] / "docs"
 NAMES = [mixer.name for mixer in BASELINES]
 SHAPE = {"vocab_size": 32, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "use_cache": False}
 

@@ -1,6 +1,5 @@
 import json
 import math
-from pathlib import Path
 
 import colour
 import colour_transforms as transforms
@@ -12,7 +11,6 @@ from colour_network import Networks, in_patch_order
 from scipy import stats
 from scipy.integrate import solve_ivp
 
-DOCS = Path(__file__).parents[3] / "docs"
 COLOURS = torch.rand(2, 2, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 
 
