@@ -1,6 +1,6 @@
 """`tattention generate`."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from .arguments import add_device, check_text, number
@@ -15,18 +15,27 @@ def add_command(commands: Any) -> None:
     add = parser.add_argument
     add("model", metavar="DIR|HUB_ID")
     add("--prompt", metavar="TEXT", default="", help="the text to continue (default: start a new document)")
+    add_sampling(parser)
+    add_device(parser)
+
+
+def add_sampling(parser: ArgumentParser) -> None:
+    add = parser.add_argument
     add("--max-new-tokens", metavar="N", type=number(int, 1), default=200, help="default: %(default)s")
     add("--temperature", metavar="T", type=number(float, 0), default=0.8, help="0 is greedy (default: %(default)s)")
     add("--top-k", metavar="K", type=number(int, 0), default=40, help="0 keeps all tokens (default: %(default)s)")
     add("--top-p", metavar="P", type=number(float, 0, 1), default=1.0, help="default: %(default)s")
     add("--seed", metavar="N", type=number(int, 0, 2**32 - 1), help="makes sampling repeatable")
-    add_device(parser)
+
+
+def sampling_of(args: Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")}
 
 
 def run(args: Namespace) -> None:
     from modeling_tattention.tasks.lm.generate import generate_text
 
     check_text("--prompt", args.prompt)
-    sampling = {name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")}
+    sampling = sampling_of(args)
     generate_text(args.model, args.prompt, lambda text: print(text, end="", flush=True), device=args.device, **sampling)
     print()

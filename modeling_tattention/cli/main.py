@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 
-from . import classify, compare, convert, curves, evaluate, generate, plot, train, translate
+from . import chat, classify, compare, convert, curves, evaluate, generate, plot, train, translate
 from .arguments import Parser
 from .printing import is_first_rank
 from .streams import ReaderLeft, guarded_streams
@@ -29,7 +29,7 @@ def build_parser() -> Parser:
     parser = Parser(prog="tattention", description=ABOUT)
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('tattention')}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (train, compare, evaluate, generate, translate, classify, convert, curves, plot):
+    for command in (train, compare, evaluate, generate, chat, translate, classify, convert, curves, plot):
         command.add_command(commands)
     return parser
 

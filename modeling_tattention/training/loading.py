@@ -38,6 +38,8 @@ def load_model(
     found, wanted = model_kind(config), _KINDS.get(auto_class, "language")
     if found != wanted:
         raise InputError(f"{source}: a {found} model, but this command needs a {wanted} model")
+    if (length := getattr(config, "ngram_length", 0)) and (overrides or {}).get("ngram_length", length) != length:
+        raise InputError(f"model.ngram_length cannot be changed with --model: the weights of {source} are for {length}")
     with reading_model(source) as location, no_load_report():
         config.update(checked_options("model", overrides or {}, type(config)))
         model, report = auto_class.from_pretrained(

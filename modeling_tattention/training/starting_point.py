@@ -8,7 +8,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from modeling_tattention.configuration.recipe import Recipe, load_preset
 from modeling_tattention.data.text.corpus import Corpus
-from modeling_tattention.data.text.tokenizer import load_tokenizer, separator_id, train_tokenizer
+from modeling_tattention.data.text.encoding import separator_id
+from modeling_tattention.data.text.tokenizer import load_tokenizer, train_tokenizer
 from modeling_tattention.errors import InputError
 from modeling_tattention.training.loading import load_model
 from modeling_tattention.training.options import checked_options, reported_as

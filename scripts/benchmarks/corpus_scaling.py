@@ -14,7 +14,8 @@ import time
 from pathlib import Path
 
 from modeling_tattention.data.text.corpus import read_corpus
-from modeling_tattention.data.text.tokenizer import encode_corpus, train_tokenizer
+from modeling_tattention.data.text.encoding import encode_corpus
+from modeling_tattention.data.text.tokenizer import train_tokenizer
 
 
 def own_megabytes(process: int | str | None) -> float:

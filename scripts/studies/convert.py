@@ -27,7 +27,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from modeling_tattention.data.text.corpus import read_corpus
-from modeling_tattention.data.text.tokenizer import encode_corpus, separator_id
+from modeling_tattention.data.text.encoding import encode_corpus, separator_id
 from modeling_tattention.tasks.conversion.convert import convert_model
 from modeling_tattention.tasks.conversion.distillation import WindowBatches
 from modeling_tattention.tasks.conversion.selection import cheapest_layers

@@ -2,19 +2,22 @@
 
 import codecs
 import hashlib
+import json
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from itertools import chain
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from modeling_tattention.data.files import BLOCK_SIZE, TextFile
-from modeling_tattention.data.sources import open_parts, refuse_hub_options
-from modeling_tattention.data.text.column import TEXT_COLUMNS, read_texts
-from modeling_tattention.data.text.default_corpus import default_corpus
-from modeling_tattention.errors import InputError
+from ...errors import InputError
+from ..files import BLOCK_SIZE, TextFile
+from ..sources import open_parts, refuse_hub_options
+from .column import TEXT_COLUMNS, read_texts
+from .conversations import PAIR, Message, conversation_columns, read_conversations
+from .default_corpus import default_corpus
 
 MAX_PASSAGE_CHARACTERS = 1 << 21
 
@@ -44,11 +47,11 @@ class Corpus:
         self._content = content
 
     @classmethod
-    def from_texts(cls, name: str, texts: Iterable[str]) -> "Corpus":
+    def from_texts(cls, name: str, texts: Iterable[str]) -> Self:
         return cls.from_pieces(name, ([text] for text in texts))
 
     @classmethod
-    def from_pieces(cls, name: str, documents: Iterable[Iterable[str]]) -> "Corpus":
+    def from_pieces(cls, name: str, documents: Iterable[Iterable[str]]) -> Self:
         """Each document arrives in pieces, so that none need fit in memory. Blank documents are left out."""
         content = spill_to_disk(_document_bytes(documents), np.uint8, name)
         if not len(content):
@@ -66,17 +69,21 @@ class Corpus:
             digest.update(block)
         return digest.hexdigest()
 
-    def split(self, fraction: float) -> tuple["Corpus", "Corpus"]:
+    def split(self, fraction: float) -> tuple[Self, Self]:
         """The start of the text, and its last `fraction` by bytes. No character is cut in two."""
         if not 0 < fraction < 1:
             raise InputError(f"the held-out fraction must lie between 0 and 1, not {fraction}")
         cut = self._position_of(min(int(self.num_bytes * (1 - fraction)), self.num_bytes - 1))
-        while self._content[cut] & 0xC0 == 0x80:  # a continuation byte
+        while cut and not self._may_cut(cut):
             cut -= 1
         if cut == 0:
             raise InputError(f"{self.name}: too short to hold out {fraction:g} of its {self.num_bytes} byte(s)")
         end = cut - 1 if self._content[cut - 1] == _END[0] else cut
-        return Corpus(self.name, self._content[:end]), Corpus(f"{self.name} (held-out part)", self._content[cut:])
+        kind = type(self)
+        return kind(self.name, self._content[:end]), kind(f"{self.name} (held-out part)", self._content[cut:])
+
+    def _may_cut(self, position: int) -> bool:
+        return self._content[position] & 0xC0 != 0x80  # a continuation byte
 
     def passages(self) -> Iterator[Passage]:
         """The documents in order, the long ones cut into parts at places where a token ends."""
@@ -112,6 +119,16 @@ class Corpus:
         raise IndexError("the offset lies beyond the text")
 
 
+class Conversations(Corpus):
+    """Each document is a list of messages, as JSON."""
+
+    def __iter__(self) -> Iterator[list[Message]]:
+        return map(json.loads, self.documents())
+
+    def _may_cut(self, position: int) -> bool:
+        return self._content[position - 1] == _END[0]
+
+
 def read_corpus(
     source: str | None,
     *,
@@ -119,21 +136,35 @@ def read_corpus(
     config_name: str | None = None,
     split: str | None = None,
     recipe_version: int | None = 1,
+    takes_conversations: bool = False,
 ) -> Corpus:
-    """Reads a file, a folder or a Hub data set; None is the default corpus. See docs/input-formats.md."""
+    """Reads a file, a folder or a Hub data set; None is the default corpus."""
     if source is None:
         name, texts = default_corpus(recipe_version)
         refuse_hub_options(f"the default corpus ({name})", config_name, split)
         return Corpus.from_texts(name, texts)
 
-    def documents() -> Iterator[Iterable[str]]:
-        for part in open_parts(source, TEXT_COLUMNS if column is None else [column], config_name, split):
+    def documents() -> Iterator[tuple[type[Corpus], Iterable[str]]]:
+        for part in open_parts(source, (*TEXT_COLUMNS, *PAIR) if column is None else [column], config_name, split):
             if isinstance(part, TextFile):
-                yield part.blocks()
+                yield Corpus, part.blocks()
+            elif not (columns := conversation_columns(part, column)):
+                yield from ((Corpus, [text]) for text in read_texts(part, column))
+            elif takes_conversations:
+                chats = read_conversations(part, columns)
+                yield from ((Conversations, [json.dumps(chat, ensure_ascii=False)]) for chat in chats)
             else:
-                yield from ([text] for text in read_texts(part, column))
+                advice = "which only `train lm` and `evaluate` read; --column can name a column of plain text"
+                raise InputError(f"{part.name}: holds conversations, {advice}")
 
-    return Corpus.from_pieces(source, documents())
+    def alike(kind: type[Corpus], pieces: Iterable[str]) -> Iterable[str]:
+        if kind is not first[0]:
+            raise InputError(f"{source}: holds both conversations and plain text; keep them in separate folders")
+        return pieces
+
+    found = documents()
+    first = next(found, (Corpus, [""]))
+    return first[0].from_pieces(source, (alike(*document) for document in chain([first], found)))
 
 
 def spill_to_disk(chunks: Iterable[bytes], dtype: type[np.unsignedinteger], name: str) -> np.ndarray:

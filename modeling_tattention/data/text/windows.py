@@ -1,25 +1,27 @@
-"""Cuts a stream of token ids into windows for next-token prediction."""
+"""Cuts token ids into windows for next-token prediction."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch.utils.data import Dataset
+
+from .encoding import EncodedConversations
 
 IGNORED = -100
+SORTED_BATCHES = 50  # so many batches of conversations are sorted by length together
 GOLDEN_FRACTION = (math.sqrt(5) - 1) / 2  # its multiples, modulo 1, are spread evenly however many are taken
 
 
-def _example(window: np.ndarray, targets: np.ndarray, opener: int | None) -> dict[str, torch.Tensor]:
+def _example(window: np.ndarray, targets: np.ndarray, opener: int | None) -> dict[str, np.ndarray]:
     """A model whose texts all open with one token rests its attention on it, and is lost in a window without."""
-    input_ids, shift_labels = torch.tensor(window[:-1]), torch.tensor(targets)
+    input_ids, shift_labels = window[:-1].copy(), targets.copy()
     if opener is not None and opener not in window[:2] and len(input_ids) > 1:
         input_ids[0], shift_labels[0] = opener, IGNORED
     # `shift_labels` lets the last position of a window learn too; Trainer needs `labels` to ask for a loss at all.
     return {"input_ids": input_ids, "labels": input_ids, "shift_labels": shift_labels}
 
 
-class TrainingWindows(Dataset):
+class TrainingWindows:
     """Windows that tile the stream, read as a ring. Each epoch cuts it at other places.
 
     Their number is rounded up to whole batches, so that a compiled model sees a single shape.
@@ -36,13 +38,13 @@ class TrainingWindows(Dataset):
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
         positions = self.offset + range(self.count)[index] * self.length + np.arange(self.length + 1)
         window = self.tokens[positions % self.ring].astype(np.int64)
         return _example(window, window[1:], self.opener)
 
 
-class EvaluationWindows(Dataset):
+class EvaluationWindows:
     """Windows in which each token of the text is a target once; separators and openers are not text, and never are.
 
     With `at_most`, an evenly spaced sample of those windows.
@@ -61,7 +63,7 @@ class EvaluationWindows(Dataset):
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
         window = np.full(self.length + 1, self.separator, np.int64)
         text = self.tokens[self.starts[index] :][: self.length + 1]
         window[: len(text)] = text
@@ -69,3 +71,66 @@ class EvaluationWindows(Dataset):
         if self.starts[index] > 0:
             targets[: self.overlap] = IGNORED  # the window before has scored it
         return _example(window, targets, self.opener)
+
+
+class ConversationWindows:
+    """A window for each conversation, with the assistant's tokens as its targets, each of them once.
+
+    A conversation that is too long goes on in windows that repeat half of the one before, as context.
+    With `at_most`, an evenly spaced sample.
+    """
+
+    def __init__(
+        self, encoded: EncodedConversations, length: int, opener: int | None = None, at_most: int | None = None
+    ) -> None:
+        self.tokens, self.is_target, self.length = encoded.tokens, encoded.is_target, max(2, length)
+        self.opener = opener if self.tokens[0] == opener and self.length > 3 else None
+        spans = []  # where a window starts, where its targets may start, and where it ends
+        for start, end in zip([0, *encoded.ends], encoded.ends, strict=False):
+            first = start + 1
+            while first < end:
+                stop = min(end, start + self.length)
+                if len(targets := np.flatnonzero(self.is_target[first:stop])):
+                    spans.append((start, first, first + targets[-1] + 1))
+                start, first = stop - self.length // 2, stop
+        self.spans = np.array(spans[:: math.ceil(len(spans) / at_most) if at_most else 1])
+        self.order = np.argsort(self.spans[:, 0] - self.spans[:, 2], kind="stable")  # the longest first
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        start, first, stop = self.spans[self.order[index]]
+        input_ids = self.tokens[start:stop].astype(np.int64)
+        labels = np.where(self.is_target[start:stop] * (np.arange(start, stop) >= first), input_ids, IGNORED)
+        if self.opener is not None:
+            input_ids[0] = self.opener
+        return {"input_ids": input_ids, "labels": labels, "shift_labels": np.append(labels[1:], IGNORED)}
+
+
+class TrainingConversations(ConversationWindows):
+    """To be read in order. Each epoch deals them anew into whole batches of similar length, so little is padded."""
+
+    def __init__(
+        self, encoded: EncodedConversations, length: int, batch_size: int, opener: int | None, seed: int
+    ) -> None:
+        super().__init__(encoded, length, opener)
+        self.batch_size, self.seed = batch_size, seed
+        self.cut_for_epoch(0)
+
+    def cut_for_epoch(self, epoch: int) -> None:
+        random, size = np.random.default_rng([self.seed, epoch]), self.batch_size
+        order = np.resize(random.permutation(len(self.spans)), size * math.ceil(len(self.spans) / size))
+        groups = np.arange(len(order)) // (size * SORTED_BATCHES)
+        order = order[np.lexsort((self.spans[order, 2] - self.spans[order, 0], groups))]
+        self.order = random.permutation(order.reshape(-1, size)).flatten()
+
+
+def stacked(windows: Sequence[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """A batch. Padding needs no mask, since it comes after every target."""
+    shape = len(windows), max(len(window["input_ids"]) for window in windows)
+    batch = {name: np.full(shape, 0 if name == "input_ids" else IGNORED, np.int64) for name in windows[0]}
+    for row, window in enumerate(windows):
+        for name, ids in window.items():
+            batch[name][row, : len(ids)] = ids
+    return batch

@@ -14,7 +14,7 @@ from transformers import set_seed
 
 from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.data.text.corpus import Corpus
-from modeling_tattention.data.text.tokenizer import opening_id, separator_id
+from modeling_tattention.data.text.encoding import opening_id, separator_id
 from modeling_tattention.data.text.windows import TrainingWindows
 from modeling_tattention.errors import InputError
 from modeling_tattention.tasks.comparison import ladder, report

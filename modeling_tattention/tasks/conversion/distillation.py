@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, default_data_collator
 
-from modeling_tattention.data.text.tokenizer import opening_id, separator_id
+from modeling_tattention.data.text.encoding import opening_id, separator_id
 from modeling_tattention.data.text.windows import IGNORED, EvaluationWindows
 from modeling_tattention.tasks.conversion.layers import divergence
 
@@ -30,7 +30,7 @@ class WindowBatches:
             batch["shift_labels"][batch["shift_labels"] == opener] = IGNORED
         return batch
 
-    def sample(self, tokens: np.ndarray, num_tokens: int) -> list[dict[str, Tensor]]:
+    def sample(self, tokens: np.ndarray, num_tokens: int) -> list[dict[str, np.ndarray]]:
         """Evenly spaced windows, of about `num_tokens` in all."""
         whole = (
             tokens[: (len(tokens) - 2) // self.length * self.length + 2] if len(tokens) - 2 > self.length else tokens

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from functools import partial
 
-from modeling_tattention.data.text.corpus import Corpus, read_corpus
+from modeling_tattention.data.text.corpus import Conversations, Corpus, read_corpus
 from modeling_tattention.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -41,9 +41,11 @@ class TextData:
         if self.holdout is not None and (self.eval or self.eval_split or self.eval_config):
             raise InputError("data.holdout cannot be used with --eval or --eval-split, which name the validation text")
 
-    def read(self, recipe_version: int | None = 1) -> tuple[Corpus, Corpus]:
+    def read(self, recipe_version: int | None = 1, takes_conversations: bool = False) -> tuple[Corpus, Corpus]:
         """The training and the validation text."""
-        read = partial(read_corpus, column=self.column, recipe_version=recipe_version)
+        read = partial(
+            read_corpus, column=self.column, recipe_version=recipe_version, takes_conversations=takes_conversations
+        )
         corpus = read(self.train, config_name=self.dataset_config, split=self.train_split)
         if self.eval is None and self.eval_split is None and self.eval_config is None:
             default = min(DEFAULT_HOLDOUT, MAX_DEFAULT_HOLDOUT_BYTES / corpus.num_bytes)
@@ -51,6 +53,9 @@ class TextData:
         source = self.eval or self.train
         config_name = self.eval_config or (self.dataset_config if source == self.train else None)
         validation = read(source, config_name=config_name, split=self.eval_split)
+        if type(validation) is not type(corpus):
+            chats, text = (corpus, validation) if isinstance(corpus, Conversations) else (validation, corpus)
+            raise InputError(f"{chats.name} holds conversations and {text.name} plain text; both must be of one kind")
         if validation.fingerprint() == corpus.fingerprint():
             logger.warning("the validation text is the training text, so its scores say nothing about new text")
         return corpus, validation

@@ -9,14 +9,16 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.data import DataLoader
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from modeling_tattention.data.text.corpus import Corpus, read_corpus
-from modeling_tattention.data.text.tokenizer import encode_corpus, load_tokenizer, separator_id
-from modeling_tattention.data.text.windows import IGNORED, EvaluationWindows
+from modeling_tattention.data.text.chat import ChatTemplate
+from modeling_tattention.data.text.corpus import Conversations, Corpus, read_corpus
+from modeling_tattention.data.text.encoding import encode_conversations, encode_corpus, separator_id
+from modeling_tattention.data.text.tokenizer import ensure_chat_template, load_tokenizer
+from modeling_tattention.data.text.windows import IGNORED, ConversationWindows, EvaluationWindows, stacked
 from modeling_tattention.errors import InputError
+from modeling_tattention.models.wiener.pipeline import source_limit
 from modeling_tattention.tasks.lm.opening import trained_opener
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_model
@@ -32,11 +34,18 @@ QUADRATIC_WINDOW = 8192  # tokens, for a model that holds a mask or a score for 
 def evaluate_lm(
     source: str, data: str, context_length: int | None = None, device: str = "auto", **data_options: Any
 ) -> dict[str, float]:
-    chosen, corpus = choose_device(device), read_corpus(data, **data_options)
+    chosen, corpus = choose_device(device), read_corpus(data, takes_conversations=True, **data_options)
     model, tokenizer = load_model(source, AutoModelForCausalLM).to(chosen), load_tokenizer(source)
     if context_length is not None:
-        check_context_fits(model, context_length)
+        check_context_fits(model.config, context_length)
     opener = trained_opener(source, tokenizer)
+    if isinstance(corpus, Conversations):
+        if not tokenizer.chat_template:
+            logger.warning("%s has no chat template, so it is scored with the one that training would give it", source)
+        ensure_chat_template(tokenizer, opener)
+        encoded = encode_conversations(corpus, ChatTemplate.of(tokenizer), separator_id(tokenizer))
+        length = context_length or _default_length(model, int(np.diff(encoded.ends, prepend=0).max()))
+        return score_windows(model, ConversationWindows(encoded, length, opener), encoded.num_bytes)
     tokens = encode_enough(corpus, tokenizer, opener, at_least=1)
     length = context_length or _default_length(model, len(tokens) - 2)
     return score(model, tokens, separator_id(tokenizer), corpus.num_bytes, length, opener)
@@ -62,27 +71,38 @@ def encode_enough(text: Corpus, tokenizer: PreTrainedTokenizerBase, opener: int 
     return tokens
 
 
-def check_context_fits(model: PreTrainedModel, length: int) -> None:
-    """Only a model with a table of positions has a hard limit; the others merely get worse."""
-    config, limit = model.config.get_text_config(), context_length_of(model)
+def hard_limit(config: PreTrainedConfig) -> float:
+    """Of the context. Only a model with a table of positions has one; the others merely get worse."""
+    config = config.get_text_config()
     unlimited = hasattr(config, "rope_parameters") or getattr(config, "position_embedding", "learned") != "learned"
-    if length > limit and not unlimited:
+    return math.inf if unlimited else source_limit(config)
+
+
+def check_context_fits(config: PreTrainedConfig, length: int) -> None:
+    if length > (limit := hard_limit(config)):
         raise InputError(f"a context of {length} tokens does not fit the model's {limit} positions")
 
 
-@torch.no_grad()
 def score(
     model: PreTrainedModel, tokens: np.ndarray, separator: int, num_bytes: int, length: int, opener: int | None = None
 ) -> dict[str, float]:
     """Scores every token of the text once, in windows of `length` that do not overlap."""
+    return score_windows(model, EvaluationWindows(tokens, length, separator, opener=opener), num_bytes)
+
+
+@torch.no_grad()
+def score_windows(
+    model: PreTrainedModel, windows: EvaluationWindows | ConversationWindows, num_bytes: int
+) -> dict[str, float]:
     model.eval()
     positions = max(1, LOGITS_PER_BATCH // model.config.get_text_config().vocab_size)
-    windows = EvaluationWindows(tokens, length, separator, opener=opener)
-    batches = DataLoader(windows, batch_size=max(1, min(TOKENS_PER_BATCH, positions) // length))
-    in_parts = windows.length > positions and _head_runs_apart(model, windows[0]["input_ids"][None, :3])
+    length, indices = len(windows[0]["input_ids"]), range(len(windows))  # no later window is longer
+    size = max(1, min(TOKENS_PER_BATCH, positions) // length)
+    in_parts = length > positions and _head_runs_apart(model, torch.tensor(windows[0]["input_ids"][None, :3]))
     nats, count = 0.0, 0
-    for batch in tqdm(batches, desc="evaluating", unit="batch", leave=False, delay=2):
-        ids, targets = batch["input_ids"], batch["shift_labels"]
+    for start in tqdm(indices[::size], desc="evaluating", unit="batch", leave=False, delay=2):
+        batch = stacked([windows[index] for index in indices[start : start + size]])
+        ids, targets = torch.from_numpy(batch["input_ids"]), torch.from_numpy(batch["shift_labels"])
         parts = _logits_in_parts(model, ids, positions) if in_parts else [_logits(model, ids)]
         for logits, wanted in zip(parts, targets.split(positions if in_parts else length, dim=1), strict=True):
             wanted = wanted.flatten().to(logits.device)

@@ -1,4 +1,4 @@
-"""Streams text from a language model, for as long as asked, without leaving the context that it was trained for."""
+"""Streams a language model's text or replies, for as long as asked, without leaving the context it was trained for."""
 
 import logging
 from collections.abc import Callable
@@ -9,7 +9,10 @@ from tokenizers.decoders import DecodeStream
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
 from transformers.generation import BaseStreamer
 
-from modeling_tattention.data.text.tokenizer import load_tokenizer, separator_id
+from modeling_tattention.data.text.chat import ChatTemplate, Dialogue
+from modeling_tattention.data.text.encoding import opening_id, separator_id
+from modeling_tattention.data.text.tokenizer import load_tokenizer
+from modeling_tattention.errors import InputError
 from modeling_tattention.tasks.lm.opening import trained_opener
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_model
@@ -65,29 +68,59 @@ def generate_text(
     """Calls `write` with the prompt, and then with each new piece of text. A temperature of 0 is greedy."""
     chosen = choose_device(device)
     model, tokenizer = load_model(source, AutoModelForCausalLM).to(chosen), load_tokenizer(source)
-    sampling: dict[str, Any] = {"do_sample": False}
-    if temperature > 1e-6:  # a smaller one is greedy too, but would overflow the logits
-        sampling = {"do_sample": True, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-    set_seed(torch.seed() % 2**32 if seed is None else seed)
+    sampling = _seeded_sampling(temperature, top_k, top_p, seed)
     separator, opener = separator_id(tokenizer), trained_opener(source, tokenizer)
     opening = [] if opener is None or context_length_of(model) == 1 else [opener]
     ids = tokenizer.encode(prompt, add_special_tokens=False, split_special_tokens=True, verbose=False)
     ids = ids if ids or opening else [separator]
     write(prompt)
     streamer = _NewText(tokenizer, opening + ids, write)
-    _continue(model, opening, ids, max_new_tokens, separator, streamer=streamer, **sampling)
+    _continue(model, opening, ids, max_new_tokens, {separator}, streamer=streamer, **sampling)
+
+
+def open_dialogue(
+    source: str,
+    max_new_tokens: int,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    seed: int | None,
+    device: str = "auto",
+) -> Dialogue:
+    chosen = choose_device(device)
+    model, tokenizer = load_model(source, AutoModelForCausalLM).to(chosen), load_tokenizer(source)
+    if not tokenizer.chat_template:
+        raise InputError(f"{source}: has no chat template; fine-tune it on conversations, or use `tattention generate`")
+    template, sampling = ChatTemplate.of(tokenizer), _seeded_sampling(temperature, top_k, top_p, seed)
+    stops, opener = template.stops | {separator_id(tokenizer)}, opening_id(tokenizer)
+
+    def answer(ids: list[int], write: Callable[[str], object]) -> None:
+        opening, streamer = ids[: ids[0] == opener], _NewText(tokenizer, ids, write)
+        _continue(model, opening, ids[len(opening) :], max_new_tokens, stops, streamer=streamer, **sampling)
+
+    return Dialogue(template, context_length_of(model), answer)
+
+
+def declared_stops(model: Any) -> set[int]:
+    declared = model.generation_config.eos_token_id
+    return {declared} if isinstance(declared, int) else set(declared or ())
+
+
+def _seeded_sampling(temperature: float, top_k: int, top_p: float, seed: int | None) -> dict[str, Any]:
+    set_seed(torch.seed() % 2**32 if seed is None else seed)
+    if temperature <= 1e-6:  # as good as greedy, and it would overflow the logits
+        return {"do_sample": False}
+    return {"do_sample": True, "temperature": temperature, "top_k": top_k, "top_p": top_p}
 
 
 def _continue(
-    model: Any, opening: list[int], ids: list[int], max_new_tokens: int, separator: int, **options: Any
+    model: Any, opening: list[int], ids: list[int], max_new_tokens: int, stops: set[int], **options: Any
 ) -> None:
     """Whenever the context is full, starts again from its later half, behind the `opening`."""
     context = context_length_of(model) - len(opening)
     if len(ids) > context:
         logger.warning("the prompt has %d tokens, and the model sees only the last %d", len(ids), context)
-    declared = model.generation_config.eos_token_id
-    stops = {separator, *([declared] if isinstance(declared, int) else declared or [])}
-    window = ids[-context:]
+    stops, window = stops | declared_stops(model), ids[-context:]
     while max_new_tokens > 0:
         count = min(max_new_tokens, context + 1 - len(window))  # the last token made is never an input
         inputs = torch.tensor([opening + window], device=model.device)
@@ -96,7 +129,7 @@ def _continue(
             attention_mask=torch.ones_like(inputs),
             max_new_tokens=count,
             eos_token_id=sorted(stops),
-            pad_token_id=separator,
+            pad_token_id=min(stops),
             use_cache=True,
             num_beams=1,
             **options,

@@ -9,7 +9,7 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from modeling_tattention.configuration.recipe import load_recipe
-from modeling_tattention.data.text.tokenizer import opening_id
+from modeling_tattention.data.text.encoding import opening_id
 from modeling_tattention.errors import InputError
 from modeling_tattention.training.folder import RECIPE_FILE
 from modeling_tattention.training.run import Run

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
-from transformers import PreTrainedModel, Trainer, TrainingArguments, default_data_collator, set_seed
+from transformers import PreTrainedModel, Trainer, TrainingArguments, set_seed
 
 from modeling_tattention.configuration.recipe import Recipe
-from modeling_tattention.data.text.windows import TrainingWindows
+from modeling_tattention.data.text.windows import TrainingConversations, TrainingWindows, stacked
 from modeling_tattention.models.t_attention.configuration import TAttentionConfig
 from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
 from modeling_tattention.models.t_attention.ngrams import ngram_keys
@@ -22,12 +21,14 @@ from modeling_tattention.training.callbacks import OnEpochBegin, SparseRows
 from modeling_tattention.training.options import reported_as
 from modeling_tattention.training.starting_point import new_config
 
-DEFAULT_CONTEXT_LENGTH = 128
+DEFAULT_CONTEXT_LENGTH, DEFAULT_CHAT_LENGTH = 128, 512
 DEFAULT_VOCAB_SIZE = 1024
 MAX_CHARACTERS = 16_384
 COUNTED_TOKENS, MOST_NGRAM_ROWS = 4_000_000, 65_536
 # On a later pass, the row of a rare n-gram gives away the token that follows it. So only frequent ones get a row.
 LEAST_COUNT, LEAST_COUNT_PER_PASS = 3, 4.5
+
+Windows = TrainingWindows | TrainingConversations
 
 
 def lm_config(recipe: Recipe, data: TextData, **fields: Any) -> TAttentionConfig:
@@ -43,7 +44,7 @@ def new_model(
     data: TextData,
     fields: Mapping[str, Any],
     args: TrainingArguments,
-    windows: TrainingWindows,
+    windows: Windows,
     steps: int,
 ) -> PreTrainedModel:
     """Its table of n-grams, if it has one, is reserved for the text's frequent ones, and sized to them."""
@@ -76,15 +77,15 @@ def collate(model: PreTrainedModel) -> Any:
 
 
 def _collate(options: dict[str, Any], examples: list[Any]) -> dict[str, Any]:
-    return default_data_collator(examples) | options
+    return {name: torch.from_numpy(ids) for name, ids in stacked(examples).items()} | options
 
 
-def first_batch(model: PreTrainedModel, args: TrainingArguments, windows: TrainingWindows) -> dict[str, Any]:
+def first_batch(model: PreTrainedModel, args: TrainingArguments, windows: Windows) -> dict[str, Any]:
     batch = collate(model)([windows[index] for index in range(args.train_batch_size)])
     return {name: value if isinstance(value, bool) else value.to(model.device) for name, value in batch.items()}
 
 
-def takes_bf16(model: PreTrainedModel, args: TrainingArguments, windows: TrainingWindows, steps: int) -> bool | None:
+def takes_bf16(model: PreTrainedModel, args: TrainingArguments, windows: Windows, steps: int) -> bool | None:
     """On a CPU that has it, by trying. None where there is nothing to try."""
     work = steps * args.train_batch_size * windows.length * model.num_parameters(exclude_embeddings=True)
     if not (args.use_cpu and args.world_size == 1 and work >= precision.LEAST_WORK and precision.has_bf16()):
@@ -96,8 +97,8 @@ def lm_trainer(
     model: PreTrainedModel,
     options: Mapping[str, Any],
     args: TrainingArguments,
-    windows: TrainingWindows,
-    validation: Dataset | None = None,
+    windows: Windows,
+    validation: Any = None,
     **others: Any,
 ) -> Trainer:
     """`options` is the recipe's `training` section, from which `args` were made."""
@@ -111,7 +112,7 @@ def lm_trainer(
             model,
             args,
             collate(model),
-            windows,
+            cast(Any, windows),
             validation,
             callbacks=callbacks,
             optimizer_cls_and_kwargs=optimizer,

@@ -1,20 +1,32 @@
 """Trains a causal language model from a recipe."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM
 
 from modeling_tattention.configuration.recipe import Recipe
-from modeling_tattention.data.text.tokenizer import separator_id
-from modeling_tattention.data.text.windows import EvaluationWindows, TrainingWindows
+from modeling_tattention.data.text.chat import ChatTemplate
+from modeling_tattention.data.text.corpus import Conversations
+from modeling_tattention.data.text.encoding import encode_conversations, separator_id
+from modeling_tattention.data.text.tokenizer import ensure_chat_template
+from modeling_tattention.data.text.windows import (
+    ConversationWindows,
+    EvaluationWindows,
+    TrainingConversations,
+    TrainingWindows,
+)
 from modeling_tattention.models.t_attention.configuration import TAttentionConfig
 from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
+from modeling_tattention.models.wiener.pipeline import source_limit
 from modeling_tattention.tasks.lm import setup
 from modeling_tattention.tasks.lm.data import TextData, fingerprint
-from modeling_tattention.tasks.lm.evaluate import check_context_fits, encode_enough, score
+from modeling_tattention.tasks.lm.evaluate import check_context_fits, encode_enough, hard_limit, score_windows
+from modeling_tattention.tasks.lm.generate import declared_stops
 from modeling_tattention.tasks.lm.opening import with_opener
 from modeling_tattention.training.compilation import compiled_if_worthwhile
 from modeling_tattention.training.loading import context_length_of
@@ -36,58 +48,108 @@ def train_lm(requested: Recipe, output: str | Path, **how: Any) -> dict[str, Any
         return _train(run)
 
 
+class _Examples(NamedTuple):
+    windows: setup.Windows
+    validation: Callable[[int | None], Any]  # its windows, at most so many
+    validation_bytes: int
+    options: dict[str, Any]  # Trainer's arguments that follow from them
+    summary: str
+    stops: set[int]  # the tokens that end a reply
+
+
 def _train(run: Run) -> dict[str, Any]:
     data = TextData(**checked_options("data", run.recipe.data, TextData))
-    config = None if run.starting_model else setup.lm_config(run.recipe, data)  # finds a mistake before text is read
-    train_text, eval_text = data.read(run.recipe.format_version)
-    run = run.on_data(fingerprint(train_text, eval_text))
-    if config is None:
+    config: Any = None if run.starting_model else setup.lm_config(run.recipe, data)  # finds a mistake before reading
+    train_text, eval_text = data.read(run.recipe.format_version, takes_conversations=True)
+    run, is_chat = run.on_data(fingerprint(train_text, eval_text)), isinstance(train_text, Conversations)
+    if run.starting_model:
         model, tokenizer = starting_model(run, AutoModelForCausalLM, data.tokenizer)
+        config = model.config
     else:
         tokenizer = new_tokenizer(data.tokenizer, train_text, config.vocab_size, run.recipe.model)
         fields = tokenizer_fields(tokenizer, run.recipe.model)
-        model = TAttentionForCausalLM(setup.lm_config(run.recipe, data, **fields, ngram_length=1))  # until the plan
-        tokenizer.model_max_length = model.config.max_position_embeddings
-    length = data.context_length or min(setup.DEFAULT_CONTEXT_LENGTH, context_length_of(model))
-    check_context_fits(model, length)
+        if is_chat and not data.context_length and "max_position_embeddings" not in run.recipe.model:
+            fields["max_position_embeddings"] = setup.DEFAULT_CHAT_LENGTH
+        config = setup.lm_config(run.recipe, data, **fields)
+        tokenizer.model_max_length = config.max_position_embeddings
+    length = data.context_length or _default_length(run, config, is_chat)
+    check_context_fits(config, length)
 
     run, opener = with_opener(run, tokenizer)
-    train_tokens = encode_enough(train_text, tokenizer, opener, at_least=length + 1)
-    eval_tokens = encode_enough(eval_text, tokenizer, opener, at_least=1)
-    separator = separator_id(tokenizer)
-    windows = TrainingWindows(train_tokens, length, run.args.train_batch_size * run.args.world_size, opener)
-    run = run.planned(len(windows), MAX_DEFAULT_EPOCHS, label_names=["labels"])
-    steps = _expected_steps(run, model, windows)
-    if config is not None:
+    examples = (_conversations if is_chat else _text)(run.args, train_text, eval_text, tokenizer, length, opener)
+    windows, options = examples.windows, {"label_names": ["labels"], **examples.options}
+    run = run.planned(len(windows), MAX_DEFAULT_EPOCHS, **options)
+    steps = run.steps
+    if run.recipe.training.get("max_time"):
+        if not run.starting_model:  # a stand-in, since the table of n-grams is sized by the number of steps
+            model = TAttentionForCausalLM(setup.lm_config(run.recipe, data, **fields, ngram_length=1))
+        steps = _steps_in_time(run, model, windows)
+    if not run.starting_model:
         model = setup.new_model(run.recipe, data, fields, run.args, windows, steps)
     may_choose = run.resumed is None and run.requested.format_version != 1 and "bf16" not in run.recipe.training
     if may_choose and (bf16 := setup.takes_bf16(model, run.args, windows, steps)) is not None:
-        run = run.amended(training={"bf16": bf16}).planned(len(windows), MAX_DEFAULT_EPOCHS, label_names=["labels"])
+        run = run.amended(training={"bf16": bf16}).planned(len(windows), MAX_DEFAULT_EPOCHS, **options)
     if isinstance(model.config, TAttentionConfig):  # `evaluate` and `generate` take the trained context from here
         model.config.max_position_embeddings = max(length, context_length_of(model))
+        if is_chat:
+            tokenizer.model_max_length = model.config.max_position_embeddings
+    if examples.stops - (known := declared_stops(model)):
+        model.generation_config.eos_token_id = sorted(known | examples.stops)
 
-    validation = EvaluationWindows(eval_tokens, length, separator, max(1, VALIDATION_TOKENS // length), opener)
+    validation = examples.validation(max(1, VALIDATION_TOKENS // length))
     trainer = setup.lm_trainer(model, run.recipe.training, run.args, windows, validation, processing_class=tokenizer)
     logger.info(
-        "%s: %s tokens to train on, %s to validate on; %s weights; %s%s steps on %s",
-        train_text.name,
-        *(f"{count:,}" for count in (len(train_tokens), len(eval_tokens), model.num_parameters())),
+        "%s: %s; %s weights; %s%s steps on %s",
+        *(train_text.name, examples.summary, f"{model.num_parameters():,}"),
         *("about " * (steps < run.steps), f"{steps:,}", run.device.type),
     )
     if not run.starting_model and length < model.config.max_position_embeddings:
         logger.warning("windows of %d tokens will not prepare the model for its max_position_embeddings", length)
     # By the whole run, not what is left of it, so that a resumed run computes as an unbroken one does.
-    model = run.train(
-        trainer, tokenizer, compiled_if_worthwhile(trainer, steps, run.recipe.training.get("torch_compile"))
-    )
-    scores = score(model, eval_tokens, separator, eval_text.num_bytes, length, opener)
+    forced = run.recipe.training.get("torch_compile")
+    varies = is_chat and forced is None  # in length, from batch to batch
+    model = run.train(trainer, tokenizer, None if varies else compiled_if_worthwhile(trainer, steps, forced))
+    scores = score_windows(model, examples.validation(None), examples.validation_bytes)
     return run.report(scores | run.choice_of_model(trainer.state))
 
 
-def _expected_steps(run: Run, model: Any, windows: TrainingWindows) -> int:
-    """Under a time limit, by trying a step."""
-    if not (limit := run.recipe.training.get("max_time")):
-        return run.steps
+def _default_length(run: Run, config: Any, is_chat: bool) -> int:
+    context = source_limit(config.get_text_config())
+    if not is_chat:
+        return min(setup.DEFAULT_CONTEXT_LENGTH, context)
+    may_grow = run.recipe.pretrained and isinstance(config, TAttentionConfig) and hard_limit(config) > context
+    may_grow = may_grow and "max_position_embeddings" not in run.recipe.model
+    return setup.DEFAULT_CHAT_LENGTH if may_grow else min(setup.DEFAULT_CHAT_LENGTH, context)
+
+
+def _text(args: Any, train: Any, held_out: Any, tokenizer: Any, length: int, opener: int | None) -> _Examples:
+    tokens = encode_enough(train, tokenizer, opener, at_least=length + 1)
+    eval_tokens = encode_enough(held_out, tokenizer, opener, at_least=1)
+    windows = TrainingWindows(tokens, length, args.train_batch_size * args.world_size, opener)
+    validation = partial(EvaluationWindows, eval_tokens, length, separator_id(tokenizer), opener=opener)
+    summary = f"{len(tokens):,} tokens to train on, {len(eval_tokens):,} to validate on"
+    return _Examples(windows, validation, held_out.num_bytes, {}, summary, set())
+
+
+def _conversations(args: Any, train: Any, held_out: Any, tokenizer: Any, length: int, opener: int | None) -> _Examples:
+    ensure_chat_template(tokenizer, opener)
+    template = ChatTemplate.of(tokenizer)
+    if not template.stops:
+        logger.warning("no special token ends a reply in this chat template, so the model may not learn when to stop")
+    ours, theirs = (encode_conversations(part, template, separator_id(tokenizer)) for part in (train, held_out))
+    windows = TrainingConversations(ours, length, args.train_batch_size * args.world_size, opener, args.seed)
+    summary = (
+        f"{len(ours.ends):,} conversations to train on, {len(theirs.ends):,} to validate on; "
+        f"the assistant has {int(ours.is_target.sum()):,} of {len(ours.tokens):,} tokens"
+    )
+    validation = partial(ConversationWindows, theirs, length, opener)
+    options = {"train_sampling_strategy": "sequential"}
+    return _Examples(windows, validation, theirs.num_bytes, options, summary, template.stops)
+
+
+def _steps_in_time(run: Run, model: Any, windows: setup.Windows) -> int:
+    """By trying one."""
+    limit = run.recipe.training["max_time"]
     seconds = try_step(model.to(run.args.device), setup.first_batch(model, run.args, windows))[0]
     if run.args.world_size > 1:  # the ranks must agree
         torch.distributed.broadcast(agreed := torch.tensor(seconds, device=run.args.device), src=0)

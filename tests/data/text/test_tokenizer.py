@@ -8,13 +8,8 @@ from transformers import AutoTokenizer, GPT2Config, TokenizersBackend
 
 from modeling_tattention.data.text import corpus as corpus_module
 from modeling_tattention.data.text.corpus import Corpus
-from modeling_tattention.data.text.tokenizer import (
-    encode_corpus,
-    end_every_text,
-    load_tokenizer,
-    separator_id,
-    train_tokenizer,
-)
+from modeling_tattention.data.text.encoding import encode_corpus, separator_id
+from modeling_tattention.data.text.tokenizer import end_every_text, load_tokenizer, train_tokenizer
 from modeling_tattention.errors import InputError
 from tests.data.helpers import random_text, write
 

@@ -10,7 +10,7 @@ def stream(num_tokens):
 
 
 def column(windows, name):
-    return torch.stack([windows[index][name] for index in range(len(windows))])
+    return torch.tensor(np.stack([windows[index][name] for index in range(len(windows))]))
 
 
 @pytest.mark.parametrize("num_tokens", [9, 15, 16, 17, 50])

@@ -1,0 +1,49 @@
+"""`tattention chat`."""
+
+import io
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from .arguments import add_device, check_text
+from .generate import add_sampling, sampling_of
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("chat", help="talk with a model: each line of standard input gets a reply")
+    parser.set_defaults(run=run)
+    parser.add_argument("model", metavar="DIR|HUB_ID")
+    parser.add_argument("--system", metavar="TEXT", help="a system message to open the conversation with")
+    add_sampling(parser)
+    add_device(parser)
+
+
+def run(args: Namespace) -> None:
+    from modeling_tattention.tasks.lm.generate import open_dialogue
+
+    check_text("--system", args.system or "")
+    dialogue = open_dialogue(args.model, device=args.device, **sampling_of(args))
+    if args.system:
+        dialogue.messages.append({"role": "system", "content": args.system})
+    for line in filter(None, map(str.strip, _lines())):
+        check_text("standard input", line)
+        dialogue.reply(line, lambda text: print(text, end="", flush=True))
+        print(flush=True)
+
+
+def _lines() -> Iterator[str]:
+    """The prompt goes to standard error, so that standard output holds only the replies."""
+    if sys.stdin is None:
+        return
+    is_terminal = sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        with suppress(io.UnsupportedOperation):  # once it has been read from
+            sys.stdin.reconfigure(encoding=None if is_terminal else "utf-8-sig", errors="surrogateescape")
+    while True:
+        print("> " * is_terminal, end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            break
+        yield line
+    print("\n" * is_terminal, end="", file=sys.stderr)
