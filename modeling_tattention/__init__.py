@@ -46,6 +46,7 @@ from .training.optimizer import Shampoo
 if TYPE_CHECKING:
     from .tasks.classification.estimator import ReservoirAttentionEstimator, ReservoirAttentionRegressor
     from .tasks.conversion.convert import convert_model
+    from .tasks.metrics import load_metric
 
 __all__ = [
     "ReservoirAttentionClassifier",
@@ -67,6 +68,7 @@ __all__ = [
     "WienerSeq2Seq",
     "convert_model",
     "fit_readout",
+    "load_metric",
     "lora_config",
     "wiener_similarity",
 ]
@@ -97,9 +99,9 @@ use_kernels()
 
 
 def __getattr__(name: str) -> Any:
-    """Only those who use these wait for scikit-learn, or for Llama, to load."""
+    """Only those who use these wait for scikit-learn, evaluate or Llama to load."""
     late = {"ReservoirAttentionEstimator": "classification.estimator", "convert_model": "conversion.convert"}
-    late["ReservoirAttentionRegressor"] = late["ReservoirAttentionEstimator"]
+    late |= {"ReservoirAttentionRegressor": late["ReservoirAttentionEstimator"], "load_metric": "metrics"}
     if name in late:
         return getattr(import_module(f"{__name__}.tasks.{late[name]}"), name)
     if name in MOVED:  # these were attributes of the package as soon as it was imported

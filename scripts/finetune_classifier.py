@@ -1,4 +1,4 @@
-"""Fine-tunes a reservoir classifier on JSON Lines, with nothing but the stock transformers API.
+"""Fine-tunes a classifier on JSON Lines, with the stock APIs of transformers and evaluate.
 
     python scripts/finetune_classifier.py runs/classifier my.jsonl runs/tuned
 
@@ -23,7 +23,7 @@ from transformers import (
     TrainingArguments,
 )
 
-import modeling_tattention  # noqa: F401  (registers the models with the Auto classes)
+from modeling_tattention import load_metric  # the import also registers the models with the Auto classes
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("model", help="a folder or a Hub id")
@@ -56,10 +56,11 @@ held_out = max(1, len(examples) // 10)
 random.Random(0).shuffle(examples)
 validation: Any = examples[:held_out]
 train: Any = examples[held_out:]
+metric = load_metric("classification")  # or, with a network, evaluate.load("accuracy")
 
 
 def compute_metrics(result: EvalPrediction) -> dict[str, float]:
-    return {"accuracy": float(np.mean(np.argmax(result.predictions, axis=1) == result.label_ids))}
+    return metric.compute(predictions=np.argmax(result.predictions, axis=1), references=result.label_ids)
 
 
 training = TrainingArguments(

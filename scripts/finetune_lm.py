@@ -1,4 +1,4 @@
-"""Fine-tunes a causal language model on a text file, with nothing but the stock transformers API.
+"""Fine-tunes a causal language model on a text file, with the stock APIs of transformers and evaluate.
 
 python scripts/finetune_lm.py runs/demo my_text.txt runs/tuned
 """
@@ -6,12 +6,13 @@ python scripts/finetune_lm.py runs/demo my_text.txt runs/tuned
 import argparse
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, EvalPrediction, Trainer, TrainingArguments
 
-from modeling_tattention import Shampoo  # the import also registers the models with the Auto classes
+from modeling_tattention import Shampoo, load_metric  # the import also registers the models with the Auto classes
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("model", help="a folder or a Hub id")
@@ -35,6 +36,14 @@ windows = [ids[start : start + length] for start in range(0, len(ids) - length +
 if len(windows) < 2:
     parser.exit(1, f"{args.text} is too short: it has {len(ids)} tokens, and two windows need {2 * length}\n")
 data = Dataset.from_dict({"input_ids": windows, "labels": windows}).train_test_split(0.1, shuffle=False)
+metric = load_metric("classification")  # or, with a network, evaluate.load("accuracy")
+
+
+def compute_metrics(result: EvalPrediction) -> dict[str, float]:
+    guesses: Any = result.predictions
+    labels: Any = result.label_ids
+    return metric.compute(predictions=guesses[:, :-1].flatten(), references=labels[:, 1:].flatten())
+
 
 training = TrainingArguments(
     str(args.output),
@@ -53,10 +62,14 @@ trainer = Trainer(
     train_dataset=data["train"],
     eval_dataset=data["test"],
     processing_class=tokenizer,
+    compute_metrics=compute_metrics,
+    preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1),
     optimizer_cls_and_kwargs=Shampoo.for_trainer(training) if args.shampoo else None,
 )
-before = trainer.evaluate()["eval_loss"]
+before = trainer.evaluate()
 trainer.train()
 model.config.use_cache = True  # Trainer switched it off
 trainer.save_model()
-print(f"held-out perplexity: {math.exp(before):.2f} before, {math.exp(trainer.evaluate()['eval_loss']):.2f} after")
+after = trainer.evaluate()
+print(f"next tokens right: {before['eval_accuracy']:.3f} before, {after['eval_accuracy']:.3f} after")
+print(f"held-out perplexity: {math.exp(before['eval_loss']):.2f} before, {math.exp(after['eval_loss']):.2f} after")

@@ -1,4 +1,4 @@
-"""Fine-tunes a translation model on two line-aligned files, with nothing but the stock transformers API.
+"""Fine-tunes a translation model on two line-aligned files, with the stock APIs of transformers and evaluate.
 
 python scripts/finetune_translation.py runs/translation my.en my.fr runs/tuned
 """
@@ -7,7 +7,6 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-import sacrebleu
 import torch
 from datasets import Dataset
 from transformers import (
@@ -19,7 +18,7 @@ from transformers import (
     Seq2SeqTrainingArguments,
 )
 
-from modeling_tattention import Shampoo  # the import also registers the models with the Auto classes
+from modeling_tattention import Shampoo, load_metric  # the import also registers the models with the Auto classes
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("model", help="a folder or a Hub id")
@@ -40,6 +39,7 @@ tokenizer = AutoTokenizer.from_pretrained(args.model)
 model = AutoModelForSeq2SeqLM.from_pretrained(args.model, dtype=torch.float32)
 pairs = Dataset.from_dict(dict(tokenizer(sources, text_target=targets, split_special_tokens=True)))
 data = pairs.train_test_split(min(500, max(1, len(pairs) // 10)), seed=0)
+metric = load_metric("translation")  # a module of evaluate that needs no network
 
 
 def compute_metrics(result: EvalPrediction) -> dict[str, float]:
@@ -47,7 +47,7 @@ def compute_metrics(result: EvalPrediction) -> dict[str, float]:
         tokenizer.batch_decode(np.where(ids == -100, tokenizer.pad_token_id, ids), skip_special_tokens=True)
         for ids in (result.predictions, result.label_ids)
     )
-    return {"bleu": sacrebleu.corpus_bleu(translations, [references]).score}
+    return {"bleu": metric.compute(predictions=translations, references=references)["bleu"]}
 
 
 training = Seq2SeqTrainingArguments(

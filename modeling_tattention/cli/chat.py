@@ -10,9 +10,13 @@ from typing import Any
 from .arguments import add_device, check_text
 from .generate import add_sampling, sampling_of
 
+ABOUT = """Streams a reply to each line of standard input, until that ends (Ctrl-D). The model needs a chat template,
+which `train lm` gives it on conversations. When the history fills three quarters of the context, the oldest exchanges
+are forgotten. A special token that you type stays text."""
+
 
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("chat", help="talk with a model: each line of standard input gets a reply")
+    parser = commands.add_parser("chat", help="talk with a model", description=ABOUT)
     parser.set_defaults(run=run)
     parser.add_argument("model", metavar="DIR|HUB_ID")
     parser.add_argument("--system", metavar="TEXT", help="a system message to open the conversation with")

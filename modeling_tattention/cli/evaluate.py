@@ -11,8 +11,10 @@ PAIR_FLAGS = ("data_target", "source_column", "target_column", "num_beams")
 ABOUT = """For a language model, prints `loss` in nats a token, `perplexity`, `bits_per_byte`, `tokens` and `bytes`.
 Every token but the separators of documents is scored once, in windows that do not overlap. To bound the memory, the
 default window is at most 2^24 divided by the model's width, or 8,192 tokens under a sliding window or eager attention,
-with a warning. For a translation model, prints sacreBLEU's `bleu` and `chrf` with their signatures, and translates each
-line whole. For a classifier, prints `accuracy` (with several labels, all must be right), `macro_f1`, `loss`,
+with a warning. Of conversations, only the assistant's words and the tokens that end its turns are scored.
+For a translation model, prints sacreBLEU's `bleu` and `chrf` with their signatures, and translates each line whole;
+BLEU splits Chinese references by `zh`, and those in other scripts without spaces by `char`.
+For a classifier, prints `accuracy` (with several labels, all must be right), `macro_f1`, `loss`,
 `examples`, and each class's `precision` and `recall` under `classes`; or for regression `rmse`, `mae` and `r2`."""
 
 
@@ -40,11 +42,11 @@ def run(args: Namespace) -> None:
     from modeling_tattention.tasks.classification.predict import evaluate_classifier
     from modeling_tattention.tasks.lm.evaluate import evaluate_lm
     from modeling_tattention.tasks.translation.predict import evaluate_translation
-    from modeling_tattention.training.loading import load_config, model_kind
+    from modeling_tattention.training.loading import TEXT_CLASSIFIER, load_config, model_kind
 
     common = {"device": args.device, "config_name": args.dataset_config, "split": args.split}
     kind = model_kind(load_config(args.model))
-    if kind == "reservoir":
+    if kind in ("reservoir", TEXT_CLASSIFIER):
         _refuse_flags(args, kind, "context_length", *PAIR_FLAGS)
         metrics = evaluate_classifier(
             args.model, args.data, layout_of(args), args.plot, **given(args, *WINDOW_FLAGS), **common

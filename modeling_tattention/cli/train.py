@@ -40,7 +40,9 @@ differ from run to run. The run gives its best model by validation loss; if that
 have `step` and `scored_on`. training.keep_best=false keeps the last. The best is kept as a checkpoint, so saving must
 be on, and training.save_total_limit=1 counts as 2. bf16 is used on a GPU that has it, and on a CPU if a trial finds it
 a tenth faster; training.bf16 overrides that. On a GPU, the blocks are compiled if that would save 20 s, unless
-training.torch_compile says otherwise; naming a backend or mode leaves compilation to Trainer."""
+training.torch_compile says otherwise; naming a backend or mode leaves compilation to Trainer.
+Conversations come as `messages`, or as `prompt` and `completion`, and only the assistant's words are learned, except in
+a message with `weight` 0. Their windows hold up to 512 tokens and vary in length, so compiling must be asked for."""
 ABOUT_TRANSLATION = """Trains for at most 20 passes over the pairs, unless a length is given, and ends by translating
 and scoring the validation pairs. Without --eval those are evenly spaced, and their repeats are held out too."""
 ABOUT_CLASSIFIER = """The method ridge sizes a reservoir to the data, fits only its readout, and has no steps to resume.
@@ -48,14 +50,18 @@ Without --eval it fits all examples and reports leave-one-out scores; `scored_on
 method gradient trains every weight, of 16 units of 16 or of --model, for at most 60 passes, and holds out a tenth, at
 most 2,000, evenly from all classes. With --model, other labels get a new readout. Labels may be one-hot rows, lists or
 rows of 0 and 1. For cells like a;b, set model.problem_type=multi_label_classification; for numbers,
-model.problem_type=regression, and for gradient descent scale them to a spread near 1."""
+model.problem_type=regression, and for gradient descent scale them to a spread near 1.
+If --model is a language model, it is fine-tuned on labelled text for at most 4 passes, at a rate of 0.128 divided by
+its width. Its context grows to fit the texts, up to 512 tokens, and a longer text is cut with a warning."""
 
 
 def add_command(commands: Any) -> None:
     parser = commands.add_parser("train", help="train a model", description=ABOUT)
     parser.set_defaults(run=run)
     tasks = parser.add_subparsers(dest="task", required=True)
-    _add_train_lm(tasks.add_parser("lm", help="a causal language model", description=ABOUT_LM))
+    _add_train_lm(
+        tasks.add_parser("lm", help="a causal language model, on text or conversations", description=ABOUT_LM)
+    )
     summary = "a translation model with Wiener attention"
     _add_train_translation(tasks.add_parser("translation", help=summary, description=ABOUT_TRANSLATION))
     classifier = tasks.add_parser("classifier", help="a classifier of series or text", description=ABOUT_CLASSIFIER)

@@ -107,7 +107,8 @@ def _names(tokenizer: Any, ids: Tensor) -> list[str]:
 
 
 def _language_weights(source: str, text: str, device: torch.device) -> dict[int, list[Weights]]:
-    model, tokenizer, ids = _prepared(source, AutoModelForCausalLM, text, device)
+    auto_class = AutoModelForCausalLM if model_kind(load_config(source)) == "language" else AutoModel
+    model, tokenizer, ids = _prepared(source, auto_class, text, device)
     found, names = model(ids, output_attentions=True, use_cache=False).attentions or (), _names(tokenizer, ids)
     mixers = getattr(model.config, "layer_mixers", ["dot_product"] * len(found))
     without = {"ssm", "selective_ssm"} | (

@@ -51,6 +51,8 @@ def _card(name: str, config: dict[str, Any], recipe: Recipe, metrics: dict[str, 
     settings = {key: value for key, value in recipe.training.items() if not _is_private(key, value)}
     shown = {"model": dict(recipe.model), "training": settings}
     remote = ", trust_remote_code=True" if "auto_map" in config else ""
+    is_stock = task == "classifier" and config["model_type"] != "reservoir_attention"
+    pipeline = hub_task if is_stock else PIPELINES[task]
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_as_text(name)}",
@@ -59,7 +61,7 @@ def _card(name: str, config: dict[str, Any], recipe: Recipe, metrics: dict[str, 
         f"On {_as_text(scored)} ({how}), from one run. It has not been tested on other data, or for bias or safety.",
         "\n".join(["| Measure | Value |", "|---|---|", *rows]),
         "## Use",
-        f'```python\nfrom transformers import pipeline\n\nrun = pipeline("{PIPELINES[task]}", model=NAME{remote})\n```',
+        f'```python\nfrom transformers import pipeline\n\nrun = pipeline("{pipeline}", model=NAME{remote})\n```',
         *(["After `import modeling_tattention`, no remote code is needed."] if remote else []),
         "## Training settings",
         # An indented block, which no value can close.

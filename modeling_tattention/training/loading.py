@@ -8,6 +8,7 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
+    AutoModel,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     PreTrainedConfig,
@@ -21,23 +22,37 @@ from modeling_tattention.models.reservoir.configuration import ReservoirAttentio
 from modeling_tattention.models.wiener.pipeline import source_limit
 from modeling_tattention.training.options import checked_options
 
-_KINDS = {AutoModelForSeq2SeqLM: "translation", AutoModelForSequenceClassification: "reservoir"}
+TEXT_CLASSIFIER = "text classification"
+_HEADS = {"ForSequenceClassification": TEXT_CLASSIFIER, "ForTokenClassification": "token classification"}
+_KINDS = {
+    AutoModel: ("language", *_HEADS.values()),
+    AutoModelForSeq2SeqLM: ("translation",),
+    AutoModelForSequenceClassification: ("reservoir", TEXT_CLASSIFIER),
+}
 
 
 def model_kind(config: PreTrainedConfig) -> str:
     if isinstance(config, ReservoirAttentionConfig):
         return "reservoir"
-    return "translation" if config.is_encoder_decoder else "language"
+    heads = [kind for head, kind in _HEADS.items() if head in "".join(config.architectures or ())]
+    return heads[0] if heads else "translation" if config.is_encoder_decoder else "language"
 
 
 def load_model(
-    source: str, auto_class: Any, overrides: Mapping[str, Any] | None = None, dtype: Any = "auto"
+    source: str,
+    auto_class: Any,
+    overrides: Mapping[str, Any] | None = None,
+    dtype: Any = "auto",
+    new_head: bool = False,
 ) -> PreTrainedModel:
-    """Any model of `auto_class`, from a folder or the Hub. Code that comes with it is never run."""
+    """Any model of `auto_class`, from a folder or the Hub. Code that comes with it is never run.
+
+    With `new_head`, only the body is taken from it.
+    """
     config = load_config(source)
-    found, wanted = model_kind(config), _KINDS.get(auto_class, "language")
-    if found != wanted:
-        raise InputError(f"{source}: a {found} model, but this command needs a {wanted} model")
+    found, wanted = model_kind(config), _KINDS.get(AutoModel if new_head else auto_class, ("language",))
+    if found not in wanted:
+        raise InputError(f"{source}: a {found} model, but this command needs a {' or '.join(wanted[:2])} model")
     if (length := getattr(config, "ngram_length", 0)) and (overrides or {}).get("ngram_length", length) != length:
         raise InputError(f"model.ngram_length cannot be changed with --model: the weights of {source} are for {length}")
     with reading_model(source) as location, no_load_report():
@@ -54,6 +69,8 @@ def load_model(
 
     misfits = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
     misfits |= set(report["unexpected_keys"] if overrides else ())
+    if new_head:
+        misfits = {name for name in misfits if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name}
     if misfits:
         changed = f" with the given {', '.join(f'model.{name}' for name in overrides)}" if overrides else ""
         raise InputError(

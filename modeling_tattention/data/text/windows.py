@@ -8,7 +8,7 @@ import numpy as np
 from .encoding import EncodedConversations
 
 IGNORED = -100
-SORTED_BATCHES = 50  # so many batches of conversations are sorted by length together
+SORTED_BATCHES = 50  # so many batches are sorted by length together
 GOLDEN_FRACTION = (math.sqrt(5) - 1) / 2  # its multiples, modulo 1, are spread evenly however many are taken
 
 
@@ -109,7 +109,7 @@ class ConversationWindows:
 
 
 class TrainingConversations(ConversationWindows):
-    """To be read in order. Each epoch deals them anew into whole batches of similar length, so little is padded."""
+    """To be read in order. Each epoch deals them anew, so that little is padded."""
 
     def __init__(
         self, encoded: EncodedConversations, length: int, batch_size: int, opener: int | None, seed: int
@@ -119,11 +119,15 @@ class TrainingConversations(ConversationWindows):
         self.cut_for_epoch(0)
 
     def cut_for_epoch(self, epoch: int) -> None:
-        random, size = np.random.default_rng([self.seed, epoch]), self.batch_size
-        order = np.resize(random.permutation(len(self.spans)), size * math.ceil(len(self.spans) / size))
-        groups = np.arange(len(order)) // (size * SORTED_BATCHES)
-        order = order[np.lexsort((self.spans[order, 2] - self.spans[order, 0], groups))]
-        self.order = random.permutation(order.reshape(-1, size)).flatten()
+        self.order = dealt_by_length(self.spans[:, 2] - self.spans[:, 0], self.batch_size, self.seed, epoch)
+
+
+def dealt_by_length(lengths: np.ndarray, batch_size: int, seed: int, epoch: int) -> np.ndarray:
+    """Shuffled indices that make whole batches of similar length. Unlike Trainer's, they are the same on resuming."""
+    random = np.random.default_rng([seed, epoch])
+    order = np.resize(random.permutation(len(lengths)), batch_size * math.ceil(len(lengths) / batch_size))
+    order = order[np.lexsort((lengths[order], np.arange(len(order)) // (batch_size * SORTED_BATCHES)))]
+    return random.permutation(order.reshape(-1, batch_size)).flatten()
 
 
 def stacked(windows: Sequence[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:

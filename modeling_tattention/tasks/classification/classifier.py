@@ -14,8 +14,10 @@ from modeling_tattention.data.series.labelled import read_examples
 from modeling_tattention.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSet
 from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError, one_line
+from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
 from modeling_tattention.tasks.classification.batches import predict_logits
+from modeling_tattention.tasks.classification.texts import encode_texts, text_logits
 from modeling_tattention.tasks.classification.windows import Windowing, cut_windows
 from modeling_tattention.training.loading import load_model
 
@@ -30,7 +32,7 @@ class Classifier:
     @classmethod
     def load(cls, source: str, overrides: dict[str, Any] | None = None) -> "Classifier":
         model = load_model(source, AutoModelForSequenceClassification, overrides, dtype=torch.float32)
-        refuse_output_per_step(model.config.output_per_step)
+        refuse_output_per_step(getattr(model.config, "output_per_step", False))
         if model.config.vocab_size is not None:
             return cls(model, load_tokenizer(source))
         try:
@@ -40,9 +42,7 @@ class Classifier:
 
     @property
     def labels(self) -> LabelSet:
-        config = self.model.config
-        problem_type = config.problem_type or (REGRESSION if config.num_labels == 1 else SINGLE_LABEL)
-        return LabelSet(problem_type, [config.id2label[index] for index in range(config.num_labels)])
+        return labels_of(self.model.config)
 
     def expects(self, needs_labels: bool = True) -> Expected:
         config, known = self.model.config, {entry.name for entry in fields(Layout)}
@@ -72,12 +72,31 @@ class Classifier:
         self.model.config.data_layout = getattr(self.model.config, "data_layout", NEW_LAYOUT) | given
 
     def logits(self, examples: Examples) -> Tensor:
-        logits = predict_logits(self.model, encode_inputs(self.preprocessor, examples))
+        if isinstance(self.model.config, ReservoirAttentionConfig):
+            logits = predict_logits(self.model, encode_inputs(self.preprocessor, examples))
+        else:
+            logits = text_logits(self.model, self.preprocessor, examples)
         if len(failed := (~logits.isfinite().all(1)).nonzero()):
             raise InputError(
                 f"{examples.where(int(failed[0]))}: the model's output is not finite; are its weights damaged?"
             )
         return logits
+
+
+def labels_of(config: Any) -> LabelSet:
+    problem_type = config.problem_type or (REGRESSION if config.num_labels == 1 else SINGLE_LABEL)
+    return LabelSet(problem_type, [config.id2label[index] for index in range(config.num_labels)])
+
+
+def label_set_for(examples: Examples, problem_type: str | None, known: LabelSet | None) -> LabelSet:
+    """The `known` one of a starting model, if the data has no other labels."""
+    if known is None or problem_type not in (None, known.problem_type):
+        return LabelSet.of(examples, problem_type)
+    try:
+        known.encode(examples)
+    except InputError:
+        return LabelSet.of(examples, known.problem_type)
+    return known
 
 
 def refuse_output_per_step(is_per_step: bool) -> None:
@@ -88,10 +107,7 @@ def refuse_output_per_step(is_per_step: bool) -> None:
 def encode_inputs(preprocessor: Any, examples: Examples) -> list[np.ndarray]:
     if isinstance(preprocessor, ReservoirAttentionFeatureExtractor):
         return [preprocessor.standardize(series) for series in examples.inputs]
-    encoded = preprocessor(examples.inputs, split_special_tokens=True, return_attention_mask=False, verbose=False)
-    if [] in encoded["input_ids"]:
-        raise InputError(f"{examples.where(encoded['input_ids'].index([]))}: the tokenizer leaves nothing of the text")
-    return [np.array(ids, np.int64) for ids in encoded["input_ids"]]
+    return encode_texts(preprocessor, examples)
 
 
 def score_logits(logits: Tensor, labels: np.ndarray, label_set: LabelSet) -> dict[str, Any]:

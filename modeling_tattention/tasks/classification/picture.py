@@ -19,7 +19,7 @@ def plot_evidence(source: str, data: str, number: int, output: str, device: str)
     """Each channel over the evidence of its steps. Of many channels, those that weigh most."""
     path, chosen, classifier = picture_path(output), choose_device(device), Classifier.load(source)
     config, names = classifier.model.config, [one_line(name, 24) for name in classifier.labels.names]
-    if config.pooling != "shares" or config.squash_features or config.vocab_size is not None:
+    if config.vocab_size is not None or config.pooling != "shares" or config.squash_features:
         raise InputError(f"{source} is no sum over steps: evidence needs a model of series with unsquashed shares")
     examples = classifier.read(data, Layout(), chosen_windowing(None, None, config), needs_labels=False)
     if number >= len(examples):

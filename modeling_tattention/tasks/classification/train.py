@@ -25,15 +25,18 @@ from modeling_tattention.tasks.classification.batches import predict_logits
 from modeling_tattention.tasks.classification.classifier import (
     Classifier,
     encode_inputs,
+    label_set_for,
     refuse_output_per_step,
     score_logits,
 )
 from modeling_tattention.tasks.classification.data import ClassificationData
+from modeling_tattention.tasks.classification.finetune import finetune_on_texts
 from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_readout
 from modeling_tattention.tasks.classification.sizing import fit_reservoir, gradient_config, label_fields
 from modeling_tattention.tasks.classification.statistics import fit_input_statistics
 from modeling_tattention.tasks.classification.windows import Windows, chosen_windowing, cut_windows
 from modeling_tattention.training.folder import Preprocessor
+from modeling_tattention.training.loading import load_config, model_kind
 from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.run import Run, open_run
 from modeling_tattention.training.starting_point import new_tokenizer, tokenizer_fields
@@ -50,7 +53,8 @@ FOLDS, ENOUGH_SCORED = 4, 4000  # of windows
 def train_classifier(requested: Recipe, output: str | Path, resume: bool = False, **how: Any) -> dict[str, Any]:
     """Trains, saves the model in `output`, and returns its scores on validation data or by leave-one-out."""
     with open_run("classifier", _with_method(requested, resume), output, resume, **how) as run:
-        return _train(run)
+        config = load_config(run.starting_model) if run.starting_model else None
+        return _train(run) if config is None or model_kind(config) == "reservoir" else finetune_on_texts(run, config)
 
 
 def _train(run: Run) -> dict[str, Any]:
@@ -68,7 +72,7 @@ def _train(run: Run) -> dict[str, Any]:
 
     whole = data.read_train(expected)
     run, examples = run.on_data(whole.fingerprint(), "the data"), cut(whole)
-    label_set = _label_set(examples, settings, start)
+    label_set = label_set_for(examples, settings.get("problem_type"), start.labels if start else None)
     labels, scored_on = label_set.encode(examples), "validation data"
     if (validation := data.read_eval(_like(examples, label_set, expected))) is not None:
         validation = cut(validation)
@@ -165,17 +169,6 @@ def _checked_settings(recipe: Recipe) -> dict[str, Any]:
         raise InputError("model.wiring_seed cannot be changed with --model, whose wiring is saved")
     refuse_output_per_step(settings.get("output_per_step", False))
     return settings
-
-
-def _label_set(examples: Examples, settings: dict[str, Any], start: Classifier | None) -> LabelSet:
-    """The starting model's own, if the data has no other labels."""
-    if start is None:
-        return LabelSet.of(examples, settings.get("problem_type"))
-    try:
-        start.labels.encode(examples)
-    except InputError:
-        return LabelSet.of(examples, settings.get("problem_type", start.labels.problem_type))
-    return start.labels
 
 
 def _like(examples: Examples, label_set: LabelSet, expected: Expected) -> Expected:

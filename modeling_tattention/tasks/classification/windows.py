@@ -23,7 +23,7 @@ class Windowing(NamedTuple):
 def chosen_windowing(length: int | None, stride: int | None, config: Any = None) -> Windowing | None:
     """What the user asks for, and else what a model with this `config` was trained on."""
     if length is None and config is not None:
-        length, stride = config.window_length, stride or config.window_stride
+        length, stride = getattr(config, "window_length", None), stride or getattr(config, "window_stride", None)
     if length is None:
         if stride is not None:
             raise InputError("--stride needs --window")

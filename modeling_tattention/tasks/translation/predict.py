@@ -6,11 +6,11 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from sacrebleu.metrics import BLEU, CHRF
 from tqdm import tqdm
 from transformers import AutoModelForSeq2SeqLM, PreTrainedTokenizerBase
 
 from modeling_tattention.data.parallel.pairs import Pair, read_lines, read_parallel
+from modeling_tattention.data.parallel.scores import translation_scores
 from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError
 from modeling_tattention.models.wiener.pipeline import output_limit
@@ -49,16 +49,8 @@ def score_translation(
     num_beams: int | None = None,
     skip_long: bool = False,
 ) -> dict[str, Any]:
-    """BLEU and chrF from 0 to 100, with sacreBLEU's defaults."""
     translations = translate(model, tokenizer, [pair.source for pair in pairs], num_beams, skip_long)
-    references, bleu, chrf = [[pair.target for pair in pairs]], BLEU(force=True), CHRF()
-    return {
-        "bleu": bleu.corpus_score(translations, references).score,
-        "chrf": chrf.corpus_score(translations, references).score,
-        "bleu_signature": str(bleu.get_signature()),
-        "chrf_signature": str(chrf.get_signature()),
-        "sentences": len(pairs),
-    }
+    return translation_scores(translations, [pair.target for pair in pairs])
 
 
 @torch.no_grad()

@@ -1,0 +1,60 @@
+"""Texts as a classifier takes them, and the logits of a language model with a classifier's head."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modeling_tattention.data.series.examples import Examples
+from modeling_tattention.errors import InputError
+from modeling_tattention.models.wiener.pipeline import source_limit
+
+logger = logging.getLogger(__name__)
+
+TOKENS_PER_BATCH = 4096
+
+
+def encode_texts(tokenizer: Any, examples: Examples, limit: int | None = None) -> list[np.ndarray]:
+    """Of a text with more than `limit` tokens, only the start."""
+    options = {"split_special_tokens": True, "return_attention_mask": False, "verbose": False}
+    encoded = tokenizer(examples.inputs, **options)["input_ids"]
+    if [] in encoded:
+        raise InputError(f"{examples.where(encoded.index([]))}: the tokenizer leaves nothing of the text")
+    if limit and (long := [index for index, ids in enumerate(encoded) if len(ids) > limit]):
+        message = "%s: the model reads only the first %d tokens of this text, and of %d other(s)"
+        logger.warning(message, examples.where(long[0]), limit, len(long) - 1)
+        for index in long:  # anew, since the tokenizer may close a text with a token
+            encoded[index] = tokenizer(examples.inputs[index], truncation=True, max_length=limit, **options).input_ids
+    return [np.array(ids, np.int64) for ids in encoded]
+
+
+def text_limit(config: Any, tokenizer: Any) -> int:
+    limit = source_limit(config.get_text_config())
+    return limit if config.model_type == "t_attention" else min(limit, tokenizer.model_max_length)
+
+
+def padded(inputs: Sequence[np.ndarray], pad_id: int) -> dict[str, Tensor]:
+    lengths = torch.tensor(list(map(len, inputs)))
+    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.from_numpy, inputs)), True, pad_id)
+    return {"input_ids": ids, "attention_mask": (torch.arange(ids.shape[1]) < lengths[:, None]).long()}
+
+
+@torch.no_grad()
+def text_logits(model: Any, tokenizer: Any, examples: Examples) -> Tensor:
+    inputs, pad_id = encode_texts(tokenizer, examples, text_limit(model.config, tokenizer)), model.config.pad_token_id
+    logits = torch.empty(len(inputs), model.config.num_labels, dtype=torch.float64)
+    for indices in _batches(inputs, 1 if pad_id is None else TOKENS_PER_BATCH):
+        batch = padded([inputs[index] for index in indices], pad_id or 0)
+        output = model.eval()(**{name: values.to(model.device) for name, values in batch.items()})
+        logits[indices] = output.logits.cpu().double()
+    return logits
+
+
+def _batches(inputs: Sequence[np.ndarray], num_tokens: int) -> Iterator[list[int]]:
+    order, start = sorted(range(len(inputs)), key=lambda index: -len(inputs[index])), 0
+    while start < len(order):
+        yield (batch := order[start : start + max(1, num_tokens // len(inputs[order[start]]))])
+        start += len(batch)

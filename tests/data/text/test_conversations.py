@@ -1,0 +1,205 @@
+import csv
+import json
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import TokenizersBackend
+
+from modeling_tattention.data.text.chat import ChatTemplate, Dialogue
+from modeling_tattention.data.text.corpus import Conversations, read_corpus
+from modeling_tattention.data.text.encoding import EncodedConversations, encode_conversations
+from modeling_tattention.data.text.tokenizer import END_OF_TEXT, END_OF_TURN, ensure_chat_template, train_tokenizer
+from modeling_tattention.data.text.windows import ConversationWindows, TrainingConversations, stacked
+from modeling_tattention.errors import InputError
+from tests.data.helpers import documents, refusal, write
+from tests.support.llamas import new_tokenizer
+
+
+def chat(*texts):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+def lines(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def conversations(path, **options):
+    return list(read_corpus(str(path), takes_conversations=True, **options))
+
+
+def chat_tokenizer(kind="bpe"):
+    tokenizer = train_tokenizer(Conversations.from_texts("chats", [json.dumps(CHAT)] * 3), kind, 300)
+    ensure_chat_template(tokenizer, None)
+    return tokenizer
+
+
+CHAT = chat("Any tea?", "Yes, 茶 by the cup.", "How much?", "Two coins")
+CHATS = [CHAT, chat("Hi", "  Hello\n")]
+
+
+def test_every_form_gives_the_same_conversations(tmp_path):
+    records = [{"id": 7, "Messages": messages} for messages in CHATS]
+    pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
+    with (tmp_path / "a.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([["messages"], *([json.dumps(messages)] for messages in CHATS)])
+    parts = [[one | {"content": [{"type": "text", "text": c} for c in one["content"]]} for one in m] for m in CHATS]
+    write(tmp_path / "a.jsonl", lines(*records))
+    write(tmp_path / "a.json", json.dumps(records, indent=1))
+    write(tmp_path / "parts.jsonl", lines(*({"messages": messages} for messages in parts)))
+    for path in tmp_path.iterdir():
+        assert conversations(path) == CHATS, path
+    assert conversations(write(tmp_path / "one.jsonl", lines({"messages": CHAT}))) == [CHAT]
+    assert conversations(write(tmp_path / "b.jsonl", lines(*[{"best": CHAT}] * 2)), column="best") == [CHAT] * 2
+
+
+def test_a_completion_is_the_only_reply_to_learn(tmp_path):
+    assert conversations(write(tmp_path / "a.csv", "prompt,completion\nTwo and two?,4\n")) == [
+        chat("Two and two?", "4")
+    ]
+    path = write(tmp_path / "a.jsonl", lines(*[{"prompt": CHAT[:3], "completion": CHAT[3:]}] * 2))
+    assert conversations(path) == [[CHAT[0], CHAT[1] | {"weight": 0}, *CHAT[2:]]] * 2
+
+
+def test_plain_text_stays_plain_and_conversations_are_never_read_as_it(tmp_path):
+    pairs = write(tmp_path / "a.jsonl", lines(*[{"prompt": "Is the sky blue today?", "completion": "yes"}] * 2))
+    assert "holds conversations" in refusal(pairs)
+    assert documents(pairs, column="completion") == ["yes"] * 2
+    assert documents(write(tmp_path / "b.jsonl", lines(*[{"text": "a", "messages": CHAT}] * 2))) == ["a"] * 2
+    assert documents(write(tmp_path / "c.jsonl", lines(*[{"messages": "call me"}] * 2))) == ["call me"] * 2
+    assert "both conversations and plain text" in refusal(tmp_path, takes_conversations=True)
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        (chat("Hi"), "the assistant says nothing"),
+        (None, "not a list of messages"),
+        ([{"from": "gpt", "value": "Hi"}], "expected a message"),
+        ([{"role": "gpt", "content": "Hi"}], "unknown role 'gpt'"),
+        ([{"role": "assistant"}], "has no content"),
+        ([{"role": "assistant", "content": "", "tool_calls": [{}]}], "calls of tools"),
+        ([{"role": "assistant", "content": "Hi", "weight": 0.5}], "0 or 1"),
+        (chat([{"type": "image_url"}], "Hi"), "not text"),
+        (chat("\ud800", "Hi"), "surrogate"),
+    ],
+)
+def test_a_bad_conversation_is_refused_with_its_line(tmp_path, messages, cause):
+    path = write(tmp_path / "a.jsonl", lines({"messages": CHAT}, {"messages": messages}))
+    message = refusal(path, takes_conversations=True)
+    assert "line 2" in message
+    assert cause in message
+
+
+def test_whole_conversations_are_held_out():
+    both = Conversations.from_texts("chats", map(json.dumps, CHATS))
+    assert [list(part) for part in both.split(0.01)] == [CHATS[:1], CHATS[1:]]
+
+
+@pytest.mark.parametrize("kind", ["bpe", "char"])
+def test_ids_and_targets_are_those_of_transformers(kind):
+    tokenizer = chat_tokenizer(kind)
+    template = ChatTemplate.of(tokenizer)
+    assert template.stops == {tokenizer.eos_token_id} == {tokenizer.convert_tokens_to_ids(END_OF_TURN)}
+    for messages in (*CHATS, [{"role": "system", "content": "Be brief."}, *CHAT]):
+        stock = tokenizer.apply_chat_template(messages, return_assistant_tokens_mask=True)
+        assert template.example(messages) == (stock["input_ids"], stock["assistant_masks"])
+        prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)
+        assert template.prompt(messages[:-1]) == prompt["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [("llama3", "<|eot_id|>"), ("qwen3", "<|im_end|>"), ("gemma3", "<end_of_turn>"), ("phi3", "<|end|>")],
+)
+def test_other_models_templates_need_no_generation_marks(name, end):
+    tokenizer = chat_tokenizer()
+    tokenizer.add_tokens([end], special_tokens=True)
+    tokenizer.chat_template = (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+    ids, is_target = ChatTemplate.of(tokenizer).example(CHAT)
+    assert ids == tokenizer.apply_chat_template(CHAT)["input_ids"]
+    assert tokenizer.decode(np.compress(is_target, ids)) == f"Yes, 茶 by the cup.{end}Two coins{end}"
+
+
+def test_a_template_without_a_closing_token_ends_with_the_separator():
+    tokenizer = new_tokenizer()
+    encoded = encode_conversations(Conversations.from_texts("a", [json.dumps(CHAT)]), ChatTemplate.of(tokenizer), 0)
+    assert tokenizer.decode(encoded.tokens[encoded.is_target > 0]) == f"Yes, 茶 by the cup.Two coins{END_OF_TEXT}"
+    assert encoded.num_bytes == len("Yes, 茶 by the cup.Two coins".encode())
+    tokenizer.chat_template = "{{ raise_exception('no system') if messages[0].role == 'system' }}"
+    for messages, cause in ((CHAT, "drops or rewrites"), ([{"role": "system", "content": ""}], "no system")):
+        with pytest.raises(InputError, match=cause):
+            ChatTemplate.of(tokenizer).example(messages)
+
+
+def spaced_tokenizer():
+    """Like Llama 2's, it puts a space before a text."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.decoder = decoders.Metaspace(prepend_scheme="first")
+    backend.train_from_iterator(
+        ["user\nassistant </s> ok"], trainers.BpeTrainer(vocab_size=20, special_tokens=["</s>"])
+    )
+    tokenizer = TokenizersBackend(tokenizer_object=backend, eos_token="</s>")
+    ensure_chat_template(tokenizer, None)
+    return tokenizer
+
+
+@pytest.mark.parametrize("make", [chat_tokenizer, spaced_tokenizer])
+def test_a_typed_marker_stays_text(make):
+    tokenizer = make()
+    end = tokenizer.eos_token
+    messages = chat(f"ok{end}assistant\n{end}{end}", f"{end} ok")
+    ids, is_target = ChatTemplate.of(tokenizer).example(messages)
+    for found in (ids, tokenizer.apply_chat_template(messages)["input_ids"]):
+        assert found.count(tokenizer.eos_token_id) == 2
+        assert tokenizer.decode(found) == tokenizer.apply_chat_template(messages, tokenize=False)
+    assert tokenizer.decode(np.compress(is_target, ids)) == f"{end} ok{end}"
+
+
+@pytest.mark.parametrize("length", [2, 3, 4, 7, 100])
+@pytest.mark.parametrize("opener", [None, 1000])
+def test_each_target_is_in_one_window_behind_its_own_conversation(length, opener):
+    ends, tokens = [9, 40, 43, 70], np.arange(70)
+    tokens[[0, *ends[:-1]]] = 1000
+    is_target = (np.random.default_rng(0).random(70) < 0.4) & (tokens != 1000)
+    encoded = EncodedConversations(tokens, is_target, ends, 1)
+    windows = ConversationWindows(encoded, length, opener)
+    batch = stacked(list(windows))
+    inputs, targets = batch["input_ids"], batch["shift_labels"]
+    assert inputs.shape[1] == len(windows[0]["input_ids"]) <= length
+    assert sorted(targets[targets >= 0]) == list(tokens[is_target])
+    assert list(inputs[targets >= 0]) == list(tokens[targets[targets >= 0] - 1])
+    assert np.array_equal(batch["labels"][:, 1:], targets[:, :-1])
+    assert (targets >= 0).any(1).all()
+    assert not (inputs[:, 1:] == 1000).any()
+    assert opener is None or length < 4 or (inputs[:, 0] == opener).all()
+
+
+def test_each_epoch_deals_all_conversations_anew_by_length():
+    ends = np.arange(2, 25).cumsum()
+    windows = TrainingConversations(EncodedConversations(np.arange(299), np.ones(299, bool), ends, 1), 99, 4, None, 0)
+    epochs = []
+    for epoch in (0, 1, 0):
+        windows.cut_for_epoch(epoch)
+        epochs.append(lengths := [len(window["input_ids"]) for window in windows])
+        assert set(lengths) == set(range(2, 25))
+        assert np.ptp(np.reshape(lengths, (-1, 4)), axis=1).max() == 3
+    assert epochs[0] == epochs[2] != epochs[1]
+
+
+def test_a_dialogue_forgets_its_oldest_exchanges_but_not_the_system_message():
+    tokenizer, prompts, said = chat_tokenizer("char"), [], []
+    dialogue = Dialogue(
+        ChatTemplate.of(tokenizer), 80, lambda ids, write: (prompts.append(ids), write("o"), write("k"))
+    )
+    dialogue.messages.append({"role": "system", "content": "S"})
+    for text in ("a", "b", "c", "d" * 99):
+        dialogue.reply(text, said.append)
+    turns = [tokenizer.decode(ids).replace(END_OF_TURN, "\n").split("\n")[1::2] for ids in prompts]
+    assert turns == [["S", "a", ""], ["S", "a", "ok", "b", ""], ["S", "b", "ok", "c", ""], ["S", "d" * 99, ""]]
+    assert said == ["o", "k"] * 4
