@@ -8,7 +8,7 @@ import numpy as np
 from .encoding import EncodedConversations
 
 IGNORED = -100
-SORTED_BATCHES = 50  # so many batches are sorted by length together
+SORTED_BATCHES, LEAST_GROUPS = 50, 8  # a group of so many batches is sorted by length
 GOLDEN_FRACTION = (math.sqrt(5) - 1) / 2  # its multiples, modulo 1, are spread evenly however many are taken
 
 
@@ -126,7 +126,9 @@ def dealt_by_length(lengths: np.ndarray, batch_size: int, seed: int, epoch: int)
     """Shuffled indices that make whole batches of similar length. Unlike Trainer's, they are the same on resuming."""
     random = np.random.default_rng([seed, epoch])
     order = np.resize(random.permutation(len(lengths)), batch_size * math.ceil(len(lengths) / batch_size))
-    order = order[np.lexsort((lengths[order], np.arange(len(order)) // (batch_size * SORTED_BATCHES)))]
+    # With little data, every epoch would have nearly the same batches, and each of them might be of one class.
+    sorted_together = batch_size * min(SORTED_BATCHES, max(1, len(order) // batch_size // LEAST_GROUPS))
+    order = order[np.lexsort((lengths[order], np.arange(len(order)) // sorted_together))]
     return random.permutation(order.reshape(-1, batch_size)).flatten()
 
 

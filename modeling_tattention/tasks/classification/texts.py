@@ -24,8 +24,8 @@ def encode_texts(tokenizer: Any, examples: Examples, limit: int | None = None) -
     if [] in encoded:
         raise InputError(f"{examples.where(encoded.index([]))}: the tokenizer leaves nothing of the text")
     if limit and (long := [index for index, ids in enumerate(encoded) if len(ids) > limit]):
-        message = "%s: the model reads only the first %d tokens of this text, and of %d other(s)"
-        logger.warning(message, examples.where(long[0]), limit, len(long) - 1)
+        message = "%s: too long, so the model reads only its first %d tokens; %d text(s) in all are cut"
+        logger.warning(message, examples.where(long[0]), limit, len(long))
         for index in long:  # anew, since the tokenizer may close a text with a token
             encoded[index] = tokenizer(examples.inputs[index], truncation=True, max_length=limit, **options).input_ids
     return [np.array(ids, np.int64) for ids in encoded]

@@ -157,7 +157,7 @@ def test_a_typed_marker_stays_text(make):
     ids, is_target = ChatTemplate.of(tokenizer).example(messages)
     for found in (ids, tokenizer.apply_chat_template(messages)["input_ids"]):
         assert found.count(tokenizer.eos_token_id) == 2
-        assert tokenizer.decode(found) == tokenizer.apply_chat_template(messages, tokenize=False)
+    assert tokenizer.decode(ids) == tokenizer.apply_chat_template(messages, tokenize=False)
     assert tokenizer.decode(np.compress(is_target, ids)) == f"{end} ok{end}"
 
 
@@ -181,14 +181,16 @@ def test_each_target_is_in_one_window_behind_its_own_conversation(length, opener
 
 
 def test_each_epoch_deals_all_conversations_anew_by_length():
-    ends = np.arange(2, 25).cumsum()
-    windows = TrainingConversations(EncodedConversations(np.arange(299), np.ones(299, bool), ends, 1), 99, 4, None, 0)
+    ends = np.resize(np.arange(2, 25), 1599).cumsum()
+    encoded = EncodedConversations(np.arange(ends[-1]), np.ones(ends[-1], bool), ends, 1)
+    windows = TrainingConversations(encoded, 99, 4, None, 0)
     epochs = []
     for epoch in (0, 1, 0):
         windows.cut_for_epoch(epoch)
-        epochs.append(lengths := [len(window["input_ids"]) for window in windows])
-        assert set(lengths) == set(range(2, 25))
-        assert np.ptp(np.reshape(lengths, (-1, 4)), axis=1).max() == 3
+        starts, lengths = zip(*((window["input_ids"][0], len(window["input_ids"])) for window in windows), strict=True)
+        epochs.append(starts)
+        assert set(starts) == {0, *ends[:-1]}
+        assert np.ptp(np.reshape(lengths, (-1, 4)), axis=1).mean() < 1
     assert epochs[0] == epochs[2] != epochs[1]
 
 

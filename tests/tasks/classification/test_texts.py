@@ -67,7 +67,7 @@ def test_the_context_grows_to_the_training_texts_and_a_longer_one_is_cut_aloud(t
     (tmp_path / "long.txt").write_text("cat sat " * 20 + "cup\n" + "cat sat " * 20 + "mat\n")
     outcome = run("classify", tuned[0] / "model", tmp_path / "long.txt", "--json")
     assert before < after
-    assert f"line 1: the model reads only the first {after} tokens of this text, and of 1 other" in outcome.err
+    assert f"line 1: too long, so the model reads only its first {after} tokens; 2 text(s)" in outcome.err
     assert len(set(outcome.out.splitlines())) == 1
 
 

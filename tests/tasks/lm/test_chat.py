@@ -68,7 +68,9 @@ def test_only_the_assistants_words_are_learned_and_scored(talker, chats):
     batch = tokenizer.apply_chat_template(conversations[0], return_assistant_tokens_mask=True, return_tensors="pt")
     ids, is_reply = batch["input_ids"], batch["assistant_masks"].bool()
     assert scores["loss"] < 0.05 < 3 < model(ids, labels=ids.where(~is_reply, -100)).loss
-    assert model.model.embed_ngrams(ids[..., None] + 1).any(-1)[is_reply.roll(-1)].all(), "n-grams have their rows"
+    # In 16 passes an n-gram needs 72 uses for a row. "assistant\n" has 120, and those of each reply about 60.
+    has_row, is_read = model.model.embed_ngrams(ids[..., None] + 1).any(-1), is_reply.roll(-1)
+    assert torch.equal(has_row[is_read], ~is_reply[is_read])
 
 
 def test_the_command_answers_each_line_from_the_history(talker, monkeypatch):
