@@ -89,8 +89,8 @@ def _prepare(classifier: Classifier, examples: Examples, may_grow: bool) -> None
     config.pad_token_id = config.get_text_config().pad_token_id = tokenizer.pad_token_id
     tokenizer.padding_side = tokenizer.truncation_side = "right"
     if may_grow and isinstance(config, TAttentionConfig) and config.position_embedding != "learned":
-        longest = min(LONGEST_CONTEXT, max(map(len, encode_texts(tokenizer, examples))))
-        config.max_position_embeddings = max(config.max_position_embeddings, longest)
+        roomy = 1 << max(map(len, encode_texts(tokenizer, examples))).bit_length()  # new texts may be a little longer
+        config.max_position_embeddings = max(config.max_position_embeddings, min(LONGEST_CONTEXT, roomy))
     tokenizer.model_max_length = text_limit(config, tokenizer)
 
 
