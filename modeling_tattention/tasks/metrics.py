@@ -31,7 +31,7 @@ class Translation(evaluate.Metric):
 
 
 def load_metric(name: str, **options: Any) -> evaluate.Metric:
-    """As `evaluate.load`, without a network. It serves in Trainer, `evaluate.combine` and `evaluate.evaluator`.
+    """As `evaluate.load`, without a network. It serves in Trainer's `compute_metrics` and in `evaluate.combine`.
 
     Args:
         name: "classification" gives `accuracy` and `macro_f1` from class numbers. "translation" gives `bleu` and `chrf`

@@ -1,5 +1,7 @@
 """Small files and models under the names that the docs' examples use."""
 
+import json
+
 import numpy as np
 
 from tests.support.command import run
@@ -27,6 +29,10 @@ def _files():
     yield ("JapaneseVowels_TRAIN.ts", "JapaneseVowels_TEST.ts"), archive + "\n".join(f"{x}:{y}" for y, x in rows)
     recording = (f"{step},{np.sin(step * (1 + step // 200 % 2)):.3f},{LABELS[step // 200]}" for step in range(800))
     yield ("recording.csv",), "\n".join(["time,x,activity", *recording])
+    chats = ({"prompt": sentence, "completion": sentence.upper()} for sentence in sentences[:20])
+    yield ("chats.jsonl", "dev.jsonl"), "\n".join(map(json.dumps, chats))
+    reviews = (f"{sentence}\t{index % 2}" for index, sentence in enumerate(sentences[:60]))
+    yield ("train.tsv", "dev.tsv"), "\n".join(["sentence\tlabel", *reviews])
     yield ("glove.txt",), "\n".join(f"{word} {' '.join(map(str, random.normal(size=6)))}" for word in WORDS)
     yield ("men.tsv",), "river\tbank\t8\ncat\tdog\t9\nmoney\tbeach\t2\nsat\truns\t5"
 

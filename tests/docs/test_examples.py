@@ -1,5 +1,6 @@
 """Every example in the docs runs, page by page and in order, on stand-ins for its files and for a step of training."""
 
+import io
 import re
 import shutil
 from pathlib import Path
@@ -18,7 +19,7 @@ from tests.support.parsing import assert_accepted, check_script
 pytestmark = pytest.mark.xdist_group("docs")
 
 LAUNCHERS = "torchrun", "accelerate"  # tests/contract/ starts these
-NOT_OURS = "make", "hf", "pip", "git", "cd", "."
+NOT_OURS = "transformers", "make", "hf", "pip", "git", "cd", "."
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +35,7 @@ def workplace(stand_ins, tmp_path, monkeypatch):
         monkeypatch.setattr(convert_swap, name, 64)
     monkeypatch.setattr(convert_fitting, "MIXER_STEPS", 1)
     monkeypatch.setattr("modeling_tattention.training.trainer.save_loss_plot", lambda *_: None)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     before = [(registry, dict(registry)) for registry in (MIXERS, BASES)]
     yield
     for registry, entries in before:

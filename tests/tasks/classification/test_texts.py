@@ -6,7 +6,6 @@ import random
 import evaluate
 import pytest
 import torch
-from datasets import Dataset
 from transformers import AutoConfig, BertConfig, BertForMaskedLM, pipeline
 
 from modeling_tattention import load_metric
@@ -54,12 +53,12 @@ def test_the_command_and_the_stock_tools_agree_on_it(tuned, tmp_path):
     assert 'pipeline("text-classification"' in (folder / "model" / "README.md").read_text()
     assert run("plot", "attention", folder / "model", "--text", "cat sat", "--output", tmp_path / "b.png").status == 0
 
-    ids = stock.model.config.label2id
-    data = Dataset.from_dict({"text": texts, "label": [ids["pets"]] * len(texts)})
-    found = evaluate.evaluator("text-classification").compute(
-        stock, data, metric=load_metric("classification"), label_mapping=ids
-    )
-    assert (found["accuracy"], found["macro_f1"]) == pytest.approx((1 / 2, 1 / 3))
+
+def test_the_metric_adds_up_batches_in_evaluate():
+    metric = evaluate.combine([load_metric("classification")])
+    metric.add_batch(predictions=[0, 1], references=[0, 0])
+    metric.add_batch(predictions=[0, 1], references=[0, 0])
+    assert metric.compute() == pytest.approx({"accuracy": 1 / 2, "macro_f1": 1 / 3})
 
 
 def test_the_context_grows_to_the_training_texts_and_a_longer_one_is_cut_aloud(tuned, trained, tmp_path):
