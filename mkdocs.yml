@@ -16,6 +16,8 @@ nav:
       - docs/guide/train.md
       - docs/guide/compare.md
       - docs/guide/fine-tune.md
+      - docs/guide/chat.md
+      - docs/guide/classify-text.md
       - docs/guide/convert.md
       - docs/guide/translate.md
       - docs/guide/classify-series.md
