@@ -40,7 +40,8 @@ MEASURED: dict[str, Callable[[], list[float]]] = {
 
 
 def with_results(text: str, values: list[float]) -> str:
-    names = [result.metric_name for result in ModelCard(text).data.eval_results or []]
+    metadata: Any = ModelCard(text).data
+    names = [result.metric_name for result in metadata.eval_results]
     rows = "".join(f"| {name} | {value} |\n" for name, value in zip(names, values, strict=True))
     remaining = iter(values)
     text = re.sub(r"(?m)(?<=^      value: ).*", lambda _: str(next(remaining)), text)
