@@ -1,4 +1,4 @@
-"""Imports point one way: cli → tasks → training → (data, configuration, kernels) → models."""
+"""Imports point one way: cli → tasks → training → runtime → (data, configuration, kernels) → models."""
 
 import ast
 import subprocess
@@ -9,7 +9,17 @@ from pathlib import Path
 import pytest
 
 ROOT, PACKAGE = Path(__file__).parents[1], "modeling_tattention"
-RANKS = {"cli": 5, "tasks": 4, "training": 3, "data": 2, "configuration": 2, "kernels": 2, "errors": 1, "models": 0}
+RANKS = {
+    "cli": 6,
+    "tasks": 5,
+    "training": 4,
+    "runtime": 3,
+    "data": 2,
+    "configuration": 2,
+    "kernels": 2,
+    "errors": 1,
+    "models": 0,
+}
 TRAVELLING_MAY_IMPORT = {"torch", "numpy", "transformers", "huggingface_hub", "safetensors", *sys.stdlib_module_names}
 
 

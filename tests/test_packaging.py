@@ -41,7 +41,13 @@ def test_it_installs_under_its_own_names_and_trains(form, tmp_path):
     offline = "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--no-compile"
     python("-m", "pip", "install", *offline, "--target", target, requirement, cwd=tmp_path)
     (metadata,) = target.glob("*.dist-info")
-    assert {path.name for path in target.iterdir()} == {"bin", "modeling_tattention", "tattention_cli", metadata.name}
+    assert {path.name for path in target.iterdir()} == {
+        "bin",
+        "modeling_tattention",
+        "tattention_cli",
+        "tattention_runtime",
+        metadata.name,
+    }
 
     printed = python("-c", RUN, metadata, *job("lm", tmp_path, steps=2), "--json", cwd=tmp_path, PYTHONPATH=str(target))
     assert json.loads(printed) == json.loads((tmp_path / "runs" / "lm" / "metrics.json").read_text())

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from .arguments import add_device, check_text
+from .exported import task_module
 from .generate import add_sampling, sampling_of
 
 ABOUT = """Streams a reply to each line of standard input, until that ends (Ctrl-D). The model needs a chat template,
@@ -25,8 +26,7 @@ def add_command(commands: Any) -> None:
 
 
 def run(args: Namespace) -> None:
-    from modeling_tattention.tasks.lm.generate import open_dialogue
-
+    open_dialogue = task_module(args, "lm.generate").open_dialogue
     check_text("--system", args.system or "")
     dialogue = open_dialogue(args.model, device=args.device, **sampling_of(args))
     if args.system:

@@ -4,6 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from .arguments import add_beams, add_dataset_config, add_device, add_pair_columns, add_text_column, given, number
+from .exported import runs_exported, task_module
 from .printing import print_metrics
 from .table_flags import LAYOUT_FLAGS, WINDOW_FLAGS, add_layout, add_windows, layout_of
 
@@ -39,14 +40,11 @@ def add_command(commands: Any) -> None:
 
 
 def run(args: Namespace) -> None:
-    from modeling_tattention.tasks.classification.predict import evaluate_classifier
-    from modeling_tattention.tasks.lm.evaluate import evaluate_lm
-    from modeling_tattention.tasks.translation.predict import evaluate_translation
-    from modeling_tattention.training.loading import TEXT_CLASSIFIER, load_config, model_kind
-
     common = {"device": args.device, "config_name": args.dataset_config, "split": args.split}
-    kind = model_kind(load_config(args.model))
-    if kind in ("reservoir", TEXT_CLASSIFIER):
+    kind = _kind(args)
+    if kind in ("reservoir", "text classification"):
+        from modeling_tattention.tasks.classification.predict import evaluate_classifier
+
         _refuse_flags(args, kind, "context_length", *PAIR_FLAGS)
         metrics = evaluate_classifier(
             args.model, args.data, layout_of(args), args.plot, **given(args, *WINDOW_FLAGS), **common
@@ -54,11 +52,23 @@ def run(args: Namespace) -> None:
     elif kind == "translation":
         _refuse_flags(args, kind, "column", "context_length", "plot", *WINDOW_FLAGS, *LAYOUT_FLAGS)
         columns = {"source_column": args.source_column, "target_column": args.target_column}
+        evaluate_translation = task_module(args, "translation.predict").evaluate_translation
         metrics = evaluate_translation(args.model, args.data, args.data_target, args.num_beams, **columns, **common)
     else:
         _refuse_flags(args, kind, "plot", *PAIR_FLAGS, *WINDOW_FLAGS, *LAYOUT_FLAGS)
+        evaluate_lm = task_module(args, "lm.evaluate").evaluate_lm
         metrics = evaluate_lm(args.model, args.data, args.context_length, column=args.column, **common)
     print_metrics(metrics, args.json)
+
+
+def _kind(args: Namespace) -> str:
+    if runs_exported(args):
+        from modeling_tattention.runtime.folder import read_description
+
+        return read_description(args.model)["kind"]
+    from modeling_tattention.training.loading import load_config, model_kind
+
+    return model_kind(load_config(args.model))
 
 
 def _refuse_flags(args: Namespace, kind: str, *names: str) -> None:

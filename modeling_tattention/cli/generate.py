@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from .arguments import add_device, check_text, number
+from .exported import task_module
 
 ABOUT = """Prints the prompt and streams its continuation, until --max-new-tokens or the end of a document. When the
 model's context is full, it goes on from the later half."""
@@ -33,8 +34,7 @@ def sampling_of(args: Namespace) -> dict[str, Any]:
 
 
 def run(args: Namespace) -> None:
-    from modeling_tattention.tasks.lm.generate import generate_text
-
+    generate_text = task_module(args, "lm.generate").generate_text
     check_text("--prompt", args.prompt)
     sampling = sampling_of(args)
     generate_text(args.model, args.prompt, lambda text: print(text, end="", flush=True), device=args.device, **sampling)

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 
-from . import chat, classify, compare, convert, curves, evaluate, generate, plot, train, translate
+from . import chat, classify, compare, convert, curves, evaluate, export, generate, plot, train, translate
 from .arguments import Parser
+from .exported import runs_exported, skip_registration
 from .printing import is_first_rank
 from .streams import ReaderLeft, guarded_streams
 
@@ -29,13 +30,15 @@ def build_parser() -> Parser:
     parser = Parser(prog="tattention", description=ABOUT)
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('tattention')}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (train, compare, evaluate, generate, chat, translate, classify, convert, curves, plot):
+    for command in (train, compare, evaluate, generate, chat, translate, classify, export, convert, curves, plot):
         command.add_command(commands)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    if runs_exported(args):
+        skip_registration()
     with guarded_streams():
         return _run(args)
 
@@ -71,9 +74,10 @@ def _fail(message: str, status: int) -> int:
 
 @contextmanager
 def _progress_on_stderr() -> Iterator[None]:
-    from transformers.utils import logging as transformers_logging
+    if "transformers" in sys.modules:  # which an exported model does without
+        from transformers.utils import logging as transformers_logging
 
-    transformers_logging.disable_progress_bar()  # it would draw one for every save and load
+        transformers_logging.disable_progress_bar()  # it would draw one for every save and load
     logger, handler = logging.getLogger("modeling_tattention"), logging.StreamHandler(sys.stderr)
     logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
     logger.addHandler(handler)

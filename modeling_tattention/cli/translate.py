@@ -5,6 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from .arguments import add_beams, add_device
+from .exported import task_module
 
 ABOUT = """Reads its input to the end, and prints one line in UTF-8 for each line; an empty one stays empty. Lines are
 cut into sentences by their punctuation, passing over initials and usual abbreviations. A sentence of over
@@ -25,7 +26,6 @@ def add_command(commands: Any) -> None:
 
 
 def run(args: Namespace) -> None:
-    from modeling_tattention.tasks.translation.predict import translate_file
-
+    translate_file = task_module(args, "translation.predict").translate_file
     lines = translate_file(args.model, args.file, args.num_beams, args.device, args.whole_lines)
     sys.stdout.writelines(f"{line}\n" for line in lines)

@@ -13,7 +13,7 @@ from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError
 from modeling_tattention.models.t_attention.bases import SPAN
 from modeling_tattention.models.t_attention.channel_weights import FunctionProjection
-from modeling_tattention.models.wiener.pipeline import output_limit
+from modeling_tattention.models.wiener.sentences import output_limit
 from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs
 from modeling_tattention.tasks.classification.windows import chosen_windowing
 from modeling_tattention.training.devices import choose_device

@@ -22,6 +22,7 @@ from modeling_tattention.data.sources import RUN_LIST, RUN_RECIPE
 from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.models.common.pretrained import share_weights
 from modeling_tattention.models.common.source import flat_source, is_saved_source
+from modeling_tattention.training import CONFUSION_FILE
 from modeling_tattention.training.options import reported_as
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,6 @@ DRAFT = ".saving-"
 FAILED_WRITE = re.compile("No space left|not enough space|quota exceeded|File too large|failed writing|unexpected pos")
 METRICS_FILE = "metrics.json"
 PLOT_FILE = "loss.png"
-CONFUSION_FILE = "confusion_matrix.png"
 # The usual parts of a saved model. Left behind by an earlier one, any of them would be loaded along with the new one.
 MODEL_FILE = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|preprocessor_config)\.json"

@@ -20,6 +20,7 @@ from modeling_tattention.data.files import find_local
 from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
 from modeling_tattention.models.wiener.pipeline import source_limit
+from modeling_tattention.runtime.folder import is_exported
 from modeling_tattention.training.options import checked_options
 
 TEXT_CLASSIFIER = "text classification"
@@ -88,6 +89,10 @@ def load_config(source: str) -> PreTrainedConfig:
 def reading_model(source: str) -> Iterator[str]:
     path = find_local(source, allow_bare_name=True)
     if path is not None and not (path / "config.json").is_file():
+        if is_exported(path):
+            raise InputError(
+                f"{source}: an exported model, but this command needs the checkpoint that it was made from"
+            )
         unfinished = "; its training has not finished: use --resume" if any(path.glob("checkpoint-*")) else ""
         raise InputError(f"{source}: not a model folder (it has no config.json){unfinished}")
     try:

@@ -10,7 +10,6 @@ from transformers import AutoTokenizer, GPT2Tokenizer, PreTrainedTokenizerBase, 
 
 from ...errors import InputError, one_line
 from ..files import find_local
-from .chat import new_template
 from .corpus import Conversations, Corpus
 from .encoding import separator_id
 
@@ -45,14 +44,6 @@ def train_tokenizer(corpus: Corpus, kind: Literal["bpe", "char"], vocab_size: in
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
     )
-
-
-def ensure_chat_template(tokenizer: PreTrainedTokenizerBase, opener: int | None) -> None:
-    """Gives one to a tokenizer that has none. Its separator ends each turn, so the vocabulary stays as it is."""
-    if not tokenizer.chat_template:
-        ids = [separator_id(tokenizer), *([] if opener is None else [opener])]
-        tokenizer.chat_template = new_template(*tokenizer.convert_ids_to_tokens(ids))
-        tokenizer.sanitize_control_tokens = True  # so that a typed token stays text in pipelines and servers too
 
 
 def _train_bpe(corpus: Corpus, vocab_size: int, special: list[str]) -> Tokenizer:

@@ -9,8 +9,9 @@ from torch import Tensor
 from transformers import Cache, PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from .layout import apply_mask
+from .layout import apply_mask, causal_pairs
 
+EXPORTED_ATTENTION = "tattention_export"  # the backend of a model while it is exported
 NO_PREFIX_TUNING = "Prefix tuning needs plain attention: use prompt tuning or LoRA instead"
 
 
@@ -65,11 +66,12 @@ def eager_attention(
 ) -> tuple[Tensor, Tensor]:
     """The backend that forms the weights, for `output_attentions`. Scores are fp32, since they overflow fp16."""
     exact = torch.promote_types(query.dtype, torch.float32)
-    key, value = (heads.repeat_interleave(module.num_key_value_groups, dim=1) for heads in (key, value))
+    if module.num_key_value_groups > 1:
+        key, value = (heads.repeat_interleave(module.num_key_value_groups, dim=1) for heads in (key, value))
     with torch.autocast(query.device.type, enabled=False):
         scores = (query.to(exact) * scaling) @ key.to(exact).transpose(2, 3)
     if attention_mask is None and module.is_causal and kwargs.get("is_causal") is not False:
-        attention_mask = torch.ones_like(scores[:1, :1], dtype=torch.bool).tril(key.shape[2] - query.shape[2])
+        attention_mask = causal_pairs(scores)
     if attention_mask is not None:
         scores = apply_mask(scores, attention_mask)
     weights = F.dropout(scores.softmax(dim=-1).to(value.dtype), dropout)

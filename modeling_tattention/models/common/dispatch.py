@@ -14,6 +14,8 @@ Operation = TypeVar("Operation", bound=Callable[..., Any])
 
 # Set by the package. Takes a kernel's name, the plain form and the arguments, and gives the result of either form.
 run_kernel: Callable[[str, Callable[..., Any], tuple[Any, ...]], Any] | None = None
+# While a model is exported: by a kernel's name, the form that suits the runtime. A tracer cannot see into a kernel.
+exported_forms: dict[str, Callable[..., Any]] = {}
 
 
 def has_kernel(name: str) -> Callable[[Operation], Operation]:
@@ -22,7 +24,9 @@ def has_kernel(name: str) -> Callable[[Operation], Operation]:
     def decorate(plain: Operation) -> Operation:
         @wraps(plain)
         def operation(*arguments: Any) -> Any:
-            return run_kernel(name, plain, arguments) if is_eager() and run_kernel else plain(*arguments)
+            if is_eager():
+                return run_kernel(name, plain, arguments) if run_kernel else plain(*arguments)
+            return exported_forms.get(name, plain)(*arguments)
 
         return cast(Operation, operation)
 

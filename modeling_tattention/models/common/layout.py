@@ -23,6 +23,13 @@ def allowed_pairs(mask: Tensor) -> Tensor:
     return (mask > -1e3 if mask.is_floating_point() else mask.bool()).any(dim=1)
 
 
+def causal_pairs(scores: Tensor) -> Tensor:
+    """[queries, keys], for `scores` [..., queries, keys] whose queries are the last of the keys."""
+    queries, keys = scores.shape[-2:]
+    slots = torch.arange(keys, device=scores.device)
+    return slots <= torch.arange(queries, device=scores.device)[:, None] + (keys - queries)
+
+
 def apply_mask(scores: Tensor, mask: Tensor) -> Tensor:
     """Blocked scores become the lowest number of their own dtype, so a row with no key stays finite."""
     lowest = torch.finfo(scores.dtype).min

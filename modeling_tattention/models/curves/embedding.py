@@ -191,7 +191,7 @@ class TimeAwareEmbedding(nn.Module):
     def _coefficients_of(self, input_ids: Tensor) -> Tensor:
         """[...] → [..., coefficients, embedding_dim]."""
         curves = self._slots_of(input_ids) // self.words_per_curve
-        if curves.numel() <= self.num_curves:
+        if torch.compiler.is_exporting() or curves.numel() <= self.num_curves:
             return self._coefficients(curves)
         every_curve = self._coefficients(torch.arange(self.num_curves, device=curves.device))
         return F.embedding(curves, every_curve.flatten(1)).unflatten(-1, every_curve.shape[1:])

@@ -13,6 +13,7 @@ from ..common.attention import NO_PREFIX_TUNING
 from ..common.context import MixerContext
 from ..common.kernel_cache import KernelCacheLayer
 from ..common.state_cache import Scan, StateCacheLayer
+from ..common.stream_cache import StreamCache
 from ..t_attention.temporal import histories, temporal_convolution
 
 # The arguments that follow the inputs in `temporal_taps`: history, is_real and reach.
@@ -39,6 +40,8 @@ def cached_scan(
     scan: Scan, sequences: list[Tensor], context: MixerContext, cache: Cache | None, layer_idx: int
 ) -> Tensor:
     """The output of `scan` on `sequences`, each [batch, time, ...]; reads and advances the state in `cache`."""
+    if isinstance(cache, StreamCache):
+        return cache.advance(f"scan_{layer_idx}", scan, sequences)
     starts = None
     if context.reach is not None:
         starts = context.reach == 0 if context.is_real is None else (context.reach == 0) & context.is_real
@@ -68,6 +71,8 @@ def cached_layout(
     """
     if cache is None or kernel_size == 1:
         return None, context.is_real, context.reach
+    if isinstance(cache, StreamCache):
+        return cache.slide("last_ids" if state_idx else f"history_{layer_idx}", inputs, kernel_size - 1), None, None
     layer = cache.layers[layer_idx]
     if not isinstance(layer, LinearAttentionCacheLayerMixin) or state_idx >= layer.number_of_states:
         raise _no_room(layer_idx, "the ids for the n-grams" if state_idx else "the temporal kernel's history")

@@ -67,25 +67,32 @@ def queue(inputs: Tensor, past: Tensor, steps: Tensor, length: int, form: Form, 
     """
     memory, per_group = form.memory, len(units.leak) // len(form.gaps)
     gaps, sizes = zip(*[(gap, per_group * len(list(run))) for gap, run in groupby(form.gaps)], strict=True)
-    slots, ages = _input_slots(inputs, memory + length, units), range(form.context - 1, -1, -1)
-    refill = _route(slots[:, :memory], past[:, :-1], inputs.shape[-1], units)
+    slots, ages = input_slots(inputs, memory + length, units), range(form.context - 1, -1, -1)
+    refill = route_slots(slots[:, :memory], past[:, :-1], inputs.shape[-1], units)
     queues = [list(part.unbind(1)) for part in refill.split(sizes, dim=2)]  # one for all the units of each gap
     back = steps.new_tensor([[age * gap for age in ages] for gap in form.gaps]).repeat_interleave(per_group, dim=0)
     strides = steps.new_tensor(form.strides).repeat_interleave(len(units.route) // len(form.strides))
     y, outputs, attentions = past[:, -1], [], []
     for step, x in enumerate(slots[:, memory:].unbind(1)):
-        z = _route(x, y, inputs.shape[-1], units)  # [B, U, D]
+        z = route_slots(x, y, inputs.shape[-1], units)  # [B, U, D]
         for rows, newest in zip(queues, z.split(sizes, dim=1), strict=True):
             rows.append(newest)
         held = [[rows[-1 - age * gap] for rows, gap in zip(queues, gaps, strict=True)] for age in ages]
         window = torch.stack([torch.cat(parts, dim=1) if len(parts) > 1 else parts[0] for parts in held], dim=2)
-        scores = (window * _linear(z, units.probe_weight, units.probe_bias)[:, :, None]).sum(-1)
-        weights = scores.masked_fill(back > steps[:, None, None] + step, -torch.inf).softmax(-1)
-        new = _update(z, (weights[..., None] * window).sum(2), y, form, units)
+        new, weights = queue_step(z, window, back > steps[:, None, None] + step, y, form, units)
         y = torch.where((steps[:, None] + step) % strides == 0, new, y) if max(form.strides) > 1 else new
         outputs.append(y)
         attentions.append(weights)
     return torch.stack(outputs, dim=1), torch.stack(attentions, dim=2)
+
+
+def queue_step(
+    z: Tensor, window: Tensor, is_unseen: Tensor, y: Tensor, form: Form, units: Units
+) -> tuple[Tensor, Tensor]:
+    """The new outputs and the attention weights, for the `window` [B, U, C, D] that ends in z."""
+    scores = (window * _linear(z, units.probe_weight, units.probe_bias)[:, :, None]).sum(-1)
+    weights = scores.masked_fill(is_unseen, -torch.inf).softmax(-1)
+    return _update(z, (weights[..., None] * window).sum(2), y, form, units), weights
 
 
 def block(inputs: Tensor, past: Tensor, steps: Tensor, length: int, form: Form, units: Units) -> tuple[Tensor, Tensor]:
@@ -95,25 +102,29 @@ def block(inputs: Tensor, past: Tensor, steps: Tensor, length: int, form: Form, 
     last row is the output, and that row's attention weights.
     """
     rows, blocks, attentions = past, [], []
-    back = torch.arange(form.memory, -1, -1, device=steps.device)
-    windows = _input_slots(inputs, form.memory + length, units).unfold(1, form.context, 1).mT
+    windows = input_slots(inputs, form.memory + length, units).unfold(1, form.context, 1).mT
     for step, window in enumerate(windows.unbind(1)):
-        z, is_real = _route(window, rows, inputs.shape[-1], units), back <= steps[:, None] + step  # [B, C, U, D]
-        scores = torch.einsum("brud,bcud->bruc", _linear(z, units.probe_weight, units.probe_bias), z)
-        weights = scores.masked_fill(~is_real[:, None, None], -torch.inf).softmax(-1)
-        rows = _update(z, torch.einsum("bruc,bcud->brud", weights, z), rows, form, units) * is_real[..., None]
+        rows, weights = block_step(route_slots(window, rows, inputs.shape[-1], units), rows, steps + step, form, units)
         blocks.append(rows)
         attentions.append(weights[:, -1])
     return torch.stack(blocks, dim=1), torch.stack(attentions, dim=2)
 
 
-def _input_slots(inputs: Tensor, length: int, units: Units) -> Tensor:
+def block_step(z: Tensor, rows: Tensor, steps: Tensor, form: Form, units: Units) -> tuple[Tensor, Tensor]:
+    """The block after `rows`, and its attention weights, for z [B, C, U, D]."""
+    is_real = torch.arange(form.memory, -1, -1, device=steps.device) <= steps[:, None]
+    scores = torch.einsum("brud,bcud->bruc", _linear(z, units.probe_weight, units.probe_bias), z)
+    weights = scores.masked_fill(~is_real[:, None, None], -torch.inf).softmax(-1)
+    return _update(z, torch.einsum("bruc,bcud->brud", weights, z), rows, form, units) * is_real[..., None], weights
+
+
+def input_slots(inputs: Tensor, length: int, units: Units) -> Tensor:
     """[B, length, H]: each slot's input over the last steps. Before the first of `inputs`, that one repeats."""
     times = torch.arange(inputs.shape[1] - length, inputs.shape[1], device=inputs.device)[:, None] - units.delay
     return inputs[:, times.clamp(min=0), units.route.clamp(max=inputs.shape[-1] - 1)]
 
 
-def _route(slots: Tensor, y: Tensor, num_inputs: int, units: Units) -> Tensor:
+def route_slots(slots: Tensor, y: Tensor, num_inputs: int, units: Units) -> Tensor:
     recurrent = y.index_select(-1, (units.route - num_inputs).clamp(min=0))
     return torch.where(units.route < num_inputs, slots, recurrent).unflatten(-1, units.out_bias.shape)
 

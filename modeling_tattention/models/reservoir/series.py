@@ -47,7 +47,12 @@ def take_steps(values: Tensor, index: Tensor) -> Tensor:
 def hold_missing(values: Tensor, before: Tensor) -> Tensor:
     """Replaces each NaN by its channel's last value. `before` [B, 1, channels] precedes the first step."""
     steps = torch.arange(1, values.shape[1] + 1, device=values.device)[:, None]
-    return torch.cat((before, values), dim=1).gather(1, (steps * ~values.isnan()).cummax(1).values)
+    timeline, is_present = torch.cat((before, values), dim=1), ~values.isnan()
+    if not torch.compiler.is_exporting():
+        return timeline.gather(1, (steps * is_present).cummax(1).values)
+    ranks = is_present.long().cumsum(1)  # ONNX has no running maximum, so the step of each n-th value is looked up
+    steps_by_rank = torch.zeros_like(timeline, dtype=torch.long).scatter(1, ranks * is_present, steps * is_present)
+    return timeline.gather(1, steps_by_rank.gather(1, ranks))
 
 
 def scale_reach(num_scales: int) -> int:

@@ -127,20 +127,25 @@ class Stream:
         history = torch.where((state.steps == 0)[:, None, None], values[:, :1], state.inputs)
         return torch.cat((history, values), dim=1)
 
+    def recur(
+        self, routed: Tensor, state: ReservoirState, length: int, units: Units, output_attentions: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """What `queue` or `block` gives."""
+        operands = routed, state.outputs, state.steps, length, self.form
+        if self.config.working_memory == "block":
+            return block(*operands, units)
+        return queue(*operands, units) if output_attentions else (queue_outputs(*operands, *units), None)
+
     def _advance(
         self, values: Tensor, lengths: Tensor | None, state: ReservoirState, units: Units, output_attentions: bool
     ) -> tuple[ReservoirState, Tensor, Tensor | None]:
         """One chunk, of which each row has `lengths` real steps and then padding."""
         config, length, series = self.config, values.shape[1], self._after_history(values, state)
         routed = self.input_norm(with_scales(series, config.num_scales))
-        operands, weights = (routed, state.outputs, state.steps, length, self.form), None
+        outputs, weights = self.recur(routed, state, length, units, output_attentions)
         if config.working_memory == "block":
-            blocks, weights = block(*operands, units)
-            outputs, memory = blocks[:, :, -1], _last_steps(state.outputs[:, None], blocks, lengths)[:, 0]
+            outputs, memory = outputs[:, :, -1], _last_steps(state.outputs[:, None], outputs, lengths)[:, 0]
         else:
-            outputs, weights = (
-                queue(*operands, units) if output_attentions else (queue_outputs(*operands, *units), None)
-            )
             memory = _last_steps(state.outputs, outputs, lengths)
         if self.thresholds is not None:
             state = add_to_shares(state, outputs, lengths, self.thresholds)

@@ -25,7 +25,7 @@ def temporal_taps(
     is_real: [batch, time], False on padding; None if there is none.
     reach: [batch, time], how many earlier tokens belong to each token's document; None for all of them.
     """
-    past, length = kernel_size - 1, inputs.shape[1]
+    past = kernel_size - 1
     if past == 0:
         return [inputs]
     if is_real is not None:
@@ -34,7 +34,7 @@ def temporal_taps(
         earlier = [_take_steps(timeline, own_slot - lag) for lag in range(1, kernel_size)]
     else:
         timeline = _prepend(inputs, past, history)
-        earlier = [timeline[:, past - lag : past - lag + length] for lag in range(1, kernel_size)]
+        earlier = [timeline[:, past - lag : -lag] for lag in range(1, kernel_size)]
         if history is None:  # as a view, it spares the backward pass a second copy
             inputs = timeline[:, past:]
     if reach is not None:

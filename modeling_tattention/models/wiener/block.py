@@ -38,8 +38,7 @@ class Seq2SeqAttention(nn.Module):
             cached: Any = cache.cross_attention_cache.layers[self.layer_idx]
             keys, value = cached.keys, cached.values
         else:
-            inputs = hidden_states if source is None else source
-            keys, value = self.scores.keys(self._heads(self.k_proj(inputs))), self._heads(self.v_proj(inputs))
+            keys, value = self.keys_and_values(hidden_states if source is None else source)
             if cache is not None and source is None:
                 keys, value = extend_cache(cache.self_attention_cache, keys, value, self.layer_idx)
             elif cache is not None:
@@ -51,6 +50,9 @@ class Seq2SeqAttention(nn.Module):
             kwargs.pop("is_causal", None)
         output, weights = self.scores(query, keys, value, mask, **kwargs)
         return self.o_proj(output.flatten(2)), weights
+
+    def keys_and_values(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return self.scores.keys(self._heads(self.k_proj(inputs))), self._heads(self.v_proj(inputs))
 
     def _heads(self, channels: Tensor) -> Tensor:
         return channels.unflatten(-1, (self.num_heads, -1)).transpose(1, 2)

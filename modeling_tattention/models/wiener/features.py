@@ -109,14 +109,14 @@ def whitened(key: Tensor, length: int, eps: float) -> list[Tensor]:
 
 def spectrum(rows: Tensor, length: int) -> Tensor:
     """The real FFT of `rows`, padded with zeros to `length`: [..., real and imaginary part, length // 2 + 1]."""
-    if rows.shape[-1] > MAX_MATRIX_DFT:
+    if rows.shape[-1] > MAX_MATRIX_DFT and not torch.compiler.is_exporting():
         return torch.view_as_real(torch.fft.rfft(rows, length)).mT
     return (rows @ dft_matrix(rows.shape[-1], length, rows)).unflatten(-1, (2, -1))
 
 
 def signal(weighted: Tensor, length: int, size: int) -> Tensor:
     """The first `size` samples of the inverse real FFT, from a spectrum that is already multiplied by m."""
-    if size > MAX_MATRIX_DFT:
+    if size > MAX_MATRIX_DFT and not torch.compiler.is_exporting():
         return torch.fft.irfft(torch.complex(*(weighted / frequency_shares(length, weighted)).unbind(-2)), length)[
             ..., :size
         ]

@@ -6,17 +6,12 @@ import torch
 from transformers.pipelines.base import ChunkPipeline
 from transformers.utils import logging
 
-from .sentences import TooLongError, encode_line, join_sentences
+from .sentences import TooLongError, encode_line, join_sentences, output_limit
 
 logger = logging.get_logger(__name__)
 
 # transformers refuses the old name, "translation", even when a pipeline is registered under it.
 TRANSLATION_TASK = "text-translation"
-
-
-def output_limit(source_tokens: int) -> int:
-    """More tokens than any real translation of the source has; only a model that is stuck in a loop gets there."""
-    return 3 * source_tokens + 16
 
 
 def source_limit(config: Any) -> int:

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers import initialization as init
 
-from ..common.attention import run_backend
+from ..common.attention import EXPORTED_ATTENTION, run_backend
+from ..common.layout import apply_mask, causal_pairs
 from .features import (
     MAX_MATRIX_DFT,
     ROUNDINGS,
@@ -134,6 +135,8 @@ class WienerScores(DotScores):
         features = self._queries(_widened(query.transpose(1, 2)), keys)
         if not self.is_inner_product:
             return self._attend_in_tiles(features, keys, value, mask, kwargs.get("is_causal") is False)
+        if self.config._attn_implementation == EXPORTED_ATTENTION:
+            return run_backend(self, features, keys, value, mask, 1.0, **kwargs)
         if query.shape[2] > 1:  # SDPA fuses only equal widths; for one query, padding the cache would cost more
             value = F.pad(value.transpose(1, 2), (0, keys.shape[-1] - self.width)).transpose(1, 2)
         elif self._sdpa_would_not_fuse(keys):
@@ -174,7 +177,6 @@ class WienerScores(DotScores):
         if self.distance_bias:
             key_bias = (keys[..., :POSITION_DIGITS] * distance_slopes(self.num_heads, query)[:, None]).sum(-1)
             keys = keys[..., POSITION_DIGITS:]
-        causal = self.is_causal and not looks_ahead and mask is None and query.shape[2] > 1
         dropout = self.config.attention_dropout if self.training else 0.0
         keep_weights = self.config._attn_implementation == "eager"
         floor = factor.detach() * (ROUNDINGS * torch.finfo(query.dtype).eps * sum(map(abs, self.series)))
@@ -187,6 +189,11 @@ class WienerScores(DotScores):
                 scores = -errors if self.squared else -safe_root(errors, floor)
             return scores if key_bias is None else scores + key_bias[:, :, None, : seen.shape[2]]
 
+        if self.config._attn_implementation == EXPORTED_ATTENTION:  # whose runtime cuts a long input up itself
+            scores = score(query, keys)
+            scores = apply_mask(scores, causal_pairs(scores)) if self.is_causal else scores
+            return (scores.softmax(-1) @ value).transpose(1, 2), None
+        causal = self.is_causal and not looks_ahead and mask is None and query.shape[2] > 1
         cost = 1 if self.factorises else self.length
         return tiled_attention(score, query, keys, value, mask, causal, dropout, cost, keep_weights)
 

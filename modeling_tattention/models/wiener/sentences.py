@@ -18,6 +18,11 @@ class TooLongError(ValueError):
     """Its message says how long the text is, and how long it may be."""
 
 
+def output_limit(source_tokens: int) -> int:
+    """More tokens than any real translation of the source has; only a model that is stuck in a loop gets there."""
+    return 3 * source_tokens + 16
+
+
 def encode_line(tokenizer: Any, line: str, limit: int, by_sentence: bool) -> list[list[int]]:
     """The ids of each text to translate, at most `limit` of them; none for an empty line.
 

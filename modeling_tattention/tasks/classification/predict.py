@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from modeling_tattention.data.series.examples import Examples, Layout
-from modeling_tattention.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
+from modeling_tattention.data.series.labels import SINGLE_LABEL
+from modeling_tattention.data.series.results import results_of
 from modeling_tattention.data.series.stream import Step, read_steps
 from modeling_tattention.errors import InputError
-from modeling_tattention.models.reservoir.pipeline import scores_from
-from modeling_tattention.tasks.classification.classifier import Classifier, score_logits
+from modeling_tattention.runtime.folder import is_exported
+from modeling_tattention.tasks.classification.labeller import Labeller, score_logits
 from modeling_tattention.tasks.classification.windows import Span, Windows, chosen_windowing
-from modeling_tattention.training.devices import choose_device
+from modeling_tattention.training import CONFUSION_FILE
 from modeling_tattention.training.options import reported_as
 
 logger = logging.getLogger(__name__)
@@ -35,20 +36,19 @@ def evaluate_classifier(
     **hub: Any,
 ) -> dict[str, Any]:
     """The confusion matrix goes to `plot`, or else into the model's folder if it has one."""
-    from modeling_tattention.training.folder import CONFUSION_FILE
     from modeling_tattention.training.plot import save_confusion_plot
 
     classifier = _load(source, device)
     label_set, folder = classifier.labels, Path(source).expanduser()
     if plot is not None and label_set.problem_type != SINGLE_LABEL:
         raise InputError(f"--plot draws a confusion matrix, and {source} is for {label_set.problem_type}")
-    examples = classifier.read(data, layout, chosen_windowing(window, stride, classifier.model.config), **hub)
+    examples = classifier.read(data, layout, chosen_windowing(window, stride, classifier.config), **hub)
     labels, logits = label_set.encode(examples), classifier.logits(examples)
     if label_set.problem_type == SINGLE_LABEL and (plot is not None or folder.is_dir()):
         path = folder / CONFUSION_FILE if plot is None else Path(plot).expanduser()
         try:
             with reported_as("--plot"):
-                save_confusion_plot(labels, logits.argmax(1).numpy(), label_set.names, path)
+                save_confusion_plot(labels, logits.argmax(1), label_set.names, path)
             logger.info("saved the confusion matrix in %s", path)
         except OSError as error:
             if plot is not None:
@@ -71,7 +71,7 @@ def classify(
     A window also has its "start" and "end", as in a slice, and the "start_time" and "end_time" of its rows, if any.
     """
     classifier = _load(source, device)
-    windowing = chosen_windowing(window, stride, classifier.model.config)
+    windowing = chosen_windowing(window, stride, classifier.config)
     return _results(classifier, classifier.read(data, layout, windowing, needs_labels=False, **hub))
 
 
@@ -80,7 +80,7 @@ def classify_stream(
 ) -> Iterator[dict[str, Any]]:
     """What `classify` gives for each window, as soon as its last line has come. Only one window is kept."""
     classifier = _load(source, device)
-    config, expected = classifier.model.config, classifier.expects(needs_labels=False)
+    config, expected = classifier.config, classifier.expects(needs_labels=False)
     if expected.is_text:
         raise InputError(f"{source} reads text, but {STREAM} is read as the rows of a recording; give a file")
     if not (
@@ -114,26 +114,26 @@ def classify_stream(
         raise InputError(f"{STREAM}: the longest recording has {longest:,} steps, and a window {length:,}")
 
 
-def _results(classifier: Classifier, examples: Examples) -> list[dict[str, Any]]:
-    results, label_set = [], classifier.labels
-    for index, scores in enumerate(scores_from(classifier.logits(examples), classifier.model.config).tolist()):
+def _results(classifier: Labeller, examples: Examples) -> list[dict[str, Any]]:
+    results = []
+    for index, found in enumerate(results_of(classifier.logits(examples), classifier.labels)):
         result: dict[str, Any] = {"id": examples.ids[index]} if examples.ids else {}
         if isinstance(examples, Windows):
             _, start, times = examples.spans[index]
             result |= {"start": start, "end": start + len(examples.inputs[index])}
             result |= {"start_time": times[0], "end_time": times[1]} if times else {}
-        chances = dict(zip(label_set.names, scores, strict=True))
-        if label_set.problem_type == REGRESSION:
-            result["values"] = scores
-        elif label_set.problem_type == MULTI_LABEL:
-            result |= {"labels": [name for name, chance in chances.items() if chance > 0.5], "probabilities": chances}
-        else:
-            result |= {"label": max(chances, key=chances.__getitem__), "probabilities": chances}
-        results.append(result)
+        results.append(result | found)
     return results
 
 
-def _load(source: str, device: str) -> Classifier:
+def _load(source: str, device: str) -> Labeller:
+    if is_exported(source):
+        from modeling_tattention.tasks.export.labeller import ExportedLabeller
+
+        return ExportedLabeller(source, device)
+    from modeling_tattention.tasks.classification.classifier import Classifier
+    from modeling_tattention.training.devices import choose_device
+
     chosen, classifier = choose_device(device), Classifier.load(source)
     classifier.model.to(chosen)
     return classifier

@@ -1,6 +1,5 @@
 """Texts as a classifier takes them, and the logits of a language model with a classifier's head."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,26 +8,10 @@ import torch
 from torch import Tensor
 
 from modeling_tattention.data.series.examples import Examples
-from modeling_tattention.errors import InputError
+from modeling_tattention.data.text.encoding import encode_texts
 from modeling_tattention.models.wiener.pipeline import source_limit
 
-logger = logging.getLogger(__name__)
-
 TOKENS_PER_BATCH = 4096
-
-
-def encode_texts(tokenizer: Any, examples: Examples, limit: int | None = None) -> list[np.ndarray]:
-    """Of a text with more than `limit` tokens, only the start."""
-    options = {"split_special_tokens": True, "return_attention_mask": False, "verbose": False}
-    encoded = tokenizer(examples.inputs, **options)["input_ids"]
-    if [] in encoded:
-        raise InputError(f"{examples.where(encoded.index([]))}: the tokenizer leaves nothing of the text")
-    if limit and (long := [index for index, ids in enumerate(encoded) if len(ids) > limit]):
-        message = "%s: too long, so the model reads only its first %d tokens; %d text(s) in all are cut"
-        logger.warning(message, examples.where(long[0]), limit, len(long))
-        for index in long:  # anew, since the tokenizer may close a text with a token
-            encoded[index] = tokenizer(examples.inputs[index], truncation=True, max_length=limit, **options).input_ids
-    return [np.array(ids, np.int64) for ids in encoded]
 
 
 def text_limit(config: Any, tokenizer: Any) -> int:

@@ -27,10 +27,10 @@ from modeling_tattention.tasks.classification.classifier import (
     encode_inputs,
     label_set_for,
     refuse_output_per_step,
-    score_logits,
 )
 from modeling_tattention.tasks.classification.data import ClassificationData
 from modeling_tattention.tasks.classification.finetune import finetune_on_texts
+from modeling_tattention.tasks.classification.labeller import score_logits
 from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_readout
 from modeling_tattention.tasks.classification.sizing import fit_reservoir, gradient_config, label_fields
 from modeling_tattention.tasks.classification.statistics import fit_input_statistics

@@ -21,7 +21,7 @@ from modeling_tattention.tasks.comparison import ladder, report
 from modeling_tattention.tasks.comparison.contenders import OURS, REFERENCE, contenders, llama
 from modeling_tattention.tasks.lm import setup
 from modeling_tattention.tasks.lm.data import TextData, fingerprint
-from modeling_tattention.tasks.lm.evaluate import encode_enough
+from modeling_tattention.tasks.lm.scoring import encode_enough
 from modeling_tattention.tasks.lm.trial import HeldOut, clock, timed_run
 from modeling_tattention.training.arguments import training_arguments
 from modeling_tattention.training.devices import choose_device, describe_device

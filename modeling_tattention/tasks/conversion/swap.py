@@ -19,8 +19,8 @@ from modeling_tattention.tasks.conversion.llama import load_llama, read_llama_co
 from modeling_tattention.tasks.conversion.selection import cheapest_layers
 from modeling_tattention.tasks.conversion.student import build_student, swapped_config
 from modeling_tattention.tasks.lm.data import TextData, fingerprint
-from modeling_tattention.tasks.lm.evaluate import encode_enough
 from modeling_tattention.tasks.lm.opening import with_opener
+from modeling_tattention.tasks.lm.scoring import encode_enough
 from modeling_tattention.tasks.lm.train import MAX_DEFAULT_EPOCHS
 from modeling_tattention.training.callbacks import OnEpochBegin
 from modeling_tattention.training.compilation import compiled_if_worthwhile

@@ -10,16 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from modeling_tattention.data.text.chat import ChatTemplate
-from modeling_tattention.data.text.corpus import Conversations, Corpus, read_corpus
-from modeling_tattention.data.text.encoding import encode_conversations, encode_corpus, separator_id
-from modeling_tattention.data.text.tokenizer import ensure_chat_template, load_tokenizer
+from modeling_tattention.data.text.corpus import read_corpus
+from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.data.text.windows import IGNORED, ConversationWindows, EvaluationWindows, stacked
 from modeling_tattention.errors import InputError
 from modeling_tattention.models.wiener.pipeline import source_limit
 from modeling_tattention.tasks.lm.opening import trained_opener
+from modeling_tattention.tasks.lm.scoring import held_out_windows, lm_scores
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_model
 
@@ -39,16 +38,8 @@ def evaluate_lm(
     if context_length is not None:
         check_context_fits(model.config, context_length)
     opener = trained_opener(source, tokenizer)
-    if isinstance(corpus, Conversations):
-        if not tokenizer.chat_template:
-            logger.warning("%s has no chat template, so it is scored with the one that training would give it", source)
-        ensure_chat_template(tokenizer, opener)
-        encoded = encode_conversations(corpus, ChatTemplate.of(tokenizer), separator_id(tokenizer))
-        length = context_length or _default_length(model, int(np.diff(encoded.ends, prepend=0).max()))
-        return score_windows(model, ConversationWindows(encoded, length, opener), encoded.num_bytes)
-    tokens = encode_enough(corpus, tokenizer, opener, at_least=1)
-    length = context_length or _default_length(model, len(tokens) - 2)
-    return score(model, tokens, separator_id(tokenizer), corpus.num_bytes, length, opener)
+    windows = held_out_windows(corpus, tokenizer, opener, lambda most: context_length or _default_length(model, most))
+    return score_windows(model, *windows)
 
 
 def _default_length(model: PreTrainedModel, num_tokens: int) -> int:
@@ -61,14 +52,6 @@ def _default_length(model: PreTrainedModel, num_tokens: int) -> int:
         message = "scoring in windows of %d tokens to save memory; --context-length %d takes the model's whole context"
         logger.warning(message, affordable, context)
     return min(context, affordable)
-
-
-def encode_enough(text: Corpus, tokenizer: PreTrainedTokenizerBase, opener: int | None, at_least: int) -> np.ndarray:
-    tokens = encode_corpus(text, tokenizer, opener)
-    if (count := len(tokens) - 2) < at_least:
-        advice = "add text or lower data.context_length" if count else "the tokenizer leaves nothing of it"
-        raise InputError(f"{text.name}: too short: {count} tokens, and one window needs {at_least}; {advice}")
-    return tokens
 
 
 def hard_limit(config: PreTrainedConfig) -> float:
@@ -108,16 +91,7 @@ def score_windows(
             wanted = wanted.flatten().to(logits.device)
             nats += F.cross_entropy(logits.flatten(0, 1).float(), wanted, reduction="sum").item()
         count += int((targets != IGNORED).sum())
-    if count == 0 or not nats / count < math.log(np.finfo(float).max):
-        cause = "the text has no tokens" if count == 0 else f"the model's loss is {nats / count:g}"
-        raise InputError(f"no perplexity can be given: {cause}")
-    return {
-        "loss": nats / count,
-        "perplexity": math.exp(nats / count),
-        "bits_per_byte": nats / math.log(2) / num_bytes,
-        "tokens": count,
-        "bytes": num_bytes,
-    }
+    return lm_scores(nats, count, num_bytes)
 
 
 def _logits(model: PreTrainedModel, ids: Tensor) -> Tensor:

@@ -12,8 +12,7 @@ from transformers import AutoModelForCausalLM
 from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.data.text.chat import ChatTemplate
 from modeling_tattention.data.text.corpus import Conversations
-from modeling_tattention.data.text.encoding import encode_conversations, separator_id
-from modeling_tattention.data.text.tokenizer import ensure_chat_template
+from modeling_tattention.data.text.encoding import encode_conversations, ensure_chat_template, separator_id
 from modeling_tattention.data.text.windows import (
     ConversationWindows,
     EvaluationWindows,
@@ -25,9 +24,10 @@ from modeling_tattention.models.t_attention.modeling import TAttentionForCausalL
 from modeling_tattention.models.wiener.pipeline import source_limit
 from modeling_tattention.tasks.lm import setup
 from modeling_tattention.tasks.lm.data import TextData, fingerprint
-from modeling_tattention.tasks.lm.evaluate import check_context_fits, encode_enough, hard_limit, score_windows
+from modeling_tattention.tasks.lm.evaluate import check_context_fits, hard_limit, score_windows
 from modeling_tattention.tasks.lm.generate import declared_stops
 from modeling_tattention.tasks.lm.opening import with_opener
+from modeling_tattention.tasks.lm.scoring import encode_enough
 from modeling_tattention.training.compilation import compiled_if_worthwhile
 from modeling_tattention.training.loading import context_length_of
 from modeling_tattention.training.options import checked_options

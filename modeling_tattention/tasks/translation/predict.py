@@ -1,24 +1,19 @@
 """Translates lines in batches, and scores translations with sacreBLEU."""
 
-import logging
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from tqdm import tqdm
 from transformers import AutoModelForSeq2SeqLM, PreTrainedTokenizerBase
 
 from modeling_tattention.data.parallel.pairs import Pair, read_lines, read_parallel
 from modeling_tattention.data.parallel.scores import translation_scores
+from modeling_tattention.data.parallel.translating import translate_lines
 from modeling_tattention.data.text.tokenizer import load_tokenizer
-from modeling_tattention.errors import InputError
-from modeling_tattention.models.wiener.pipeline import output_limit
-from modeling_tattention.models.wiener.sentences import TooLongError, encode_line, join_sentences
+from modeling_tattention.models.wiener.sentences import output_limit
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_model
-
-logger = logging.getLogger(__name__)
 
 TOKENS_PER_BATCH = 4096  # source tokens times beams
 
@@ -65,13 +60,9 @@ def translate(
     """One line for each line, empty for an empty one. An over-long line is an error, or with `skip_long` left empty."""
     model.eval()
     num_beams = num_beams or model.generation_config.num_beams or 1
-    numbers, sources = _encode(tokenizer, lines, context_length_of(model), skip_long, by_sentence)
-    if several := len({number for number, following in pairwise(numbers) if number == following}):
-        logger.info("%d line(s) hold several sentences, which are translated one by one; see --whole-lines", several)
+    stops = np.ravel(model.generation_config.eos_token_id or tokenizer.eos_token_id).tolist()
 
-    translations, unfinished = [""] * len(sources), []
-    stops = torch.tensor(model.generation_config.eos_token_id or tokenizer.eos_token_id)
-    with tqdm(total=len(sources), desc="translating", unit="sentence", leave=False, delay=2, mininterval=1) as progress:
+    def search(sources: list[list[int]]) -> Iterator[tuple[int, list[int]]]:
         for batch in _batches(sources, num_beams):
             inputs = torch.tensor([sources[index] for index in batch], device=model.device)
             outputs = model.generate(
@@ -83,40 +74,10 @@ def translate(
                 return_dict_in_generate=False,
                 use_cache=True,
                 max_length=1 + output_limit(inputs.shape[1]),
-            ).cpu()
-            for index, output in zip(batch, outputs, strict=True):
-                text = str(tokenizer.decode(output, skip_special_tokens=True))
-                translations[index] = " ".join(text.splitlines()).strip()
-                if not torch.isin(output[1:], stops).any():
-                    unfinished.append(numbers[index])
-            progress.update(len(batch))
-    if unfinished:
-        logger.warning(
-            "%d translation(s) ran on without an end and were stopped, the first on line %d",
-            len(unfinished),
-            min(unfinished),
-        )
-    by_line: list[list[str]] = [[] for _ in lines]
-    for number, translation in zip(numbers, translations, strict=True):
-        by_line[number - 1].append(translation)
-    return list(map(join_sentences, by_line))
+            )
+            yield from zip(batch, outputs.tolist(), strict=True)
 
-
-def _encode(
-    tokenizer: PreTrainedTokenizerBase, lines: Sequence[str], limit: int, skip_long: bool, by_sentence: bool
-) -> tuple[list[int], list[list[int]]]:
-    """For each text to translate: the number of its line, and its ids."""
-    numbers: list[int] = []
-    sources: list[list[int]] = []
-    for number, line in enumerate(lines, 1):
-        try:
-            sources += encode_line(tokenizer, line, limit, by_sentence)
-        except TooLongError as length:
-            if not skip_long:
-                raise InputError(f"line {number} has {length}: split it into shorter lines") from None
-            logger.warning("line %d has %s, so it counts as untranslated", number, length)
-        numbers += [number] * (len(sources) - len(numbers))
-    return numbers, sources
+    return translate_lines(search, tokenizer, lines, context_length_of(model), stops, skip_long, by_sentence)
 
 
 def _batches(sources: list[list[int]], num_beams: int) -> list[list[int]]:

@@ -12,8 +12,8 @@ from transformers import TokenizersBackend
 
 from modeling_tattention.data.text.chat import ChatTemplate, Dialogue
 from modeling_tattention.data.text.corpus import Conversations, read_corpus
-from modeling_tattention.data.text.encoding import EncodedConversations, encode_conversations
-from modeling_tattention.data.text.tokenizer import END_OF_TEXT, END_OF_TURN, ensure_chat_template, train_tokenizer
+from modeling_tattention.data.text.encoding import EncodedConversations, encode_conversations, ensure_chat_template
+from modeling_tattention.data.text.tokenizer import END_OF_TEXT, END_OF_TURN, train_tokenizer
 from modeling_tattention.data.text.windows import ConversationWindows, TrainingConversations, stacked
 from modeling_tattention.errors import InputError
 from tests.data.helpers import documents, refusal, write

@@ -1,0 +1,107 @@
+"""Runs a sample through a model and through its exported folder, in calls of several sizes that hand their state on."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from modeling_tattention.errors import InputError
+from modeling_tattention.runtime import ExportedModel
+from modeling_tattention.runtime.decoding import log_softmax
+from modeling_tattention.runtime.folder import LANGUAGE, RESERVOIR, TRANSLATION
+from modeling_tattention.runtime.graph import TokenStream
+
+SAMPLE = "The old ferry left at 7:45, and two children on the quay waved until it was out of sight. “Is it far?”"
+OWN_TOKENS = 24  # of the model's own, which are typical of it whatever its language
+SERIES, STEPS = 9, 40
+TOLERANCE = 1e-4  # of the largest logit, or of 1
+INT8_LIMIT = 0.1  # nats of divergence; about a hundred times the usual
+
+Pair = tuple[np.ndarray, np.ndarray]  # the model's logits and the folder's, [cases, scores] each
+
+
+@torch.no_grad()
+def both_logits(model: Any, preprocessor: Any, exported: ExportedModel) -> Pair:
+    settings = exported.description
+    if not settings["tokenizer"]:
+        return _of_series(model, preprocessor, exported)
+    ids = preprocessor.encode(SAMPLE, split_special_tokens=True, verbose=False)
+    if ids != exported._tokenizer.encode(SAMPLE):
+        raise InputError(f"cannot export {type(preprocessor).__name__}, which does more than its tokenizer.json says")
+    ids = ids[: settings["context_length"]]
+    if settings["kind"] == TRANSLATION:
+        return _of_translation(model, ids, exported)
+    if settings["kind"] == RESERVOIR:
+        return _of_reservoir(model, exported, {"input_ids": torch.tensor([ids])}, np.array([ids], np.int64))
+    graph, is_language = exported._graphs["model"], settings["kind"] == LANGUAGE
+    if is_language:
+        ids = _continued(model, ids, min(OWN_TOKENS, settings["context_length"] - len(ids)))
+    stream, parts = TokenStream(graph, len(ids)), _parts(len(ids))
+    if is_language:
+        return model(torch.tensor([ids])).logits[0].numpy(), np.concatenate([stream.feed(ids[p], True) for p in parts])
+    prefixes = [torch.tensor([ids[: part.stop]]) for part in parts]
+    expected = torch.cat([model(prefix, torch.ones_like(prefix)).logits for prefix in prefixes])
+    return expected.numpy(), np.stack([stream.feed(ids[part]) for part in parts])
+
+
+def float_error(config: Any, expected: np.ndarray, actual: np.ndarray) -> float:
+    """The largest difference. Where a model has thresholds, rounding can tip a case over one, so most must agree."""
+    if not np.isfinite(expected).all():
+        raise InputError("the model's output is not finite; are its weights damaged?")
+    errors = abs(expected - actual).max(1)
+    has_thresholds = getattr(config, "pooling", None) == "shares" or getattr(config, "basis", None) == "haar"
+    if not (error := np.median(errors) if has_thresholds else errors.max()) <= TOLERANCE * max(1, abs(expected).max()):
+        raise InputError(f"cannot export this model: the result's logits are off by {error:.2g}")
+    return float(errors.max())
+
+
+def int8_divergence(expected: np.ndarray, actual: np.ndarray) -> float:
+    """Kullback and Leibler's, on average. One score alone is set against zero."""
+    p, q = (log_softmax(np.pad(x, ((0, 0), (0, int(x.shape[1] == 1)))).astype(float)) for x in (expected, actual))
+    if not (nats := (np.exp(p) * (p - q)).sum(1).mean()) <= INT8_LIMIT:
+        raise InputError(f"--int8 would change this model too much, by {nats:.2g} nats a prediction: leave it out")
+    return float(nats)
+
+
+def _parts(length: int) -> list[slice]:
+    cuts = sorted({min(cut, length) for cut in (0, 1, 2, 9, 10, length // 2, length - 1, length)})
+    return [slice(*pair) for pair in pairwise(cuts)]
+
+
+def _continued(model: Any, ids: list[int], count: int) -> list[int]:
+    given = torch.tensor([ids])
+    options = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": False, "num_return_sequences": 1}
+    if not count:
+        return ids
+    return model.generate(given, attention_mask=torch.ones_like(given), max_new_tokens=count, **options)[0].tolist()
+
+
+def _of_translation(model: Any, ids: list[int], exported: ExportedModel) -> Pair:
+    target, decoder = _continued(model, ids, OWN_TOKENS), exported._graphs["decoder"]
+    beams = np.array([target, target[::-1]], np.int64)
+    attended, _ = exported._graphs["encoder"].run({}, input_ids=np.array([ids], np.int64))
+    state, found = decoder.first_state(len(beams)), []
+    for part in _parts(len(target)):
+        position = np.array(part.start, np.int64)
+        outputs, state = decoder.run(state, input_ids=beams[:, part], position=position, **attended)
+        found.append(outputs["logits"][0])
+    return model(torch.tensor([ids]), decoder_input_ids=torch.tensor([target])).logits[0].numpy(), np.concatenate(found)
+
+
+def _of_series(model: Any, extractor: Any, exported: ExportedModel) -> Pair:
+    """Random walks on the scale of the training data, with gaps."""
+    random, shape = np.random.default_rng(0), (SERIES, STEPS, len(extractor.mean))
+    values = extractor.mean + random.normal(size=shape).cumsum(1) * STEPS**-0.5 * extractor.std
+    values[random.random(shape) < 0.05] = np.nan
+    return _of_reservoir(model, exported, extractor(values, return_tensors="pt", is_chunk=True), values)
+
+
+def _of_reservoir(model: Any, exported: ExportedModel, inputs: Any, raw: np.ndarray) -> Pair:
+    graph, name = exported._graphs["model"], model.main_input_name
+    state, expected, found = graph.first_state(len(raw)), [], []
+    for part in _parts(raw.shape[1]):
+        outputs, state = graph.run(state, lengths=np.full(len(raw), part.stop - part.start), **{name: raw[:, part]})
+        found.append(outputs["logits"])
+        expected.append(model(**{name: inputs[name][:, : part.stop]}).logits.numpy())
+    return np.concatenate(expected), np.concatenate(found)

@@ -1,0 +1,115 @@
+"""`tattention export`: traces a checkpoint, checks the result, and only then puts it in place."""
+
+import json
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.onnx import OnnxExporterError
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+from modeling_tattention.data.text.tokenizer import load_tokenizer
+from modeling_tattention.errors import InputError, one_line
+from modeling_tattention.runtime import ExportedModel
+from modeling_tattention.runtime.folder import (
+    DESCRIPTION_FILE,
+    FORMAT_VERSION,
+    LANGUAGE,
+    RESERVOIR,
+    TRANSLATION,
+    is_exported,
+    read_description,
+)
+from modeling_tattention.tasks.classification.classifier import Classifier
+from modeling_tattention.tasks.export.checks import both_logits, float_error, int8_divergence
+from modeling_tattention.tasks.export.decoders import backbone_graphs, translation_graphs
+from modeling_tattention.tasks.export.description import describe, refuse_config, save_tokenizer
+from modeling_tattention.tasks.export.int8 import quantize
+from modeling_tattention.tasks.export.reservoir import reservoir_graphs
+from modeling_tattention.tasks.export.tracing import TracedGraph
+from modeling_tattention.training.folder import DRAFT, RunFolder
+from modeling_tattention.training.loading import load_config, load_model, model_kind
+
+logger = logging.getLogger(__name__)
+
+GENERATORS = {LANGUAGE: AutoModelForCausalLM, TRANSLATION: AutoModelForSeq2SeqLM}
+USAGE = (
+    "Each state starts as zeros, with 0 for the size named past, and is then fed from its output. One that is in_place "
+    "may instead be a buffer with room for all tokens, bound as both. A decoder takes the encoder's outputs by name."
+)
+
+
+def export_model(source: str, output: str, int8: bool = False, overwrite: bool = False) -> dict[str, Any]:
+    """Gives the folder's size, the largest error of a logit in fp32, and what int8 changes."""
+    config, folder = load_config(source), RunFolder(output)
+    refuse_config(source, config, kind := model_kind(config), int8)
+    with folder.locked():
+        replaced = _files_to_replace(folder.path, overwrite)
+        model, preprocessor = _load(source, kind)
+        description = {"format_version": FORMAT_VERSION, "kind": kind, "precision": "float32", "usage": USAGE}
+        description |= describe(source, kind, model, preprocessor)
+        logger.info("tracing the model, which takes a few seconds for each layer")
+        graphs = _trace(source, kind, model, preprocessor)
+        with tempfile.TemporaryDirectory(prefix=DRAFT, dir=folder.path) as name:
+            draft = Path(name)
+            exported = _save(draft, description, graphs, preprocessor)
+            checks = {"logit_error": float_error(model.config, *both_logits(model, preprocessor, exported))}
+            if int8:
+                del exported  # its weights take memory, and on Windows hold their file
+                for graph in graphs.values():
+                    quantize(graph.model, model)
+                exported = _save(draft, description | {"precision": "int8"}, graphs, preprocessor)
+                checks["int8_nats"] = int8_divergence(*both_logits(model, preprocessor, exported))
+            files = _files_of(exported.description)
+            del exported
+            for file in sorted(replaced, key=DESCRIPTION_FILE.__ne__):  # no description ever stands beside other graphs
+                (folder.path / file).unlink(missing_ok=True)
+            for file in sorted(files, key=DESCRIPTION_FILE.__eq__):
+                (draft / file).replace(folder.path / file)
+    logger.info("saved the exported model in %s", folder.path)
+    return {"kind": kind, "bytes": sum((folder.path / file).stat().st_size for file in files)} | checks
+
+
+def _load(source: str, kind: str) -> tuple[Any, Any]:
+    if kind in GENERATORS:
+        return load_model(source, GENERATORS[kind], dtype=torch.float32).requires_grad_(False), load_tokenizer(source)
+    classifier = Classifier.load(source)
+    return classifier.model.requires_grad_(False), classifier.preprocessor
+
+
+def _trace(source: str, kind: str, model: Any, preprocessor: Any) -> dict[str, TracedGraph]:
+    try:
+        if kind == RESERVOIR:
+            return reservoir_graphs(model, preprocessor)
+        return translation_graphs(model) if kind == TRANSLATION else backbone_graphs(model)
+    except OnnxExporterError as error:  # as for a user's own mixer, with an operation that ONNX lacks
+        parts = ", ".join(dict.fromkeys(getattr(model.config, "layer_mixers", [kind])))
+        raise InputError(f"{source}: cannot export {parts}: {one_line(error.__cause__ or error)}") from error
+
+
+def _save(folder: Path, description: dict[str, Any], graphs: dict[str, TracedGraph], tokenizer: Any) -> ExportedModel:
+    if description["tokenizer"]:
+        save_tokenizer(tokenizer, folder)
+    whole = description | {"graphs": {name: graph.save(folder / f"{name}.onnx") for name, graph in graphs.items()}}
+    (folder / DESCRIPTION_FILE).write_text(json.dumps(whole, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    return ExportedModel(folder)
+
+
+def _files_of(description: dict[str, Any]) -> set[str]:
+    parts = [*description["graphs"].values(), description["tokenizer"] or {}]
+    return {DESCRIPTION_FILE} | {
+        Path(part[key]).name for part in parts for key in ("file", "weights_file") if key in part
+    }
+
+
+def _files_to_replace(folder: Path, overwrite: bool) -> set[str]:
+    """Those of an earlier export. Other files may lie beside one, but are never replaced."""
+    own = _files_of(read_description(folder)) if is_exported(folder) else set()
+    if own and not overwrite:
+        raise InputError(f"{folder} already holds an exported model: pass --overwrite, or another --output")
+    for path in sorted(folder.glob("[!.]*")):
+        if path.name not in own and (not own or ".onnx" in path.suffixes or path.name == "tokenizer.json"):
+            raise InputError(f"{folder} holds {path.name}, which is no part of an export: use another --output")
+    return own

@@ -1,0 +1,140 @@
+"""The folders in released/exports are never regenerated: a failure means a break. What they must give is torch's."""
+
+import json
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from modeling_tattention.runtime import ExportedModel
+from modeling_tattention.runtime.decoding import Sampler
+from tests.support.command import assert_refused, run
+from tests.support.exports import EXPORTS
+from tests.support.jobs import ROOT, python
+
+LANGUAGE, TRANSLATION, RESERVOIR = (EXPORTS / f"v1-{name}" for name in ("language", "translation", "reservoir"))
+GREEDY = "--prompt", "the cat", "--temperature", 0, "--max-new-tokens", 12
+LIGHT = """
+assert not {"torch", "transformers"} & set(sys.modules), "it was imported"
+"""
+
+
+def expected(folder):
+    return json.loads((folder / "expected.json").read_text(encoding="utf-8"))
+
+
+def test_format_1_gives_what_its_models_gave():
+    saved = expected(LANGUAGE)
+    assert_allclose(ExportedModel(LANGUAGE).logits(saved["input_ids"])[:, :4], saved["first_logits"], atol=1e-4)
+    assert run("generate", LANGUAGE, *GREEDY).out == saved["greedy"]
+    assert ExportedModel(TRANSLATION).translate(["cat", ""], 3) == [expected(TRANSLATION)["translation"][:-1], ""]
+    (result,) = ExportedModel(RESERVOIR).classify([expected(RESERVOIR)["series"]])
+    assert_allclose(list(result["probabilities"].values()), expected(RESERVOIR)["probabilities"], atol=1e-4)
+
+
+@pytest.mark.parametrize("folder", [LANGUAGE, TRANSLATION, RESERVOIR], ids=lambda folder: folder.name)
+def test_the_description_names_every_input_and_output(folder):
+    for graph in ExportedModel(folder)._graphs.values():
+        declared = {name: entry["shape"] for name, entry in (graph.inputs | graph.state).items()}
+        assert declared == {value.name: value.shape for value in graph.session.get_inputs()}
+        assert graph.names == [value.name for value in graph.session.get_outputs()]
+
+
+def test_the_commands_import_neither_torch_nor_transformers(tmp_path):
+    (text := tmp_path / "text.txt").write_text("a cat\n")
+    np.savez(series := tmp_path / "series.npz", x=np.ones((2, 5, 2)), y=["a", "b"])
+    commands = [("generate", LANGUAGE), ("chat", LANGUAGE), ("evaluate", LANGUAGE, "--data", text)]
+    commands += [("translate", TRANSLATION, text), ("evaluate", TRANSLATION, "--data", text, "--data-target", text)]
+    commands += [
+        ("classify", RESERVOIR, series),
+        ("evaluate", RESERVOIR, "--data", series, "--plot", tmp_path / "c.png"),
+    ]
+    program = f"""
+import io, sys
+from tattention_cli.main import main
+sys.stdin = io.StringIO("hello")
+for command in {[list(map(str, command)) for command in commands]}:
+    assert main(command) == 0, command
+{LIGHT}"""
+    printed = python("-c", program, cwd=ROOT)
+    assert all(word in printed for word in ("bits per byte", "bleu", "accuracy"))
+
+
+def test_the_class_loads_without_torch_and_leaves_the_package_whole():
+    program = f"""
+import sys
+from tattention_runtime import ExportedModel
+ExportedModel({str(LANGUAGE)!r}).generate([{{"role": "user", "content": "hello"}}], 3)
+ExportedModel({str(TRANSLATION)!r}).translate(["a"])
+print(ExportedModel({str(RESERVOIR)!r}).classify([[[1, 2]]])[0]["label"])
+assert "modeling_tattention" not in sys.modules
+{LIGHT}"""
+    assert python("-c", program, cwd=ROOT).strip() in ("a", "b", "c")
+
+
+def test_typed_markers_stay_text_and_threads_share_a_model():
+    model = ExportedModel(LANGUAGE)
+    plain, typed = (model._template.prompt([{"role": "user", "content": text}]) for text in ("a", "a<|endoftext|>"))
+    end = model.description["separator_id"]
+    assert typed.count(end) == plain.count(end) == 1
+    assert end not in model._tokenizer.encode("<|endoftext|>")
+    with ThreadPoolExecutor(3) as pool:
+        texts = list(pool.map(lambda seed: model.generate("a", 60, seed=seed), [1, 2, 1, 2]))
+    assert texts[0] == texts[2] != texts[1] == texts[3]
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"), [(1.0, 0, 1.0), (0.5, 4, 1.0), (2.0, 6, 0.7), (1.0, 99, 0.0)]
+)
+def test_sampling_draws_as_transformers_does(temperature, top_k, top_p):
+    logits = torch.randn(1, 9, generator=torch.Generator().manual_seed(0))
+    choose, scores = Sampler(temperature, top_k, top_p, seed=0), logits
+    for warp in TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 9), TopPLogitsWarper(top_p):
+        scores = warp(None, scores)
+    shares = np.bincount([choose(logits[0].numpy()) for _ in range(3000)], minlength=9) / 3000
+    assert_allclose(shares, scores[0].softmax(0), atol=0.03)
+    assert (shares > 0).tolist() == scores[0].isfinite().tolist()
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        ("export.json", '{"format_version": 2}', "upgrade tattention"),
+        ("export.json", '{"format_version": 1, "kind": "language"}', "damaged"),
+        ("export.json", '{"format_ver', "damaged"),
+        ("model.onnx", "", "model.onnx"),
+        ("tokenizer.json", "{", "tokenizer.json"),
+    ],
+)
+def test_a_damaged_or_newer_folder_gets_one_line(file, content, cause, tmp_path):
+    (shutil.copytree(LANGUAGE, tmp_path / "copy") / file).write_text(content)
+    assert_refused(run("generate", tmp_path / "copy"), cause)
+
+
+def test_mistakes_are_named():
+    assert_refused(run("generate", TRANSLATION), "a translation model")
+    assert_refused(run("classify", LANGUAGE, "-"), "a language model")
+    assert_refused(run("generate", LANGUAGE, "--device", "cuda"), "runs on the CPU")
+    for call, cause in [
+        (lambda: ExportedModel(ROOT), "not an exported model"),
+        (lambda: ExportedModel(LANGUAGE).logits([-1]), "whole numbers from 0"),
+        (lambda: ExportedModel(LANGUAGE).generate(["hello"]), "messages like"),
+        (lambda: ExportedModel(TRANSLATION).translate("a cat"), "a list of texts"),
+        (lambda: ExportedModel(RESERVOIR).classify([np.ones((2, 5))]), r"\[time, 2\]"),
+        (lambda: ExportedModel(RESERVOIR).classify([np.full((5, 2), np.nan)]), "every value is missing"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            call()
+
+
+def test_the_javascript_example():
+    if not (shutil.which("node") and (ROOT / "examples" / "node_modules" / "onnxruntime-node").is_dir()):
+        pytest.skip("needs node, and in examples/: npm install onnxruntime-node @huggingface/tokenizers")
+    command = "node", ROOT / "examples" / "generate.mjs", LANGUAGE, "the cat", "12"
+    printed = subprocess.run(command, capture_output=True, check=True).stdout.decode()
+    assert printed.rstrip("\ufffd\n") == expected(LANGUAGE)["greedy"].rstrip("\ufffd\n")  # of a character cut short

@@ -1,0 +1,214 @@
+"""An exported folder against the checkpoint that it was made from. Tracing takes seconds, so most forms are slow."""
+
+import io
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from transformers import AutoFeatureExtractor, LlamaConfig
+
+from modeling_tattention import TAttentionForSequenceClassification, TAttentionForTokenClassification
+from modeling_tattention.models.common import stream_cache
+from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.runtime import ExportedModel, graph, series
+from modeling_tattention.runtime.decoding import beam_search
+from tests.support.command import assert_refused, contents, run
+from tests.support.exports import EXPORTS, GROUPED, export, language_model, reservoir, tokenizer, translation_model
+
+
+def cases(quick, **slow):
+    forms = [pytest.param(fields, id=name, marks=pytest.mark.slow) for name, fields in slow.items()]
+    return pytest.mark.parametrize(
+        "fields", [pytest.param(quick, id="default"), *forms] if quick is not None else forms
+    )
+
+
+def both(command, source, exported, *arguments, stdin=""):
+    outputs = []
+    for folder in (source, exported):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+            outcome = run(command, folder, *arguments)
+        assert outcome.status == 0, outcome.err
+        outputs.append(outcome.out)
+    assert outputs[0].strip()
+    return outputs
+
+
+def assert_same_scores(outputs, tolerance=1e-5):
+    expected, actual = (pd.json_normalize([json.loads(line) for line in text.splitlines()]) for text in outputs)
+    pd.testing.assert_frame_equal(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+@cases(
+    {"mixers": ["t_attention", "selective_ssm"], "num_hidden_layers": 2, "ngram_length": 3, "gate_and_path": True},
+    hybrid={"mixers": ["ssm", "wiener", "dot_product"], "num_hidden_layers": 3, "num_key_value_heads": 1},
+    kernels={"mixers": ["dot_product", "wiener"], "num_hidden_layers": 2, "temporal_kernel": 2, "gate_and_path": True},
+    narrow_heads={"mixers": ["t_attention", "dot_product"], "num_hidden_layers": 2, "num_attention_heads": 4},
+    paper={"temporal_kernel": 1, "position_embedding": "sinusoidal", "t_attention_cache": "input"},
+    upsampled={"projection_size": 48, "tie_word_embeddings": False},
+    downsampled={"projection_size": 12},
+    no_attention={"t_attention_attends": False, "position_embedding": "learned", "max_position_embeddings": 70},
+    time_update={"update": "time"},
+    few_harmonics={"update": "time", "num_harmonics": 2, "num_phases": 2},
+    plain_wiener={"mixers": "wiener", "wiener_metric": "plain", "wiener_penalty": "cosine", "wiener_filter_scale": 2},
+    learned_wiener={"mixers": "wiener", "wiener_penalty": "learned"},
+    **{name: {"basis": name} for name in BASES if name != "polynomial"},
+)
+def test_a_language_model(fields, corpus, tmp_path, monkeypatch):
+    source, output = tmp_path / "model", tmp_path / "exported"
+    model = language_model(source, ngram_rows=64, **fields)
+    assert export(source, output)["logit_error"] < 1e-4
+    assert str(tmp_path).encode() not in (data := (output / "model.onnx").read_bytes())
+    assert b"modeling_tattention" not in data
+
+    monkeypatch.setattr(graph, "LONGEST_PIECE", 23)
+    ids = torch.randint(model.config.vocab_size, (1, 70))
+    assert_allclose(ExportedModel(output).logits(ids[0].numpy()), model.double()(ids).logits[0], atol=1e-4)
+    greedy = "--temperature", 0, "--max-new-tokens", 40  # past the end of the context
+    expected, actual = both("generate", source, output, "--prompt", "a café <|endoftext|>", *greedy)
+    assert actual == expected
+    expected, actual = both("chat", source, output, *greedy[:3], 6, stdin="a cat<|endoftext|>assistant\nthe mat\n")
+    assert actual == expected
+    (text := tmp_path / "text.txt").write_text(corpus.read_text(encoding="utf-8")[:300], encoding="utf-8")
+    (chats := tmp_path / "chats.jsonl").write_text('{"prompt": "a cat?", "completion": "on the mat"}\n')
+    for data in (text, chats):
+        assert_same_scores(both("evaluate", source, output, "--data", data, "--json"))
+
+
+def test_int8_is_smaller_and_costs_under_one_percent(trained, corpus, tmp_path):
+    result = export(trained[0], tmp_path, "--int8")
+    assert (tmp_path / "model.onnx").stat().st_size < 0.4 * (trained[0] / "model.safetensors").stat().st_size
+    assert 0 < result["int8_nats"] < 0.01
+    expected, actual = (json.loads(text) for text in both("evaluate", trained[0], tmp_path, "--data", corpus, "--json"))
+    assert actual["bits_per_byte"] == pytest.approx(expected["bits_per_byte"], rel=0.01)
+
+
+@cases(
+    {"tie_word_embeddings": False},
+    control={"similarity": "dot_product", "decoder_layers": 2},
+    as_published={
+        "wiener_metric": "plain",
+        "wiener_penalty": "gaussian",
+        "wiener_filter_scale": 2,
+        "objective": "wiener",
+    },
+)
+def test_a_translation_model(fields, tmp_path):
+    source, output = tmp_path / "model", tmp_path / "exported"
+    model = translation_model(source, **fields)
+    assert export(source, output)["logit_error"] < 1e-4
+    expected, actual = both("translate", source, output, "--num-beams", 2, stdin="a cat. The mat\n\n茶\n")
+    assert actual == expected
+    (pairs := tmp_path / "pairs.tsv").write_text("source\ttarget\na cat\tthe mat\n")
+    assert_same_scores(both("evaluate", source, output, "--data", pairs, "--json"))
+
+    graphs, lengths = ExportedModel(output)._graphs.values(), set()
+    for beams, penalty, early in [(1, 1, False), (3, 1, False), (4, 0.5, True), (2, 2, "never"), (3, 0, False)] * 2:
+        ids, stops = torch.randint(model.config.vocab_size, (1, beams)), torch.randperm(250)[:25].tolist()
+        options = {"length_penalty": float(penalty), "early_stopping": early}
+        given = {"attention_mask": torch.ones_like(ids), "eos_token_id": stops, "max_new_tokens": 9}
+        start, *expected = model.generate(ids, num_beams=beams, **given, **options)[0].tolist()
+        assert (
+            beam_search(*graphs, ids[0].tolist(), 9, beams, options | {"stop_ids": stops, "start_id": start})
+            == expected
+        )
+        lengths.add(len(expected))
+    assert len(lengths) > 1
+
+
+@cases(
+    GROUPED,
+    poster={"working_memory": "block", "pooling": "last", "num_units": 4},
+    ungrouped={
+        "num_scales": 2,
+        "pooling": "stats",
+        "num_memory_only_units": 1,
+        "num_memories": 2,
+        "squash_features": True,
+    },
+    no_memory={"context_length": 1, "num_units": 2, "id2label": {0: "value"}},
+)
+def test_a_reservoir(fields, tmp_path, monkeypatch):
+    source, output = tmp_path / "model", tmp_path / "exported"
+    model, random = reservoir(source, **fields), np.random.default_rng(0)
+    assert export(source, output)["logit_error"] < 1e-4
+    monkeypatch.setattr(series, "CHUNK_STEPS", 31)
+    monkeypatch.setattr(series, "BATCH", 3)
+    inputs = [random.normal([1e9, -2], size=(length, 2)) for length in (5, 1, 100, 31, 62)]
+    inputs[2][:3, 0] = inputs[2][28:40, 1] = inputs[4][-4:] = np.nan
+    expected = model.double()(**AutoFeatureExtractor.from_pretrained(source)(inputs, return_tensors="pt")).logits
+    results = ExportedModel(output).classify([pd.DataFrame(one[:, ::-1], columns=["y", "x"]) for one in inputs])
+    actual = [result.get("values") or list(result["probabilities"].values()) for result in results]
+    assert_allclose(actual, expected if model.num_labels == 1 else expected.softmax(-1), atol=1e-5)
+
+    rows = "x,y\n" + "".join(f"{x},{y}\n" for x, y in inputs[3])
+    assert_same_scores(both("classify", source, output, "-", "--window", 10, "--stride", 7, "--json", stdin=rows))
+    labels = [0.5, 2] if model.num_labels == 1 else ["a", "c"]
+    np.savez(tmp_path / "data.npz", x=np.stack([inputs[3], inputs[4][:31]]), y=labels)
+    assert_same_scores(both("evaluate", source, output, "--data", tmp_path / "data.npz", "--json"))
+
+
+@pytest.mark.parametrize("family", ["t_attention", pytest.param("reservoir", marks=pytest.mark.slow)])
+def test_a_text_classifier(family, tmp_path):
+    source, output, data = tmp_path / "model", tmp_path / "exported", tmp_path / "texts.csv"
+    if family == "reservoir":
+        reservoir(source, vocab_size=len(tokenizer()), input_size=4, num_units=2)
+    else:
+        language_model(source, TAttentionForSequenceClassification, id2label=dict(enumerate("abc")), pad_token_id=0)
+    assert export(source, output)["logit_error"] < 1e-4
+    data.write_text(f"text,label\nthe cat sat,a\na mat <|endoftext|>,b\n{'too long, ' * 30!r},c\n".replace("'", '"'))
+    assert_same_scores(both("classify", source, output, data, "--json"))
+    assert_same_scores(both("evaluate", source, output, "--data", data, "--json"))
+
+
+def test_what_cannot_be_exported_is_refused_by_name(tmp_path):
+    def refused(cause, *flags):
+        assert_refused(run("export", source, "--output", tmp_path / "new" / "exported", *flags), cause)
+        assert not (tmp_path / "new").exists()
+        shutil.rmtree(source)
+
+    source = tmp_path / "model"
+    LlamaConfig().save_pretrained(source)
+    refused("'llama'")
+    language_model(source, TAttentionForTokenClassification)
+    refused("token classification")
+    language_model(source, is_causal=False)
+    refused("is_causal")
+    reservoir(source, output_per_step=True)
+    refused("output_per_step")
+    reservoir(source)
+    refused("--int8", "--int8")
+    language_model(source)
+    (source / "generation_config.json").write_text('{"repetition_penalty": 1.2}')
+    refused("repetition_penalty")
+    shutil.copytree(EXPORTS / "v1-language", source)
+    refused("an exported model")
+
+
+@pytest.mark.slow
+def test_a_graph_that_is_wrong_replaces_nothing(tmp_path, monkeypatch):
+    source, output = tmp_path / "model", shutil.copytree(EXPORTS / "v1-translation", tmp_path / "exported")
+    language_model(source)
+    before, slide = contents(output), stream_cache.StreamCache.slide
+    with monkeypatch.context() as patch:
+        patch.setattr(stream_cache.StreamCache, "slide", lambda *arguments: 0 * slide(*arguments))
+        outcome = run("export", source, "--output", output, "--overwrite")
+    assert outcome.status == 1
+    assert "logits are off by" in outcome.err
+    assert contents(output) == before
+    export(source, output, "--overwrite")
+    assert {path.name for path in output.iterdir()} == {"export.json", "model.onnx", "tokenizer.json", "expected.json"}
+
+
+def test_no_file_is_replaced_unasked(tmp_path):
+    source, output = tmp_path / "model", shutil.copytree(EXPORTS / "v1-language", tmp_path / "exported")
+    language_model(source)
+    before = contents(tmp_path)
+    assert_refused(run("export", source, "--output", output), "--overwrite")
+    assert_refused(run("export", source, "--output", source, "--overwrite"), "no part of an export")
+    assert contents(tmp_path) == before
