@@ -3,13 +3,14 @@
 import codecs
 import gzip
 import io
-import logging
 import os
 import re
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO, cast
 
@@ -17,19 +18,19 @@ import charset_normalizer
 import numpy as np
 
 from ..errors import InputError, did_you_mean, one_line
-
-logger = logging.getLogger(__name__)
+from . import logger
 
 BLOCK_SIZE = 1 << 16
 MAX_CHARACTERS = 1 << 30  # in what must be held as one piece: a line, or a JSON file that is not a record per line
 
-_ENCODINGS = ["ascii", "utf_8", "utf_32", "utf_16", "cp1252", "utf_16_le", "utf_16_be"]  # the first that fits is taken
+_ENCODINGS = ["utf_32", "utf_16", "cp1252", "utf_16_le", "utf_16_be"]  # the first that fits is taken
 _UNDECODABLE = "\udc80"  # a lone surrogate cannot come from valid input, whereas U+FFFD can
 codecs.register_error("tattention.mark", lambda error: (_UNDECODABLE, cast(UnicodeDecodeError, error).end))
 _NOT_TEXT = f"[\0{_UNDECODABLE}]"
 _NOT_WESTERN = "[ÂÃ][\xa0-\xbf]|â€|ðŸ|ï»¿|(?:[À-ÿ][^\0-\x7f]){3}"  # UTF-8 or another script, read as Windows-1252
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x06\x0e-\x19]")
 _BINARY_SIGNATURE = re.compile(r"%PDF-\d|\{\\rtf\d|PK\x03\x04|BZh\d1AY&SY")  # these may start with no control character
+_FENCE = re.compile(r"\s*```+\w*\s*$", re.MULTILINE)
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _FILE_SUFFIX = re.compile(
     r"\.(txt|text|md|rst|csv|tsv|tab|json|jsonl|ndjson|parquet|pq|arrow|gz|bz2|xz|zst|zip|tar|xlsx?|docx?|pdf|model)$"
@@ -47,6 +48,7 @@ class TextFile:
     path: Path
     encoding: str = "utf-8-sig"
     content: bytes | None = None
+    fences: frozenset[tuple[str, str]] = frozenset()  # of a Markdown block around it all, which count as blank lines
 
     @contextmanager
     def open(self, newline: str | None = None) -> Iterator[TextIO]:
@@ -64,15 +66,15 @@ class TextFile:
             for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), 1):
                 if len(line) > MAX_CHARACTERS:
                     raise InputError(f"{self.path}, line {number}: over the limit of {MAX_CHARACTERS:,} characters")
-                yield f"line {number}", line
+                numbered = f"line {number}", line
+                yield (numbered[0], "\n") if self.fences and numbered in self.fences else numbered
 
     def read(self) -> str:
-        blocks = []
-        for block in self.blocks():
-            blocks.append(block)
-            if (len(blocks) - 1) * BLOCK_SIZE + len(block) > MAX_CHARACTERS:
+        text = io.StringIO()
+        for _, line in self.lines():
+            if text.tell() + text.write(line) > MAX_CHARACTERS:
                 raise InputError(f"{self.path}: over the limit of {MAX_CHARACTERS:,} characters; save a record a line")
-        return "".join(blocks)
+        return text.getvalue()
 
     def find(self, pattern: str) -> tuple[int, str] | None:
         """The first match, after the number of its line."""
@@ -105,6 +107,17 @@ def open_bytes(path: Path, content: bytes | None = None) -> Iterator[BinaryIO]:
         raise InputError(f"{path}: cannot be read ({error.strerror or one_line(error)})") from error
 
 
+@contextmanager
+def library_errors(message: str) -> Iterator[None]:
+    """A library raises almost any type of error on a damaged file."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{message} ({one_line(error)})") from error
+
+
 def detect_text(path: Path, content: bytes | None = None) -> TextFile:
     """Finds the encoding of a file, and refuses one that is binary or damaged anywhere."""
     file = TextFile(path, content=content)
@@ -122,11 +135,11 @@ def detect_text(path: Path, content: bytes | None = None) -> TextFile:
     if fault and fault[1] == "\0":
         raise InputError(f"{path}, line {fault[0]}: holds a NUL byte, so it is damaged or partly binary")
     if fault:
-        name = codecs.lookup(file.encoding).name.removesuffix("-sig").upper()
-        raise InputError(
-            f"{path}, line {fault[0]}: not valid {name}: damaged, or in another encoding; save it as UTF-8"
-        )
-    return file
+        cause = f"not valid {codecs.lookup(file.encoding).name.removesuffix('-sig').upper()}"
+        raise InputError(f"{path}, line {fault[0]}: {cause}: damaged, or in another encoding; save it as UTF-8")
+    filled = (line for line in file.lines() if line[1].strip()) if _FENCE.match(start) else iter(())
+    ends = frozenset([*islice(filled, 1), *deque(filled, maxlen=1)])
+    return replace(file, fences=ends) if all(_FENCE.match(line) for _, line in ends) else file
 
 
 def _other_encoding(file: TextFile) -> str:
@@ -138,23 +151,20 @@ def _other_encoding(file: TextFile) -> str:
         found.add("utf_16")  # also if it is damaged
     if not re.search(b"[\n ]\0|\0[\n ]", head):  # almost any bytes are valid UTF-16
         found -= {"utf_16_le", "utf_16_be"}
-    encoding = next((name for name in _ENCODINGS if name in found), file.encoding)
-    return "cp1252" if encoding == "ascii" else encoding  # the first accent comes later
+    return next((name for name in _ENCODINGS if name in found), file.encoding)
 
 
 def read_arrays(path: Path) -> dict[str, Any]:
     """The arrays of an .npz file, without pickle."""
-    with open_bytes(path) as stream:
+    with open_bytes(path) as stream, library_errors(f"{path}: the file is damaged"):
         if stream.read(2) != b"PK":
             raise InputError(f"{path}: not an .npz file; write it with numpy.savez")
         stream.seek(0)
         try:
-            with np.load(stream, allow_pickle=False) as archive:
-                return {name: np.asarray(archive[name]) for name in archive.files}
-        except Exception as error:  # zipfile and NumPy raise many types on a damaged archive
+            return {name: np.asarray(array) for name, array in np.load(stream, allow_pickle=False).items()}
+        except ValueError as error:
             objects = "holds Python objects, which could run code; pad series with NaN, and save text with dtype=str"
-            cause = objects if "allow_pickle" in str(error) else f"the file is damaged ({one_line(error)})"
-            raise InputError(f"{path}: {cause}") from error
+            raise InputError(f"{path}: {objects}") if "allow_pickle" in str(error) else error from None
 
 
 def find_local(source: str, *, allow_bare_name: bool = False) -> Path | None:

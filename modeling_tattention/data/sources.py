@@ -1,18 +1,16 @@
 """Turns what the user names (a file, a folder or a Hub id) into text files and tables."""
 
-import logging
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from ..errors import InputError
+from . import logger
 from .files import BinaryFileError, TextFile, detect_text, find_local, format_suffix
 from .tables import arrow
 from .tables.delimited import CSV_SUFFIXES, EXCEL_SUFFIXES, excel_as_csv, read_csv
 from .tables.records import read_json
 from .tables.table import Table, list_names
-
-logger = logging.getLogger(__name__)
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _PARQUET_SUFFIXES = (".parquet", ".pq")

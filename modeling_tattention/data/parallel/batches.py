@@ -1,6 +1,5 @@
 """Sentence pairs as token ids, ordered so that each batch holds pairs of about one length and little padding."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count, islice
 
@@ -9,9 +8,8 @@ from torch.utils.data import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase
 
 from ...errors import InputError
+from .. import logger
 from .pairs import Pair, ParallelText
-
-logger = logging.getLogger(__name__)
 
 Example = dict[str, list[int]]
 BATCHES_PER_SORT = 50  # sorting more at once saves little padding, and makes batches ever more alike

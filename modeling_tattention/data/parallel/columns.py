@@ -1,22 +1,19 @@
 """Finds the two sides of a pair in a table: two columns, or two languages in its `translation` column."""
 
-import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
-from functools import partial
 
 from ...errors import InputError
+from .. import logger
 from ..tables.delimited import looks_like_data
 from ..tables.table import Record, Table, fold_name, list_names, matching_names, shown
-
-logger = logging.getLogger(__name__)
 
 TRANSLATION_COLUMN = "translation"
 COLUMN_FLAGS = "--source-column and --target-column"
 _BOOKKEEPING_NAME = re.compile(r"(.*[ _])?(id|idx|index|key|label|split|url)|unnamed: \d+|")
 _SOURCE = re.compile(r"(source|src)([ _-]?(text|sentence|segment))?s?")
 _TARGET = re.compile(r"(target|tgt|trg)([ _-]?(text|sentence|segment))?s?")
-_LABEL_WORDS = re.compile(
+_LANGUAGE = re.compile(
     # ISO 639-1, then the three-letter codes and the names of widely translated languages.
     "a[abfkmrsyz]|b[aegimnors]|c[aeosvy]|d[aevz]|e[elnostu]|f[afijory]|g[adlnuv]|h[aeirtuy]|i[adgostu]|j[apv]"
     "|k[agiklmnouwy]|l[abginotuv]|m[giklnrsty]|n[bdelnoy]|o[cmrs]|p[alst]|qu|r[mnouw]|s[acdegiklmnoqrstuvw]"
@@ -27,7 +24,9 @@ _LABEL_WORDS = re.compile(
     "|greek|hebrew|hindi|hungarian|indonesian|italian|japanese|korean|latin|norwegian|persian|polish|portuguese"
     "|romanian|russian|serbian|slovak|spanish|swahili|swedish|tamil|thai|turkish|ukrainian|urdu|vietnamese|welsh"
     "|anglais|français|francais|allemand|deutsch|englisch|französisch|español|inglés|italiano|português"
-    "|source|src|target|tgt|trg|cible|input|output|original|translation|translated|reference|ref"
+)
+_LABEL_WORDS = re.compile(
+    f"{_LANGUAGE.pattern}|source|src|target|tgt|trg|cible|input|output|original|translation|translated|reference|ref"
     "|text|sentence|segment|word|lang|language|column|col"
 )
 _LOCALE_ENDING = re.compile(r"(?<=^[a-z]{2})[_-][a-z]{2,4}$")  # "pt-br", "zh_hans"
@@ -68,6 +67,8 @@ def find_sides(table: Table, source: str | None, target: str | None) -> tuple[Ta
         table, pair = _unnest(table, column, languages), languages
     else:
         pair = [name for name in table.sample if _holds_text(table, name)]
+    spoken = [name for name in pair if _LANGUAGE.fullmatch(_LOCALE_ENDING.sub("", fold_name(name)))]
+    pair = spoken if len(spoken) == 2 and not any(map(_is_label, {*pair} - {*spoken})) else pair  # beside a remark
     source, target = (None if name is None else table.find_column(name) for name in (source, target))
     if source is None or target is None:
         given, named = source if target is None else target, _named_pair(table.columns)
@@ -98,20 +99,16 @@ def _holds_text(table: Table, name: str) -> bool:
     return any(any(map(str.isalpha, text)) or (len(table.columns) == 2 and " " in text) for text in texts)
 
 
-def _unnest(table: Table, column: str, languages: list[str], seed: int | None = None) -> Table:
+def _unnest(table: Table, column: str, languages: list[str]) -> Table:
     """A table with a column for each language. Among more than two, a row may lack some, which are then null."""
-    if seed is not None and table.shuffled:
-        table = table.shuffled(seed)
-    shuffled = partial(_unnest, table, column, languages)
-    return Table(table.name, languages, partial(_nested_records, table, column, languages), shuffled=shuffled)
 
+    def records(wanted: Sequence[str]) -> Iterator[Record]:
+        for place, (cell,) in table.rows([column]):
+            where = f"{table.name}, {place}"
+            if not isinstance(cell, dict | None):
+                raise InputError(f"{where}: column {column!r} holds {shown(cell)}, not a text for each language")
+            if cell and len(languages) == 2 and (missing := [name for name in wanted if name not in cell]):
+                raise InputError(f"{where}: no language {missing[0]!r}; this row has {list_names(cell)}")
+            yield place, dict.fromkeys(languages) | (cell or {})
 
-def _nested_records(table: Table, column: str, languages: list[str], wanted: Sequence[str]) -> Iterator[Record]:
-    for place, (cell,) in table.rows([column]):
-        if not isinstance(cell, dict | None):
-            raise InputError(
-                f"{table.name}, {place}: column {column!r} holds {shown(cell)}, not a text for each language"
-            )
-        if cell and len(languages) == 2 and (missing := [name for name in wanted if name not in cell]):
-            raise InputError(f"{table.name}, {place}: no language {missing[0]!r}; this row has {list_names(cell)}")
-        yield place, dict.fromkeys(languages) | (cell or {})
+    return Table(table.name, languages, records, shuffled=lambda seed: _unnest(table.in_order(seed), column, languages))

@@ -1,16 +1,14 @@
 """Reads text in which the number of a line matters, so that nothing inside a sentence may start a new one."""
 
-import logging
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import InputError
+from .. import logger
 from ..files import TextFile, detect_text, find_local, format_suffix
 from ..sources import TABLE_SUFFIXES
-
-logger = logging.getLogger(__name__)
 
 _LONE_CR = re.compile(r"\r++(?!\n)")
 

@@ -1,6 +1,5 @@
 """Reads parallel text: sentence pairs from two line-aligned files or from a table, and the lines to translate."""
 
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import InputError
+from .. import logger
 from ..files import TextFile
 from ..sources import is_delimited, open_source, refuse_hub_options
 from ..tables.delimited import looks_like_data, read_csv
@@ -20,8 +20,6 @@ from .lines import (
     open_line_file,
     open_standard_input,
 )
-
-logger = logging.getLogger(__name__)
 
 _TARGET_FLAGS = "--train-target, --eval-target or --data-target"
 _MAX_METADATA_ROWS = 5
@@ -79,9 +77,8 @@ def read_parallel(
 def read_lines(path: str | None) -> list[str]:
     """Every line of a text file, or of standard input for None or "-", without its end."""
     advice = "save the sentences as plain text, one on each line"
-    return list(
-        iterate_lines(open_standard_input() if path in (None, "-") else open_line_file(path, advice), warn=True)
-    )
+    file = open_standard_input() if path in (None, "-") else open_line_file(path, advice)
+    return list(iterate_lines(file, warn=True))
 
 
 def _line_pairs(source: TextFile, target: TextFile, count: int, seed: int | None) -> Iterator[Pair]:
@@ -90,8 +87,7 @@ def _line_pairs(source: TextFile, target: TextFile, count: int, seed: int | None
 
 
 def _table_pairs(table: Table, columns: list[str], seed: int | None) -> Iterator[Pair]:
-    if seed is not None and table.shuffled:
-        table = table.shuffled(seed)
+    table = table.in_order(seed)
     for place, cells in table.rows(columns):
         sides = [table.text(place, *side).lstrip("\ufeff").strip() for side in zip(columns, cells, strict=True)]
         if any(sides):

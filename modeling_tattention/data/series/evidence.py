@@ -1,24 +1,105 @@
-"""What the values of a column show it to be."""
+"""A column of a table, and what its values show it to be. `groups` always gives each row the number of its series."""
 
 import hashlib
-import math
 import re
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ..tables.number_cells import parse_number
-from ..tables.table import fold_name
+from ..tables.number_cells import is_value, parse_number
+from ..tables.table import Table, fold_name
 
 CLOCK_WORD = re.compile(r"time|stamp|clock|epoch|elapsed|millis|(^|_)(ts|[mnu]s|sec(ond)?s?|ticks?|frame|seq)(_|$)")
-_LIST_START = re.compile(r"\s*\[([-\[\s\d.]|np\.)")
 MIN_STEPS = 4  # from one row to the next, before a column is judged by them
+_SUBJECT_NAME = re.compile(r"(subj(ect)?|participant|patient|person|user|session)(_?(id|no|nr|num|number))?")
+_LIST_START = re.compile(r"\s*\[([-\[\s\d.]|np\.)")
+_FORMATTED_NUMBER = re.compile(r"[-+($€£¥ ]*+\d[\d.,．\s]*+[-)%$€£¥ ]*")  # (4.2), 1,234.5 or 12%
 
 
-def plain_name(name: str) -> str:
-    """One form for Series ID, seriesId and series_id, and for Time (s) and time."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", re.sub(r"(?<=\w)\s*[(\[].*[)\]]\s*$", "", name))
-    return "_".join(re.findall(r"[^\W_]+", fold_name(spaced)))
+class Column:
+    """What it holds is judged by the first rows. Only `cells`, and what builds on them, reads it all."""
+
+    def __init__(self, table: Table, name: str, is_kept: bool) -> None:
+        self.table, self.name, self.sample = table, name, table.sample[name]
+        self.is_kept = is_kept  # the user or the model says that it is a measurement
+        # One form for Series ID, seriesId and series_id, and for Time (s) and time.
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", re.sub(r"(?<=\w)\s*[(\[].*[)\]]\s*$", "", name))
+        self.plain = "_".join(re.findall(r"[^\W_]+", fold_name(spaced)))
+        self.is_subject = bool(_SUBJECT_NAME.fullmatch(self.plain))
+        self.has_lists = any(map(_is_list, self.sample))
+        self.filled = [cell for cell in self.sample if cell not in (None, "")]
+
+    @cached_property
+    def words(self) -> list[Any]:
+        return [cell for cell in self.filled if parse_number(cell) is None]
+
+    @property
+    def has_only_words(self) -> bool:
+        return bool(self.words) and bool(np.isnan(as_numbers(self.filled)).all())
+
+    @property
+    def has_text(self) -> bool:
+        texts = [word for word in self.words if isinstance(word, str) and not _is_list(word)]
+        return sum(not _FORMATTED_NUMBER.fullmatch(text) for text in texts) > len(self.filled) / 2
+
+    @property
+    def has_amounts(self) -> bool:
+        """Such as $5 or (1.2). On their own, (1) and (1,2) are more likely a mark and a pair."""
+        return any(is_value(word) and re.search("[.．$€£¥]", word) for word in self.words)
+
+    @property
+    def is_short(self) -> bool:
+        return all(len(str(cell).split()) <= 3 for cell in self.sample)
+
+    @property
+    def may_name(self) -> bool:
+        return len(self.filled) == len(self.sample) and not (as_numbers(self.sample) % 1 > 0).any()
+
+    @property
+    def classes(self) -> set[str]:
+        return {str(cell).strip() for cell in self.sample}
+
+    @property
+    def cells(self) -> list[Any]:
+        self.table.load([self.name])
+        return self.table.cells[self.name]
+
+    @cached_property
+    def texts(self) -> list[str]:
+        return ["" if cell is None else str(cell).strip() for cell in self.cells]
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        return as_numbers(self.cells)
+
+
+def _is_list(cell: Any) -> bool:
+    """As it is, or as the text that pandas writes for it."""
+    return isinstance(cell, list) or (isinstance(cell, str) and bool(_LIST_START.match(cell)))
+
+
+def names_of(columns: Iterable[Column | None]) -> list[str]:
+    return [column.name for column in columns if column]
+
+
+def joined(columns: list[Column], separator: str) -> list[str]:
+    return list(map(separator.join, zip(*(column.texts for column in columns), strict=True)))
+
+
+def codes_of(*columns: Column) -> np.ndarray:
+    """For each row, the number of its cells among the different ones, in the order in which they first come."""
+    codes: dict[str, int] = {}
+    return np.array([codes.setdefault(key, len(codes)) for key in joined(list(columns), "\0")], int)
+
+
+def variety(*columns: Column) -> int:
+    return len(set(joined(list(columns), "\0")))
+
+
+def repeat(*columns: Column) -> bool:
+    return bool(columns) and variety(*columns) < len(columns[0].cells)
 
 
 def as_numbers(cells: list[Any]) -> np.ndarray:
@@ -27,19 +108,9 @@ def as_numbers(cells: list[Any]) -> np.ndarray:
     return np.where(np.isfinite(values), values, np.nan)
 
 
-def holds_lists(cells: list[Any]) -> bool:
-    """As they are, or as the text that pandas writes for them."""
-    return any(isinstance(cell, list) or (isinstance(cell, str) and _LIST_START.match(cell)) for cell in cells)
-
-
-def holds_words(cells: list[Any]) -> bool:
-    values = list(map(parse_number, cells))
-    return None in values and all(value is None or math.isnan(value) for value in values)
-
-
-def steps_within(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """The changes from each value to the next of its series."""
-    order = np.argsort(groups, kind="stable")
+def steps_within(values: np.ndarray, groups: np.ndarray, times: np.ndarray | None = None) -> np.ndarray:
+    """The changes from each value to the next of its series, in the order of the times or else of the rows."""
+    order = np.lexsort([groups] if times is None else [times, groups])
     order = order[~np.isnan(values[order])]
     return np.diff(values[order])[np.diff(groups[order]) == 0]
 
@@ -49,34 +120,10 @@ def counts_rows(values: np.ndarray) -> bool:
     return len(values) > MIN_STEPS and bool((np.diff(np.sort(values)) == 1).all())
 
 
-def may_be_time(values: np.ndarray, groups: np.ndarray, if_in_doubt: bool) -> bool:
-    """Whether the values rise within each series, or would by steady steps if they were sorted."""
-    steps, order = steps_within(values, groups), np.argsort(values)
-    if len(steps) < MIN_STEPS:
-        return if_in_doubt
-    is_ordered = (steps > 0).all() or _is_steady(steps_within(values[order], groups[order]))
-    return bool(is_ordered and not np.isnan(values).any())
-
-
-def is_shuffled_time(values: np.ndarray, groups: np.ndarray) -> bool:
-    """Out of order in the file, but steady within each series once it is sorted."""
-    steps, order = steps_within(values, groups), np.argsort(values)
-    is_mixed = len(steps) > 4 * MIN_STEPS and min((steps > 0).mean(), (steps < 0).mean()) > 0.2
-    return is_mixed and not np.isnan(values).any() and _is_steady(steps_within(values[order], groups[order]))
-
-
-def why_no_measurement(name: str, values: np.ndarray, groups: np.ndarray, order: np.ndarray) -> str | None:
-    """For a column of a long table, whose rows `order` sorts by their time."""
-    steps = steps_within(values[order], groups[order])
-    if len(groups) - len(np.unique(groups)) >= MIN_STEPS and not steps.any():
-        return "constant within each series"
-    is_named_so = CLOCK_WORD.search(plain_name(name)) and (steps >= 0).all()
-    in_turn = values[order[np.argsort(groups[order], kind="stable")]]  # one series after another
-    rises_throughout = len(values) > 2 * MIN_STEPS and any((np.diff(one) > 0).all() for one in (values, in_turn))
-    counts = counts_rows(values) or np.count_nonzero(steps == 1) >= 0.9 * len(steps)  # a packet's number wraps round
-    if len(steps) >= MIN_STEPS and (is_named_so or rises_throughout or counts or _is_steady(steps)):
-        return "counts the rows or tells the time"
-    return None
+def is_steady(steps: np.ndarray) -> bool:
+    """One way only, and at one rate but for a few gaps."""
+    is_one_way = (steps > 0).all() or (steps < 0).all()
+    return bool(is_one_way and np.isclose(steps, np.median(steps), rtol=0.1, atol=0).mean() >= 0.9)
 
 
 def idle_channels(channels: dict[str, np.ndarray]) -> dict[str, str]:
@@ -92,9 +139,3 @@ def idle_channels(channels: dict[str, np.ndarray]) -> dict[str, str]:
         elif original != name:
             reasons[name] = f"a copy of {original!r}"
     return {name: reason for name, reason in reasons.items() if len(channels[name]) > MIN_STEPS}
-
-
-def _is_steady(steps: np.ndarray) -> bool:
-    """One way only, and at one rate but for a few gaps."""
-    is_one_way = (steps > 0).all() or (steps < 0).all()
-    return bool(is_one_way and np.isclose(steps, np.median(steps), rtol=0.1, atol=0).mean() >= 0.9)

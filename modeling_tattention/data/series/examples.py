@@ -2,20 +2,18 @@
 
 import hashlib
 import json
-import logging
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from ...errors import InputError
+from .. import logger
 from ..tables.table import fold_name, list_names
 from .evidence import idle_channels
-
-logger = logging.getLogger(__name__)
 
 NO_COLUMN = "none"
 
@@ -32,6 +30,11 @@ class Layout:
     channels_first: bool | None = None  # of nested lists and arrays
     kept_columns: list[str] = field(default_factory=list)  # are measurements, whatever they look like
 
+    def ignoring(self, names: Iterable[str]) -> "Layout":
+        """For a model to remember, since a later file may be too short to show why these were left out."""
+        named = [name for name in names if name and not name.isdecimal()]
+        return replace(self, ignored_columns=list(dict.fromkeys(self.ignored_columns + named)))
+
 
 @dataclass(frozen=True)
 class Expected:
@@ -44,7 +47,7 @@ class Expected:
     is_regression: bool = False
     layout: Layout = Layout()  # of the training data; it applies where this table has the same columns
     needs_labels: bool = True
-    is_first_release: bool = False  # trained by it, and so on its reading of a wide table's header
+    is_first_release: bool = False  # trained by it, and so on its reading of ids, times and wide headers
     per_step: bool = False  # recordings: each row of a table is a step with its own label, and the id is optional
 
 

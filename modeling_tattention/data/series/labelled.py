@@ -1,6 +1,5 @@
 """Turns what the user names into examples to classify: series or texts, with or without their labels."""
 
-import logging
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,18 +9,16 @@ from ...errors import InputError
 from ..files import TextFile, find_local, format_suffix
 from ..sources import is_delimited, open_source, refuse_hub_options
 from ..tables.delimited import EXCEL_SUFFIXES, read_csv
-from ..tables.table import Table, fold_name, list_names, table_of
+from ..tables.number_cells import find_notes
+from ..tables.table import Table, fold_name, numbered, table_of
 from ..text.column import TEXT_COLUMNS
-from .columns import ID_NAMES, LABEL_NAMES, TIME_NAMES, find_columns
-from .evidence import plain_name
+from .columns import ID_NAMES, LABEL_NAMES, TIME_NAMES
 from .examples import NO_COLUMN, Examples, Expected, Layout, checked_series
 from .npz import read_npz
 from .rows import number_rows, read_number_rows
-from .table import read_series_table, row_examples
-from .texts import is_header, read_text_column, read_text_lines, text_column
+from .table import read_table
+from .texts import is_header, read_text_lines
 from .ts import read_arff, read_ts
-
-logger = logging.getLogger(__name__)
 
 _ROLES = ("column", "label_column", "id_column", "time_column")
 _FLAGS = {"ignored_columns": "ignore-column", "kept_columns": "keep-column"}
@@ -60,7 +57,7 @@ def _read(source: str, layout: Layout, expected: Expected, config_name: str | No
 
 
 def _read_file(file: TextFile, names: set[str], layout: Layout, expected: Expected) -> Examples:
-    suffix = format_suffix(file.path)
+    suffix, name = format_suffix(file.path), str(file.path)
     if suffix == ".ts":
         _refuse_options(file.path, layout)
         return read_ts(file)
@@ -68,14 +65,16 @@ def _read_file(file: TextFile, names: set[str], layout: Layout, expected: Expect
         hint = replace(expected.layout, channels_first=True)
         return _read_table(read_arff(file), layout, replace(expected, layout=hint))
     if not expected.is_text and (rows := number_rows(file, names)):
-        if not expected.per_step:
-            return read_number_rows(str(file.path), rows, layout, expected, suffix not in (".csv", *EXCEL_SUFFIXES))
-        columns = [str(number + 1) for number in range(len(rows[0].values))]
-        return _read_table(table_of(str(file.path), columns, rows), layout, expected)
+        if expected.per_step:
+            return _read_table(table_of(name, numbered(len(rows[0].values)), rows), layout, expected)
+        return read_number_rows(name, rows, layout, expected, is_ucr=suffix not in (".csv", *EXCEL_SUFFIXES))
     if not is_delimited(file) and (lines := read_text_lines(file, expected)) is not None:
         _refuse_options(file.path, layout)
         return lines
-    return _read_table(read_csv(file, names, partial(is_header, file, names, expected)), layout, expected)
+    table = read_csv(file, names, partial(is_header, file, names, expected))
+    notes = find_notes(name, lambda: table.rows(table.columns))
+    data = Table(name, table.columns, lambda wanted: (one for one in table.records(wanted) if one[0] not in notes))
+    return _read_table(data, layout, expected)
 
 
 def _refuse_options(path: Path, layout: Layout) -> None:
@@ -92,20 +91,7 @@ def _read_table(table: Table, layout: Layout, expected: Expected) -> Examples:
         # The names that pandas gives to the columns of an array say nothing of where the label is.
         shifted = _counted_from_one(layout), replace(expected, layout=_counted_from_one(expected.layout))
         return replace(read_number_rows(table.name, list(table.rows(named)), *shifted, is_ucr=False), layout=layout)
-    columns = find_columns(table, layout, expected)
-    if expected.needs_labels and columns.label is None:
-        raise InputError(f"{table.name}: found no labels; pass --label-column with one of {list_names(table.columns)}")
-    if layout.label_column is None and columns.label and not columns.label.isdecimal():
-        layout = replace(layout, label_column=columns.label)
-    if len(columns.ids) == 1 and columns.time and plain_name(columns.ids[0]) not in ID_NAMES:
-        layout = replace(layout, id_column=columns.ids[0])  # a file of one series would not show it
-    if column := text_column(table, columns.values, layout, expected):
-        columns = columns.without({name: "not the text" for name in columns.values if name != column})
-        examples = row_examples(table, columns, read_text_column(table, column), f"text {column!r}", layout)
-    else:
-        examples = read_series_table(table, columns, layout, expected)
-    classes = table.class_names.get(columns.label or "")
-    return _with_class_names(examples, classes, expected) if classes else examples
+    return read_table(table, layout, expected)
 
 
 def _counted_from_one(layout: Layout) -> Layout:
@@ -114,23 +100,3 @@ def _counted_from_one(layout: Layout) -> Layout:
 
     ignored = list(map(shifted, layout.ignored_columns))
     return replace(layout, label_column=shifted(layout.label_column), ignored_columns=ignored)
-
-
-def _with_class_names(examples: Examples, classes: list[str], expected: Expected) -> Examples:
-    """`datasets` stores a class by its number, and -1 where there is none. A model may know only the numbers."""
-    knows_numbers = expected.labels and not set(classes) & set(expected.labels)
-
-    def name(label: Any) -> Any:
-        if isinstance(label, list):
-            return list(map(name, label))
-        if label not in range(len(classes)):
-            return None
-        return label if knows_numbers else classes[int(label)]
-
-    labels = examples.labels or []
-    known = [index for index, label in enumerate(labels) if label != -1]
-    examples = replace(examples, labels=list(map(name, labels)) if known else None)
-    if expected.needs_labels and 0 < len(known) < len(labels):
-        logger.warning("%s: left out %d example(s) without a label (-1)", examples.name, len(labels) - len(known))
-        return examples.select(known)
-    return examples

@@ -2,21 +2,19 @@
 
 import ast
 import json
-import logging
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ...errors import InputError
+from .. import logger
 from ..tables.number_cells import parse_number, read_numbers
 from ..tables.table import Row, fold_name, list_names, shown
 from .examples import Examples, label_key
-
-logger = logging.getLogger(__name__)
 
 SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 MAX_CLASSES = 10_000
@@ -31,8 +29,7 @@ class LabelSet:
 
     @classmethod
     def of(cls, examples: Examples, problem_type: str | None = None) -> "LabelSet":
-        examples = _with_lists(examples, problem_type)
-        labels = _labels(examples)
+        labels = _parsed_labels(examples, problem_type)
         if problem_type is None:
             has_lists = any(isinstance(label, list) for label in labels) and not _are_one_hot(labels)
             problem_type = REGRESSION if examples.has_numeric_targets else MULTI_LABEL if has_lists else SINGLE_LABEL
@@ -41,44 +38,34 @@ class LabelSet:
             return cls(REGRESSION, ["value"] if count == 1 else [f"value_{index}" for index in range(count)])
         if _are_indicators(labels) and (problem_type == MULTI_LABEL or _are_one_hot(labels)):
             return cls(problem_type, [str(index) for index in range(len(labels[0]))])
-        found = [name for index in range(len(labels)) for name in _names(examples, index, problem_type)]
+        found = [name for at, label in enumerate(labels) for name in _names(label, problem_type, examples.where(at))]
         names = sorted({label_key(name): name for name in reversed(found)}.values(), key=_natural_order)
         _check_classes(examples, names)
         return cls(problem_type, names)
 
     def encode(self, examples: Examples) -> np.ndarray:
         """Class numbers [examples], or floats [examples, names]."""
-        examples = _with_lists(examples, self.problem_type)
-        labels = _labels(examples)
+        labels = _parsed_labels(examples, self.problem_type)
         if self.problem_type == REGRESSION or (self.problem_type == MULTI_LABEL and _are_indicators(labels)):
-            return self._numbers(examples)
+            return self._numbers(examples, labels)
         if _are_one_hot(labels):
-            return self._numbers(examples).argmax(1)
-        ids = {label_key(name): index for index, name in enumerate(self.names)}
-        chosen = [
-            [
-                ids[label_key(name)] if label_key(name) in ids else self._find(name, examples.where(index))
-                for name in _names(examples, index, self.problem_type)
-            ]
-            for index in range(len(labels))
-        ]
+            return self._numbers(examples, labels).argmax(1)
+        ids, chosen = {label_key(name): index for index, name in enumerate(self.names)}, []
+        for label, where in zip(labels, map(examples.where, range(len(labels))), strict=True):
+            keys = list(map(label_key, _names(label, self.problem_type, where)))
+            ids |= {key: self._find(key, where) for key in keys if key not in ids}
+            chosen.append([ids[key] for key in keys])
         if self.problem_type == SINGLE_LABEL:
-            return np.array([one for (one,) in chosen], np.int64)
-        rows = np.zeros((len(labels), len(ids)))
-        for row, present in zip(rows, chosen, strict=True):
-            row[present] = 1
-        return rows
+            return np.array(chosen, np.int64).reshape(-1)
+        return np.array([np.bincount(present, minlength=len(self.names)) > 0 for present in chosen], np.float64)
 
-    def _numbers(self, examples: Examples) -> np.ndarray:
-        rows = [
-            Row(f"{place}, label", _listed(label))
-            for place, label in zip(examples.places, _labels(examples), strict=True)
-        ]
+    def _numbers(self, examples: Examples, labels: list[Any]) -> np.ndarray:
+        rows = [Row(f"{place}, label", _listed(label)) for place, label in zip(examples.places, labels, strict=True)]
         numbers = list(read_numbers(examples.name, rows))
         for index, values in enumerate(numbers):
             if len(values) != len(self.names) or not (abs(values) < 1e30).all():
-                found = shown(_labels(examples)[index])
-                raise InputError(f"{examples.where(index)}: the label must be {len(self.names)} number(s), not {found}")
+                cause = f"the label must be {len(self.names)} number(s), not {shown(labels[index])}"
+                raise InputError(f"{examples.where(index)}: {cause}")
         return np.stack(numbers)
 
     def _find(self, name: str, where: str) -> int:
@@ -90,16 +77,11 @@ class LabelSet:
         return same[0]
 
 
-def _labels(examples: Examples) -> list[Any]:
-    assert examples.labels is not None
-    return examples.labels
-
-
-def _with_lists(examples: Examples, problem_type: str | None) -> Examples:
+def _parsed_labels(examples: Examples, problem_type: str | None) -> list[Any]:
     """With lists for the cells that pandas writes for them: ['a', 'b'], [0, 1, 1] or [0. 1. 1.]."""
-    cells = _labels(examples)
+    cells = examples.labels or []
     if not all(isinstance(cell, str) and _LIST.fullmatch(cell.strip()) for cell in cells):
-        return examples
+        return cells
 
     def value(item: str) -> Any:
         if item[0] in "'\"":
@@ -109,12 +91,10 @@ def _with_lists(examples: Examples, problem_type: str | None) -> Examples:
     try:
         lists = [list(map(value, _ITEM.findall(cell))) for cell in cells]
     except (SyntaxError, ValueError):
-        return examples
+        return cells
     are_pairs = all(len(items) == 2 and None not in map(parse_number, items) for items in lists)
     are_ranges = problem_type is None and are_pairs and not _are_indicators(lists)  # classes such as [0, 10]
-    if are_ranges or (problem_type == SINGLE_LABEL and not _are_one_hot(lists)):
-        return examples
-    return replace(examples, labels=lists)
+    return cells if are_ranges or (problem_type == SINGLE_LABEL and not _are_one_hot(lists)) else lists
 
 
 def _listed(label: Any) -> list[Any]:
@@ -131,16 +111,16 @@ def _are_one_hot(labels: list[Any]) -> bool:
     return _are_indicators(labels) and all(sum(label) == 1 for label in labels)
 
 
-def _names(examples: Examples, index: int, problem_type: str) -> list[str]:
-    label, names = _labels(examples)[index], []
+def _names(label: Any, problem_type: str, where: str) -> list[str]:
+    names = []
     if problem_type == MULTI_LABEL and isinstance(label, str):  # a cell such as "a, b" or "['a', 'b']"
         label = [part.strip(" '\"") for part in re.split("[,;|]", label.strip().strip("[]")) if part.strip()]
     for value in _listed(label) if problem_type == MULTI_LABEL else [label]:
         name = json.dumps(value) if isinstance(value, bool) else str(value).strip()
         if value is None or name in ("", "?") or (isinstance(value, float) and math.isnan(value)):
-            raise InputError(f"{examples.where(index)}: the label is missing")
+            raise InputError(f"{where}: the label is missing")
         if isinstance(value, list | dict) or re.search("[\x00-\x1f\x7f\x85\u2028\u2029\ud800-\udfff]", name):
-            raise InputError(f"{examples.where(index)}: a label must be one line of text, not {shown(value)}")
+            raise InputError(f"{where}: a label must be one line of text, not {shown(value)}")
         names.append(name)
     return names
 
@@ -153,9 +133,8 @@ def _natural_order(name: str) -> tuple[bool, float, str]:
 def _check_classes(examples: Examples, names: list[str]) -> None:
     if len(names) < 2:
         span = examples.places[0] + (f" to {examples.places[-1]}" if len(examples) > 1 else "")
-        raise InputError(
-            f"{examples.name}, {span}: only one class, {list_names(names)}; at least two classes are needed"
-        )
+        cause = f"only one class, {list_names(names)}; at least two classes are needed"
+        raise InputError(f"{examples.name}, {span}: {cause}")
     numbers = [parse_number(name) for name in names]
     are_measurements = None not in numbers and any(number and number % 1 for number in numbers)
     if len(names) > MAX_CLASSES or (are_measurements and len(names) > max(10, len(examples) / 2)):

@@ -1,116 +1,100 @@
 """Reads a table with a row for each step: a column for each channel, or one that names the channel beside its value.
 
-The readers here share `rows`, a frame indexed by place: `id` and `time` as text, and `series`, `moment` and `kind` as
+The functions here share `rows`, a frame indexed by place: `id` and `time` as text, and `series`, `moment` and `kind` as
 numbers that order the series, their steps, and the channels that a column names.
 """
 
-import logging
 import re
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ...errors import InputError
+from .. import logger
 from ..tables.number_cells import parse_number, read_numbers
-from ..tables.table import Row, Table, list_names, shown
+from ..tables.table import Row, list_names, shown
 from . import evidence
-from .columns import CHANNEL_NAMES, Columns
-from .evidence import as_numbers, holds_words, plain_name
+from .columns import CHANNEL_NAMES, Roles
+from .evidence import MIN_STEPS, Column, as_numbers, codes_of, joined, names_of, steps_within
 from .examples import Examples, Expected, Layout, label_key
 from .times import CLOCK, time_orders
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
-
-logger = logging.getLogger(__name__)
 
 _IN_FILE_ORDER = "--time-column none takes the rows in the file's order"
 
 
-def read_long(table: Table, columns: Columns, layout: Layout, expected: Expected) -> Examples:
-    free = [name for name in columns.values if name not in columns.kept]
-    words = [name for name in free if holds_words(table.sample[name])]
-    day = next((name for name in words if _dates_the_times(table, name, columns.time)), None)
-    naming = next((name for name in free if plain_name(name) in CHANNEL_NAMES), None)
-    rows = _read_rows(table, columns, day, naming)
+def read_long(roles: Roles, layout: Layout, expected: Expected) -> Examples:
+    table, free = roles.table, [column for column in roles.values if not column.is_kept]
+    words = [column for column in free if column.has_only_words and (expected.channels or not column.has_amounts)]
+    day = next((column for column in words if _dates_the_times(column, roles.time)), None)
+    naming = next((column for column in free if column.plain in CHANNEL_NAMES), None)
+    rows = _read_rows(roles, day, naming)
     repeats = rows.duplicated(["series", "moment"]).any()
     if naming and not (naming in words or repeats):  # numbers may name the channels, or be a channel called "sensor"
-        is_code = not columns.time and len(columns.values) == 2 and not (as_numbers(table.sample[naming]) % 1).any()
-        naming = naming if is_code else None
+        is_code = not roles.time and len(roles.values) == 2 and not (as_numbers(naming.sample) % 1).any()
+        naming, rows = (naming, rows) if is_code else (None, rows.assign(kind=0))
     reasons = dict.fromkeys(words, "holds no numbers") | {day: "the date of each time", naming: "names the channels"}
-    columns = columns.without({name: reason for name, reason in reasons.items() if name})
-    if not columns.values:
-        list(read_numbers(table.name, table.rows(words), words))  # names the first cell that is no number
-    values = np.stack(list(read_numbers(table.name, table.rows(columns.values), columns.values)))
-    measured = dict(zip(columns.values, values.T, strict=True))
-    columns = columns.without(_no_measurements(measured, rows if naming else rows.assign(kind=0), columns, expected))
-    if naming and len(columns.values) > 1 and not repeats:
-        columns, naming = columns.without({naming: "holds no numbers"}), None
+    roles = roles.without({column.name: reason for column, reason in reasons.items() if column})
+    names = names_of(roles.values or words)  # if no column is left, this names the first cell that is no number
+    values = np.fromiter(read_numbers(table.name, table.rows(names), names), (float, (len(names),)))
+    measured = dict(zip(names, values.T, strict=True))
+    roles = roles.without(idle := _no_measurements(measured, rows, roles, expected))
+    if naming and len(roles.values) > 1 and not repeats:
+        roles, naming, rows = roles.without({naming.name: "holds no numbers"}), None, rows.assign(kind=0)
 
-    kinds, names = rows["kind"].factorize() if naming else (np.zeros(len(rows), int), [""])
     is_guessed = layout.time_column is None and expected.layout.time_column is None
-    steps = _step_numbers(table, rows.assign(kind=kinds), columns.time, is_guessed, expected.per_step and not naming)
-    grid = np.full((steps.max() + 1, len(names), len(columns.values)), np.nan)
-    grid[steps, kinds] = np.stack([measured[name] for name in columns.values], axis=1)
+    steps = _step_numbers(roles, rows, is_guessed, may_tie=expected.per_step and not naming)
+    kinds, names = list(dict.fromkeys(naming.texts)) if naming else [""], names_of(roles.values)
+    grid = np.full((steps.max() + 1, len(kinds), len(names)), np.nan)
+    grid[steps, rows["kind"]] = np.stack([measured[name] for name in names], axis=1)
     by_step, by_series = rows.iloc[np.unique(steps, return_index=True)[1]], rows.drop_duplicates("series")
     spans = [slice(*span) for span in pairwise(np.searchsorted(by_step["series"], range(len(by_series) + 1)))]
 
-    channels = [f"{kind} {name}".strip() for kind in names for name in columns.values]
-    channels = list(names) if naming and len(columns.values) == 1 else channels if naming else columns.values
+    channels = kinds if naming and len(names) == 1 else [f"{kind} {name}".strip() for kind in kinds for name in names]
     inputs = [grid[span].reshape(-1, len(channels)) for span in spans]
-    examples = Examples(table.name, list(by_series.index), inputs, channel_names=channels, layout=layout)
-    examples.roles = columns.describe(f"channels {list_names(channels)}")
-    examples.ids = list(by_series["id"]) if columns.ids else None
-    if columns.label:
-        labels = _shared_labels(table, rows, steps if expected.per_step else rows["series"].to_numpy())
+    examples = Examples(table.name, list(by_series.index), inputs, channel_names=channels, layout=layout.ignoring(idle))
+    examples.roles = roles.describe(f"channels {list_names(channels)}")
+    examples.ids = list(by_series["id"]) if roles.ids else None
+    if roles.label:
+        labels = _shared_labels(roles.label, rows, steps if expected.per_step else rows["series"].to_numpy())
         examples.labels = [labels[span] for span in spans] if expected.per_step else labels
-    if columns.time and expected.per_step:
+    if roles.time and expected.per_step:
         examples.times = [list(by_step["time"].iloc[span]) for span in spans]
     return examples
 
 
-def _dates_the_times(table: Table, name: str, time: str | None) -> bool:
-    clocks = (re.match(CLOCK, str(cell).strip().lower()) for cell in table.sample.get(time or "", [""]))
-    return plain_name(name) in ("date", "day") and all(clocks) and not np.isnan(time_orders(table.sample[name])).any()
+def _dates_the_times(column: Column, time: Column | None) -> bool:
+    has_clock = time is not None and all(re.match(CLOCK, text.lower()) for text in time.classes)
+    return has_clock and column.plain in ("date", "day") and not np.isnan(time_orders(column.sample)).any()
 
 
-def _read_rows(table: Table, columns: Columns, day: str | None, naming: str | None) -> "DataFrame":
+def _read_rows(roles: Roles, day: Column | None, naming: Column | None) -> Any:
     import pandas as pd
 
-    wanted = [
-        name for name in dict.fromkeys([*columns.ids, columns.label, day, columns.time, naming]) if name is not None
-    ]
-    places, cells = zip(*table.rows(wanted), strict=True)
-    frame = pd.DataFrame(cells, places, wanted, dtype=object)
-
-    def text(names: list[Any], separator: str = "") -> list[str]:
-        parts = [["" if cell is None else str(cell).strip() for cell in frame[name]] for name in names if name]
-        return list(map(separator.join, zip(*parts, strict=True))) or [""] * len(frame)
-
-    if columns.ids and "" in (own := text(columns.ids[-1:])):
-        cause = f"column {columns.ids[-1]!r} is empty, so the row belongs to no series"
-        raise InputError(f"{table.name}, {places[own.index('')]}: {cause}")
-    times = [re.sub("[ T]00:00:00 (?=\\d)", " ", time) for time in text([day, columns.time], " ")]  # Excel's dates
-    rows = pd.DataFrame({"id": text(columns.ids, "/"), "time": times, "kind": text([naming])}, places, dtype=object)
-    rows["label"] = frame[columns.label].to_numpy() if columns.label else None
-    rows["series"] = rows["id"].factorize()[0]
-    rows["moment"] = _moments(table, rows) if columns.time else range(len(rows))
-    return rows
+    table, rows = roles.table, pd.DataFrame({"id": "", "time": ""}, roles.table.places, dtype=object)
+    if roles.ids and "" in roles.ids[-1].texts:
+        cause = f"column {roles.ids[-1].name!r} is empty, so the row belongs to no series"
+        raise InputError(f"{table.name}, {table.places[roles.ids[-1].texts.index('')]}: {cause}")
+    if roles.ids:
+        rows["id"] = pd.Series(joined(roles.ids, "/"), rows.index, object)
+    rows = rows.assign(series=rows["id"].factorize()[0], kind=codes_of(naming) if naming else 0)
+    if not roles.time:
+        return rows.assign(moment=range(len(rows)))
+    times = joined([day, roles.time], " ") if day else roles.time.texts
+    rows["time"] = pd.Series([re.sub(r"[ T]00:00:00 (?=\d)", " ", time) for time in times], rows.index, object)  # Excel
+    return rows.assign(moment=_moments(table.name, rows))
 
 
-def _moments(table: Table, rows: "DataFrame") -> np.ndarray:
+def _moments(name: str, rows: Any) -> np.ndarray:
     def fault(row: int, cause: str) -> InputError:
-        return InputError(f"{table.name}, {rows.index[row]}: the time {shown(rows['time'].iloc[row])} {cause}")
+        return InputError(f"{name}, {rows.index[row]}: the time {shown(rows['time'].iloc[row])} {cause}")
 
-    with_commas = (
-        Row(str(place), [time]) for place, time in rows["time"].items() if "," in time and parse_number(time)
-    )
-    list(read_numbers(table.name, with_commas))  # 1,000 must not come before 2
+    with_commas = (Row(place, [time]) for place, time in rows["time"].items() if "," in time and parse_number(time))
+    list(read_numbers(name, with_commas))  # 1,000 must not come before 2
     moments, *others = time_orders(list(rows["time"]))
     if np.isnan(moments).any():
         raise fault(int(np.isnan(moments).argmax()), f"is no number, date or time of day; {_IN_FILE_ORDER}")
-    if rows["time"].str.fullmatch(CLOCK, case=False).all():
+    if all(re.fullmatch(CLOCK, time.lower()) for time in rows["time"]):
         moments = _past_midnight(rows, moments)
     order = np.lexsort((moments, rows["series"]))
     for other in others:
@@ -120,7 +104,7 @@ def _moments(table: Table, rows: "DataFrame") -> np.ndarray:
     return moments
 
 
-def _past_midnight(rows: "DataFrame", moments: np.ndarray) -> np.ndarray:
+def _past_midnight(rows: Any, moments: np.ndarray) -> np.ndarray:
     """Times of day that only ever go back from the late evening to the small hours are in order as they stand."""
     time, tracks = rows["time"].str.lower(), [rows["series"], rows["kind"]]
     was_late = time.str.match(r"2[0-3]:|(9|1[01])\D.*pm").groupby(tracks).shift(fill_value=False)
@@ -130,49 +114,73 @@ def _past_midnight(rows: "DataFrame", moments: np.ndarray) -> np.ndarray:
     return moments + goes_back.groupby(tracks).cumsum().to_numpy() * moments.max()
 
 
-def _no_measurements(
-    channels: dict[str, np.ndarray], rows: "DataFrame", columns: Columns, expected: Expected
-) -> dict[str, str]:
+def _no_measurements(channels: dict[str, np.ndarray], rows: Any, roles: Roles, expected: Expected) -> dict[str, str]:
     """With the reasons. None are left out if a model takes them, or if nothing else would be left."""
-    groups, order = (
-        rows.groupby(["series", "kind"]).ngroup().to_numpy(),
-        np.argsort(rows["moment"].to_numpy(), kind="stable"),
-    )
-    reasons = {name: evidence.why_no_measurement(name, values, groups, order) for name, values in channels.items()}
-    found = {
-        name: why
-        for name, why in (reasons | evidence.idle_channels(channels)).items()
-        if why and name not in columns.kept
-    }
-    is_complete = len(channels) == expected.channels and not expected.channel_names
-    return {} if is_complete or len(found) == len(channels) else found
+    if len(channels) == expected.channels and not expected.channel_names:
+        return {}
+    groups, moments = rows.groupby(["series", "kind"]).ngroup().to_numpy(), rows["moment"].to_numpy()
+    order = np.lexsort((moments, groups))  # one series after another
+    free, reasons, rising = [column for column in roles.values if not column.is_kept], {}, []
+    for column in free if len(groups) - groups.max() > MIN_STEPS else []:
+        values = channels[column.name]
+        if not (steps := steps_within(values, groups, moments)).any():
+            reasons[column.name] = "constant within each series"
+        elif len(steps) >= MIN_STEPS and _tells_the_time(column, values, order, steps):
+            reasons[column.name] = "counts the rows or tells the time"
+        elif len(steps) > 4 * MIN_STEPS and (steps > 0).all() and not np.isnan(values).any():
+            rising.append(column.name)
+    for name in rising:  # an uneven clock or a running total
+        needs_clock = not roles.time and len(rising) == 1 and not expected.channels
+        is_clock = (needs_clock or _keeps_pace(channels[name], groups, order)) and len(reasons) + 1 < len(channels)
+        reasons |= {name: "rises like a clock"} if is_clock else {}
+        reading = "the time, and left out; see --keep-column" if is_clock else "a channel; see --ignore-column"
+        logger.warning("%s: column %r only ever rises, and is taken for %s", roles.table.name, name, reading)
+    reasons |= evidence.idle_channels(channels)
+    found = {name: reasons[name] for name in names_of(free) if name in reasons}
+    return found if len(found) < len(channels) else {}
 
 
-def _step_numbers(table: Table, rows: "DataFrame", time: str | None, is_guessed: bool, may_tie: bool) -> np.ndarray:
+def _tells_the_time(column: Column, values: np.ndarray, order: np.ndarray, steps: np.ndarray) -> bool:
+    is_named_so = bool(evidence.CLOCK_WORD.search(column.plain) and (steps >= 0).all())
+    rises_throughout = len(values) > 2 * MIN_STEPS and any((np.diff(one) > 0).all() for one in (values, values[order]))
+    counts = evidence.counts_rows(values) or np.mean(steps == 1) >= 0.9  # a packet's number wraps round
+    return bool(is_named_so or rises_throughout or counts or evidence.is_steady(steps))
+
+
+def _keeps_pace(values: np.ndarray, groups: np.ndarray, order: np.ndarray) -> bool:
+    """Whether rising values jitter about one rate in all series, or lie in another span in each, as no total would."""
+    is_within = np.diff(groups[order]) == 0
+    steps, owners = np.diff(values[order])[is_within], groups[order][1:][is_within]
+    rates = np.bincount(owners, steps)[owners] / np.bincount(owners)[owners]
+    are_apart = np.count_nonzero(np.diff(groups[np.argsort(values)])) == groups.max() > MIN_STEPS
+    return bool(are_apart or (steps.std() < 0.6 * steps.mean() and rates.var() < steps.var() / 2))
+
+
+def _step_numbers(roles: Roles, rows: Any, is_guessed: bool, may_tie: bool) -> np.ndarray:
     """Where each row goes among the steps of all series, laid end to end."""
-    tracks = rows.groupby(["series", "kind"])
+    name, tracks = roles.table.name, rows.groupby(["series", "kind"])
     is_in_order = not (tracks["moment"].diff() < 0).any()
-    if time is None or (may_tie and is_in_order):  # a coarse clock gives several rows of a recording one time
+    if not roles.time or (may_tie and is_in_order):  # a coarse clock gives several rows of a recording one time
         rows = rows.assign(moment=tracks.cumcount().to_numpy())
     if (twice := rows.duplicated(["series", "moment", "kind"])).any():
         row = rows[twice.to_numpy()].iloc[0]
         cause = f"series {row['id']!r} already has the time {row['time']!r}"
-        raise InputError(f"{table.name}, {row.name}: {cause}; --id-column names the series, and {_IN_FILE_ORDER}")
-    if is_guessed and not is_in_order:
+        raise InputError(f"{name}, {row.name}: {cause}; --id-column names the series, and {_IN_FILE_ORDER}")
+    if roles.time and is_guessed and not is_in_order:
         message = "%s: the rows are put in the order of column %r; if that is not the time, pass --time-column"
-        logger.warning(message, table.name, time)
+        logger.warning(message, name, roles.time.name)
     return rows.groupby(["series", "moment"]).ngroup().to_numpy()
 
 
-def _shared_labels(table: Table, rows: "DataFrame", groups: np.ndarray) -> list[Any]:
+def _shared_labels(column: Column, rows: Any, groups: np.ndarray) -> list[Any]:
     """One for each group of rows. It may stand on only one of them."""
     labels: list[Any] = [None] * (groups.max() + 1)
-    for place, name, label, group in zip(rows.index, rows["id"], rows["label"], groups.tolist(), strict=True):
+    for place, name, label, group in zip(rows.index, rows["id"], column.cells, groups.tolist(), strict=True):
         if label is None or label != label or label == labels[group] or not label_key(label):
             continue
         if labels[group] is None:
             labels[group] = label
         elif label_key(label) != label_key(labels[group]):
             cause = f"series {name!r} has the label {shown(label)} here, but {shown(labels[group])} before"
-            raise InputError(f"{table.name}, {place}: {cause}; see --id-column and --label-column")
+            raise InputError(f"{column.table.name}, {place}: {cause}; see --id-column and --label-column")
     return labels

@@ -22,19 +22,13 @@ def read_npz(path: Path, layout: Layout, expected: Expected) -> Examples:
         """The array that is named, or has a usual name, or is the only one with a name such as X_train."""
         if given is not None and not matching_names(given, arrays):
             raise InputError(f"{path}: no array {given!r}; it has {list_names(arrays)}")
-        found = [
-            match
-            for name in (given, hint, *usual)
-            if name
-            for match in matching_names(name, arrays if given else names)
-        ]
-        found = found[:1] or [name for name in names if usual[0] in fold_name(name).split("_")]
+        found = [match for name in (given, hint, *usual) for match in matching_names(name or "", names) if name][:1]
+        found = found or [name for name in names if usual[0] in fold_name(name).split("_")]
         return found[0] if len(found) == 1 else None
 
     if (chosen := choose(list(arrays), layout.column, expected.layout.column, SERIES_NAMES)) is None:
-        raise InputError(
-            f"{path}: cannot tell which array holds the series; pass --column with one of {list_names(arrays)}"
-        )
+        cause = "cannot tell which array holds the series"
+        raise InputError(f"{path}: {cause}; pass --column with one of {list_names(arrays)}")
     values = arrays[chosen]
     if values.ndim not in (2, 3) or values.dtype.kind not in "fiub":
         raise InputError(f"{path}: the series must be numbers on 2 or 3 axes, not {values.dtype} {list(values.shape)}")
@@ -48,9 +42,8 @@ def read_npz(path: Path, layout: Layout, expected: Expected) -> Examples:
     splits = {name: _SPLITS.intersection(fold_name(name).split("_")) for name in arrays}
     has_one = all(splits[name] == splits[chosen] for name in arrays if arrays[name].ndim == values.ndim)
     beside = [name for name in arrays if has_one or splits[name] == splits[chosen]]
-    if layout.label_column != NO_COLUMN and (
-        name := choose(beside, layout.label_column, expected.layout.label_column, LABEL_NAMES)
-    ):
+    given, among = layout.label_column, list(arrays) if layout.label_column else beside
+    if given != NO_COLUMN and (name := choose(among, given, expected.layout.label_column, LABEL_NAMES)):
         labels = arrays[name]
         if labels.ndim not in (1, 2) or len(labels) != len(values):
             raise InputError(f"{path}: {len(values)} series, but labels of shape {list(labels.shape)}")
@@ -61,13 +54,8 @@ def read_npz(path: Path, layout: Layout, expected: Expected) -> Examples:
         examples.labels = (labels[:, 0] if labels.shape[1:] == (1,) else labels).tolist()
     if name := choose(beside, None, None, ("lengths",)):
         lengths, most = arrays[name], max(map(len, examples.inputs), default=0)
-        if (
-            lengths.shape != (len(values),)
-            or lengths.dtype.kind not in "iu"
-            or ((lengths < 1) | (lengths > most)).any()
-        ):
-            raise InputError(
-                f"{path}: {name} must hold a whole number from 1 to {most} for each of the {len(values)} series"
-            )
+        if lengths.shape != (len(values),) or lengths.dtype.kind not in "iu" or {*lengths} - {*range(1, most + 1)}:
+            cause = f"{name} must hold a whole number from 1 to {most} for each of the {len(values)} series"
+            raise InputError(f"{path}: {cause}")
         examples.inputs = [series[:length] for series, length in zip(examples.inputs, lengths, strict=True)]
     return examples

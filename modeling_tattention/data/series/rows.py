@@ -1,6 +1,5 @@
 """Reads rows of numbers without column names, such as the UCR archive's: a series on each, with a label at one end."""
 
-import logging
 import math
 from collections.abc import Collection
 from itertools import islice
@@ -8,14 +7,13 @@ from itertools import islice
 import numpy as np
 
 from ...errors import InputError
+from .. import logger
 from ..files import TextFile
 from ..tables.delimited import split_lines, trimmed
-from ..tables.number_cells import parse_number, read_numbers
+from ..tables.number_cells import find_notes, parse_number, parse_value, read_numbers
 from ..tables.table import Row, fold_name
 from .evidence import as_numbers
 from .examples import NO_COLUMN, Examples, Expected, Layout
-
-logger = logging.getLogger(__name__)
 
 _DELIMITERS = ("\t", ";", "|", ",", None)  # the comma comes late, since it may be the decimal mark
 _SAMPLE_LINES = 22  # a header, the titles that may stand above it, and two rows
@@ -38,20 +36,16 @@ def number_rows(file: TextFile, header_names: Collection[str]) -> list[Row] | No
     ):
         return None  # a sentence beside its id and its label, or an array in a cell
     labels = {row[0] for row in cells[start:]}
-    while (
-        start
-        and cells[start - 1][0] in labels
-        and cells[start - 1][1:]
-        and None not in map(parse_number, cells[start - 1][1:])
-    ):
+    while start and (above := cells[start - 1])[0] in labels and above[1:] and None not in map(parse_value, above[1:]):
         start -= 1  # too short to look numeric, but no title
     if _has_header(file, sample, start, header_names):
         return None
     if start:
         logger.warning("%s: the numbers start on %s; what is above is left out", file.path, sample[start].place)
     rows = list(islice(split_lines(file, delimiter), start, None))
+    notes = find_notes(str(file.path), lambda: rows)
     spare = min(len(row.values) - len(trimmed(row.values)) for row in rows)  # a delimiter that ends every line
-    return [Row(place, cells[: len(cells) - spare]) for place, cells in rows]
+    return [Row(place, cells[: len(cells) - spare]) for place, cells in rows if place not in notes]
 
 
 def _has_header(file: TextFile, sample: list[Row], start: int, header_names: Collection[str]) -> bool:
@@ -60,7 +54,7 @@ def _has_header(file: TextFile, sample: list[Row], start: int, header_names: Col
     first, later = rows[start], rows[start + 1 :]
     if any(len(row) > max(1, len(first) / 2) for row in rows[:start]):  # titles are narrower
         return True
-    words = {cell for row in rows[: start + 1] for cell in row if parse_number(cell) is None and len(row) > 1}
+    words = {cell for row in rows[: start + 1] for cell in row if parse_value(cell) is None and len(row) > 1}
     if any(words.intersection(row) for row in later):  # a label recurs, and a column's name does not
         return False
     if any(fold_name(word) in header_names for word in words):
@@ -74,7 +68,7 @@ def _has_header(file: TextFile, sample: list[Row], start: int, header_names: Col
 
 def _is_numeric(cells: list[str]) -> bool:
     """Two numbers or more, and little text besides a label."""
-    values = list(map(parse_number, trimmed(cells)))
+    values = list(map(parse_value, trimmed(cells)))
     numbers, words = sum(value is not None and not math.isnan(value) for value in values), values.count(None)
     return numbers > max(1, words) and words <= max(2, len(values) // 10)
 
@@ -111,9 +105,8 @@ def read_number_rows(name: str, rows: list[Row], layout: Layout, expected: Expec
 
     def values(row: Row) -> Row:
         if label is not None and label >= len(row.values):
-            raise InputError(
-                f"{name}, {row.place}: {len(row.values)} field(s), so there is no label in column {label + 1}"
-            )
+            cause = f"{len(row.values)} field(s), so there is no label in column {label + 1}"
+            raise InputError(f"{name}, {row.place}: {cause}")
         skipped = {len(row.values) - 1 if position == -1 else position for position in (label, *dropped)}
         return Row(row.place, [cell for index, cell in enumerate(row.values) if index not in skipped])
 
@@ -168,5 +161,6 @@ def _label_position(name: str, rows: list[Row], layout: Layout, expected: Expect
 
 def _could_be_labels(cells: list[str]) -> bool:
     """Words or whole numbers, and not mostly missing, as the end of a padded row is."""
-    values = [value for value in map(parse_number, cells) if value is None or not math.isnan(value)]
+    has_numbers = any(parse_number(cell) is not None for cell in cells)  # beside which (1.2) is one too
+    values = [one for one in map(parse_value if has_numbers else parse_number, cells) if one is None or one == one]
     return len(values) > len(cells) / 2 and all(value is None or value.is_integer() for value in values)

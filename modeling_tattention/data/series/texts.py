@@ -1,21 +1,19 @@
 """Reads texts to classify, and tells a table of them from one of series."""
 
-import logging
 import re
 
 from ...errors import InputError
+from .. import logger
 from ..files import TextFile
 from ..tables.delimited import looks_like_data
 from ..tables.number_cells import parse_number
 from ..tables.table import Table, fold_name, shown
 from ..text.column import TEXT_COLUMNS, guess_text_column
-from .evidence import holds_lists
+from .columns import Roles
+from .evidence import Column, names_of
 from .examples import Examples, Expected, Layout
 
-logger = logging.getLogger(__name__)
-
 _FASTTEXT_LINE = re.compile(r"((?:\s*__label__\S++)++)(.*)", re.IGNORECASE)
-_FORMATTED_NUMBER = re.compile(r"[-+($€£ ]*+\d[\d.,\s]*+[-)%$€£ ]*")  # (4.2), 1,234.5 or 12%
 
 
 def read_text_lines(file: TextFile, expected: Expected) -> Examples | None:
@@ -48,20 +46,21 @@ def is_header(file: TextFile, names: set[str], expected: Expected, cells: list[s
     return not recurs and not any(map(looks_like_data, words.values() if len(cells) > 2 else cells))
 
 
-def text_column(table: Table, names: list[str], layout: Layout, expected: Expected) -> str | None:
-    """Of `names`, the columns that have no other role. None if the table holds series."""
+def text_column(roles: Roles, layout: Layout, expected: Expected) -> str | None:
+    """None if the table holds series."""
+    table, values = roles.table, roles.values
     named = layout.column or (expected.layout.column if expected.layout.column in table.columns else None)
     if named is not None:
-        column = table.find_column(named)
-        return column if expected.is_text or _holds_text(table, column) else None
-    if expected.is_text is False and not any(fold_name(name) in TEXT_COLUMNS for name in names):
+        column = Column(table, table.find_column(named), is_kept=True)
+        return column.name if expected.is_text or column.has_text else None
+    if expected.is_text is False and not any(fold_name(column.name) in TEXT_COLUMNS for column in values):
         return None
-    texts = [name for name in names if _holds_text(table, name)]
-    is_plainly_text = any(fold_name(name) in TEXT_COLUMNS for name in texts) or len(texts) == len(names)
-    has_prose = any(len(str(cell).split()) > 4 for name in texts for cell in table.sample[name])
-    has_series = len(names) > 2 * len(texts) + 2 or any(holds_lists(table.sample[name]) for name in {*names} - {*texts})
+    texts = [column for column in values if column.has_text]
+    is_plainly_text = any(fold_name(column.name) in TEXT_COLUMNS for column in texts) or len(texts) == len(values)
+    has_prose = any(len(str(cell).split()) > 4 for column in texts for cell in column.sample)
+    has_series = len(values) > 2 * len(texts) + 2 or any(one.has_lists and not one.has_text for one in values)
     is_text = is_plainly_text or expected.is_text or (has_prose and not has_series)
-    return guess_text_column(table, texts) if texts and is_text else None
+    return guess_text_column(table, names_of(texts)) if texts and is_text else None
 
 
 def read_text_column(table: Table, column: str) -> list[str]:
@@ -71,9 +70,3 @@ def read_text_column(table: Table, column: str) -> list[str]:
         if not texts[-1]:
             raise InputError(f"{table.name}, {place}: column {column!r} holds {shown(cell)}, not a text")
     return texts
-
-
-def _holds_text(table: Table, name: str) -> bool:
-    filled = [cell for cell in table.sample[name] if cell not in (None, "")]
-    words = [cell for cell in filled if isinstance(cell, str) and parse_number(cell) is None]
-    return sum(not holds_lists([word]) and not _FORMATTED_NUMBER.fullmatch(word) for word in words) > len(filled) / 2

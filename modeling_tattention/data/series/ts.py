@@ -10,10 +10,11 @@ import numpy as np
 from ...errors import InputError, one_line
 from ..files import TextFile
 from ..tables.delimited import split_line
-from ..tables.number_cells import parse_number, read_numbers
+from ..tables.number_cells import MISSING, parse_number, read_numbers
 from ..tables.table import Row, Table, fold_name, shown, table_of
 from .examples import Examples
 
+_LABEL_KEYS = {"classlabel", "targetlabel"}
 _STAMPED_VALUE = re.compile(r"\(([^()]*),([^(),]*+)\)")
 _CHANNEL = re.compile(r"(?:^|:)((?:\([^()]*+\)|[^:])*+)")  # a time of day has colons too
 _ATTRIBUTE = re.compile(r"""@attribute\s+('[^']*'|"[^"]*"|[^\s{]+)[ \t]*(.*)""", re.IGNORECASE)
@@ -37,38 +38,35 @@ def _sections(file: TextFile) -> tuple[list[tuple[str, str]], Iterator[tuple[str
 def read_ts(file: TextFile) -> Examples:
     head, lines = _sections(file)
     header = {key: value for key, _, value in (fold_name(line[1:]).partition(" ") for _, line in head)}
-    switches = {
-        key: value.partition(" ")[0]
-        for key, value in header.items()
-        if key in ("classlabel", "targetlabel", "timestamps")
-    }
-    if {*switches.values()} - {"true", "false"} or switches.keys() <= {"timestamps"}:
-        raise InputError(
-            f"{file.path}: the header needs @classLabel, and true or false after that and after @timeStamps"
-        )
+    switches = {key: header[key].partition(" ")[0] for key in header.keys() & {*_LABEL_KEYS, "timestamps"}}
+    if {*switches.values()} - {"true", "false"} or switches.keys().isdisjoint(_LABEL_KEYS):
+        cause = "the header needs @classLabel, and true or false after that and after @timeStamps"
+        raise InputError(f"{file.path}: {cause}")
     on = {key for key, value in header.items() if value.startswith("true")}
     classes = header["classlabel"].removeprefix("true") if "classlabel" in on else ""
-    labels: list[str] | None = [] if on & {"classlabel", "targetlabel"} else None
+    labels: list[str] | None = [] if on & _LABEL_KEYS else None
     examples = Examples(str(file.path), [], [], labels, has_numeric_targets="targetlabel" in on)
     for place, line in lines:
-        where = f"{file.path}, {place}"
-        fields = _CHANNEL.findall(line) if "timestamps" in on else line.split(":")
-        if labels is None:
-            fields = fields if fields[-1] else fields[:-1]  # aeon ends each channel with a colon
-        elif len(fields) == 1:
-            raise InputError(f"{where}: no label; it follows the values, after a colon")
-        else:
-            labels.append(fields.pop().strip())
-            if classes and f" {fold_name(labels[-1])} " not in f"{classes} ":
-                raise InputError(
-                    f"{where}: unknown label {shown(labels[-1])}: @classLabel lists {one_line(classes, 80)}"
-                )
+        where, fields = f"{file.path}, {place}", _CHANNEL.findall(line) if "timestamps" in on else line.split(":")
+        if labels is not None:
+            labels.append(_label(fields, classes, where))
+        if labels is not None or not fields[-1]:  # aeon ends each channel with a colon
+            del fields[-1]
         channels = _stamped_cells(fields, where) if "timestamps" in on else [part.split(",") for part in fields]
         _check_sizes(header, on, channels, where)
         rows = (Row(f"{place}, channel {number}", cells) for number, cells in enumerate(channels, 1))
         examples.inputs.append(np.stack(list(read_numbers(examples.name, rows)), axis=1))
         examples.places.append(place)
     return examples
+
+
+def _label(fields: list[str], classes: str, where: str) -> str:
+    if len(fields) == 1:
+        raise InputError(f"{where}: no label; it follows the values, after a colon")
+    if classes and f" {fold_name(fields[-1])} " not in f"{classes} ":
+        label = shown(fields[-1].strip())
+        raise InputError(f"{where}: unknown label {label}: @classLabel lists {one_line(classes, 80)}")
+    return fields[-1].strip()
 
 
 def _check_sizes(header: dict[str, str], on: set[str], channels: list[list[str]], where: str) -> None:
@@ -88,11 +86,10 @@ def _stamped_cells(fields: list[str], where: str) -> list[list[str]]:
     channels = []
     for field in fields:
         pairs = _STAMPED_VALUE.findall(field)
-        channels.append({time.strip(): value for time, value in pairs})
+        channels.append({time.strip(): value for time, value in pairs if time.strip().lower() not in MISSING})
         if _STAMPED_VALUE.sub("", field).strip(", \t") or len(channels[-1]) < len(pairs):
-            raise InputError(
-                f"{where}: with @timeStamps true, a channel is a list of (time,value), each time only once"
-            )
+            cause = "with @timeStamps true, a channel is a list of (time,value), each time only once"
+            raise InputError(f"{where}: {cause}")
     # The format's dates are ISO, which sorts as text.
     times = sorted({time for channel in channels for time in channel}, key=lambda time: (parse_number(time) or 0, time))
     return [[channel.get(time, "?") for time in times] for channel in channels]

@@ -58,7 +58,7 @@ def wide_channels(names: list[str], by_calendar: bool = True) -> dict[str, list[
         inside = [pieces[at] for at in range(steps[0], steps[-1], 2) if at not in steps]
         channel = "".join([_STEP_WORD.sub("", "".join(pieces[: steps[0]])), *inside, *pieces[steps[-1] + 1 :]])
         channels[channel.strip(" _-−+.")].append(name)
-    is_one_each = len(channels) == len(parts) and len(set(places[steps[0]])) > 1
+    is_one_each = by_calendar and len(channels) == len(parts) and len(set(places[steps[0]])) > 1
     are_months = by_calendar and len(channels) == 12 and all(map(_YEAR.fullmatch, places[steps[0]]))
     if is_one_each or (are_months and any(channel.startswith(("jan", "ene", "gen")) for channel in channels)):
         return {"": list(parts)}  # spans such as 0-10, 10-20, or months in another language
@@ -75,7 +75,8 @@ def _split(names: list[str], by_calendar: bool) -> dict[str, list[str]]:
     if None not in map(parse_number, names):
         return {name: ["", name, ""] for name in names}
     pattern = f"({_MONTH_OR_DAY}|{_NUMBER})" if most_have(_MONTH_OR_DAY) else f"({_NUMBER})"  # "sun" may be a channel
-    pattern = pattern if by_calendar else pattern.replace(CLOCK, r"\d\d?(?::\d\d){1,2}")  # "6 pm" is then a channel
+    if not by_calendar:  # "6 pm" is then a channel
+        return {name: re.split(pattern.replace(CLOCK, r"\d\d?(?::\d\d){1,2}"), fold_name(name)) for name in names}
     return {name: re.split(pattern, fold_name(name).replace(".m.", "m")) for name in names}
 
 

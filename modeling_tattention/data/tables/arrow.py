@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import InputError, one_line
-from ..files import open_bytes
+from ..files import library_errors, open_bytes
 from .table import Record, Table, list_names
 
 BATCH_ROWS = 1024
@@ -29,14 +29,12 @@ def is_parquet(path: Path) -> bool:
 
 
 def read_parquet(path: Path) -> Table:
-    with _open_parquet(path) as file:
-        schema = file.schema_arrow
-    return Table(str(path), schema.names, partial(_parquet_records, path), _class_names(schema))
+    def records(columns: Sequence[str]) -> Iterator[Record]:
+        with _open_parquet(path) as file:
+            yield from _records(file.iter_batches(BATCH_ROWS, columns=list(columns) or None))
 
-
-def _parquet_records(path: Path, columns: Sequence[str]) -> Iterator[Record]:
     with _open_parquet(path) as file:
-        yield from _records(file.iter_batches(BATCH_ROWS, columns=list(columns) or None))
+        return Table(str(path), file.schema_arrow.names, records, _class_names(file.schema_arrow))
 
 
 @contextmanager
@@ -46,10 +44,8 @@ def _open_parquet(path: Path) -> Iterator[Any]:
     with open_bytes(path) as stream, tempfile.TemporaryFile() as unpacked:
         if is_packed := isinstance(stream, gzip.GzipFile):
             shutil.copyfileobj(stream, unpacked)  # every backward seek in a gzip stream would unpack it again
-        try:
+        with library_errors(f"{path}: not a Parquet file, or a damaged one"):
             yield pyarrow.parquet.ParquetFile(unpacked if is_packed else stream, pre_buffer=False)
-        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise InputError(f"{path}: not a Parquet file, or a damaged one ({one_line(error)})") from error
 
 
 def _records(batches: Iterable[Any]) -> Iterator[Record]:
@@ -61,9 +57,7 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     """Of each `ClassLabel` or list of them, as `datasets` notes it in the schema."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     kinds = {name: kind.get("feature", kind) for name, kind in features.items() if isinstance(kind, dict)}
-    return {
-        name: kind["names"] for name, kind in kinds.items() if "names" in kind and kind.get("_type") == "ClassLabel"
-    }
+    return {name: one["names"] for name, one in kinds.items() if "names" in one and one.get("_type") == "ClassLabel"}
 
 
 def is_saved_dataset(path: Path) -> bool:
@@ -74,16 +68,13 @@ def is_saved_dataset(path: Path) -> bool:
 def read_saved_dataset(path: Path, split: str | None = None) -> Table:
     import datasets
 
-    try:
+    with library_errors(f"{path}: cannot load the saved data set"):
         dataset = datasets.load_from_disk(str(path.resolve()))
-    except Exception as error:  # a damaged folder surfaces as almost any type of error
-        raise InputError(f"{path}: cannot load the saved data set ({one_line(error)})") from error
     if not isinstance(dataset, datasets.DatasetDict):
         if split is not None:
             raise InputError(f"{path}: the saved data set has no splits, so {split!r} cannot be chosen ({SPLIT_FLAGS})")
         return _as_table(str(path), dataset)
-    split = split or DEFAULT_SPLIT
-    if split not in dataset:
+    if (split := split or DEFAULT_SPLIT) not in dataset:
         raise InputError(f"{path}: no split {split!r}; choose from {list_names(dataset)} with {SPLIT_FLAGS}")
     return _as_table(f"{path} ({split})", dataset[split])
 
@@ -96,19 +87,17 @@ def read_hub_dataset(dataset_id: str, config_name: str | None, split: str | None
         dataset = datasets.load_dataset(dataset_id, config_name, split=split, streaming=streaming)
         if streaming:  # a stream of JSON or CSV files does not know its columns before it has been read
             return _as_stream(f"{dataset_id} ({split})", dataset, list(dataset.column_names or next(iter(dataset), ())))
+    except datasets.exceptions.DatasetNotFoundError as error:
+        gated = "a gated data set; ask for access on its Hub page, then run `hf auth login`"
+        unknown = "no such file or folder, and no such data set on the Hub (a private one needs `hf auth login`)"
+        raise InputError(f"{dataset_id}: {gated if 'gated' in str(error) else unknown}") from error
     except Exception as error:  # the library lets through the errors of its HTTP client and of every file parser
         raise InputError(f"{dataset_id}: {_explain(error)}") from error
     return _as_table(f"{dataset_id} ({split})", dataset)
 
 
 def _explain(error: Exception) -> str:
-    from datasets.exceptions import DatasetNotFoundError
-
     message = one_line(error)
-    if isinstance(error, DatasetNotFoundError) and "gated" in message:
-        return "a gated data set; ask for access on its Hub page, then run `hf auth login`"
-    if isinstance(error, DatasetNotFoundError):
-        return "no such file or folder, and no such data set on the Hub (a private one needs `hf auth login`)"
     if isinstance(error, ConnectionError):
         return f"no such file or folder, and the Hub is offline or cannot be reached ({message})"
     if "Config name is missing" in message or "BuilderConfig" in message:
@@ -119,25 +108,17 @@ def _explain(error: Exception) -> str:
 
 
 def _as_table(name: str, dataset: Any) -> Table:
-    classes = _class_names(dataset.features.arrow_schema)
-    return Table(name, dataset.column_names, partial(_dataset_records, dataset), classes)
+    def records(columns: Sequence[str]) -> Iterator[Record]:
+        return _records(dataset.with_format("arrow", columns=list(columns) or None).iter(BATCH_ROWS))
 
-
-def _dataset_records(dataset: Any, columns: Sequence[str]) -> Iterator[Record]:
-    return _records(dataset.with_format("arrow", columns=list(columns) or None).iter(BATCH_ROWS))
+    return Table(name, dataset.column_names, records, _class_names(dataset.features.arrow_schema))
 
 
 def _as_stream(name: str, dataset: Any, columns: list[str], seed: int | None = None) -> Table:
+    def records(wanted: Sequence[str]) -> Iterator[Record]:
+        with library_errors(f"{name}: cannot read the stream"):  # its files are fetched and parsed only now
+            yield from ((f"row {number}", record) for number, record in enumerate(dataset, 1))
+
     if seed is not None:
         name, dataset = f"{name}, shuffled", dataset.shuffle(seed=seed, buffer_size=SHUFFLE_BUFFER_ROWS)
-    shuffled = partial(_as_stream, name, dataset, columns)
-    return Table(name, columns, partial(_stream_records, name, dataset), shuffled=shuffled)
-
-
-def _stream_records(name: str, dataset: Any, columns: Sequence[str]) -> Iterator[Record]:
-    number = 0
-    try:
-        for number, record in enumerate(dataset, 1):
-            yield f"row {number}", record
-    except Exception as error:  # as in loading, but files are fetched and parsed only now
-        raise InputError(f"{name}: cannot read the stream after row {number} ({one_line(error)})") from error
+    return Table(name, columns, records, shuffled=partial(_as_stream, name, dataset, columns))

@@ -5,7 +5,6 @@ The standard library's parser is used because it converts nothing ("NA" and "007
 
 import csv
 import io
-import logging
 import math
 import re
 from collections import Counter
@@ -14,11 +13,11 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from ...errors import InputError, one_line
-from ..files import TextFile, format_suffix, open_bytes
-from .table import SAMPLE_ROWS, Record, Row, Table, fold_name, shown
+from ...errors import InputError
+from .. import logger
+from ..files import TextFile, format_suffix, library_errors, open_bytes
+from .table import SAMPLE_ROWS, Record, Row, Table, fold_name, numbered, shown
 
-logger = logging.getLogger(__name__)
 # The parser has one limit for all its users. The default refuses a long document; this one stops an unclosed quote.
 csv.field_size_limit(max(csv.field_size_limit(), 1 << 27))
 
@@ -33,12 +32,9 @@ def excel_as_csv(path: Path) -> TextFile:
     """The first sheet that is more than a cover or a page of notes."""
     import pandas as pd
 
-    with open_bytes(path) as stream:
+    with open_bytes(path) as stream, library_errors(f"{path}: not a workbook, or a damaged or encrypted one"):
         content = io.BytesIO(stream.read())
-    try:
         sheets = pd.read_excel(content, sheet_name=None, engine="calamine", header=None, dtype=str, na_filter=False)
-    except Exception as error:  # each kind of workbook has its own types of error
-        raise InputError(f"{path}: not a workbook, or a damaged or encrypted one ({one_line(error)})") from error
     sizes = {name: sheet.size for name, sheet in sheets.items() if sheet.size}
     name = next((name for name in sizes if 20 * sizes[name] > max(sizes.values())), None)
     if len(sizes) > 1:
@@ -104,8 +100,9 @@ class _Dialect:
             return list(islice(replace(self, quoted=False).rows(), SAMPLE_ROWS))
 
     def columns(self) -> list[str]:
-        numbers = [str(number + 1) for number in range(self.numbered_columns)]
-        return numbers or [name.strip() for name in trimmed(next(self.rows(strict=False))[1])]
+        if self.numbered_columns:
+            return numbered(self.numbered_columns)
+        return [name.strip() for name in trimmed(next(self.rows(strict=False))[1])]
 
     def records(self, wanted: Sequence[str] = ()) -> Iterator[Record]:
         rows, columns = self.rows(), self.columns()
@@ -132,7 +129,7 @@ def read_csv(
     names = set(map(fold_name, names))
     usual, *others = _dialects(file)
     if not usual.sample():
-        return Table(str(file.path), [], lambda columns: ())
+        return Table(str(file.path), [])
     dialect = max([usual, *others], key=lambda dialect: _fitness(dialect, dialect is usual, names))
     lines, rows = zip(*dialect.sample(), strict=True)
     start = _header_index(rows, names)
@@ -151,7 +148,9 @@ def read_csv(
         if usual.delimiter == "\t":  # only a header can show that the commas in a TSV are more than punctuation
             dialect = usual
         widths = Counter(width for _, cells in dialect.sample() if (width := len(trimmed(cells))) > 1)
-        dialect = replace(dialect, numbered_columns=max(widths, key=widths.__getitem__, default=1))
+        uncommented = (line for line, cells in dialect.sample() if len(cells) > 1 or not cells[0].startswith("# "))
+        first_line, width = (next(uncommented), widths.most_common(1)[0][0]) if widths else (dialect.first_line, 1)
+        dialect = replace(dialect, first_line=first_line, numbered_columns=width)
     if not dialect.quoted and file.find('"'):
         dialect = _settle_quoting(dialect)
     return Table(str(file.path), dialect.columns(), dialect.records)
@@ -163,16 +162,14 @@ def _dialects(file: TextFile) -> list[_Dialect]:
     delimiters = "," if suffix in EXCEL_SUFFIXES else ",;\t|" if suffix == ".csv" else "\t,;|"
     delimiters += " " * (suffix not in (*CSV_SUFFIXES, *EXCEL_SUFFIXES) and _has_spaced_numbers(file))
     declared = re.match(r'"?sep=([^"\n])"?[,;\t]*\n', next(file.blocks(), ""), re.IGNORECASE)  # Excel's convention
-    return [
-        _Dialect(file, mark, mark != "\t", 2 if declared else 1) for mark in (declared[1] if declared else delimiters)
-    ]
+    marks, first_line = (declared[1], 2) if declared else (delimiters, 1)
+    return [_Dialect(file, mark, mark != "\t", first_line) for mark in marks]
 
 
 def _has_spaced_numbers(file: TextFile) -> bool:
     lines = [line for _, line in islice(file.lines(), SAMPLE_ROWS)]
-    return (
-        sum(bool(re.search(r"(^| )-?[\d.]+ +-?[\d.]+\s", line)) and "\t" not in line for line in lines) > len(lines) / 2
-    )
+    spaced = [line for line in lines if re.search(r"(^| )-?[\d.]+ +-?[\d.]+\s", line) and "\t" not in line]
+    return len(spaced) > len(lines) / 2
 
 
 def _fitness(dialect: _Dialect, is_usual: bool, names: set[str]) -> tuple[float, ...]:

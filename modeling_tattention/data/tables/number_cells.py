@@ -1,22 +1,29 @@
-"""Reads a file's numbers, with its missing values and its decimal mark."""
+"""Reads numbers as spreadsheets show them: their missing values, marks and signs, and the units and totals nearby."""
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from ...errors import InputError
-from .table import Row, shown
+from .. import logger
+from .table import SAMPLE_ROWS, Row, fold_name, shown
 
 LARGEST_VALUE = 1e100  # that the reservoir's feature extractor takes
 MISSING = frozenset(("", "?", "nan", "na", "n/a", "#n/a", "<na>", "null", "none"))
-_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 # Thousands separators that cannot be a decimal mark: 1,234.5 or 1.234,5 or 1 234,5.
 _GROUPED = re.compile(r"\s*[-+−]?[1-9]\d{0,2}([,.'’ \xa0\u202f])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+\s*")
+_CURRENCY = re.compile(r"(?<![\d.,])[$€£¥]\s?(?=[-(]?\d)|(?<=[\d)])\s?[$€£¥](?![\d.,])")
+_NEGATIVE = re.compile(r"^\((\d.*)\)$|^(\d.*)-$")
+_ASCII_MARKS = str.maketrans("−－．", "--.")
+_TOTAL = re.compile(r"(grand )?(total[se]?|sum|summe|gesamt|合[计計])\W*")
 
 
 def parse_number(cell: Any) -> float | None:
@@ -32,34 +39,46 @@ def parse_number(cell: Any) -> float | None:
         return math.inf
 
 
+def parse_value(cell: Any) -> float | None:
+    """A measurement may also be written as $5, (1.2) or 1.2-, which in a label or a time would mean something else."""
+    return parse_number(_unformatted(cell)) if (number := parse_number(cell)) is None else number
+
+
+def is_value(cell: Any) -> bool:
+    return (value := parse_value(cell)) is not None and math.isfinite(value)
+
+
 def _ungrouped(text: str) -> str:
     return text.replace(match[1], "") if (match := _GROUPED.fullmatch(text)) else text
+
+
+def _unformatted(cell: Any) -> Any:
+    if not isinstance(cell, str):
+        return cell
+    return _ungrouped(_NEGATIVE.sub(r"-\1\2", _CURRENCY.sub("", cell.strip().translate(_ASCII_MARKS))))
 
 
 def read_numbers(name: str, rows: Iterable[Row], columns: Sequence[str] | None = None) -> Iterator[np.ndarray]:
     """Each row as floats. Only the whole file shows what the comma in 1,234 means, so that is checked at its end."""
     has_point, has_decimal_comma, first_comma = False, False, None
-    for place, cells in rows:
-        texts = [cell for cell in cells if isinstance(cell, str)]
-        text, values = "".join(texts), None
-        if "_" not in text and (len(texts) == len(cells) or set(map(type, cells)) <= {int, float}):
+    for row in rows:
+        texts, values = [cell for cell in row.values if isinstance(cell, str)], None
+        if "_" not in "".join(texts) and (len(texts) == len(row.values) or set(map(type, row.values)) <= {int, float}):
             with suppress(ValueError, OverflowError):
-                values = np.array(cells, np.float64)
+                values = np.array(row.values, np.float64)
         if values is None:
-            numbers = list(map(parse_number, cells))
+            numbers = list(map(parse_value, row.values))
             if None in numbers:
                 advice = "; if the column is not part of the series, pass --ignore-column" if columns else ""
-                raise _fault(name, Row(place, cells), numbers.index(None), columns, f"is not a number{advice}")
-            values, texts = np.array(numbers, np.float64), list(map(_ungrouped, texts))
-            text = "".join(texts)
+                raise _fault(name, row, numbers.index(None), columns, f"is not a number{advice}")
+            values, texts = np.array(numbers), [_unformatted(text) if "," in text else text for text in texts]
+            if commas := [text for text in texts if "," in text]:
+                first_comma = first_comma or f"{row.place}: cannot tell whether the comma in {shown(commas[0])}"
+                has_decimal_comma = has_decimal_comma or not all(map(_THOUSANDS.fullmatch, commas))
         if (is_huge := abs(values) > LARGEST_VALUE).any():
             cause = f"is infinite or beyond ±{LARGEST_VALUE:g}; leave it empty if it is missing"
-            raise _fault(name, Row(place, cells), int(is_huge.argmax()), columns, cause)
-        has_point |= "." in text
-        if "," in text:
-            commas = [cell for cell in texts if "," in cell]
-            first_comma = first_comma or f"{place}: cannot tell whether the comma in {shown(commas[0])}"
-            has_decimal_comma = has_decimal_comma or not all(map(_THOUSANDS.fullmatch, commas))
+            raise _fault(name, row, int(is_huge.argmax()), columns, cause)
+        has_point = has_point or "." in "".join(texts)
         yield values
     if first_comma and (has_point or not has_decimal_comma):
         advice = "save the numbers with a decimal point and no thousands separator"
@@ -69,3 +88,29 @@ def read_numbers(name: str, rows: Iterable[Row], columns: Sequence[str] | None =
 def _fault(name: str, row: Row, index: int, columns: Sequence[str] | None, cause: str) -> InputError:
     position = f"column {shown(columns[index])}" if columns else f"value {index + 1}"
     return InputError(f"{name}, {row.place}, {position}: {shown(row.values[index])} {cause}")
+
+
+def find_notes(name: str, rows: Callable[[], Iterable[Row]]) -> set[str]:
+    """The places of a first row that gives the units and of a last one that gives the totals, with a warning."""
+    sample, notes = list(islice(rows(), SAMPLE_ROWS)), {}
+    if len(sample) < 2:
+        return set()
+    if _are_units(sample[0].values, [row.values for row in sample[1:]]):
+        notes[sample[0].place] = "units"
+    place, cells = deque(rows(), maxlen=1)[0]
+    filled = [cell for cell in cells if cell.strip()]
+    words = [cell for cell in filled if parse_value(cell) is None and any(map(str.isalpha, cell))]
+    is_total = len(cells) > 2 and len(words) == 1 and words[0] in (filled[0], filled[-1]) and any(map(is_value, cells))
+    if is_total and _TOTAL.fullmatch(fold_name(words[0])) and sum(words[0] in row.values for row in rows()) == 1:
+        notes[place] = "totals"  # a class of that name would recur
+    for place, kind in notes.items():
+        logger.warning("%s, %s: left out as a row of %s", name, place, kind)
+    return set(notes)
+
+
+def _are_units(cells: list[str], below: list[list[str]]) -> bool:
+    """Words above numbers, and hardly anything above the other columns."""
+    words = {index: cell for index, cell in enumerate(cells[: len(below[0])]) if parse_value(cell) is None}
+    others = [cell for index, cell in words.items() if not is_value(below[0][index]) and cell.strip(" -")]
+    has_units = any(is_value(below[0][index]) for index in words) and not any(map(is_value, cells))
+    return has_units and 2 * len(others) < len(cells) and all(set(others).isdisjoint(row) for row in below)

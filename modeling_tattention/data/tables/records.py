@@ -48,12 +48,14 @@ def _unwrapped(content: Any, names: Collection[str]) -> Any:
         return content
     parts = list(content.values())
     is_named = any(matching_names(name, content) for name in names)
-    if all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
-        has_inner_index = all(map(str.isdecimal, parts[0]))
+    are_objects = all(isinstance(part, dict) for part in parts)
+    index = {key: None for part in parts for key in part} if are_objects else {}
+    has_inner_index = all(map(str.isdecimal, index))
+    if are_objects and (has_inner_index or all(part.keys() == index.keys() for part in parts)):
         is_by_row = any(matching_names(name, parts[0]) for name in names) or all(map(str.isdecimal, content))
         is_by_column = len(parts[0]) > 1 and "translation" not in content and (is_named or not is_by_row)
         if has_inner_index or is_by_column:  # orient="columns"
-            return [{name: part[key] for name, part in content.items()} for key in parts[0]]
+            return [{name: part.get(key) for name, part in content.items()} for key in index]
         if is_by_row and not is_named:  # orient="index"
             return parts
     if all(isinstance(part, list) and len(part) == len(parts[0]) > 1 for part in parts) and is_named:  # orient="list"

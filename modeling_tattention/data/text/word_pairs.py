@@ -1,18 +1,16 @@
 """Reads word-similarity ratings: two words and a score on each line."""
 
-import logging
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import InputError
+from .. import logger
 from ..files import detect_text, format_suffix
 from ..tables.delimited import EXCEL_SUFFIXES, excel_as_csv, split_lines, trimmed
+from ..tables.number_cells import find_notes, is_value, parse_value
 from ..tables.table import Row, shown
 
-logger = logging.getLogger(__name__)
-
-_NUMBER = re.compile(r"[-+]?(\d++[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 # As the well-known sets name their columns, in lower case and without punctuation.
 _WORD_NAMES = ("word1", "word2")
 _SCORE_NAMES = ("score", "similarity", "sim", "rating", "mean", "humanmean", "simlex999")
@@ -42,14 +40,14 @@ def read_word_pairs(path: Path) -> list[RatedPair]:
         logger.warning("%s: the pairs start on %s; what stands above is left out", path, rows[start].place)
     named_width = len(names) if start and _is_header(rows[start - 1]) else 0
     rows = [Row(place, cells + [""] * (named_width - len(cells))) for place, cells in rows[start:]]
+    notes = find_notes(str(path), lambda: rows)
+    rows = [row for row in rows if row.place not in notes]
     first, second, score = _columns(path, names, rows)
     for place, cells in rows:
-        if len(cells) != len(rows[0].values) or not (
-            cells[first] and cells[second] and _NUMBER.fullmatch(cells[score])
-        ):
+        if len(cells) != len(rows[0].values) or not (cells[first] and cells[second] and is_value(cells[score])):
             model = f", as on {rows[0].place}" if place != rows[0].place else ""
             raise InputError(f"{path}, {place}: {shown(' | '.join(cells))} is not two words and a score{model}")
-    return [RatedPair(cells[first], cells[second], float(cells[score].replace(",", "."))) for _, cells in rows]
+    return [RatedPair(cells[first], cells[second], parse_value(cells[score]) or 0.0) for _, cells in rows]
 
 
 def _names(row: Row) -> list[str]:
@@ -62,7 +60,7 @@ def _is_header(row: Row) -> bool:
 
 def _is_pair(row: Row) -> bool:
     names_columns = _is_header(row) or row.values == ["0", "1", "2"]  # pandas' names for columns that have none
-    return len(row.values) > 2 and any(map(_NUMBER.fullmatch, row.values)) and not names_columns
+    return len(row.values) > 2 and any(map(is_value, row.values)) and not names_columns
 
 
 def _columns(path: Path, names: list[str], rows: list[Row]) -> tuple[int, int, int]:
@@ -70,7 +68,7 @@ def _columns(path: Path, names: list[str], rows: list[Row]) -> tuple[int, int, i
     place, cells = rows[0]
     names = names if len(names) == len(cells) else []
     scores = [names.index(name) for name in _SCORE_NAMES if name in names][:1]
-    scores = scores or [index for index in range(2, len(cells)) if _NUMBER.fullmatch(cells[index])]
+    scores = scores or [index for index in range(2, len(cells)) if is_value(cells[index])]
     words = [names.index(name) for name in _WORD_NAMES if name in names]
     if scores and len(words) != 2:
         is_numbered = scores[0] == 3 and all(row.values[0].isdecimal() for row in rows)  # as pandas writes it

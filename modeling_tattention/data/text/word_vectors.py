@@ -1,6 +1,5 @@
 """Reads word vectors: the text format of word2vec, GloVe and fastText, and .npz."""
 
-import logging
 import re
 from collections.abc import Iterator
 from itertools import chain
@@ -10,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError, one_line
+from .. import logger
 from ..files import detect_text, format_suffix, read_arrays
 from ..tables.table import list_names, shown
-
-logger = logging.getLogger(__name__)
 
 _NUMBER = re.compile(r"-?(\d*+\.)?\d++([eE][-+]?\d+)?")
 _FIELD = re.compile(r"[^ \t\n]+")  # published vectors have words that hold, or are, other blanks

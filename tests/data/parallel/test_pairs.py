@@ -91,6 +91,8 @@ def test_bad_aligned_files(tmp_path):
             ]
         ],
         ("a.txt", f"en\tfr\n{BODY}en\tfr\n"),
+        ("a.tsv", f"# Exported today\n{BODY}"),
+        ("a.tsv", "en\tfr\tremark\n" + BODY.replace("\n", "\tlooks fine\n")),
         ("a.csv", 'Hello,Bonjour\n"Yes, tea.","Oui, du thé."\n'),
         ("a.csv", "Hello;Bonjour\nYes, tea.;Oui, du thé.\n"),
         ("a.csv", "TGT;note;SRC\nBonjour;a;Hello\n;;\nOui, du thé.;b;Yes, tea.\n"),

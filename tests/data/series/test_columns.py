@@ -116,8 +116,44 @@ def test_channels_that_a_column_names(read_frame):
 
 
 def test_two_plausible_labels_are_both_named(read_frame, caplog):
-    read_frame(LONG.assign(category=SERIES // 3).rename(columns={"label": "activity"}))
-    assert "from column 'category', not 'activity'; --label-column" in caplog.text
+    read_frame(LONG.assign(category=SERIES // 3).rename(columns={"label": "site"}))
+    assert "from column 'category', not 'site'; --label-column" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rival", "task", "classes", "label"),
+    [
+        ("category", "sentiment", ["pos", "neg"] * 3, "sentiment"),
+        ("category", "Airline Sentiment", [1, 0] * 3, "Airline Sentiment"),
+        ("target", "stance", ["for", "against"] * 3, "stance"),
+        ("author", "emotion", [1, 0] * 3, "emotion"),
+        ("label", "sentiment", ["pos", "neg"] * 3, "label"),
+        ("category", "sentiment", [0.5, -0.25] * 3, "category"),
+    ],
+)
+def test_a_tasks_own_name_outranks_a_doubtful_one(rival, task, classes, label, read_frame, caplog):
+    frame = pd.DataFrame({"text": "it was all that I wanted", rival: ["book", "toy", "film"] * 2, task: classes})
+    assert read_frame(frame).labels == list(map(str, frame[label]))
+    assert (f"from column {task!r}, not {rival!r}" in caplog.text) == (label == task)
+    assert read_frame(frame, Expected(labels=["book", "film", "toy"])).labels == list(frame[rival])
+
+
+def test_an_uneven_clock_of_any_name_is_no_channel(read_frame, caplog):
+    jittered, irregular = (np.cumsum(steps.reshape(6, 10), 1).ravel() for steps in (20 + 5 * Z, abs(Z)))
+    untimed = LONG.drop(columns="time").assign(Uhr=irregular)
+    for frame in (untimed, LONG.assign(Uhr=jittered), LONG.assign(Uhr=irregular + 100 * (SERIES * 5 % 6))):
+        assert_is_long(examples := read_frame(frame))
+        assert read_frame(frame[:3], Expected(channels=2, layout=examples.layout)).inputs[0].shape == (3, 2)
+    assert "'Uhr' only ever rises, and is taken for the time, and left out; see --keep-column" in caplog.text
+    assert read_frame(untimed, kept_columns=["Uhr"]).channel_names == ["x", "y", "Uhr"]
+    assert read_frame(untimed, Expected(channels=3, channel_names=["x", "y", "Uhr"])).inputs[0].shape == (10, 3)
+    assert read_frame(LONG.assign(km=irregular)).channel_names == ["x", "y", "km"]
+    assert "'km' only ever rises, and is taken for a channel; see --ignore-column" in caplog.text
+
+
+def test_the_index_of_shuffled_rows_is_not_their_time(tmp_path):
+    rows = LONG.drop(columns="time").sample(frac=1, random_state=0).sort_values("id", kind="stable")
+    assert_array_equal(np.concatenate(read(tmp_path / "a.csv", rows.to_csv()).inputs), rows[["x", "y"]])
 
 
 def test_idle_channels_of_any_format_are_named(tmp_path, caplog):

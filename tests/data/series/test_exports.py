@@ -144,3 +144,41 @@ def test_thousands_separators_beside_a_decimal_mark(cell, tmp_path):
     assert (examples.channel_names, examples.inputs[0][0].tolist()) == (["x", "y"], [-1234567.5, 2])
     with pytest.raises(InputError, match="marks decimals or thousands"):
         read(tmp_path / "a.csv", f"id;time;x;y;label\n1;0;{cell};{'1,234' if cell.endswith('.5') else '1.234'};a\n")
+
+
+@pytest.mark.parametrize("cell", ["(1,234.5)", "1234.5-", "-$1,234.50", "($1234.5)", "-1234,5 €", "－１２３４．５"])
+def test_number_formats_of_a_spreadsheet(cell, tmp_path):
+    for content in (f"id;time;x;y;label\n1;0;{cell};2;a\n", f"a;{cell};2\n", f"t1;t2;label\n{cell};2;a\n"):
+        assert read(tmp_path / "a.csv", content).inputs[0].ravel().tolist() == [-1234.5, 2]
+    assert read_word_pairs(write(tmp_path / "a.tsv", f"tea\tcup\t{cell}\n")) == [("tea", "cup", -1234.5)]
+
+
+def test_brackets_are_no_minus_in_labels_and_pairs_and_a_model_keeps_its_channels(tmp_path):
+    content = "id;time;x;cell;price;label\n1;0;1.5;(3,4);$5;(1)\n1;1;2.5;(3,5);$7;(1)\n"
+    examples = read(tmp_path / "a.csv", content)
+    assert (examples.inputs[0].tolist(), examples.labels) == ([[1.5, 5], [2.5, 7]], ["(1)"])
+    assert read(tmp_path / "a.csv", None, Expected(channels=1, channel_names=["x"])).channel_names == ["x"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,time,x,label\n,s,°C,\n1,0,0.5,a\n1,1,3,a\n2,0,4,b\nTotal,1,7.5,\n",
+        "t1,t2,label\nmV,mV,-\n0.5,3,a\n4,,b\n4.5,3,Grand total\n",
+        "```csv\na,0.5,3\nb,4,\nSum:,4.5,3\n```\n\n",
+    ],
+)
+def test_units_totals_and_fences_are_no_data(content, tmp_path, caplog):
+    assert values_and_labels(read(tmp_path / "a.csv", content)) == ([[0.5, 3], [4]], ["a", "b"])
+    assert "left out as a row of totals" in caplog.text
+
+
+def test_what_only_looks_like_units_totals_or_a_fence_is_data(tmp_path):
+    assert len(read(tmp_path / "a.csv", "t1,t2,label\n1,2,total\n3,4,partial\n5,6,total\n")) == 3
+    assert read(tmp_path / "a.csv", "text,label\ngreat,pos\ndull,0\ntotal,1\n").inputs == ["great", "dull", "total"]
+    with pytest.raises(InputError, match="line 2, column 't1': 'ERR' is not a number"):
+        read(tmp_path / "a.csv", "t1,t2,label\nERR,ERR,a\n1,2,b\n3,4,a\n")
+    code = "see\n```\nx\n```\nabove"
+    assert documents(write(tmp_path / "a.csv", f'```\ntext\n"{code}"\n```\n')) == [code]
+    assert documents(write(tmp_path / "a.json", '```json\n[{"text": "a"}]\n```')) == ["a"]
+    assert documents(write(tmp_path / "a.md", "```\nx\n```\n")) == ["```\nx\n```\n"]

@@ -182,9 +182,20 @@ def test_a_first_row_taken_for_a_header_of_times_is_named(tmp_path, caplog):
         ("W51,W52,W1,W2", None, [[2], [3], [0], [1]]),
         ("2/14/24,2/13/24,1/14/24,1/13/24", None, [[0], [1], [2], [3]]),
         ("10 AM,11 AM,1 PM,2 PM", ["am", "pm"], [[0, 2], [1, 3]]),
+        ("Nov 2023,Dec 2023,Jan 2024,Feb 2024", ["nov", "dec", "jan", "feb"], [[0, 1, 2, 3]]),
         ("Q1 2021,Q2 2021,Q1 2022,Q2 2022", ["q1", "q2"], [[0, 1], [2, 3]]),
     ],
 )
 def test_a_model_of_the_first_release_gets_the_steps_that_it_was_trained_on(names, channels, series, tmp_path):
     expected = Expected(channels=len(series[0]), channel_names=channels, is_first_release=True)
     assert read(tmp_path / "a.csv", f"{names},label\n0,1,2,3,a\n", expected).inputs[0].tolist() == series
+
+
+@pytest.mark.parametrize(
+    ("name", "times", "order"),
+    [("T", [20.5, 23, 19, 24, 21.5, 22], [2, 0, 4, 5, 1, 3]), ("Tag", ["2 Jan 2024", "1 Jan 2024"], [0, 1])],
+)
+def test_a_model_of_the_first_release_gets_the_rows_in_the_order_of_its_training(name, times, order, tmp_path):
+    content = f"id,{name},x,label\n" + "".join(f"1,{time},{row},a\n" for row, time in enumerate(times))
+    expected = Expected(channels=1, channel_names=["x"], is_first_release=True)
+    assert read(tmp_path / "a.csv", content, expected).inputs[0][:, 0].tolist() == order
