@@ -8,7 +8,8 @@ import numpy as np
 
 from .. import logger
 from ..tables.table import Table, list_names
-from .evidence import CLOCK_WORD, MIN_STEPS, Column, codes_of, is_steady, names_of, repeat, steps_within, variety
+from . import evidence
+from .evidence import CLOCK_WORD, MIN_STEPS, Column, codes_of, names_of, repeat, steps_within, variety
 from .examples import NO_COLUMN, Expected, Layout
 from .times import time_orders
 
@@ -138,11 +139,11 @@ def _guess_time(table: Table, free: list[Column], groups: np.ndarray | None, exp
 
 
 def _is_unnamed_time(column: Column, groups: np.ndarray) -> bool:
-    """Dates of which none comes twice in a series, or numbers that are shuffled, but steady once they are sorted."""
+    """Dates of which none comes twice in a series, or shuffled numbers that are steady or the same in all series."""
     if not column.has_only_words:
-        steps = steps_within(column.numbers, groups)
+        steps = steps_within(values := column.numbers, groups)
         is_mixed = len(steps) > 4 * MIN_STEPS and min((steps > 0).mean(), (steps < 0).mean()) > 0.2
-        return is_mixed and _is_steady_when_sorted(column.numbers, groups)
+        return is_mixed and (evidence.is_shared(values, groups) or _is_steady_when_sorted(values, groups))
     if np.isnan(time_orders(column.sample[:20])[0]).any():
         return False
     ranks = time_orders(column.cells)[0]
@@ -150,7 +151,7 @@ def _is_unnamed_time(column: Column, groups: np.ndarray) -> bool:
 
 
 def _is_steady_when_sorted(values: np.ndarray, groups: np.ndarray) -> bool:
-    return not np.isnan(values).any() and is_steady(steps_within(values, groups, values))
+    return not np.isnan(values).any() and evidence.is_steady(steps_within(values, groups, values))
 
 
 def _is_index(column: Column, expected: Expected) -> bool:
@@ -203,7 +204,8 @@ def _gives_way(label: Column, task: Column, values: list[Column]) -> bool:
 def _holds_classes(column: Column, groups: np.ndarray | None, per_step: bool) -> bool:
     steps = np.zeros(0) if groups is None else steps_within(codes_of(column), groups)
     is_lasting = np.count_nonzero(steps) <= (len(steps) / 5 if per_step else 0)
-    return bool(is_lasting and column.may_name and column.is_short and variety(column) > 1)
+    may_be_classes = column.may_name or (column.has_only_words and len(column.filled) > len(column.sample) / 2)
+    return bool(is_lasting and may_be_classes and column.is_short and variety(column) > 1)
 
 
 def _like_labels(table: Table, values: list[Column], flat: list[Column], expected: Expected) -> list[Column]:

@@ -2,20 +2,21 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ..tables.number_cells import is_value, parse_number
-from ..tables.table import Table, fold_name
+from ..tables.number_cells import is_value, parse_number, read_numbers
+from ..tables.table import Row, Table, fold_name
 
 CLOCK_WORD = re.compile(r"time|stamp|clock|epoch|elapsed|millis|(^|_)(ts|[mnu]s|sec(ond)?s?|ticks?|frame|seq)(_|$)")
 MIN_STEPS = 4  # from one row to the next, before a column is judged by them
 _SUBJECT_NAME = re.compile(r"(subj(ect)?|participant|patient|person|user|session)(_?(id|no|nr|num|number))?")
 _LIST_START = re.compile(r"\s*\[([-\[\s\d.]|np\.)")
 _FORMATTED_NUMBER = re.compile(r"[-+($€£¥ ]*+\d[\d.,．\s]*+[-)%$€£¥ ]*")  # (4.2), 1,234.5 or 12%
+_UNIT = re.compile(r"\s*[-+−]?[\d.,]*\d(\s?(?:%|°[CF]?)|\s[^\W\d][\w/]{0,4})\s*")
 
 
 class Column:
@@ -39,15 +40,21 @@ class Column:
     def has_only_words(self) -> bool:
         return bool(self.words) and bool(np.isnan(as_numbers(self.filled)).all())
 
+    @cached_property
+    def unit(self) -> str:
+        """What follows every number, as in 12% or 5 kg."""
+        units = {match[1] if (match := _UNIT.fullmatch(str(word))) else "" for word in self.words}
+        return units.pop() if len(units) == 1 and self.has_only_words else ""
+
     @property
     def has_text(self) -> bool:
         texts = [word for word in self.words if isinstance(word, str) and not _is_list(word)]
-        return sum(not _FORMATTED_NUMBER.fullmatch(text) for text in texts) > len(self.filled) / 2
+        return sum(not _FORMATTED_NUMBER.fullmatch(text) for text in texts) > len(self.filled) / 2 and not self.unit
 
     @property
     def has_amounts(self) -> bool:
-        """Such as $5 or (1.2). On their own, (1) and (1,2) are more likely a mark and a pair."""
-        return any(is_value(word) and re.search("[.．$€£¥]", word) for word in self.words)
+        """Such as $5, 5 kg or (1.2). On their own, (1) and (1,2) are more likely a mark and a pair."""
+        return bool(self.unit) or any(is_value(word) and re.search("[.．$€£¥]", word) for word in self.words)
 
     @property
     def is_short(self) -> bool:
@@ -78,6 +85,17 @@ class Column:
 def _is_list(cell: Any) -> bool:
     """As it is, or as the text that pandas writes for it."""
     return isinstance(cell, list) or (isinstance(cell, str) and bool(_LIST_START.match(cell)))
+
+
+def read_values(table: Table, columns: list[Column]) -> Iterator[np.ndarray]:
+    """The numbers of each row. A cell with another unit than its column's is refused."""
+    rows, units = table.rows(names_of(columns)), [column.unit for column in columns]
+
+    def bare(cell: Any, unit: str) -> Any:
+        return cell.strip().removesuffix(unit) if isinstance(cell, str) else cell
+
+    without_units = (Row(place, list(map(bare, cells, units))) for place, cells in rows)
+    return read_numbers(table.name, without_units if any(units) else rows, names_of(columns))
 
 
 def names_of(columns: Iterable[Column | None]) -> list[str]:
@@ -118,6 +136,12 @@ def steps_within(values: np.ndarray, groups: np.ndarray, times: np.ndarray | Non
 def counts_rows(values: np.ndarray) -> bool:
     """Even if the rows were shuffled later."""
     return len(values) > MIN_STEPS and bool((np.diff(np.sort(values)) == 1).all())
+
+
+def is_shared(values: np.ndarray, groups: np.ndarray) -> bool:
+    """Whether several series go through the same values, each of them once."""
+    is_common = len(np.unique(values)) == np.bincount(groups).max() < len(values) / 2
+    return bool(is_common and not np.isnan(values).any() and steps_within(values, groups, values).all())
 
 
 def is_steady(steps: np.ndarray) -> bool:

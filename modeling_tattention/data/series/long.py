@@ -16,7 +16,7 @@ from ..tables.number_cells import parse_number, read_numbers
 from ..tables.table import Row, list_names, shown
 from . import evidence
 from .columns import CHANNEL_NAMES, Roles
-from .evidence import MIN_STEPS, Column, as_numbers, codes_of, joined, names_of, steps_within
+from .evidence import MIN_STEPS, Column, as_numbers, codes_of, joined, names_of, read_values, steps_within
 from .examples import Examples, Expected, Layout, label_key
 from .times import CLOCK, time_orders
 
@@ -35,8 +35,8 @@ def read_long(roles: Roles, layout: Layout, expected: Expected) -> Examples:
         naming, rows = (naming, rows) if is_code else (None, rows.assign(kind=0))
     reasons = dict.fromkeys(words, "holds no numbers") | {day: "the date of each time", naming: "names the channels"}
     roles = roles.without({column.name: reason for column, reason in reasons.items() if column})
-    names = names_of(roles.values or words)  # if no column is left, this names the first cell that is no number
-    values = np.fromiter(read_numbers(table.name, table.rows(names), names), (float, (len(names),)))
+    names = names_of(roles.values or words)  # if no column is left, the first cell that is no number is named
+    values = np.fromiter(read_values(table, roles.values or words), (float, (len(names),)))
     measured = dict(zip(names, values.T, strict=True))
     roles = roles.without(idle := _no_measurements(measured, rows, roles, expected))
     if naming and len(roles.values) > 1 and not repeats:
@@ -127,11 +127,11 @@ def _no_measurements(channels: dict[str, np.ndarray], rows: Any, roles: Roles, e
             reasons[column.name] = "constant within each series"
         elif len(steps) >= MIN_STEPS and _tells_the_time(column, values, order, steps):
             reasons[column.name] = "counts the rows or tells the time"
-        elif len(steps) > 4 * MIN_STEPS and (steps > 0).all() and not np.isnan(values).any():
+        elif len(steps) > 4 * MIN_STEPS and (steps >= 0).all() and np.mean(steps > 0) > 2 / 3:
             rising.append(column.name)
     for name in rising:  # an uneven clock or a running total
         needs_clock = not roles.time and len(rising) == 1 and not expected.channels
-        is_clock = (needs_clock or _keeps_pace(channels[name], groups, order)) and len(reasons) + 1 < len(channels)
+        is_clock = (needs_clock or _ticks(channels[name], groups, order)) and len(reasons) + 1 < len(channels)
         reasons |= {name: "rises like a clock"} if is_clock else {}
         reading = "the time, and left out; see --keep-column" if is_clock else "a channel; see --ignore-column"
         logger.warning("%s: column %r only ever rises, and is taken for %s", roles.table.name, name, reading)
@@ -147,13 +147,14 @@ def _tells_the_time(column: Column, values: np.ndarray, order: np.ndarray, steps
     return bool(is_named_so or rises_throughout or counts or evidence.is_steady(steps))
 
 
-def _keeps_pace(values: np.ndarray, groups: np.ndarray, order: np.ndarray) -> bool:
-    """Whether rising values jitter about one rate in all series, or lie in another span in each, as no total would."""
+def _ticks(values: np.ndarray, groups: np.ndarray, order: np.ndarray) -> bool:
+    """Unlike a total, a clock has one rate or the same readings in all series, a span for each, or Unix times."""
     is_within = np.diff(groups[order]) == 0
     steps, owners = np.diff(values[order])[is_within], groups[order][1:][is_within]
     rates = np.bincount(owners, steps)[owners] / np.bincount(owners)[owners]
     are_apart = np.count_nonzero(np.diff(groups[np.argsort(values)])) == groups.max() > MIN_STEPS
-    return bool(are_apart or (steps.std() < 0.6 * steps.mean() and rates.var() < steps.var() / 2))
+    has_one_rate = steps.std() < 0.6 * steps.mean() and rates.var() < steps.var() / 2
+    return bool(has_one_rate or evidence.is_shared(values, groups) or are_apart or 1e9 < values.min() < 2e9)
 
 
 def _step_numbers(roles: Roles, rows: Any, is_guessed: bool, may_tie: bool) -> np.ndarray:

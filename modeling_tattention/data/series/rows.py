@@ -147,7 +147,7 @@ def _label_position(name: str, rows: list[Row], layout: Layout, expected: Expect
         firsts = set(map(parse_number, ends[0]))
         are_classes = len(firsts) > 1 and firsts <= set(map(parse_number, known))  # 1.0000000e+00 for 1
         must_have_one = expected.needs_labels or (is_ucr and (are_classes or any(map(str.isdecimal, ends[0]))))
-        words = [end for end in possible if None in map(parse_number, ends[end])]
+        words = [end for end in possible if None in map(parse_value, ends[end])]
         possible = list(filter(is_familiar, possible)) or words or (possible if must_have_one else [])
         if len(possible) == 2 and len(rows) > 3 and _counts_steps(ends[0]):
             possible = [-1]
@@ -161,6 +161,5 @@ def _label_position(name: str, rows: list[Row], layout: Layout, expected: Expect
 
 def _could_be_labels(cells: list[str]) -> bool:
     """Words or whole numbers, and not mostly missing, as the end of a padded row is."""
-    has_numbers = any(parse_number(cell) is not None for cell in cells)  # beside which (1.2) is one too
-    values = [one for one in map(parse_value if has_numbers else parse_number, cells) if one is None or one == one]
+    values = [value for value in map(parse_value, cells) if value is None or not math.isnan(value)]
     return len(values) > len(cells) / 2 and all(value is None or value.is_integer() for value in values)

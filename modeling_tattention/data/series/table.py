@@ -11,7 +11,7 @@ from .. import logger
 from ..tables.number_cells import read_numbers
 from ..tables.table import Row, Table, fold_name, list_names, matching_names, shown
 from .columns import ID_NAMES, Roles, find_roles, name_steps
-from .evidence import as_numbers, counts_rows, joined, names_of, repeat
+from .evidence import as_numbers, counts_rows, joined, names_of, read_values, repeat
 from .examples import NO_COLUMN, Examples, Expected, Layout, time_first
 from .long import read_long
 from .texts import read_text_column, text_column
@@ -89,7 +89,8 @@ def _read_wide(roles: Roles, layout: Layout, expected: Expected) -> Examples:
     if (set(names) - set(steps)).intersection(map(table.find_column, layout.kept_columns)):
         raise InputError(f"{table.name}: --keep-column cannot add a column to the numbered steps of a wide table")
     roles = roles.only(steps, "not numbered as the steps are")
-    inputs = [values.reshape(len(channels), -1).T for values in read_numbers(table.name, table.rows(steps), steps)]
+    columns = {column.name: column for column in roles.values}
+    inputs = [row.reshape(len(channels), -1).T for row in read_values(table, [columns[name] for name in steps])]
     spans = ", ".join(f"{own[0]!r} to {own[-1]!r}" for own in list(channels.values())[:20])
     examples = _row_examples(roles, inputs, f"steps {spans}", layout.ignoring(roles.left_out))
     return replace(examples, channel_names=list(channels) if len(channels) > 1 else None)

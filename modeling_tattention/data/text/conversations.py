@@ -64,7 +64,7 @@ def _message(table: Table, place: str, column: str, entry: Any) -> Message:
     where = f"{table.name}, {place}"
     if not isinstance(entry, dict) or not isinstance(entry.get("role"), str):
         raise InputError(f'{where}: expected a message like {{"role": ..., "content": ...}}, not {shown(entry)}')
-    role, content, weight = entry["role"].lower(), entry.get("content"), entry.get("weight")
+    role, content, weight = entry["role"].strip().lower(), entry.get("content"), entry.get("weight")
     if role in ("tool", "function") or entry.get("tool_calls") or entry.get("function_call"):
         raise InputError(f"{where}: calls of tools cannot be learned here; TRL's SFTTrainer takes them")
     if role not in ROLES:

@@ -94,7 +94,7 @@ def test_an_id_of_any_name_is_found_and_remembered(name, read_frame):
         read_frame(LONG.rename(columns={"id": "unit"}).assign(batch=SERIES + 5))
 
 
-@pytest.mark.parametrize("times", [STEP / 2, [f"{step + 8} Jan 2024" for step in STEP]])
+@pytest.mark.parametrize("times", [STEP / 2, STEP**3, [f"{step + 8} Jan 2024" for step in STEP]])
 def test_a_time_of_any_name_orders_shuffled_rows(times, read_frame):
     frame = LONG.drop(columns="time").assign(Zeit=times)
     assert_is_long(read_frame(frame.sample(frac=1, random_state=0).sort_values("id", kind="stable")))
@@ -127,6 +127,7 @@ def test_two_plausible_labels_are_both_named(read_frame, caplog):
         ("category", "Airline Sentiment", [1, 0] * 3, "Airline Sentiment"),
         ("target", "stance", ["for", "against"] * 3, "stance"),
         ("author", "emotion", [1, 0] * 3, "emotion"),
+        ("category", "intent", ["buy", "", "sell"] * 2, "intent"),
         ("label", "sentiment", ["pos", "neg"] * 3, "label"),
         ("category", "sentiment", [0.5, -0.25] * 3, "category"),
     ],
@@ -141,7 +142,8 @@ def test_a_tasks_own_name_outranks_a_doubtful_one(rival, task, classes, label, r
 def test_an_uneven_clock_of_any_name_is_no_channel(read_frame, caplog):
     jittered, irregular = (np.cumsum(steps.reshape(6, 10), 1).ravel() for steps in (20 + 5 * Z, abs(Z)))
     untimed = LONG.drop(columns="time").assign(Uhr=irregular)
-    for frame in (untimed, LONG.assign(Uhr=jittered), LONG.assign(Uhr=irregular + 100 * (SERIES * 5 % 6))):
+    beside_a_time = jittered, STEP**3, irregular + 1.7e9, irregular + 100 * (SERIES * 5 % 6)
+    for frame in (untimed, untimed.assign(Uhr=(3 * irregular).round()), *(LONG.assign(Uhr=x) for x in beside_a_time)):
         assert_is_long(examples := read_frame(frame))
         assert read_frame(frame[:3], Expected(channels=2, layout=examples.layout)).inputs[0].shape == (3, 2)
     assert "'Uhr' only ever rises, and is taken for the time, and left out; see --keep-column" in caplog.text

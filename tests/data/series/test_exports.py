@@ -182,3 +182,16 @@ def test_what_only_looks_like_units_totals_or_a_fence_is_data(tmp_path):
     assert documents(write(tmp_path / "a.csv", f'```\ntext\n"{code}"\n```\n')) == [code]
     assert documents(write(tmp_path / "a.json", '```json\n[{"text": "a"}]\n```')) == ["a"]
     assert documents(write(tmp_path / "a.md", "```\nx\n```\n")) == ["```\nx\n```\n"]
+
+
+def test_a_column_may_have_one_unit(tmp_path):
+    content = "id,time,wet,mass,label\n" + "".join(f"1,{row},{row % 3}%,{row % 7}.5 kg,a\n" for row in range(200))
+    assert read(tmp_path / "a.csv", content).inputs[0][:2].tolist() == [[0, 0.5], [1, 1.5]]
+    with pytest.raises(InputError, match="line 202, column 'mass': '500 g' is not a number"):
+        read(tmp_path / "a.csv", content + "1,200,1%,500 g,a\n")
+    assert values_and_labels(read(tmp_path / "a.csv", "t1,t2,label\n1 °C,2.5 °C,a\n")) == ([[1, 2.5]], ["a"])
+
+
+def test_a_last_column_of_negative_numbers_is_no_label(tmp_path):
+    examples = read(tmp_path / "a.csv", "1,0.5,(0.1)\n2,3,(0.4)\n")
+    assert values_and_labels(examples) == ([[0.5, -0.1], [3, -0.4]], ["1", "2"])
