@@ -111,8 +111,8 @@ def _check_schedule_is_in_shares(args: TrainingArguments) -> None:
 def _check_trackers(names: Any) -> None:
     for name, tracker in zip(names, get_reporting_integration_callbacks(names), strict=True):
         if name not in get_available_reporting_integrations():
-            try:
-                tracker()
+            try:  # MLflow's callback, left half built, would print a traceback as it is deleted
+                type(tracker.__name__, (tracker,), {"__del__": lambda self: None})()
             except (RuntimeError, ImportError) as error:
                 raise InputError(f"training.report_to={name}: {one_line(error)}") from error
 

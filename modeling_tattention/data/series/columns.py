@@ -159,7 +159,7 @@ def _is_index(column: Column, expected: Expected) -> bool:
         return column.may_name if column.plain == "level_0" else bool(_FRAME_INDEX.fullmatch(column.plain))
     values = column.numbers  # it may be a finger, or a price; if so, a model knows it
     is_like_one = not (values % 1 > 0).any() and len(np.unique(values, equal_nan=False)) == len(values)
-    return is_like_one or bool(expected.channels)
+    return len(values) > 0 and (is_like_one or bool(expected.channels))
 
 
 def _guess_label(table: Table, values: list[Column], groups: np.ndarray | None, expected: Expected) -> Column | None:

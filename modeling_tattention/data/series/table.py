@@ -98,7 +98,8 @@ def _read_wide(roles: Roles, layout: Layout, expected: Expected) -> Examples:
 
 def _read_lists(roles: Roles, names: list[str], layout: Layout, expected: Expected) -> Examples:
     """One column of flat or nested lists, or a column of flat lists for each channel."""
-    table, shapes = roles.table, []
+    table = roles.table
+    shapes: list[tuple[Any, ...]] = []
 
     def flattened(row: Row) -> Row:
         where = f"{table.name}, {row.place}"

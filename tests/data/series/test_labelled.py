@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 from modeling_tattention.data.series.examples import Expected, Layout
 from modeling_tattention.data.series.labels import LabelSet
+from modeling_tattention.data.tables import number_cells
 from modeling_tattention.errors import InputError
 from tests.data.helpers import read
 
@@ -191,6 +192,12 @@ def test_a_mistake_gets_its_file_row_and_cause(name, content, cause, tmp_path):
     assert str(error.value).startswith(str(tmp_path / name))
     assert cause in str(error.value)
     assert "\n" not in str(error.value)
+
+
+def test_readers_take_what_the_feature_extractor_takes():
+    from modeling_tattention.models.reservoir import feature_extractor
+
+    assert number_cells.LARGEST_VALUE == feature_extractor.LARGEST_VALUE
 
 
 def test_pickled_arrays_are_never_loaded(tmp_path):

@@ -125,6 +125,11 @@ def test_other_architectures_can_be_fine_tuned(corpus, trained, tmp_path):
         (["training.per_device_train_batch_size=0"], "must be at least 1"),
         (["training.optim=best"], "best"),
         (["training.report_to=comet_ml"], "training.report_to=comet_ml: "),
+        pytest.param(
+            ["training.report_to=mlflow"],
+            "training.report_to=mlflow: ",
+            marks=pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning"),
+        ),
         (["training.lr_scheduler_type=cosine_with_min_lr"], "min_lr"),
         (["training.metric_for_best_model=accuracy"], "must be loss"),
         (["model.eos_token_id=5"], "comes from the tokenizer"),
