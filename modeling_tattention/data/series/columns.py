@@ -105,7 +105,7 @@ def _guess_ids(free: list[Column], clock: Column | None, has_time: bool, expecte
     subjects = [column for column in free if column.is_subject]
     # A column called "sequence" or "sample" may be the series or the text itself.
     named = [column for column in _named(free, ID_NAMES) if column.is_short and not column.has_lists]
-    if expected.per_step or (has_time and not expected.is_first_release):  # an id that never repeats numbers the rows
+    if has_time or expected.per_step:  # an id that never repeats there only numbers the rows
         named = [one for one in named if repeat(one) or not one.cells] or (subjects if expected.per_step else named)
     ids = named[:1]
     for subject in subjects:  # trials are often numbered anew for each subject
@@ -122,11 +122,11 @@ def _guess_ids(free: list[Column], clock: Column | None, has_time: bool, expecte
 
 def _guess_time(table: Table, free: list[Column], groups: np.ndarray | None, expected: Expected) -> Column | None:
     named = _named(free, TIME_NAMES)
-    goes_by_name = expected.is_first_release or (named and named[0].name != "T")
+    goes_by_name = named and (named[0].name != "T" or expected.is_first_release)
     if goes_by_name or groups is None or len(np.unique(groups)) == len(groups):
         return next(iter(named), None)
     clocks = [column for column in free if CLOCK_WORD.search(column.plain)]
-    others = [] if name_steps(free) else free
+    others = [] if name_steps(free) or expected.is_first_release else free
     table.load(names_of(others or clocks))
     for column in named + clocks:  # T is as often a temperature, and `reaction_time` is no clock
         steps = steps_within(column.numbers, groups)

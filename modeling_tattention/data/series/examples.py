@@ -47,7 +47,7 @@ class Expected:
     is_regression: bool = False
     layout: Layout = Layout()  # of the training data; it applies where this table has the same columns
     needs_labels: bool = True
-    is_first_release: bool = False  # trained by it, and so on its reading of ids, times and wide headers
+    is_first_release: bool = False  # trained by it, and so on its reading of times and wide headers
     per_step: bool = False  # recordings: each row of a table is a step with its own label, and the id is optional
 
 
