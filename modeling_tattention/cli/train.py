@@ -52,7 +52,8 @@ most 2,000, evenly from all classes. With --model, other labels get a new readou
 rows of 0 and 1. For cells like a;b, set model.problem_type=multi_label_classification; for numbers,
 model.problem_type=regression, and for gradient descent scale them to a spread near 1.
 If --model is a language model, it is fine-tuned on labelled text for at most 4 passes, at a rate of 0.128 divided by
-its width. Its context grows to fit the texts, up to 512 tokens, and a longer text is cut with a warning."""
+its width; a table of n-grams stays as it is. Its context grows to fit the texts, up to 512 tokens, and a longer text
+is cut with a warning."""
 
 
 def add_command(commands: Any) -> None:

@@ -127,6 +127,8 @@ def _train(
     model, smoothing = classifier.model, run.args.label_smoothing_factor
     if smoothing and classifier.labels.problem_type != SINGLE_LABEL:
         raise InputError("training.label_smoothing_factor only applies to one class for each example")
+    if (table := getattr(model.base_model, "embed_ngrams", None)) is not None:
+        table.requires_grad_(False)  # updating all its rows would take more than half of a step
     rows: Any = _Rows(classifier, examples, run.args.train_batch_size * run.args.world_size, run.args.seed)
     held_out: Any = None if validation is None else _Rows(classifier, validation)
     rows.shuffle(0)
