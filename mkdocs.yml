@@ -34,6 +34,7 @@ nav:
   - Results:
       - docs/results.md
       - model_cards/t-attention.md
+      - model_cards/chat.md
       - model_cards/wiener.md
       - model_cards/reservoir.md
   - Reference:
