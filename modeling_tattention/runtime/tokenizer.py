@@ -46,7 +46,7 @@ class PlainTokenizer:
         return self.backend_tokenizer.decode(ids, skip_special_tokens=True)
 
     def convert_ids_to_tokens(self, ids: Iterable[int]) -> list[str]:
-        return list(map(self.backend_tokenizer.id_to_token, ids))
+        return [str(self.backend_tokenizer.id_to_token(token_id)) for token_id in ids]
 
     def convert_tokens_to_ids(self, tokens: Iterable[str]) -> list[int | None]:
         ids = map(self.backend_tokenizer.token_to_id, tokens)

@@ -52,14 +52,15 @@ class ChatTemplate:
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         self._render = _renderer(source, special_tokens)
-        added = self.tokenizer.get_added_tokens_decoder().values()
-        markers = [token.content for token in added if token.special or token.content in source]
+        added = self.tokenizer.get_added_tokens_decoder()
+        markers = [token.content for token in added.values() if token.special or token.content in source]
         markers = sorted((marker for marker in markers if len(marker.strip()) > 1), key=len, reverse=True)
         any_marker = "|".join(map(re.escape, markers)) or "(?!)"
         self._typed_marker, self._closing = re.compile(f"(?={any_marker})(.)"), re.compile(rf"\s*({any_marker})")
         after_words = self._render(_PROBE, False).split("Lorem")[2::2]
         self._trims = not all(text.startswith("\t") for text in after_words)
-        self.stops = {self.tokenizer.token_to_id(end[1]) for end in map(self._closing.match, after_words) if end}
+        ids = {token.content: token_id for token_id, token in added.items()}
+        self.stops = {ids[end[1]] for end in map(self._closing.match, after_words) if end}
 
     @classmethod
     def of(cls, tokenizer: Any) -> "ChatTemplate":

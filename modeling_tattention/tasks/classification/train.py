@@ -120,6 +120,7 @@ def _train(run: Run) -> dict[str, Any]:
         run = run.planned(len(inputs), MAX_DEFAULT_EPOCHS, **({"eval_strategy": "no"} if held_out is None else {}))
         classifier.model = _descend(run, classifier, _rows(inputs, labels), held_out, weights)
 
+    logits: Any
     if validation is not None and validation_labels is not None:
         logits, labels = classifier.logits(validation), validation_labels
     elif folds is not None:

@@ -46,7 +46,7 @@ def translation_graphs(model: Any) -> dict[str, TracedGraph]:
     pairs = [(f"source_keys_{index}", f"source_values_{index}") for index in range(len(decoder.layers))]
 
     def encode(_: Tensors, input_ids: Tensor) -> tuple[Tensors, Tensors]:
-        source, outputs = encoder(input_ids).last_hidden_state, {}
+        source, outputs = encoder(input_ids).last_hidden_state, dict[str, Tensor]()
         for names, layer in zip(pairs, decoder.layers, strict=True):
             outputs.update(zip(names, layer.cross_attn.keys_and_values(source), strict=True))
         return outputs, {}

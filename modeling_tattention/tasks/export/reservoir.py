@@ -47,7 +47,7 @@ def reservoir_graphs(model: Any, extractor: Any) -> dict[str, TracedGraph]:
 
 
 class _LoopingStream(Stream):
-    def recur(self, routed: Tensor, state: ReservoirState, length: int, units: Units, _: bool) -> tuple[Tensor, None]:  # type: ignore[override]
+    def recur(self, routed: Tensor, state: ReservoirState, length: int, units: Units, _: bool) -> tuple[Tensor, None]:
         form, loop = self.form, _block if self.config.working_memory == "block" else _queue
         slots = input_slots(routed, form.memory + length, units)
         times = state.steps + torch.arange(length)[:, None]  # [T, B]

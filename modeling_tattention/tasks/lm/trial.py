@@ -35,7 +35,7 @@ class HeldOut(NamedTuple):
     @torch.no_grad()
     def loss(self, model: PreTrainedModel, length: int, sample: int = 0) -> float:
         """On about `sample` tokens, in evenly spaced windows; 0 takes all."""
-        windows = EvaluationWindows(
+        windows: Any = EvaluationWindows(
             self.tokens, length, self.separator, math.ceil(sample / length) or None, self.opener
         )
         nats, count = 0.0, 0
