@@ -21,6 +21,7 @@ nav:
       - docs/guide/convert.md
       - docs/guide/translate.md
       - docs/guide/classify-series.md
+      - docs/guide/export.md
       - docs/guide/share.md
       - docs/guide/scale.md
       - docs/extending.md

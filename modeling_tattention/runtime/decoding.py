@@ -1,6 +1,7 @@
 """Sampling and beam search, by the rules of transformers' `generate`."""
 
 import logging
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ class Sampler:
         self.temperature, self.top_k, self.top_p, self.random = temperature, top_k, top_p, np.random.default_rng(seed)
 
     def __call__(self, logits: np.ndarray) -> int:
-        if not np.isfinite(logits[best := int(logits.argmax())]):
+        if not math.isfinite(logits[best := int(logits.argmax())]):
             raise InputError("the model's output is not finite; are its weights damaged?")
         if self.temperature <= COLDEST:
             return best
@@ -53,14 +54,13 @@ def continuation(
         logger.warning("the prompt has %d tokens, and the model sees only the last %d", len(ids), room)
     window = ids[-room:]
     while count > 0:
-        steps, unread = min(count, room + 1 - len(window)), opening + window  # the last token made is never an input
-        stream = TokenStream(graph, len(unread) + steps)
-        for _ in range(steps):
-            unread = [choose(stream.feed(unread))]
-            yield unread[0]
-            if unread[0] in stops:
+        steps = min(count, room + 1 - len(window))  # the last token made is never an input
+        stream = TokenStream(graph, len(opening) + len(window) + steps)
+        for step in range(steps):
+            yield (token := choose(stream.step(window[-1]) if step else stream.feed(opening + window)))
+            if token in stops:
                 return
-            window += unread
+            window.append(token)
         count, window = count - steps, window[-max(1, room // 2) :]
 
 

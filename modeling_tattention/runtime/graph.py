@@ -53,16 +53,18 @@ class TokenStream:
     def __init__(self, graph: Graph, capacity: int) -> None:
         from onnxruntime import OrtValue
 
-        self.graph, self.capacity = graph, capacity
+        self.graph, self.capacity, self.length = graph, capacity, 0
         self.position, self.num_logits = np.zeros((), np.int64), np.ones((), np.int64)
         self.bindings = [graph.session.io_binding() for _ in range(2)]
         self.growing = [
             name for name, entry in graph.state.items() if "past" in entry["shape"] and not entry["in_place"]
         ]
         self.buffers = graph.first_state(past=capacity), graph.first_state()  # the runtime only borrows them
-        wrap = OrtValue.ortvalue_from_numpy
+        self.token, self.logits = np.zeros((1, 1), np.int64), np.zeros(graph.outputs["logits"]["shape"][-1], np.float32)
+        self.logits_shape = [size if isinstance(size, int) else 1 for size in graph.outputs["logits"]["shape"]]
+        self.wrap = wrap = OrtValue.ortvalue_from_numpy
         for turn, binding in enumerate(self.bindings):
-            binding.bind_output("logits")
+            self._bind(binding, self.token, self.logits.reshape(self.logits_shape))
             for name in graph.inputs.keys() - {"input_ids"}:
                 binding.bind_ortvalue_input(name, wrap(getattr(self, name)))
             for name in self.growing:
@@ -75,23 +77,35 @@ class TokenStream:
 
     def feed(self, ids: Sequence[int] | np.ndarray, every_token: bool = False) -> np.ndarray:
         """The logits after the last of `ids`, or [tokens, vocabulary] after each."""
-        if len(ids) > LONGEST_PIECE:
-            starts = range(0, len(ids), LONGEST_PIECE)
-            pieces = [self.feed(ids[start : start + LONGEST_PIECE], every_token) for start in starts]
-            return np.concatenate(pieces) if every_token else pieces[-1]
-        if not 0 < len(ids) <= self.capacity - (position := int(self.position)):
-            raise InputError(f"{len(ids)} more tokens do not fit a stream that holds {position} of {self.capacity}")
+        pieces = []
+        for start in range(0, len(ids), LONGEST_PIECE):
+            tokens, binding = np.array([ids[start : start + LONGEST_PIECE]], np.int64), self.bindings[0]
+            self.num_logits[()] = rows = tokens.size if every_token else 1
+            pieces.append(logits := np.empty((rows, len(self.logits)), np.float32))
+            self._bind(binding, tokens, logits[None] if every_token else logits.reshape(self.logits_shape))
+            self._run(tokens.size)
+            self._bind(binding, self.token, self.logits.reshape(self.logits_shape))
+        self.num_logits[()] = 1
+        return np.concatenate(pieces) if every_token else pieces[-1][0]
+
+    def step(self, token: int) -> np.ndarray:
+        """As `feed` for one token, with nothing to bind. The next step overwrites the result."""
+        self.token[0, 0] = token
+        self._run(1)
+        return self.logits
+
+    def _bind(self, binding: Any, tokens: np.ndarray, logits: np.ndarray) -> None:
+        binding.bind_ortvalue_input("input_ids", self.wrap(tokens))
+        binding.bind_ortvalue_output("logits", self.wrap(logits))
+
+    def _run(self, count: int) -> None:
+        if (length := self.length + count) > self.capacity:
+            raise ValueError(f"a stream with room for {self.capacity} tokens was given {length}")
         binding, following = self.bindings
-        tokens = np.array([ids], np.int64)
-        self.num_logits[()] = len(ids) if every_token else 1
-        binding.bind_cpu_input("input_ids", tokens)
         self.graph.session.run_with_iobinding(binding)
-        outputs = binding.get_outputs() if self.growing else binding.get_outputs_as_ortvaluevector()
-        logits = outputs[0].numpy().copy()
-        for index, name in enumerate(self.growing, 1):
-            following.bind_ortvalue_input(name, outputs[index])
-            binding.bind_output(self.graph.state[name]["output"])  # or the next result would have to be of this size
-        binding.bind_output("logits")
-        self.position[()] = position + len(ids)
-        self.bindings.reverse()
-        return logits[0] if every_token else logits.ravel()
+        if self.growing:
+            for name, grown in zip(self.growing, binding.get_outputs()[1:], strict=False):
+                following.bind_ortvalue_input(name, grown)
+                binding.bind_output(self.graph.state[name]["output"])  # or the next would have to be of this size
+        self.position[()] = self.length = length
+        self.bindings = [following, binding]

@@ -24,12 +24,11 @@ Messages = Sequence[dict[str, str]]
 class ExportedModel:
     """Runs a folder that `tattention export` wrote, on a CPU. One object may serve several Python threads.
 
+    Its `description` is the content of export.json. Imported from `tattention_runtime`, it loads no torch.
+
     Args:
         folder: The exported folder.
         threads: For each call. None: OMP_NUM_THREADS, or else one for each core.
-
-    Attributes:
-        description: The content of the folder's export.json.
     """
 
     def __init__(self, folder: str | PathLike, threads: int | None = None) -> None:

@@ -18,6 +18,7 @@ from transformers import PreTrainedConfig
 import modeling_tattention
 from modeling_tattention.cli.main import build_parser
 from modeling_tattention.models.wiener.score_settings import WienerScoresConfig
+from modeling_tattention.runtime import ExportedModel
 from modeling_tattention.tasks.classification.data import ClassificationData
 from modeling_tattention.tasks.lm.data import TextData
 from modeling_tattention.tasks.translation.data import TranslationData
@@ -143,10 +144,10 @@ def methods_of(owner: type) -> list[str]:
 def api_sections() -> Iterator[str]:
     yield "# Python API"
     yield (
-        "All of these are imported from `modeling_tattention`, as are [the configs](config.md). What a class inherits "
-        "from transformers, torch or scikit-learn is not listed."
+        "All but the last are imported from `modeling_tattention`, as are [the configs](config.md). What a class "
+        "inherits from transformers, torch or scikit-learn is not listed."
     )
-    for name, value in PUBLIC.items():
+    for name, value in [*PUBLIC.items(), ("tattention_runtime.ExportedModel", ExportedModel)]:
         if value in CONFIGS:
             continue
         prose, arguments = parts_of(value)

@@ -19,7 +19,7 @@ from tests.support.parsing import assert_accepted, check_script
 pytestmark = pytest.mark.xdist_group("docs")
 
 LAUNCHERS = "torchrun", "accelerate"  # tests/contract/ starts these
-NOT_OURS = "transformers", "make", "hf", "pip", "git", "cd", "."
+NOT_OURS = "transformers", "make", "hf", "pip", "git", "cd", ".", "npm", "node"
 
 
 @pytest.fixture(scope="module")

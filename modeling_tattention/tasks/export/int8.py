@@ -4,29 +4,27 @@ A product's input is rounded to 8 bits too, as it comes. Both sides are unsigned
 VNNI saturate their sums.
 """
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import nn
 
+from modeling_tattention.tasks.export.fusion import RUNTIME_DOMAIN, constant_matrix
+
 ZERO = 128
-RUNTIME_DOMAIN = "com.microsoft"
 
 
 def quantize(graph_model: ir.Model, model: nn.Module) -> None:
     """Only the weights of `model`'s linear layers and embeddings, so that fixed transforms stay exact."""
     layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Embedding)]
-    known = {_fingerprint(layer.weight.detach().numpy()) for layer in layers}
+    known = {row for layer in layers for row in _end_rows(layer.weight.detach().numpy())}
     graph = graph_model.graph
-    graph.opset_imports[RUNTIME_DOMAIN] = 1
     for number, node in enumerate(list(graph)):
         is_product = node.op_type == "MatMul"
         if not is_product and not (node.op_type == "Gather" and node.attributes.get_int("axis", 0) == 0):
             continue
         weights, operand = node.inputs[:: -1 if is_product else 1]
-        if (rows := _constant(weights)) is None or _fingerprint(rows := rows.T if is_product else rows) not in known:
+        if (rows := constant_matrix(weights)) is None or _end_rows(rows := rows.T if is_product else rows) - known:
             continue
         tape, name = ir.tape.Tape(), f"int8_{number}"
         scales = np.maximum(abs(rows).max(1, keepdims=True) / (ZERO - 1), np.finfo(np.float32).tiny)
@@ -48,11 +46,6 @@ def quantize(graph_model: ir.Model, model: nn.Module) -> None:
     ir.passes.common.NameFixPass()(graph_model)
 
 
-def _constant(value: Any) -> np.ndarray | None:
-    if (node := value.producer()) is not None and node.op_type == "Transpose":  # a tied embedding
-        return None if (matrix := _constant(node.inputs[0])) is None else matrix.T
-    return value.const_value.numpy() if value.is_initializer() and len(value.const_value.shape) == 2 else None
-
-
-def _fingerprint(rows: np.ndarray) -> tuple[Any, ...]:
-    return rows.shape, rows[-1].tobytes()
+def _end_rows(rows: np.ndarray) -> set[bytes]:
+    """By these a weight is known in the graph, where it has lost its name and may be joined to another."""
+    return {rows[0].tobytes(), rows[-1].tobytes()}

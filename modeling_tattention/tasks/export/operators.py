@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 from modeling_tattention.models.common import dispatch
 from modeling_tattention.models.common.attention import EXPORTED_ATTENTION, eager_attention
 from modeling_tattention.models.common.stream_cache import StreamCache
-from modeling_tattention.models.t_attention.bases import BasisSettings
+from modeling_tattention.models.t_attention.bases import BASES, BUILT_IN, BasisSettings
 from modeling_tattention.models.t_attention.channel_weights import in_use, weights_by_role
 from modeling_tattention.models.t_attention.projection import function_projection
 
@@ -61,11 +61,11 @@ def _attend(
 
 
 def _rotate(heads: Tensor, table: Tensor) -> Tensor:
-    return _rotate_rows(heads.flatten(2), table).view(heads.shape)
+    return _rotate_rows(heads.flatten(2), *table.unbind()).view(heads.shape)
 
 
-def _rotate_rows(rows: Tensor, table: Tensor) -> Tensor:
-    return torch.onnx.ops.rotary_embedding(rows, *table.unbind(), num_heads=rows.shape[-1] // (2 * table.shape[-1]))
+def _rotate_rows(rows: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.onnx.ops.rotary_embedding(rows, cos, sin, num_heads=rows.shape[-1] // (2 * cos.shape[-1]))
 
 
 def _project_qkv(
@@ -79,14 +79,24 @@ def _project_qkv(
     *projection: Tensor,
 ) -> tuple[Tensor, ...]:
     """All taps and roles at once."""
-    timeline = inputs if history is None else torch.cat((history, inputs), dim=1)
+    timeline = inputs if history is None else torch.cat((history, inputs), dim=1)  # only a kernel of 1 has none
     steps = torch.arange(inputs.shape[1])[:, None, None] + torch.arange(len(kernel) - 1, -1, -1)[:, None]
-    taps = torch.onnx.ops.symbolic(  # [batch, time, taps, 1, channels]; indexing would transpose there and back
+    taps = torch.onnx.ops.symbolic(  # [1, time, taps, 1, channels]; indexing would transpose there and back
         "Gather", [timeline, steps], {"axis": 1}, dtype=inputs.dtype, shape=[1, *steps.shape, inputs.shape[2]]
     )
     slope, bias, coefficients = (
         torch.stack(roles, dim=-2) for roles in zip(*weights_by_role(*projection), strict=True)
     )
-    projected = function_projection((taps * in_use(kernel)).sum(2), slope, bias, coefficients, basis)
-    query, key, value = projected.flatten(2).chunk(3, dim=2)
-    return (query, key, value) if table is None else (_rotate_rows(query, table), _rotate_rows(key, table), value)
+    z = (taps * in_use(kernel)).sum((0, 2))  # [time, roles, channels]
+    if BASES[basis.name] is BUILT_IN["polynomial"]:  # by Horner's rule
+        squashed, series = z / (1 + z.abs()), coefficients[-1]
+        for coefficient in (*coefficients.unbind()[-2::-1], bias):
+            series = series * squashed + coefficient
+        projected = series + slope * z
+    else:
+        projected = function_projection(z, slope, bias, coefficients, basis)
+    if table is not None:  # with the roles as a sequence, in which the value is turned by no angle
+        is_turned = torch.tensor([1.0, 1.0, 0.0])[:, None]
+        cos, sin = table[0, 0, :, None] * is_turned + (1 - is_turned), table[1, 0, :, None] * is_turned
+        projected = _rotate_rows(projected, cos, sin)
+    return projected.reshape(1, -1, 3 * inputs.shape[2]).chunk(3, dim=2)

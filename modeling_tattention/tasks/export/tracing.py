@@ -11,10 +11,10 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from onnxscript.optimizer import optimize_ir
-from onnxscript.rewriter import RewriteRule, rewrite
 from torch import Tensor, nn
 
 from modeling_tattention.runtime.graph import NEXT
+from modeling_tattention.tasks.export.fusion import fuse
 
 OPSET = 23
 FOLDED_SIZE = 1 << 17  # numbers: all per-channel weights. A larger tied embedding is stored once, and not transposed.
@@ -100,28 +100,9 @@ def trace(
         )
         assert program is not None
         optimize_ir(program.model, input_size_limit=FOLDED_SIZE, output_size_limit=FOLDED_SIZE)
-    _shorten(program.model)
+    fuse(program.model)
     _tidy(program.model, free)
     return TracedGraph(program.model, inputs, outputs, state, free)
-
-
-def _shorten(model: ir.Model) -> None:
-    """Drops what the optimizer leaves: reshapes that undo each other, and z / (1 + |z|) in three nodes."""
-    for node in model.graph:
-        source, result = node.inputs[0] if node.inputs else None, node.outputs[0]
-        if node.op_type == "Reshape" and not result.is_graph_output():
-            while source is not None and (before := source.producer()) is not None and before.op_type == "Reshape":
-                if (source := before.inputs[0]) is not None and _same_shape(source, result):
-                    result.replace_all_uses_with(source)
-    softsign = RewriteRule(lambda op, z: op.Div(z, op.Add(op.Abs(z), 1.0)), lambda op, z: op.Softsign(z))
-    rewrite(model, [softsign])  # which also removes unused nodes
-
-
-def _same_shape(first: ir.Value, second: ir.Value) -> bool:
-    """Of two tensors with equally many elements, so that one axis may be of unknown size."""
-    if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
-        return False
-    return sum(not isinstance(a, int) or a != b for a, b in zip(first.shape, second.shape, strict=True)) <= 1
 
 
 def _tidy(model: ir.Model, axes: Axes) -> None:

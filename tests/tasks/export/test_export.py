@@ -5,6 +5,7 @@ import json
 import shutil
 
 import numpy as np
+import onnx_ir
 import pandas as pd
 import pytest
 import torch
@@ -35,7 +36,7 @@ def both(command, source, exported, *arguments, stdin=""):
             outcome = run(command, folder, *arguments)
         assert outcome.status == 0, outcome.err
         outputs.append(outcome.out)
-    assert outputs[0].strip()
+    assert len(outputs[0]) > 2  # more than the ends of the lines
     return outputs
 
 
@@ -80,9 +81,10 @@ def test_a_language_model(fields, corpus, tmp_path, monkeypatch):
         assert_same_scores(both("evaluate", source, output, "--data", data, "--json"))
 
 
-def test_int8_is_smaller_and_costs_under_one_percent(trained, corpus, tmp_path):
+def test_int8_holds_every_matrix_and_costs_under_one_percent(trained, corpus, tmp_path):
     result = export(trained[0], tmp_path, "--int8")
-    assert (tmp_path / "model.onnx").stat().st_size < 0.4 * (trained[0] / "model.safetensors").stat().st_size
+    stored = [value.const_value.numpy() for value in onnx_ir.load(tmp_path / "model.onnx").graph.initializers.values()]
+    assert {x.dtype.name for x in stored if x.ndim == 2 and min(x.shape) >= 32} == {"int8", "uint8"}
     assert 0 < result["int8_nats"] < 0.01
     expected, actual = (json.loads(text) for text in both("evaluate", trained[0], tmp_path, "--data", corpus, "--json"))
     assert actual["bits_per_byte"] == pytest.approx(expected["bits_per_byte"], rel=0.01)
