@@ -67,7 +67,8 @@ def _unwrapped(content: Any, names: Collection[str]) -> Any:
     if is_split and all(isinstance(row, list) and len(row) == len(columns) for row in rows):
         return [_record(list(zip(map(str, columns), row, strict=True))) for row in rows]
     lists = [part for part in parts if isinstance(part, list) and part and isinstance(part[0], dict)]
-    return lists[0] if len(lists) == 1 and not is_named else content
+    is_one_chat = "role" in names and "messages" in content and lists and {"role", "content"} <= lists[0][0].keys()
+    return lists[0] if len(lists) == 1 and not is_named and not is_one_chat else content
 
 
 def _record(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def guess_text_column(table: Table, names: list[str]) -> str:
         if table.sample[names[0]] and not any(map(str.isalpha, "".join(map(str, table.sample[names[0]])))):
             raise InputError(f"{table.name}: its one column has no words; pass --column {names[0]!r} to read it anyway")
         return names[0]
-    prose = [name for name in names if _is_prose(table.sample[name])]
+    prose = [name for name in names if is_prose(table.sample[name])]
     # A nested column may hold the real text, as in a chat, so it rules out a guess just as a second prose column does.
     rivals = {*prose, *(name for name in names if any(isinstance(cell, list | dict) for cell in table.sample[name]))}
     named = [name for name in names if fold_name(name) in TEXT_COLUMNS]
@@ -50,7 +50,7 @@ def guess_text_column(table: Table, names: list[str]) -> str:
     return table.find_column(guesses[0])
 
 
-def _is_prose(cells: list[Any]) -> bool:
+def is_prose(cells: list[Any]) -> bool:
     """Whether most cells are several words, or a longer run in a script without spaces, unlike ids and labels."""
     texts = [cell for cell in cells if isinstance(cell, str) and cell.strip()]
     long = [text for text in texts if len(text.split(maxsplit=2)) > 2 or (len(text) > 5 and not text.isascii())]

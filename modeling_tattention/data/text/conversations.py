@@ -1,42 +1,51 @@
 """Reads conversations in the forms of TRL's and OpenAI's fine-tuning files: messages, or prompt and completion."""
 
+import ast
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from ...errors import InputError
-from ..tables.table import Table, list_names, matching_names, shown
+from .. import logger
+from ..tables.table import Table, list_names, shown
+from .column import TEXT_COLUMNS, is_prose
 
 PAIR = ("prompt", "completion")
 ROLES = ("system", "developer", "user", "assistant")
+_LIST_AS_TEXT = re.compile(r"""\s*\[\s*\{(?=.*["']role["']\s*:)(?=.*["']content["']\s*:)""", re.DOTALL)
 
 Message = dict[str, Any]  # "role" and "content"; and "weight": 0 on words of the assistant that are not to be learned
 
 
 def conversation_columns(table: Table, column: str | None) -> list[str]:
     """Empty for a table of plain text. As everywhere, a column named "text" comes first."""
-    if column is None and matching_names("text", table.columns):
+    others = () if any(map(table.matches, TEXT_COLUMNS)) else ("conversations", "conversation")
+    named = [name for wanted in ([column] if column else ["messages", *others]) for name in table.matches(wanted)]
+    found = [name for name in named if any(map(_is_list_of_records, table.sample[name]))][:1]
+    if column is not None:
+        return found
+    if not found and all(map(table.matches, PAIR)):
+        found = list(map(table.find_column, PAIR))
+    has_row_a_message = any("assistant" in table.sample[name] for name in table.matches("role"))
+    if (found and table.matches("text")) or (has_row_a_message and not found):
+        message = "%s is read as plain text, with the user's words; for a chat, keep only `messages`, or %s"
+        logger.warning(message, table.name, "`prompt` and `completion`")
         return []
-    if column is None and set(table.columns) == {"role", "content"} and "assistant" in table.sample["role"]:
-        return ["role", "content"]
-    for name in matching_names(column or "messages", table.columns):
-        if any(
-            isinstance(cell, list) and cell and isinstance(cell[0], dict) for cell in map(_parsed, table.sample[name])
-        ):
-            return [name]
-    has_pair = column is None and all(matching_names(name, table.columns) for name in PAIR)
-    return list(map(table.find_column, PAIR)) if has_pair else []
+    return found
 
 
 def read_conversations(table: Table, columns: list[str]) -> Iterator[list[Message]]:
-    if columns == ["role", "content"]:  # a single conversation, with a row for each message
-        yield [_message(table, place, "content", record) for place, record in table.records(columns)]
-        return
-    for place, cells in table.rows(columns):
+    system = table.matches("system")[:1]
+    unread = [name for name in table.columns if name not in columns + system and is_prose(table.sample[name])]
+    if len(columns) == 2 and unread:
+        logger.warning("%s: the model will not see %s, which is no part of the prompt", table.name, list_names(unread))
+    for place, cells in table.rows([*columns, *system], may_lack=True):
+        opening = table.text(place, system[0], cells[-1]) if system else ""
         messages: list[Message] = []
         for column, cell, role in zip(columns, map(_parsed, cells), ("user", "assistant"), strict=False):
-            if isinstance(cell, str) and len(columns) == 2:
+            if isinstance(cell, str) and len(columns) == 2 and not _is_list_of_records(cell):
                 cell = [{"role": role, "content": cell}]
             if not isinstance(cell, list) or not cell:
                 wanted = "text or a list of messages" if len(columns) == 2 else "a list of messages"
@@ -45,18 +54,27 @@ def read_conversations(table: Table, columns: list[str]) -> Iterator[list[Messag
             messages += [_message(table, place, column, entry) for entry in cell]
         if not any(is_learned(message) and message["content"].strip() for message in messages):
             raise InputError(f"{table.name}, {place}: the assistant says nothing, so nothing can be learned or scored")
-        yield messages
+        has_opening = opening.strip() and messages[0]["role"] != "system"
+        yield [{"role": "system", "content": opening}, *messages] if has_opening else messages
 
 
 def is_learned(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
+def _is_list_of_records(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return bool(_LIST_AS_TEXT.match(cell))
+    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], dict)
+
+
 def _parsed(cell: Any) -> Any:
-    """A CSV file can hold a list of messages only as JSON."""
-    if isinstance(cell, str) and cell.lstrip().startswith("[") and '"role"' in cell:
+    """A CSV file holds a list of messages as JSON, or as pandas writes it: in Python, and an array without commas."""
+    if isinstance(cell, str) and _is_list_of_records(cell):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
+        with suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
+            return ast.literal_eval(re.sub(r"\}\r?\n \{", "}, {", cell.strip()))
     return cell
 
 

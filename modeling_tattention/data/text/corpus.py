@@ -145,7 +145,8 @@ def read_corpus(
         return Corpus.from_texts(name, texts)
 
     def documents() -> Iterator[tuple[type[Corpus], Iterable[str]]]:
-        for part in open_parts(source, (*TEXT_COLUMNS, *PAIR) if column is None else [column], config_name, split):
+        names = (*TEXT_COLUMNS, *PAIR, "role") if column is None else [column]
+        for part in open_parts(source, names, config_name, split):
             if isinstance(part, TextFile):
                 yield Corpus, part.blocks()
             elif not (columns := conversation_columns(part, column)):

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -48,6 +49,9 @@ def test_every_form_gives_the_same_conversations(tmp_path):
     with (tmp_path / "a.csv").open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([["messages"], *([json.dumps(messages)] for messages in CHATS)])
     parts = [[one | {"content": [{"type": "text", "text": c} for c in one["content"]]} for one in m] for m in CHATS]
+    pd.DataFrame(records).to_csv(tmp_path / "lists.csv")
+    pd.read_parquet(tmp_path / "a.parquet").to_csv(tmp_path / "arrays.csv", index=False)
+    write(tmp_path / "named.jsonl", lines(*({"model": "a", "conversation": messages} for messages in CHATS)))
     write(tmp_path / "a.jsonl", lines(*records))
     write(tmp_path / "a.json", json.dumps(records, indent=1))
     write(tmp_path / "parts.jsonl", lines(*({"messages": messages} for messages in parts)))
@@ -63,6 +67,31 @@ def test_a_completion_is_the_only_reply_to_learn(tmp_path):
     ]
     path = write(tmp_path / "a.jsonl", lines(*[{"prompt": CHAT[:3], "completion": CHAT[3:]}] * 2))
     assert conversations(path) == [[CHAT[0], CHAT[1] | {"weight": 0}, *CHAT[2:]]] * 2
+
+
+def test_a_completion_may_be_json_but_not_a_list_of_messages_cut_short(tmp_path):
+    staff = '[{"name": "Ann", "role": "cook"}]'
+    path = write(tmp_path / "a.jsonl", lines(*[{"prompt": "Who?", "completion": staff}] * 2))
+    assert conversations(path) == [chat("Who?", staff)] * 2
+    pd.DataFrame({"prompt": [CHAT[:1]] * 2, "completion": [CHAT[1:2], str(CHAT[1:2])[:-5]]}).to_csv(tmp_path / "a.csv")
+    assert "line 3: column 'completion' holds" in refusal(tmp_path / "a.csv", takes_conversations=True)
+
+
+def test_a_system_field_opens_its_conversation_and_other_prose_is_named(tmp_path, caplog):
+    system = {"role": "system", "content": "Be brief."}
+    records = [{"system": "Be brief.", "messages": messages} for messages in (CHAT, [system, *CHAT])]
+    path = write(tmp_path / "a.jsonl", lines(*records, {"messages": CHAT}))
+    assert conversations(path) == [[system, *CHAT], [system, *CHAT], CHAT]
+    record = {"system": "Be brief.", "context": "Ann is the cook.", "prompt": "Who?", "completion": "Ann"}
+    assert conversations(write(tmp_path / "b.jsonl", lines(record))) == [[system, *chat("Who?", "Ann")]]
+    assert "will not see 'context'" in caplog.text
+
+
+@pytest.mark.parametrize("records", [CHAT, [{"text": one["content"], "messages": CHAT} for one in CHAT]])
+def test_a_chat_that_the_first_release_read_as_text_stays_so_with_a_warning(tmp_path, caplog, records):
+    path = write(tmp_path / "a.jsonl", lines(*records))
+    assert documents(path, takes_conversations=True) == [message["content"] for message in CHAT]
+    assert "is read as plain text" in caplog.text
 
 
 def test_plain_text_stays_plain_and_conversations_are_never_read_as_it(tmp_path):
