@@ -50,6 +50,11 @@ def is_delimited(file: TextFile) -> bool:
     return format_suffix(file.path) in (*CSV_SUFFIXES, *EXCEL_SUFFIXES)
 
 
+def holds_export(folder: Path) -> bool:
+    """The name export.json alone may as well be that of data."""
+    return (folder / "export.json").is_file() and any(folder.glob("*.onnx"))
+
+
 def refuse_hub_options(name: str, config_name: str | None, split: str | None) -> None:
     if config_name is not None:
         raise InputError(f"{name}: only a Hub data set has configs; leave out {config_name!r} ({_CONFIG_FLAGS})")
@@ -95,7 +100,7 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
                 continue
             if entry.is_file() or arrow.is_saved_dataset(entry):
                 yield entry
-            elif (entry / RUN_RECIPE).is_file() or (entry / RUN_LIST).is_file():
+            elif (entry / RUN_RECIPE).is_file() or (entry / RUN_LIST).is_file() or holds_export(entry):
                 logger.warning("%s is the output of a run, and is not read as data", entry)
             elif entry.is_dir():
                 yield from _walk(entry, visited)

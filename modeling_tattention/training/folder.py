@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import FeatureExtractionMixin, PreTrainedModel, PreTrainedTokenizerBase
 
 from modeling_tattention.configuration.recipe import Recipe, load_recipe
-from modeling_tattention.data.sources import RUN_LIST, RUN_RECIPE
+from modeling_tattention.data.sources import RUN_LIST, RUN_RECIPE, holds_export
 from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.models.common.pretrained import share_weights
 from modeling_tattention.models.common.source import flat_source, is_saved_source
@@ -85,6 +85,8 @@ class RunFolder:
                     path.rmdir()
 
     def check_new_run(self, overwrite: bool) -> None:
+        if holds_export(self.path):
+            raise InputError(f"{self.path} holds an exported model: use another --output")
         loaded_along = (path.name for path in self._entries() if MODEL_FILE.fullmatch(path.name))
         self._refuse_others({*RECORDS, *loaded_along, "adapter_config.json"}.union(*map(flat_source, FAMILIES)), -1)
         taken = [*self._model_files(), *self._checkpoints()]
@@ -210,11 +212,13 @@ class RunFolder:
 
     def _written(self) -> set[str]:
         """The names in the folder that are a run's or a conversion's."""
-        model_type, present = self._model_type(), {path.name for path in self._entries()}
+        config, present = self._config(), {path.name for path in self._entries()}
+        model_type = config.get("model_type")
         if not (self._has_run() or model_type in MODEL_TYPES):
             return set()
         names = {path.name for path in self._entries() if is_saved_source(path)}
-        if model_type == "reservoir_attention":  # `evaluate` draws it
+        is_classifier = "ForSequenceClassification" in str(config.get("architectures"))
+        if model_type == "reservoir_attention" or is_classifier:  # `evaluate` draws it
             names |= {CONFUSION_FILE} & present
         if (self.path / RUN_LIST).is_file():
             return names | set((self.path / RUN_LIST).read_text(encoding="utf-8").splitlines())
@@ -231,10 +235,10 @@ class RunFolder:
         """A recipe of the user's own has no fingerprint."""
         return (self.path / RECIPE_FILE).is_file() and b"data_fingerprint" in (self.path / RECIPE_FILE).read_bytes()
 
-    def _model_type(self) -> object:
-        with suppress(OSError, ValueError, AttributeError):
-            return json.loads((self.path / "config.json").read_bytes()).get("model_type")
-        return None
+    def _config(self) -> dict[str, Any]:
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.path / "config.json").read_bytes()))
+        return {}
 
     def _refuse_others(self, names: set[str], after_step: int) -> None:
         """Refuses a file that no run wrote, if it has one of `names` or lies in a checkpoint that would be cleared."""
