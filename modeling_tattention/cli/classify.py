@@ -15,7 +15,8 @@ in the file are ignored. A window's line starts with its recording's id and the 
 without times, its start and end in rows from 0, as in a slice. With --json, the keys are `label` or `labels` with
 `probabilities`, or `values`; and where they apply `id`, `start`, `end`, `start_time` and `end_time`. Rows on standard
 input are separated by commas, tabs, semicolons or spaces; without a header, they are the channels in the model's order.
-A new id starts a new recording. For a model of whole series, the window is their median length."""
+A new id starts a new recording. For a model of whole series, the window is their median length. For a model of text,
+each line that is not blank is a text."""
 
 
 def add_command(commands: Any) -> None:
@@ -27,7 +28,7 @@ def add_command(commands: Any) -> None:
     add(
         "file",
         metavar="SOURCE",
-        help="a file or a Hub data set, with or without labels; or - for rows on standard input",
+        help="a file or a Hub data set, with or without labels; or - for rows or texts on standard input",
     )
     add_text_column(parser)
     add_layout(parser)

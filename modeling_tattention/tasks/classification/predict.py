@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,13 @@ def evaluate_classifier(
     if plot is not None and label_set.problem_type != SINGLE_LABEL:
         raise InputError(f"--plot draws a confusion matrix, and {source} is for {label_set.problem_type}")
     examples = classifier.read(data, layout, chosen_windowing(window, stride, classifier.config), **hub)
+    if list(label_set.names) == [f"LABEL_{index}" for index in range(len(label_set.names))]:  # as if it had no names
+        is_by_name = any("LABEL_" in str(label) for label in examples.labels or ())
+        label_set = (
+            label_set
+            if is_by_name
+            else replace(label_set, names=[name.removeprefix("LABEL_") for name in label_set.names])
+        )
     labels, logits = label_set.encode(examples), classifier.logits(examples)
     if label_set.problem_type == SINGLE_LABEL and (plot is not None or folder.is_dir()):
         path = folder / CONFUSION_FILE if plot is None else Path(plot).expanduser()
@@ -78,11 +86,15 @@ def classify(
 def classify_stream(
     source: str, lines: Iterable[str], layout: Layout, device: str, window: int | None, stride: int | None
 ) -> Iterator[dict[str, Any]]:
-    """What `classify` gives for each window, as soon as its last line has come. Only one window is kept."""
+    """What `classify` gives for each text or window, as soon as its last line has come. Only one window is kept."""
     classifier = _load(source, device)
     config, expected = classifier.config, classifier.expects(needs_labels=False)
     if expected.is_text:
-        raise InputError(f"{source} reads text, but {STREAM} is read as the rows of a recording; give a file")
+        chosen_windowing(window, stride, config)  # refuses them
+        for number, line in enumerate(lines, 1):
+            if text := line.removeprefix("\ufeff").strip():
+                yield from _results(classifier, Examples(STREAM, [f"line {number}"], [text]))
+        return
     if not (
         windowing := chosen_windowing(
             window or (None if config.window_length else config.series_length), stride, config

@@ -1,7 +1,9 @@
 """From a language model to a text classifier."""
 
+import io
 import json
 import random
+import shutil
 
 import evaluate
 import pytest
@@ -52,6 +54,24 @@ def test_the_command_and_the_stock_tools_agree_on_it(tuned, tmp_path):
     assert chances == pytest.approx([result["score"] for result in stock(texts)], abs=1e-5)
     assert 'pipeline("text-classification"' in (folder / "model" / "README.md").read_text()
     assert run("plot", "attention", folder / "model", "--text", "cat sat", "--output", tmp_path / "b.png").status == 0
+
+
+def test_each_line_of_standard_input_is_a_text(tuned, monkeypatch):
+    folder, _, texts, labels = tuned
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("\r\n\n".join(texts).encode("utf-8-sig"))))
+    assert run("classify", folder / "model", "-").out.split() == labels
+
+
+def test_classes_without_names_go_by_number_and_a_new_model_takes_the_old_picture_away(tuned, trained, tmp_path):
+    model = shutil.copytree(tuned[0] / "model", tmp_path / "model")
+    config = AutoConfig.from_pretrained(model)
+    write_texts(data := tmp_path / "a.jsonl", 20, config.label2id.get)
+    config.update({"id2label": {0: "LABEL_0", 1: "LABEL_1"}, "label2id": {"LABEL_0": 0, "LABEL_1": 1}})
+    config.save_pretrained(model)
+    assert json.loads(run("evaluate", model, "--data", data, "--json").out)["accuracy"] == 1
+    assert (model / "confusion_matrix.png").exists()
+    assert tune(trained[0], data, model, "--overwrite", steps=1).status == 0
+    assert not (model / "confusion_matrix.png").exists()
 
 
 def test_the_metric_adds_up_batches_in_evaluate():
@@ -122,7 +142,7 @@ def test_mistakes_are_refused(tuned, trained, tmp_path):
         (("generate", model), "a text classification model, but this command needs a language model"),
         (("classify", trained[0], data), "a language model, but this command needs"),
         (("evaluate", model, "--data", data, "--context-length", 8), "does not apply"),
-        (("classify", model, "-"), "reads text"),
+        (("classify", model, "-", "--window", 4), "reads text"),
         ((*start, "--method", "ridge"), "--method ridge does not apply"),
         ((*start, "--tokenizer", "char"), "--tokenizer does not apply"),
         ((*start, "--window", 4), "the model reads text"),
