@@ -20,10 +20,9 @@ from modeling_tattention.data.files import find_local
 from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
 from modeling_tattention.models.wiener.pipeline import source_limit
-from modeling_tattention.runtime.folder import is_exported
+from modeling_tattention.runtime.folder import TEXT_CLASSIFIER, is_exported
 from modeling_tattention.training.options import checked_options
 
-TEXT_CLASSIFIER = "text classification"
 _HEADS = {"ForSequenceClassification": TEXT_CLASSIFIER, "ForTokenClassification": "token classification"}
 _KINDS = {
     AutoModel: ("language", *_HEADS.values()),

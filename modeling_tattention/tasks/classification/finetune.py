@@ -17,6 +17,7 @@ from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.data.text.windows import dealt_by_length
 from modeling_tattention.errors import InputError
 from modeling_tattention.models.t_attention.configuration import TAttentionConfig
+from modeling_tattention.runtime.folder import TEXT_CLASSIFIER
 from modeling_tattention.tasks.classification.balance import class_weights, weighted_loss
 from modeling_tattention.tasks.classification.classifier import Classifier, label_set_for
 from modeling_tattention.tasks.classification.data import ClassificationData
@@ -24,7 +25,7 @@ from modeling_tattention.tasks.classification.labeller import labels_of, score_l
 from modeling_tattention.tasks.classification.sizing import label_fields
 from modeling_tattention.tasks.classification.texts import padded, text_limit
 from modeling_tattention.training.callbacks import OnEpochBegin
-from modeling_tattention.training.loading import TEXT_CLASSIFIER, load_model, model_kind
+from modeling_tattention.training.loading import load_model, model_kind
 from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.run import Run
 
