@@ -18,7 +18,7 @@ def add_command(commands: Any) -> None:
     add = parser.add_argument
     add("model", metavar="DIR|HUB_ID")
     add("--output", metavar="DIR", required=True, help="a new or empty folder")
-    add("--int8", action="store_true", help="store matrices and embeddings in 8 bits: a quarter of the size")
+    add("--int8", action="store_true", help="store matrices and embeddings in 8 bits: about 30%% of the size")
     add("--overwrite", action="store_true", help="replace an exported model that the output holds")
     add("--json", action="store_true", help="print one JSON object")
 

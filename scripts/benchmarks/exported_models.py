@@ -80,7 +80,7 @@ def generation(args: argparse.Namespace) -> Iterator[Row]:
         model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW, do_sample=False)
 
     ours, llama = (model.eval() for model in models(args, "paper").values())
-    calls = {
+    calls: dict[str, Any] = {
         "`paper`, exported": generating(language_folder(args, "paper")),
         "`paper`, the `dot_product` control, exported": generating(
             language_folder(args, "paper", mixers="dot_product")
@@ -163,10 +163,11 @@ def llama_cpp(args: argparse.Namespace) -> Iterator[Row]:
 def translation(args: argparse.Namespace) -> Iterator[Row]:
     ours, marian = build_models("wiener-tiny", argparse.Namespace(**vars(args), similarity="wiener")).values()
     model = ExportedModel(exported(args, "wiener-tiny", lambda: ours), torch.get_num_threads())
-    graphs, settings = (model._graphs["encoder"], model._graphs["decoder"]), model.description | {"stop_ids": []}
+    graphs = model._graphs["encoder"], model._graphs["decoder"]
+    settings: dict[str, Any] = model.description | {"stop_ids": []}
     search = partial(beam_search, *graphs, random_ids(ours, 1, SENTENCE)[0].tolist(), SENTENCE, BEAMS, settings)
     if not args.prepare:
-        calls = {"ours": search, "peer": search_in_transformers(marian, 1, SENTENCE)}
+        calls: dict[str, Any] = {"ours": search, "peer": search_in_transformers(marian, 1, SENTENCE)}
         times = interleaved_times(calls, CPU, args.rounds, 0.3)
         yield row("`wiener-tiny`, exported, beam search", "Marian's `generate()`", times["ours"], times["peer"])
 
