@@ -13,7 +13,11 @@ COMMANDS = ("generate", "chat", "translate", "classify", "evaluate")
 
 def runs_exported(args: Namespace) -> bool:
     """As `runtime.folder.is_exported`, which cannot be imported before this is known."""
-    return args.command in COMMANDS and os.path.isfile(os.path.expanduser(f"{args.model}/export.json"))  # noqa: PTH111, PTH113
+
+    def holds(name: str) -> bool:
+        return os.path.isfile(os.path.expanduser(f"{args.model}/{name}"))  # noqa: PTH111, PTH113
+
+    return args.command in COMMANDS and holds("export.json") and not holds("config.json")
 
 
 def skip_registration() -> None:

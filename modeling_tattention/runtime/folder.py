@@ -22,11 +22,16 @@ FIELDS = {
 
 
 def is_exported(source: str | PathLike) -> bool:
-    return os.path.isfile(Path(os.path.expanduser(source), DESCRIPTION_FILE))  # noqa: PTH111, PTH113  (they never raise)
+    """Beside a checkpoint's config, a file of the description's name is the user's own."""
+    return _holds(source, DESCRIPTION_FILE) and not _holds(source, "config.json")
+
+
+def _holds(folder: str | PathLike, name: str) -> bool:
+    return os.path.isfile(Path(os.path.expanduser(folder), name))  # noqa: PTH111, PTH113  (they never raise)
 
 
 def read_description(folder: str | PathLike) -> dict[str, Any]:
-    if not is_exported(folder):
+    if not _holds(folder, DESCRIPTION_FILE):
         raise InputError(f"{folder}: not an exported model (it has no {DESCRIPTION_FILE}); see tattention export")
     path = Path(folder, DESCRIPTION_FILE).expanduser()
     try:
@@ -40,5 +45,5 @@ def read_description(folder: str | PathLike) -> dict[str, Any]:
             f"{FORMAT_VERSION}: upgrade tattention"
         )
     if (kind := description.get("kind")) not in list(FIELDS) or not FIELDS[kind] | COMMON_FIELDS <= description.keys():
-        raise InputError(f"{path}: damaged: it lacks fields, or its kind is unknown; export the model again")
+        raise InputError(f"{path}: damaged: it lacks fields, or its kind is unknown; export into a new folder")
     return description

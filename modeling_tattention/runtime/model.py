@@ -1,6 +1,6 @@
 """An exported folder, for programs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -54,13 +54,7 @@ class ExportedModel:
         self._require(LANGUAGE)
         choose = Sampler(temperature, top_k, top_p, seed)
         if not isinstance(prompt, str):
-            if not prompt or not all(
-                isinstance(m, dict) and "role" in m and isinstance(m.get("content"), str) for m in prompt
-            ):
-                raise InputError(
-                    f'expected a text, or messages like {{"role": ..., "content": ...}}, not {prompt!r:.60}'
-                )
-            return self._reply(self._template.prompt(prompt), max_new_tokens, choose)
+            return self._reply(self._template.prompt(_messages(prompt)), max_new_tokens, choose)
         opening = self.description["opening_ids"] if self.description["context_length"] > 1 else []
         ids = self._tokenizer.encode(prompt, add_special_tokens=False)
         return self._continue(
@@ -91,6 +85,8 @@ class ExportedModel:
         from ..data.series.results import results_of
 
         self._require(RESERVOIR, TEXT_CLASSIFIER)
+        if not self._tokenizer and getattr(inputs, "shape", ())[1:] == (1,):  # each step would pass for a series
+            raise InputError("expected a list of series, but this is one series: put it in a list")
         inputs = [text.strip() for text in _texts(inputs)] if self._tokenizer else list(inputs)
         logits = self._label_logits(Examples("the input", [f"item {i}" for i in range(len(inputs))], inputs))
         return results_of(logits, LabelSet(self.description["problem_type"], self.description["labels"]))
@@ -151,8 +147,19 @@ class ExportedModel:
         return np.stack([TokenStream(graph, len(ids)).feed(ids) for ids in inputs])
 
 
+def _messages(prompt: Any) -> Messages:
+    from ..data.text.conversations import ROLES
+
+    if not prompt or not all(isinstance(one, dict) and isinstance(one.get("content"), str) for one in prompt):
+        raise InputError(f'expected a text, or messages like {{"role": ..., "content": ...}}, not {prompt!r:.60}')
+    if unknown := [one.get("role") for one in prompt if one.get("role") not in (*ROLES, "tool")]:
+        raise InputError(f"unknown role {unknown[0]!r:.60}; the roles are {', '.join(ROLES)} and tool")
+    return prompt
+
+
 def _texts(inputs: Sequence[Any]) -> list[str]:
     texts = list(inputs)
-    if isinstance(inputs, str) or not all(isinstance(text, str) for text in texts):
+    is_table = isinstance(inputs, Mapping) or hasattr(inputs, "columns")  # its items would be the columns' names
+    if isinstance(inputs, str) or is_table or not all(isinstance(text, str) for text in texts):
         raise InputError(f"expected a list of texts, not {inputs!r:.60}")
     return texts

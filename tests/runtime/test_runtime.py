@@ -6,6 +6,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
@@ -13,6 +14,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from modeling_tattention.runtime import ExportedModel
 from modeling_tattention.runtime.decoding import Sampler
+from modeling_tattention.runtime.folder import is_exported
 from tests.support.command import assert_refused, run
 from tests.support.exports import EXPORTS
 from tests.support.jobs import ROOT, python
@@ -116,6 +118,12 @@ def test_a_damaged_or_newer_folder_gets_one_line(file, content, cause, tmp_path)
     assert_refused(run("generate", tmp_path / "copy"), cause)
 
 
+def test_a_users_own_export_json_leaves_a_checkpoint_a_checkpoint(trained, tmp_path):
+    (shutil.copytree(trained[0], tmp_path / "copy") / "export.json").write_text("[]")
+    assert not is_exported(tmp_path / "copy")
+    assert run("generate", tmp_path / "copy", *GREEDY) == run("generate", trained[0], *GREEDY)
+
+
 def test_mistakes_are_named():
     assert_refused(run("generate", TRANSLATION), "a translation model")
     assert_refused(run("classify", LANGUAGE, "-"), "a language model")
@@ -125,6 +133,9 @@ def test_mistakes_are_named():
         (lambda: ExportedModel(LANGUAGE).logits([-1]), "whole numbers from 0"),
         (lambda: ExportedModel(LANGUAGE).generate(["hello"]), "messages like"),
         (lambda: ExportedModel(TRANSLATION).translate("a cat"), "a list of texts"),
+        (lambda: ExportedModel(TRANSLATION).translate(pd.DataFrame({"text": ["a cat"]})), "a list of texts"),
+        (lambda: ExportedModel(LANGUAGE).generate([{"role": "User", "content": "hi"}]), "unknown role 'User'"),
+        (lambda: ExportedModel(RESERVOIR).classify(np.ones((5, 1))), "this is one series"),
         (lambda: ExportedModel(RESERVOIR).classify([np.ones((2, 5))]), r"\[time, 2\]"),
         (lambda: ExportedModel(RESERVOIR).classify([np.full((5, 2), np.nan)]), "every value is missing"),
     ]:

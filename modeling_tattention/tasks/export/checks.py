@@ -74,7 +74,8 @@ def _continued(model: Any, ids: list[int], count: int) -> list[int]:
     options = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": False, "num_return_sequences": 1}
     if not count:
         return ids
-    return model.generate(given, attention_mask=torch.ones_like(given), max_new_tokens=count, **options)[0].tolist()
+    options |= {"max_new_tokens": count, "max_length": None}  # or a saved length would draw a warning
+    return model.generate(given, attention_mask=torch.ones_like(given), **options)[0].tolist()
 
 
 def _of_translation(model: Any, ids: list[int], exported: ExportedModel) -> Pair:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from modeling_tattention.tasks.export.description import describe, refuse_config
 from modeling_tattention.tasks.export.int8 import quantize
 from modeling_tattention.tasks.export.reservoir import reservoir_graphs
 from modeling_tattention.tasks.export.tracing import TracedGraph
+from modeling_tattention.training import CONFUSION_FILE
 from modeling_tattention.training.folder import DRAFT, RunFolder
 from modeling_tattention.training.loading import load_config, load_model, model_kind
 
@@ -52,6 +54,8 @@ def export_model(source: str, output: str, int8: bool = False, overwrite: bool =
         description |= describe(source, kind, model, preprocessor)
         logger.info("tracing the model, which takes a few seconds for each layer")
         graphs = _trace(source, kind, model, preprocessor)
+        for left_by_a_kill in folder.path.glob(f"{DRAFT}*"):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix=DRAFT, dir=folder.path) as name:
             draft = Path(name)
             exported = _save(draft, description, graphs, preprocessor)
@@ -106,7 +110,9 @@ def _files_of(description: dict[str, Any]) -> set[str]:
 
 def _files_to_replace(folder: Path, overwrite: bool) -> set[str]:
     """Those of an earlier export. Other files may lie beside one, but are never replaced."""
-    own = _files_of(read_description(folder)) if is_exported(folder) else set()
+    earlier = read_description(folder) if is_exported(folder) else {}
+    own = _files_of(earlier) if earlier else set()
+    own |= {CONFUSION_FILE} if "labels" in earlier else set()  # `evaluate` draws it
     if own and not overwrite:
         raise InputError(f"{folder} already holds an exported model: pass --overwrite, or another --output")
     for path in sorted(folder.glob("[!.]*")):

@@ -162,7 +162,10 @@ def test_a_text_classifier(family, tmp_path):
         reservoir(source, vocab_size=len(tokenizer()), input_size=4, num_units=2)
     else:
         language_model(source, TAttentionForSequenceClassification, id2label=dict(enumerate("abc")), pad_token_id=0)
-    assert export(source, output)["logit_error"] < 1e-4
+    (shutil.copytree(EXPORTS / "v1-reservoir", output) / "confusion_matrix.png").touch()
+    (output / ".saving-killed").mkdir()
+    assert export(source, output, "--overwrite")["logit_error"] < 1e-4
+    assert {path.name for path in output.iterdir()} == {"export.json", "model.onnx", "tokenizer.json", "expected.json"}
     data.write_text(f"text,label\nthe cat sat,a\na mat <|endoftext|>,b\n{'too long, ' * 30!r},c\n".replace("'", '"'))
     assert_same_scores(both("classify", source, output, data, "--json"))
     assert_same_scores(both("evaluate", source, output, "--data", data, "--json"))
