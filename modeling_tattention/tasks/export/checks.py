@@ -71,10 +71,10 @@ def _parts(length: int) -> list[slice]:
 
 def _continued(model: Any, ids: list[int], count: int) -> list[int]:
     given = torch.tensor([ids])
-    options = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": False, "num_return_sequences": 1}
+    options: dict[str, Any] = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
     if not count:
         return ids
-    options |= {"max_new_tokens": count, "max_length": None}  # or a saved length would draw a warning
+    options |= {"return_dict_in_generate": False, "max_new_tokens": count, "max_length": None}  # a saved one warns
     return model.generate(given, attention_mask=torch.ones_like(given), **options)[0].tolist()
 
 
