@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, Trainer, TrainerState, TrainingArgumen
 
 from modeling_tattention.configuration.recipe import Recipe, default_recipe, load_recipe
 from modeling_tattention.errors import InputError
+from modeling_tattention.models.common.private_tables import save_every_trained_weight
 from modeling_tattention.training import optimizer
 from modeling_tattention.training.arguments import optimizer_of, training_arguments
 from modeling_tattention.training.callbacks import accept_generation_settings
@@ -89,6 +90,7 @@ class Run:
     ) -> PreTrainedModel:
         """Trains inside the context `around`, then saves the model and returns it."""
         model: Any = trainer.model
+        save_every_trained_weight(model)
         stopping = Stopping.among(self.recipe.training)
         trainer.optimizer_cls_and_kwargs = optimizer_of(self.recipe.training, self.args)
         if self.checkpoint:

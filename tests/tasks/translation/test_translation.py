@@ -15,8 +15,11 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
     ByT5Tokenizer,
+    MarianConfig,
+    MarianMTModel,
     T5GemmaConfig,
     T5GemmaForConditionalGeneration,
+    Trainer,
     pipeline,
 )
 
@@ -227,6 +230,22 @@ def test_the_wmt_recipe_streams_a_translation_column(tmp_path):
     assert AutoConfig.from_pretrained(tmp_path / "out").intermediate_size == 32
     with torch.device("meta"):
         assert round(WienerSeq2Seq(WienerConfig(**load_preset("wiener-base", "wiener"))).num_parameters() / 1e6) == 65
+
+
+def test_a_fine_tuned_marian_opens_as_it_was_trained(files, translator, tmp_path, monkeypatch):
+    """transformers trains its table of positions, but by itself would save none."""
+    tokenizer, trainers, train = AutoTokenizer.from_pretrained(translator), [], Trainer.train
+    sizes = {"layers": 1, "attention_heads": 1, "ffn_dim": 8}
+    fields = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    fields |= dict.fromkeys(("pad_token_id", "decoder_start_token_id"), tokenizer.pad_token_id)
+    for part in (tokenizer, MarianMTModel(MarianConfig(vocab_size=len(tokenizer), d_model=8, **fields))):
+        part.save_pretrained(tmp_path / "start")
+    monkeypatch.setattr(Trainer, "train", lambda own, **options: trainers.append(own) or train(own, **options))
+    data = "--train", files[0], "--train-target", files[1], "--max-steps", 3
+    outcome = run("train", "translation", *data, "--model", tmp_path / "start", "--output", tmp_path / "tuned")
+    assert outcome.status == 0, outcome.err
+    for folder in (tmp_path / "tuned", tmp_path / "tuned" / "checkpoint-3"):
+        assert_close(MarianMTModel.from_pretrained(folder).state_dict(), trainers[0].model.state_dict(), rtol=0, atol=0)
 
 
 def test_fine_tuning_and_a_language_models_tokenizer(files, translator, trained, tmp_path):
