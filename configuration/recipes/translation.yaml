@@ -1,20 +1,13 @@
-# The defaults of `tattention train translation`. Every other translation recipe lists only what it changes.
-format_version: 1
+# What the defaults of `tattention train translation` change in translation-v1. Other recipes list only what they change.
+format_version: 2
 task: translation
-preset: wiener-tiny
+preset: wiener-quick
 training:
-  max_steps: 3000  # fewer for few pairs, unless the user names a number
-  per_device_train_batch_size: 64
-  per_device_eval_batch_size: 64
-  train_sampling_strategy: sequential  # the pairs come shuffled, in batches of one length
-  label_smoothing_factor: 0.1
-  learning_rate: 3e-3
-  warmup_steps: 0.1
-  lr_scheduler_type: warmup_stable_decay
-  adam_beta2: 0.98
-  weight_decay: 0.1
-  logging_steps: 0.01
-  eval_strategy: steps
-  eval_steps: 0.1
-  save_steps: 0.1
-  save_total_limit: 2
+  max_steps: 5000
+  per_device_train_batch_size: 32
+  label_smoothing_factor: 0
+  optim: shampoo
+  learning_rate: 5e-3
+  warmup_steps: 0.05
+  lr_scheduler_type: linear
+  max_grad_norm: 0

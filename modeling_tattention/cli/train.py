@@ -85,7 +85,7 @@ def _add_train_translation(parser: ArgumentParser) -> None:
     add("--eval", metavar="SOURCE", help="validation pairs (default: a tenth of --train, at most 1,000)")
     add("--eval-target", metavar="FILE", help="the translations of --eval, line by line")
     add_pair_columns(parser)
-    _add_training(parser, "translation", presets="wiener-tiny (default), wiener-literal or wiener-base", steps=3000)
+    _add_training(parser, "translation", presets="wiener-quick (default), wiener-tiny and others", steps=5000)
 
 
 def _add_training(parser: ArgumentParser, task: str, presets: str | None, steps: int) -> None:

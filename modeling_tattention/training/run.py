@@ -226,6 +226,9 @@ def _defaults(task: str, requested: Recipe) -> Recipe:
     base = default_recipe(task, 1 if requested.pretrained or names_another else requested.format_version)
     if requested.pretrained:
         base = replace(base.overridden_by(load_recipe(f"{task}-finetune")), preset=None)
+    if "lr_scheduler_kwargs" in requested.training:  # they are options of the first version's schedule
+        first = default_recipe(task, 1).training
+        base = base.overridden_by(Recipe(training={name: first[name] for name in first.keys() & {"lr_scheduler_type"}}))
     stops_early = task != "classifier" and requested.training.get("patience")
     keeps_best = stops_early or (task == "lm" and requested.format_version != 1)
     return base.overridden_by(Recipe(training={"keep_best": True})) if keeps_best else base

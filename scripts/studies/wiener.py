@@ -2,7 +2,7 @@
 
     python scripts/studies/wiener.py FOLDER [--jobs N] [--json FILE]
     python scripts/studies/wiener.py FOLDER --hidden-size 128 --heads 4 --layers 3 3 --vocab-size 4000 --dropout 0.1 \\
-        --batch-size 64 --beams 4 --steps 3000 --rates 1.5e-3 3e-3 6e-3 --repeat-all     # the command's default model
+        --batch-size 64 --beams 4 --steps 3000 --rates 1.5e-3 3e-3 6e-3 --repeat-all     # the preset wiener-tiny
 
 FOLDER holds the raw train, val and test_2016_flickr files. Each row is trained with seed 1 at every rate, and beyond
 while the best lies at an end. It reports the test scores of the run with the best BLEU on val. The default and dot
@@ -81,7 +81,8 @@ def recipe_for(contender: str, args: argparse.Namespace) -> Recipe:
     model |= {"encoder_layers": args.layers[0], "decoder_layers": args.layers[1], "hidden_dropout": args.dropout}
     training = {"per_device_train_batch_size": args.batch_size, "generation_num_beams": args.beams}
     training["label_smoothing_factor"] = 0  # the Wiener loss cannot have any, so no row has
-    return Recipe(model=model | contenders(args.hidden_size // args.heads)[contender], training=training)
+    model |= contenders(args.hidden_size // args.heads)[contender]
+    return Recipe(format_version=1, model=model, training=training)
 
 
 @torch.no_grad()

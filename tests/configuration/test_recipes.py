@@ -118,3 +118,25 @@ def test_which_defaults_lie_under_a_recipe(requested, optimizer, tmp_path):
     recipe.save(tmp_path / "saved.yaml")
     assert complete_recipe("lm", load_recipe(tmp_path / "saved.yaml"), None) == recipe
     assert complete_recipe("lm", requested.with_assignments(["training.patience=2"]), None).training["keep_best"]
+
+
+@pytest.mark.parametrize(
+    ("requested", "preset", "optimizer", "schedule"),
+    [
+        (Recipe(), "wiener-quick", "shampoo", "linear"),
+        (Recipe(format_version=1), "wiener-tiny", None, "warmup_stable_decay"),
+        (Recipe(training={"optim": "sgd"}), "wiener-tiny", "sgd", "warmup_stable_decay"),
+        (Recipe(pretrained="someone/model"), None, None, "warmup_stable_decay"),
+        (
+            Recipe(training={"lr_scheduler_kwargs": {"num_decay_steps": 9}}),
+            "wiener-quick",
+            "shampoo",
+            "warmup_stable_decay",
+        ),
+    ],
+)
+def test_which_defaults_lie_under_a_translation_recipe(requested, preset, optimizer, schedule):
+    recipe = complete_recipe("translation", requested, None)
+    assert (recipe.preset, recipe.training.get("optim")) == (preset, optimizer)
+    assert recipe.training["lr_scheduler_type"] == schedule
+    assert recipe.training["label_smoothing_factor"] == (0 if optimizer == "shampoo" else 0.1)

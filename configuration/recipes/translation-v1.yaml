@@ -1,0 +1,20 @@
+# The defaults under a translation recipe of format version 1, for fine-tuning, and with one of Trainer's own optimizers.
+format_version: 1
+task: translation
+preset: wiener-tiny
+training:
+  max_steps: 3000  # fewer for few pairs, unless the user names a number
+  per_device_train_batch_size: 64
+  per_device_eval_batch_size: 64
+  train_sampling_strategy: sequential  # the pairs come shuffled, in batches of one length
+  label_smoothing_factor: 0.1
+  learning_rate: 3e-3
+  warmup_steps: 0.1
+  lr_scheduler_type: warmup_stable_decay
+  adam_beta2: 0.98
+  weight_decay: 0.1
+  logging_steps: 0.01
+  eval_strategy: steps
+  eval_steps: 0.1
+  save_steps: 0.1
+  save_total_limit: 2
