@@ -35,7 +35,7 @@ def vowels() -> float:
 MEASURED: dict[str, Callable[[], list[float]]] = {
     "t-attention": lambda: [round(mean_of("default_lm", metric), 3) for metric in ("bits_per_byte", "loss")],
     "chat": lambda: [round(mean_of("chat", metric), 3) for metric in ("bits_per_byte", "perplexity")],
-    "wiener": lambda: [round(mean_of("multi30k", metric, contender="wiener"), 1) for metric in ("bleu", "chrf")],
+    "wiener": lambda: [round(mean_of("multi30k", metric, contender="Wiener"), 1) for metric in ("bleu", "chrf")],
     "reservoir": lambda: [round(vowels(), 3)],
 }
 

@@ -20,6 +20,7 @@ PRINTED = [
     ("Mixers", 1, "studies/mixers.py FOLDER --json mixers.json"),
     ("Recall", 0, "studies/recall.py --json recall.json"),
     ("Speed", 0, "benchmarks/suite.py --output ."),
+    ("Text classification", 0, "studies/sst2.py FOLDER MODEL --seeds 2 --json sst2.json"),
     ("The parts of Wiener attention", 0, "studies/wiener.py FOLDER --json wiener.json"),
     ("Time series", 0, "benchmarks/reservoir_vs_minirocket.py UCR OTHERS --json reservoir_archive.json"),
     ("Time series", 1, "benchmarks/reservoir_at_scale.py TRAIN --json reservoir_scale.json"),
@@ -74,10 +75,24 @@ def test_a_comparisons_table_is_that_of_its_runs(heading, place, name):
     assert_drawn_from(rows_of(table(saved(name))), heading, place)
 
 
-def test_the_translations_table_is_that_of_its_runs():
-    measures, runs = ("bleu", "chrf", "minutes"), saved("multi30k")["runs"]
-    rows = [[f"`{run['contender']}`", *(f"{run[measure]:.1f}" for measure in measures)] for run in runs]
-    assert_drawn_from(rows, "Translation", 0)
+@pytest.mark.parametrize(("place", "name"), enumerate(["multi30k", "multi30k_v1"]))
+def test_a_translations_table_is_that_of_its_runs(place, name):
+    measures = "validation_bleu", "bleu", "minutes"
+    rows = [[run["contender"], *(f"{run[key]:.1f}" for key in measures if key in run)] for run in saved(name)["runs"]]
+    assert_drawn_from(rows, "Translation", place)
+
+
+@pytest.mark.parametrize(
+    ("heading", "script", "function", "name", "key"),
+    [
+        ("At larger sizes", "studies/sizes.py", "report", "sizes", "runs"),
+        ("Exported models", "benchmarks/measure.py", "rows_table", "exported_models", "rows"),
+    ],
+)
+def test_a_table_is_that_of_its_saved_rows(heading, script, function, name, key, monkeypatch):
+    path = ROOT / "scripts" / script
+    monkeypatch.syspath_prepend(path.parent)
+    assert_drawn_from(rows_of(runpy.run_path(str(path))[function](saved(name)[key])), heading, 0)
 
 
 def test_the_conversions_table_is_that_of_its_runs():
