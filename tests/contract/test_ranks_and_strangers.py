@@ -90,6 +90,7 @@ def test_the_command_and_its_script_run_on_two_ranks(ranks, task):
         assert_close(before, load_file(folder / f"{task}-alone" / "model.safetensors"))
 
 
+@pytest.mark.slow
 def test_accelerate_launches_the_command(tmp_path):
     launch = "-m", "accelerate.commands.launch", "--cpu", "--num_processes", 1, "-m", "modeling_tattention"
     printed = python(*launch, *job("lm", tmp_path), "--output", tmp_path / "run", "--json", HF_HOME=str(tmp_path))

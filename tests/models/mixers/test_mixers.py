@@ -55,9 +55,8 @@ def test_a_cache_made_for_another_model_is_refused():
         build({})(tokens(1, 3), cache=DynamicCache(config=LlamaConfig(**SIZES)))
 
 
-@pytest.mark.parametrize(
-    ("attends", "lowest", "highest"), [(True, 0.99, 1.0), pytest.param(False, 0.0, 0.06, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("attends", "lowest", "highest"), [(True, 0.99, 1.0), (False, 0.0, 0.06)])
+@pytest.mark.slow
 def test_a_stock_trainer_teaches_recall_only_with_attention(attends, lowest, highest, tmp_path):
     set_seed(0)
     config = TAttentionConfig(vocab_size=64, hidden_size=64, num_hidden_layers=2, t_attention_attends=attends)

@@ -226,6 +226,7 @@ def test_a_run_that_diverges_stops_without_saving(corpus, tmp_path):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no signal that can be sent to one process")
+@pytest.mark.slow
 def test_a_real_ctrl_c_without_a_compiler(corpus, tmp_path):
     options = "--train", corpus, "--output", tmp_path / "run", "--max-steps", 10**6, *TINY, "training.eval_steps=3"
     options += ("training.torch_compile=true",)

@@ -271,6 +271,7 @@ def test_fine_tuning_and_a_language_models_tokenizer(files, translator, trained,
     assert AutoTokenizer.from_pretrained(tmp_path / "other").encode("a cat") == after.encode("a cat")
 
 
+@pytest.mark.slow
 def test_the_finetuning_script_learns_a_new_word(translator, tmp_path):
     files = write_pairs(tmp_path, [(source, target.replace("voit", "vert")) for source, target in PAIRS])
     script = Path(__file__).parents[3] / "scripts" / "finetune_translation.py"
