@@ -209,7 +209,13 @@ def test_hidden_states_and_attentions(settings):
         assert torch.equal(weights > 0, allowed.expand_as(weights))
 
 
-@every_model
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param(settings, id=name, marks=[pytest.mark.slow] * ("objective" in settings))
+        for name, settings in SEQ2SEQ_MODELS.items()
+    ],
+)
 def test_a_training_step_traces_whole_and_agrees_with_eager(settings):
     torch.compiler.reset()
     model = build_seq2seq(settings, dtype=torch.float64).train()
