@@ -13,6 +13,7 @@ from modeling_tattention.data.text.chat import ChatTemplate, Dialogue
 from modeling_tattention.data.text.encoding import opening_id, separator_id
 from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError
+from modeling_tattention.models.t_attention.configuration import TAttentionConfig
 from modeling_tattention.tasks.lm.opening import trained_opener
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_model
@@ -66,8 +67,7 @@ def generate_text(
     device: str = "auto",
 ) -> None:
     """Calls `write` with the prompt, and then with each new piece of text. A temperature of 0 is greedy."""
-    chosen = choose_device(device)
-    model, tokenizer = load_model(source, AutoModelForCausalLM).to(chosen), load_tokenizer(source)
+    model, tokenizer = _load(source, choose_device(device))
     sampling = _seeded_sampling(temperature, top_k, top_p, seed)
     separator, opener = separator_id(tokenizer), trained_opener(source, tokenizer)
     opening = [] if opener is None or context_length_of(model) == 1 else [opener]
@@ -87,8 +87,7 @@ def open_dialogue(
     seed: int | None,
     device: str = "auto",
 ) -> Dialogue:
-    chosen = choose_device(device)
-    model, tokenizer = load_model(source, AutoModelForCausalLM).to(chosen), load_tokenizer(source)
+    model, tokenizer = _load(source, choose_device(device))
     if not tokenizer.chat_template:
         raise InputError(f"{source}: has no chat template; fine-tune it on conversations, or use `tattention generate`")
     template, sampling = ChatTemplate.of(tokenizer), _seeded_sampling(temperature, top_k, top_p, seed)
@@ -99,6 +98,16 @@ def open_dialogue(
         _continue(model, opening, ids[len(opening) :], max_new_tokens, stops, streamer=streamer, **sampling)
 
     return Dialogue(template, context_length_of(model), answer)
+
+
+def _load(source: str, device: torch.device) -> tuple[Any, PreTrainedTokenizerBase]:
+    model: Any = load_model(source, AutoModelForCausalLM).to(device)
+    if isinstance(model.config, TAttentionConfig) and context_length_of(model) > 2:
+        # A prompt and a step, so that the notice of compiling their kernels does not break into the text.
+        ids = torch.zeros(1, 2, dtype=torch.long, device=device)
+        with torch.no_grad():
+            model.model(ids[:, :1], cache=model.model(ids, use_cache=True).cache, use_cache=True)
+    return model, load_tokenizer(source)
 
 
 def declared_stops(model: Any) -> set[int]:
