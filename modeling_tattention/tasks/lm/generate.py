@@ -102,7 +102,7 @@ def open_dialogue(
 
 def _load(source: str, device: torch.device) -> tuple[Any, PreTrainedTokenizerBase]:
     model: Any = load_model(source, AutoModelForCausalLM).to(device)
-    if isinstance(model.config, TAttentionConfig) and context_length_of(model) > 2:
+    if device.type == "cpu" and isinstance(model.config, TAttentionConfig) and context_length_of(model) > 2:
         # A prompt and a step, so that the notice of compiling their kernels does not break into the text.
         ids = torch.zeros(1, 2, dtype=torch.long, device=device)
         with torch.no_grad():
