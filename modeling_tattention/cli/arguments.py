@@ -6,6 +6,9 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+# Each sets the field of that name in a recipe's data.
+DATA_FLAGS = ("train", "eval", "column", "dataset_config", "eval_config", "train_split", "eval_split", "tokenizer")
+
 
 class Parser(ArgumentParser):
     def __init__(self, **options: Any) -> None:
@@ -69,6 +72,27 @@ def add_device(parser: ArgumentParser) -> None:
 
 def add_dataset_config(parser: ArgumentParser) -> None:
     parser.add_argument("--dataset-config", metavar="NAME", help="the config of a Hub data set")
+
+
+def add_splits(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add_dataset_config(parser)
+    add("--eval-config", metavar="NAME", help="the config of the Hub data set to validate on")
+    add("--train-split", metavar="NAME", help="the split of a Hub data set to train on (default: train)")
+    add("--eval-split", metavar="NAME", help="the split of --eval, or else of --train, to validate on")
+
+
+def add_texts(parser: ArgumentParser, purpose: str = "(default: Python's standard library)") -> None:
+    add = parser.add_argument
+    add("--train", metavar="SOURCE", help=f"a file, folder or Hub data set {purpose}")
+    add("--eval", metavar="SOURCE", help="validation text (default: the last tenth of --train, at most 2 MB)")
+    add_text_column(parser)
+
+
+def add_tokenizer(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--tokenizer", metavar="bpe|char|DIR|HUB_ID", help="train a new tokenizer (default: bpe), or use this one"
+    )
 
 
 def add_text_column(parser: ArgumentParser) -> None:

@@ -6,9 +6,8 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from typing import Any
 
-from .arguments import add_assignments, add_dataset_config, add_device, add_text_column, given, number
+from .arguments import DATA_FLAGS, add_assignments, add_device, add_splits, add_texts, add_tokenizer, given, number
 
-DATA_FLAGS = "train", "eval", "column", "dataset_config", "eval_config", "train_split", "eval_split", "tokenizer"
 ABOUT = """Trains stock Llama (in fp32, with AdamW, on batches of 8 windows, for at most 3 passes), our default model,
 and our recipe with standard attention, and prints how soon each reaches Llama's final loss. Runs are eager, and the
 clock stops for validation. On one thread it counts the process's own time; otherwise, leave the machine alone. The
@@ -21,14 +20,9 @@ def add_command(commands: Any) -> None:
     )
     parser.set_defaults(run=run)
     add = parser.add_argument
-    add("--train", metavar="SOURCE", help="a file, folder or Hub data set (default: Python's standard library)")
-    add("--eval", metavar="SOURCE", help="validation text (default: the last tenth of --train, at most 2 MB)")
-    add_text_column(parser)
-    add_dataset_config(parser)
-    add("--eval-config", metavar="NAME", help="the config of the Hub data set to validate on")
-    add("--train-split", metavar="NAME", help="the split of a Hub data set to train on (default: train)")
-    add("--eval-split", metavar="NAME", help="the split of --eval, or else of --train, to validate on")
-    add("--tokenizer", metavar="bpe|char|DIR|HUB_ID", help="train a new tokenizer (default: bpe), or use this one")
+    add_texts(parser)
+    add_splits(parser)
+    add_tokenizer(parser)
     add("--output", metavar="DIR", default="runs/compare", help="a rerun resumes from it (default: %(default)s)")
     add("--max-steps", metavar="N", type=number(int, 1), help="of Llama (default: 4000, or fewer for little text)")
     add("--seeds", metavar="N", type=number(int, 1), default=2, help="default: %(default)s")

@@ -6,10 +6,9 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from .arguments import add_device, given, number
+from .arguments import DATA_FLAGS, add_device, add_splits, add_texts, given, number
 from .printing import is_first_rank, print_metrics
 
-DATA_FLAGS = ("train", "eval", "column", "dataset_config", "eval_config", "train_split", "eval_split")
 ABOUT = """Without --layers or --cheapest, keeps the weights, their dtype, the tokenizer, the chat template and the
 generation config. What cannot be converted exactly is refused: any architecture but LlamaForCausalLM, code of its own,
 scaled, partial or interleaved rotations (as in Llama 3.1), biases, an activation but SiLU, a head_dim of its own,
@@ -30,17 +29,13 @@ def add_command(commands: Any) -> None:
     existing.add_argument("--resume", action="store_true", help="go on distilling from the last checkpoint in --output")
     existing.add_argument("--overwrite", action="store_true", help="replace the model and checkpoints in --output")
 
-    add = parser.add_argument_group("swapping layers").add_argument
+    swapping = parser.add_argument_group("swapping layers")
+    add = swapping.add_argument
     add("--layers", metavar="I", type=number(int, 0), action="extend", nargs="+", help="swap these, counted from 0")
     add("--cheapest", metavar="N", type=number(int, 1), help="swap the N layers whose attention is missed least")
     add("--mixer", metavar="NAME", help="what to swap in: t_attention (default), wiener, ssm or selective_ssm")
-    add("--train", metavar="SOURCE", help="the text to choose layers and distil on: a file, folder or Hub data set")
-    add("--eval", metavar="SOURCE", help="validation text (default: the last tenth of --train, at most 2 MB)")
-    add("--column", help="the text column of a table (default: guessed where that is safe)")
-    add("--dataset-config", metavar="NAME", help="the config of a Hub data set")
-    add("--eval-config", metavar="NAME", help="the config of the Hub data set to validate on")
-    add("--train-split", metavar="NAME", help="the split of a Hub data set to distil on (default: train)")
-    add("--eval-split", metavar="NAME", help="the split of --eval, or else of --train, to validate on")
+    add_texts(swapping, "to choose layers and distil on")
+    add_splits(swapping)
     add("--max-steps", metavar="N", type=number(int, 1), help="default: 200, or fewer for little text")
     sections = "a config field of the new mixer (model.), of TrainingArguments (training.) or of the data (data.)"
     add("--set", metavar="SECTION.FIELD=VALUE", action="extend", nargs="+", default=[], help=sections)

@@ -6,11 +6,13 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from .arguments import (
+    DATA_FLAGS,
     add_assignments,
-    add_dataset_config,
     add_device,
     add_pair_columns,
-    add_text_column,
+    add_splits,
+    add_texts,
+    add_tokenizer,
     duration,
     given,
     number,
@@ -18,16 +20,7 @@ from .arguments import (
 from .printing import is_first_rank, print_metrics
 from .train_classifier import CLASSIFIER_FLAGS, add_classifier_flags
 
-DATA_FLAGS: tuple[str, ...] = (
-    "train",
-    "train_target",
-    "eval",
-    "eval_target",
-    "column",
-    "source_column",
-    "target_column",
-)
-DATA_FLAGS += ("dataset_config", "eval_config", "train_split", "eval_split", "tokenizer", *CLASSIFIER_FLAGS)
+TASK_FLAGS = ("train_target", "eval_target", "source_column", "target_column", *CLASSIFIER_FLAGS)
 ABOUT = """Trains with the stock Trainer, and prints the validation scores. Ctrl-C or SIGTERM finishes the step, saves a
 checkpoint and exits with 130 or 143; a second one stops at once. --resume goes on from the last whole checkpoint, also
 after a kill, a full disk or a damaged file, and on any device. Only --max-steps, --max-time and --patience may change
@@ -71,10 +64,7 @@ def add_command(commands: Any) -> None:
 
 
 def _add_train_lm(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--train", metavar="SOURCE", help="a file, folder or Hub data set (default: Python's standard library)")
-    add("--eval", metavar="SOURCE", help="validation text (default: the last tenth of --train, at most 2 MB)")
-    add_text_column(parser)
+    add_texts(parser)
     _add_training(parser, "lm", presets="quick (default), tiny, paper, base, hybrid-tiny and others", steps=2000)
 
 
@@ -90,16 +80,13 @@ def _add_train_translation(parser: ArgumentParser) -> None:
 
 def _add_training(parser: ArgumentParser, task: str, presets: str | None, steps: int) -> None:
     add = parser.add_argument
-    add_dataset_config(parser)
-    add("--eval-config", metavar="NAME", help="the config of the Hub data set to validate on")
-    add("--train-split", metavar="NAME", help="the split of a Hub data set to train on (default: train)")
-    add("--eval-split", metavar="NAME", help="the split of --eval, or else of --train, to validate on")
+    add_splits(parser)
     add("--output", metavar="DIR", default=f"runs/{task}", help="for model and checkpoints (default: %(default)s)")
     add("--recipe", metavar="NAME|FILE", help="settings for the run, from the package or a YAML file")
     if presets:
         add("--preset", metavar="NAME", help=f"the size of a new model: {presets}")
     add("--model", metavar="DIR|HUB_ID", help="fine-tune this checkpoint instead of starting a new model")
-    add("--tokenizer", metavar="bpe|char|DIR|HUB_ID", help="train a new tokenizer (default: bpe), or use this one")
+    add_tokenizer(parser)
     add("--max-steps", metavar="N", type=number(int, 1), help=f"default: {steps}, or fewer for little data")
     if presets:
         add("--max-time", metavar="TIME", type=duration, help="train for this long, such as 90s, 10m or 1h30m")
@@ -118,8 +105,8 @@ def run(args: Namespace) -> None:
     from modeling_tattention.configuration.recipe import Recipe, load_recipe
     from modeling_tattention.errors import InputError
 
-    sections = {"data": given(args, *DATA_FLAGS), "training": given(args, "max_steps", "max_time", "patience")}
-    flags = Recipe(None, getattr(args, "preset", None), args.model, **sections).with_assignments(args.set)
+    data, training = given(args, *DATA_FLAGS, *TASK_FLAGS), given(args, "max_steps", "max_time", "patience")
+    flags = Recipe(None, getattr(args, "preset", None), args.model, data, training=training).with_assignments(args.set)
 
     from modeling_tattention.training.hub import check_access, push_folder
     from modeling_tattention.training.run import with_flags

@@ -1,6 +1,7 @@
 """Where a model runs: what `--device` means, for every command."""
 
 import logging
+import time
 
 import torch
 
@@ -28,6 +29,13 @@ def choose_device(name: str = "auto") -> torch.device:
     if name == "auto":
         return torch.device(present[0]) if is_sound else cpu
     return torch.device(name)
+
+
+def clock(device: torch.device | None = None) -> float:
+    """Seconds. On one thread of a CPU they are the process's own, so that other programs do not count."""
+    if (device := device or choose_device()).type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.process_time() if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter()
 
 
 def describe_device(device: torch.device) -> str:

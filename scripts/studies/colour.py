@@ -28,9 +28,11 @@ import torch.nn.functional as F
 from colour_network import LAYERS, SIZE_MULTIPLE, Networks, in_patch_order
 from colour_transforms import TRANSFORMS, UNCHANGED
 from matplotlib.figure import Figure
-from runs import Result, Runs, clock, study_parser, table
+from runs import Result, Runs, study_parser, table
 from scipy import stats
 from torch import Tensor
+
+from modeling_tattention.training.devices import clock
 
 VALUES_AT_ONCE = 1 << 27  # of the images of the seeds that train together
 FALSE_DISCOVERIES = 0.05

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from runs import Runs, clock, spread, table
+from runs import Runs, spread, table
 from sweep import Trial, sweep_parser, tuned_runs
 from transformers import AutoModelForSeq2SeqLM, MarianConfig, MarianMTModel, set_seed
 
@@ -23,6 +23,7 @@ from modeling_tattention.data.text.corpus import Corpus
 from modeling_tattention.data.text.tokenizer import end_every_text, train_tokenizer
 from modeling_tattention.tasks.translation.predict import evaluate_translation
 from modeling_tattention.tasks.translation.train import DEFAULT_BEAMS, train_translation
+from modeling_tattention.training.devices import clock
 
 TEST_SPLIT = "test_2016_flickr"
 DEFAULTS = default_recipe("translation")

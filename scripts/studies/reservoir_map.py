@@ -22,7 +22,7 @@ import torch
 from cross_situational import GROUP_SIZES, UNSTATED, VOCABULARY, cross_situational
 from reservoir import trained
 from reservoir_map_report import print_tables, save_plot
-from runs import Result, Runs, clock, study_parser
+from runs import Result, Runs, study_parser
 from transformers import set_seed
 
 from modeling_tattention import (
@@ -32,6 +32,7 @@ from modeling_tattention import (
 )
 from modeling_tattention.data.series.examples import Expected, Layout
 from modeling_tattention.data.series.labelled import read_examples
+from modeling_tattention.training.devices import clock
 
 SENTENCES, VOWELS = "Cross-situational learning", "Japanese vowels"
 SEARCH_SEED, SEARCH_WIDTH = 100, 128

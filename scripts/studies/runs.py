@@ -1,11 +1,10 @@
-"""What the studies share: trials that run side by side, a results file that a rerun resumes from, and a clock."""
+"""What the studies share: trials that run side by side, and a results file that a rerun resumes from."""
 
 import argparse
 import json
 import multiprocessing
 import os
 import statistics
-import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -80,14 +79,6 @@ def _rounded(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_rounded(item) for item in value]
     return float(f"{value:.6g}") if isinstance(value, float) else value
-
-
-def clock() -> float:
-    """Seconds of work: on a CPU the process's own time for each thread, so that other jobs do not count."""
-    if not torch.cuda.is_available():
-        return time.process_time() / torch.get_num_threads()
-    torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def spread(values: Iterable[float], digits: int = 3) -> str:

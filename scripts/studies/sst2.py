@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from runs import Runs, clock, spread, table
+from runs import Runs, spread, table
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -23,6 +23,7 @@ from sweep import Trial, sweep_parser, tuned_runs
 
 from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.tasks.classification.train import train_classifier
+from modeling_tattention.training.devices import clock
 
 FINE_TUNED = "Fine-tuned language model"
 BAGS = {"Bag of words": 1, "Bag of words and word pairs": 2}  # the longest n-gram

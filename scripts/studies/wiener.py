@@ -24,7 +24,7 @@ import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
 from multi30k import TEST_SPLIT, scores_on_test, sides, train
-from runs import Result, Runs, clock, spread, table
+from runs import Result, Runs, spread, table
 from sweep import best_rates, sweep_parser
 from torch import Tensor
 from transformers import AutoModelForSeq2SeqLM, DataCollatorForSeq2Seq
@@ -35,6 +35,7 @@ from modeling_tattention.data.parallel.pairs import read_parallel
 from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.models.wiener.block import SIMILARITIES
 from modeling_tattention.models.wiener.scores import DotScores
+from modeling_tattention.training.devices import clock
 
 CONTROL, DEFAULT = "dot product", "Wiener, default"
 EXTRA_RATES = 3

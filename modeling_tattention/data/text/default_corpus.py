@@ -3,6 +3,7 @@
 import re
 import sysconfig
 import tokenize
+from collections.abc import Iterable
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -10,12 +11,12 @@ from pydoc_data.topics import topics
 _MIN_REPEAT_CHARACTERS = 30
 
 
-def default_corpus(recipe_version: int | None) -> tuple[str, list[str]]:
-    """The name and the documents of what a recipe without data trains on."""
+def default_corpus(recipe_version: int | None) -> tuple[str, Iterable[str]]:
+    """The name and the documents of what a recipe without data trains on. A module is read when its turn comes."""
     modules = [] if recipe_version == 1 else sorted(Path(sysconfig.get_path("stdlib")).glob("[!_]*.py"))
     if not modules:  # some builds have no source
         return "Python's language reference", reference_documents()
-    return "Python's standard library", [_source_of(path) for path in modules]
+    return "Python's standard library", map(_source_of, modules)
 
 
 def _source_of(path: Path) -> str:

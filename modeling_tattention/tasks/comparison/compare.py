@@ -22,9 +22,9 @@ from modeling_tattention.tasks.comparison.contenders import OURS, REFERENCE, con
 from modeling_tattention.tasks.lm import setup
 from modeling_tattention.tasks.lm.data import TextData, fingerprint
 from modeling_tattention.tasks.lm.scoring import encode_enough
-from modeling_tattention.tasks.lm.trial import HeldOut, clock, timed_run
+from modeling_tattention.tasks.lm.trial import HeldOut, timed_run
 from modeling_tattention.training.arguments import training_arguments
-from modeling_tattention.training.devices import choose_device, describe_device
+from modeling_tattention.training.devices import choose_device, clock, describe_device
 from modeling_tattention.training.folder import RunFolder
 from modeling_tattention.training.options import checked_options
 from modeling_tattention.training.starting_point import new_tokenizer, tokenizer_fields

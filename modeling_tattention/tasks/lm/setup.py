@@ -15,8 +15,7 @@ from modeling_tattention.models.t_attention.configuration import TAttentionConfi
 from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
 from modeling_tattention.models.t_attention.ngrams import ngram_keys
 from modeling_tattention.tasks.lm.data import TextData
-from modeling_tattention.training import precision
-from modeling_tattention.training.arguments import optimizer_of
+from modeling_tattention.training import optimizer, precision
 from modeling_tattention.training.callbacks import OnEpochBegin, SparseRows
 from modeling_tattention.training.options import reported_as
 from modeling_tattention.training.starting_point import new_config
@@ -101,20 +100,11 @@ def lm_trainer(
     validation: Any = None,
     **others: Any,
 ) -> Trainer:
-    """`options` is the recipe's `training` section, from which `args` were made."""
+    """`options` is the recipe's `training` section, from which `args` were made. Whoever runs it sets the optimizer."""
     callbacks: list[Any] = [OnEpochBegin(windows.cut_for_epoch)]
-    optimizer, table = optimizer_of(options, args), getattr(model.base_model, "embed_ngrams", None)
+    table = getattr(model.base_model, "embed_ngrams", None)
     is_plain = args.use_cpu and args.world_size == 1 and not (args.max_grad_norm or args.torch_compile or args.fp16)
-    if optimizer and table is not None and is_plain:
+    if options.get("optim") == optimizer.NAME and table is not None and is_plain:
         callbacks.append(SparseRows(table))
     with reported_as("training"):
-        return Trainer(
-            model,
-            args,
-            collate(model),
-            cast(Any, windows),
-            validation,
-            callbacks=callbacks,
-            optimizer_cls_and_kwargs=optimizer,
-            **others,
-        )
+        return Trainer(model, args, collate(model), cast(Any, windows), validation, callbacks=callbacks, **others)

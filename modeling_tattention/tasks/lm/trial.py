@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,8 +11,9 @@ from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, Tra
 
 from modeling_tattention.data.text.windows import IGNORED, EvaluationWindows, TrainingWindows
 from modeling_tattention.tasks.lm import setup
-from modeling_tattention.training.arguments import training_arguments
+from modeling_tattention.training.arguments import optimizer_of, training_arguments
 from modeling_tattention.training.callbacks import Progress, StopOnDivergence
+from modeling_tattention.training.devices import clock
 from modeling_tattention.training.folder import RunFolder
 from modeling_tattention.training.precision import try_step
 
@@ -56,13 +56,6 @@ class Timing(NamedTuple):
     bf16: bool
 
 
-def clock(device: torch.device) -> float:
-    """Seconds. On one thread of a CPU they are the process's own, so that other programs do not count."""
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.process_time() if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter()
-
-
 def timed_run(
     model: PreTrainedModel,
     options: Mapping[str, Any],
@@ -78,6 +71,7 @@ def timed_run(
         if "bf16" not in options and setup.takes_bf16(model, args, windows, steps):
             args = training_arguments(options | {"bf16": True}, RunFolder(output), device, steps)
         trainer, progress = setup.lm_trainer(model, options, args, windows), Progress(leave=False)
+        trainer.optimizer_cls_and_kwargs = optimizer_of(options, args)
         try_step(model, setup.first_batch(model, args, windows), args.bf16)  # loads or compiles the kernels
         for stock in (PrinterCallback, ProgressCallback):
             trainer.remove_callback(stock)
