@@ -2,7 +2,9 @@
 
 import logging
 import math
+import sys
 from collections.abc import Collection, Iterator, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -20,13 +22,24 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
+def whole_number(name: str, value: Any) -> int:
+    """3.0 will do for 3, and infinity for no limit."""
+    if not (isinstance(value, Real) and (value == math.inf or value % 1 == 0)):
+        raise InputError(f"{name} must be a whole number, not {value!r:.60}")
+    return int(min(value, sys.maxsize))
+
+
 class Sampler:
     def __init__(self, temperature: float, top_k: int, top_p: float, seed: int | None) -> None:
-        if not (temperature >= 0 and top_k >= 0 and 0 <= top_p <= 1):
+        if None in (temperature, top_k, top_p) or not (temperature >= 0 and top_k >= 0 and 0 <= top_p <= 1):
             raise InputError(
                 f"need temperature >= 0, top_k >= 0 and top_p from 0 to 1, not {temperature, top_k, top_p}"
             )
-        self.temperature, self.top_k, self.top_p, self.random = temperature, top_k, top_p, np.random.default_rng(seed)
+        self.temperature, self.top_k, self.top_p = temperature, whole_number("top_k", top_k), top_p
+        try:
+            self.random = np.random.default_rng(seed)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"seed must be a whole number from 0, not {seed!r:.60}") from error
 
     def __call__(self, logits: np.ndarray) -> int:
         if not math.isfinite(logits[best := int(logits.argmax())]):

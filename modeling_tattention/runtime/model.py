@@ -1,5 +1,6 @@
 """An exported folder, for programs."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import InputError
-from .decoding import Sampler, beam_search, continuation
+from .decoding import Sampler, beam_search, continuation, whole_number
 from .folder import LANGUAGE, RESERVOIR, TEXT_CLASSIFIER, TRANSLATION, read_description
 from .graph import Graph, TokenStream
 from .tokenizer import PlainTokenizer
@@ -33,7 +34,7 @@ class ExportedModel:
 
     def __init__(self, folder: str | PathLike, threads: int | None = None) -> None:
         self.description = description = read_description(folder)
-        self._folder = Path(folder).expanduser()
+        self._folder, threads = Path(folder).expanduser(), threads and whole_number("threads", threads)
         self._graphs = {name: Graph(self._folder, entry, threads) for name, entry in description["graphs"].items()}
         self._tokenizer: Any = description["tokenizer"] and PlainTokenizer(self._folder, description["tokenizer"])
 
@@ -52,14 +53,12 @@ class ExportedModel:
     ) -> Iterator[str]:
         """Continues a text, or replies to messages of "role" and "content", piece by piece. Temperature 0 is greedy."""
         self._require(LANGUAGE)
-        choose = Sampler(temperature, top_k, top_p, seed)
+        choose, count = Sampler(temperature, top_k, top_p, seed), whole_number("max_new_tokens", max_new_tokens)
         if not isinstance(prompt, str):
-            return self._reply(self._template.prompt(_messages(prompt)), max_new_tokens, choose)
+            return self._reply(self._template.prompt(_messages(prompt)), count, choose)
         opening = self.description["opening_ids"] if self.description["context_length"] > 1 else []
-        ids = self._tokenizer.encode(prompt, add_special_tokens=False)
-        return self._continue(
-            opening, ids if ids or opening else [self.description["separator_id"]], max_new_tokens, choose
-        )
+        ids = self._tokenizer.encode(*_texts([prompt]), add_special_tokens=False)
+        return self._continue(opening, ids if ids or opening else [self.description["separator_id"]], count, choose)
 
     def translate(self, lines: Sequence[str], num_beams: int | None = None, whole_lines: bool = False) -> list[str]:
         """A translation for each line, made sentence by sentence unless `whole_lines`."""
@@ -68,7 +67,7 @@ class ExportedModel:
 
         self._require(TRANSLATION)
         settings, graphs = self.description, (self._graphs["encoder"], self._graphs["decoder"])
-        if (beams := settings["num_beams"] if num_beams is None else num_beams) < 1:
+        if (beams := settings["num_beams"] if num_beams is None else whole_number("num_beams", num_beams)) < 1:
             raise InputError(f"num_beams must be at least 1, not {beams}")
 
         def search(sources: list[list[int]]) -> Iterator[tuple[int, list[int]]]:
@@ -154,6 +153,7 @@ def _messages(prompt: Any) -> Messages:
         raise InputError(f'expected a text, or messages like {{"role": ..., "content": ...}}, not {prompt!r:.60}')
     if unknown := [one.get("role") for one in prompt if one.get("role") not in (*ROLES, "tool")]:
         raise InputError(f"unknown role {unknown[0]!r:.60}; the roles are {', '.join(ROLES)} and tool")
+    _texts([one["content"] for one in prompt])
     return prompt
 
 
@@ -162,4 +162,6 @@ def _texts(inputs: Sequence[Any]) -> list[str]:
     is_table = isinstance(inputs, Mapping) or hasattr(inputs, "columns")  # its items would be the columns' names
     if isinstance(inputs, str) or is_table or not all(isinstance(text, str) for text in texts):
         raise InputError(f"expected a list of texts, not {inputs!r:.60}")
+    for text in filter(re.compile("[\ud800-\udfff]").search, texts):  # as Python passes on undecodable bytes
+        raise InputError(f"not valid text, since it holds half of a surrogate pair: {text!r:.60}")
     return texts

@@ -62,9 +62,7 @@ class PlainTokenizer:
             unwritten.append(token_id)
             try:
                 text = stream.step(self.backend_tokenizer, token_id)
-            except (
-                Exception
-            ):  # of no finer type: a stray byte spoils its whole run of byte tokens, the written ones too
+            except Exception:  # of no finer type: a stray byte spoils its whole run of byte tokens, written ones too
                 stream, text = DecodeStream(unwritten, skip_special_tokens=True), self.decode(unwritten)
             if text:
                 unwritten = []

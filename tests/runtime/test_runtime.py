@@ -149,3 +149,30 @@ def test_the_javascript_example():
     command = "node", ROOT / "examples" / "generate.mjs", LANGUAGE, "the cat", "12"
     printed = subprocess.run(command, capture_output=True, check=True).stdout.decode()
     assert printed.rstrip("\ufffd\n") == expected(LANGUAGE)["greedy"].rstrip("\ufffd\n")  # of a character cut short
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"seed": -1}, "seed must be"),
+        ({"seed": 0.5}, "seed must be"),
+        ({"max_new_tokens": 2.5}, "max_new_tokens must be a whole number"),
+        ({"max_new_tokens": None}, "max_new_tokens must be a whole number"),
+        ({"top_k": 2.5}, "top_k must be a whole number"),
+        ({"temperature": None}, "need temperature"),
+        ({"prompt": "a\ud800"}, "not valid text"),
+        ({"prompt": [{"role": "user", "content": "a\ud802"}]}, "not valid text"),
+    ],
+)
+def test_a_programs_mistake_is_named_before_the_first_piece(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        ExportedModel(LANGUAGE).stream(**options)
+
+
+def test_any_whole_number_counts_and_a_translation_is_checked_alike():
+    language, translation = ExportedModel(LANGUAGE), ExportedModel(TRANSLATION)
+    assert language.generate("a", 5.0, top_k=3.0, seed=np.int8(1)) == language.generate("a", 5, top_k=3, seed=1)
+    with pytest.raises(ValueError, match="not valid text"):
+        translation.translate(["a\udcff"])
+    with pytest.raises(ValueError, match="num_beams must be a whole number"):
+        translation.translate(["a"], 1.5)
