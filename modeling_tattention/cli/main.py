@@ -16,10 +16,11 @@ from .printing import is_first_rank
 from .streams import ReaderLeft, guarded_streams
 
 EXIT_ON_SIGNAL = 128  # plus the signal's number, as shells report it
-# Each system and allocator has its own words, and most raise a plain RuntimeError or OSError.
+# Each system and allocator has its own words, and its own type of error. Windows translates all but the number.
 OUT_OF_MEMORY = re.compile(
-    r"out of memory|not enough memory|(can't|cannot|failed to|unable to) allocate|bad[_ ]alloc|alloc_failed"
-    r"|invalid buffer size|paging file is too small",
+    r"out.?of.?(shared |device_|host_)?memory|(not enough|insufficient) memory|bad[_ ]alloc|alloc(ation)?[_ ]failed"
+    r"|(can't|cannot|failed to|unable to) allocate|invalid buffer size|array is too big|size calculation overflowed"
+    r"|paging file is too small|\[WinError (8|14|1450|1455)]",
     re.IGNORECASE,
 )
 ABOUT = """Train, evaluate and run tattention's models. Results go to standard output and progress to standard error. A
@@ -54,14 +55,14 @@ def _run(args: Namespace) -> int:
         return 0
     except InputError as error:
         return _fail(f"error: {one_line(error, 1000)}", 1)
-    except (MemoryError, OSError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
-            return _fail(f"error: out of memory; use a smaller model, batch or context ({one_line(error)})", 1)
-        if isinstance(error, RuntimeError):
-            raise
-        return _fail(f"error: {one_line(error, 1000)}", 1)
     except Interrupted as stop:
         return _fail(str(stop), EXIT_ON_SIGNAL + stop.signal_number)
+    except Exception as error:
+        if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
+            return _fail(f"error: out of memory; use a smaller model, batch or context ({one_line(error)})", 1)
+        if not isinstance(error, OSError):
+            raise
+        return _fail(f"error: {one_line(error, 1000)}", 1)
     except KeyboardInterrupt:
         return _fail("interrupted", EXIT_ON_SIGNAL + signal.SIGINT)
     return 0

@@ -19,7 +19,7 @@ def guarded_streams() -> Iterator[None]:
         if getattr(sys, name) is None:  # this also takes its descriptor, which the next file opened would get
             setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file or pipe on Windows would get a legacy code page
-        sys.stdout.reconfigure(encoding="utf-8")
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # for a file's undecodable name
     streams: Any = _Guarded(sys.stdout, holds_results=True), _Guarded(sys.stderr, holds_results=False)
     with redirect_stdout(streams[0]), redirect_stderr(streams[1]):
         yield

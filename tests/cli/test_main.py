@@ -88,3 +88,25 @@ def test_without_standard_error_work_goes_on_and_a_failure_still_counts(monkeypa
 def test_a_reader_that_leaves_ends_the_command_quietly(monkeypatch, unread_pipe):
     monkeypatch.setattr(sys, "stdout", unread_pipe)
     assert main(command_that(monkeypatch, lambda: print("result") or pytest.fail("went on"))) == 0
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        Exception("[ONNXRuntimeError] : 1 : FAIL : Failed to allocate memory for requested buffer of size 8"),
+        Exception("[ONNXRuntimeError] : 6 : RUNTIME_EXCEPTION : bad allocation"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+        RuntimeError("Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)"),
+        RuntimeError("It is possible that dataloader's workers are out of shared memory."),
+        RuntimeError("UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY"),
+        OSError("[WinError 1455] Die Auslagerungsdatei ist zu klein"),
+        ValueError("array is too big; `arr.size * arr.dtype.itemsize` is larger than the maximum possible size."),
+    ],
+)
+def test_and_in_any_librarys_type_of_error(monkeypatch, error):
+    assert_refused(run(*command_that(monkeypatch, lambda: fail(error))), "out of memory; use a smaller")
+
+
+def test_an_undecodable_name_among_the_results_is_escaped(monkeypatch, capfd):
+    assert main(command_that(monkeypatch, lambda: print("a\udcff"))) == 0
+    assert capfd.readouterr().out == "a\\udcff\n"
