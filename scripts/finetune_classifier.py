@@ -36,7 +36,7 @@ if args.output.exists() and any(args.output.iterdir()):
     parser.exit(1, f"{args.output} is not empty\n")
 
 model = AutoModelForSequenceClassification.from_pretrained(args.model, dtype=torch.float32)
-is_text = model.config.vocab_size is not None
+is_text = model.config.get_text_config().vocab_size is not None
 preprocessor = (AutoTokenizer if is_text else AutoFeatureExtractor).from_pretrained(args.model)
 examples = []
 for number, line in enumerate(args.data, 1):
@@ -87,4 +87,6 @@ before = trainer.evaluate()["eval_accuracy"]
 trainer.train()
 model.config.use_cache = True  # Trainer switched it off
 trainer.save_model()
+for weights in args.output.glob("*.safetensors"):  # safetensors leaves them readable by their owner alone
+    weights.chmod((args.output / "config.json").stat().st_mode)
 print(f"held-out accuracy: {before:.3f} before, {trainer.evaluate()['eval_accuracy']:.3f} after")

@@ -4,6 +4,7 @@ python scripts/finetune_lm.py runs/demo my_text.txt runs/tuned
 """
 
 import argparse
+import copy
 import math
 from pathlib import Path
 from typing import Any
@@ -30,9 +31,12 @@ if not args.text.is_file():
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
 
-length = min(model.config.max_position_embeddings, 512)
-ids = tokenizer(args.text.read_text(encoding="utf-8-sig"), split_special_tokens=True, verbose=False)["input_ids"]
-windows = [ids[start : start + length] for start in range(0, len(ids) - length + 1, length)]
+# If the tokenizer opens a text with a token such as BOS, the model rests its attention there: so each window gets it.
+opening = [first] if (first := tokenizer.encode("a")[0]) != tokenizer.encode("a", add_special_tokens=False)[0] else []
+length = min(getattr(model.config.get_text_config(), "max_position_embeddings", 512), 512) - len(opening)
+text = args.text.read_text(encoding="utf-8-sig")
+ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+windows = [opening + ids[start : start + length] for start in range(0, len(ids) - length + 1, length)]
 if len(windows) < 2:
     parser.exit(1, f"{args.text} is too short: it has {len(ids)} tokens, and two windows need {2 * length}\n")
 data = Dataset.from_dict({"input_ids": windows, "labels": windows}).train_test_split(0.1, shuffle=False)
@@ -66,10 +70,14 @@ trainer = Trainer(
     preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1),
     optimizer_cls_and_kwargs=Shampoo.for_trainer(training) if args.shampoo else None,
 )
+published = copy.deepcopy(model.generation_config)  # once Trainer has changed them, some cannot be saved
 before = trainer.evaluate()
 trainer.train()
 model.config.use_cache = True  # Trainer switched it off
+model.generation_config = published
 trainer.save_model()
+for weights in args.output.glob("*.safetensors"):  # safetensors leaves them readable by their owner alone
+    weights.chmod((args.output / "config.json").stat().st_mode)
 after = trainer.evaluate()
 print(f"next tokens right: {before['eval_accuracy']:.3f} before, {after['eval_accuracy']:.3f} after")
 print(f"held-out perplexity: {math.exp(before['eval_loss']):.2f} before, {math.exp(after['eval_loss']):.2f} after")

@@ -4,6 +4,7 @@ python scripts/finetune_translation.py runs/translation my.en my.fr runs/tuned
 """
 
 import argparse
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,12 @@ if len(sources) != len(targets) or len(sources) < 2:
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 model = AutoModelForSeq2SeqLM.from_pretrained(args.model, dtype=torch.float32)
+model._keys_to_ignore_on_save = set()  # Marian would leave out its positions, which are trained too
 pairs = Dataset.from_dict(dict(tokenizer(sources, text_target=targets, split_special_tokens=True)))
+limit = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", 1024)
+for number, pair in enumerate(zip(pairs["input_ids"], pairs["labels"], strict=True), 1):
+    if (length := max(map(len, pair))) > limit:
+        parser.exit(1, f"line {number} has {length} tokens, but the model takes {limit}\n")
 data = pairs.train_test_split(min(500, max(1, len(pairs) // 10)), seed=0)
 metric = load_metric("translation")  # a module of evaluate that needs no network
 
@@ -60,7 +66,7 @@ training = Seq2SeqTrainingArguments(
     label_smoothing_factor=0.1 if getattr(model.config, "objective", "cross_entropy") == "cross_entropy" else 0.0,
     predict_with_generate=True,
     generation_num_beams=4,
-    generation_max_length=2 * max(map(len, pairs["labels"])),
+    generation_max_length=min(limit, 2 * max(map(len, pairs["labels"]))),
     logging_steps=0.1,
     save_strategy="no",
     use_cpu=not torch.accelerator.is_available(),  # or each CPU rank of torchrun would train alone
@@ -77,8 +83,12 @@ trainer = Seq2SeqTrainer(
 )
 if args.shampoo:
     trainer.optimizer_cls_and_kwargs = Shampoo.for_trainer(training)
+published = copy.deepcopy(model.generation_config)  # once Trainer has changed them, some cannot be saved
 before = trainer.evaluate()["eval_bleu"]
 trainer.train()
 model.config.use_cache = True  # Trainer switched it off
+model.generation_config = published
 trainer.save_model()
+for weights in args.output.glob("*.safetensors"):  # safetensors leaves them readable by their owner alone
+    weights.chmod((args.output / "config.json").stat().st_mode)
 print(f"held-out BLEU: {before:.1f} before, {trainer.evaluate()['eval_bleu']:.1f} after")

@@ -10,7 +10,8 @@ from .exported import task_module
 ABOUT = """Reads its input to the end, and prints one line in UTF-8 for each line; an empty one stays empty. Lines are
 cut into sentences by their punctuation, passing over initials and usual abbreviations. A sentence of over
 max_position_embeddings tokens, or a line of over 32 characters for each of those, is refused by its number. A
-translation that passes three times its source's length plus 16 is stopped with a warning."""
+translation that passes three times its source's length plus 16, or the decoder's last position, is stopped with a
+warning."""
 
 
 def add_command(commands: Any) -> None:

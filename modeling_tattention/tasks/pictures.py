@@ -13,9 +13,9 @@ from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError
 from modeling_tattention.models.t_attention.bases import SPAN
 from modeling_tattention.models.t_attention.channel_weights import FunctionProjection
-from modeling_tattention.models.wiener.sentences import output_limit
 from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs
 from modeling_tattention.tasks.classification.windows import chosen_windowing
+from modeling_tattention.tasks.translation.predict import search_batch
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_config, load_model, model_kind
 from modeling_tattention.training.plot import picture_path, save_picture
@@ -102,14 +102,21 @@ def _prepared(source: str, auto_class: Any, text: str, device: torch.device) -> 
 
 
 def _names(tokenizer: Any, ids: Tensor) -> list[str]:
-    names = (tokenizer.decode([index]) for index in ids[0].tolist())
-    return [name if name.isprintable() else repr(name) for name in names]
+    """A character of several tokens, as most Chinese ones are in a small vocabulary, stands at the last of them."""
+    names: list[str] = []
+    pending: list[int] = []
+    for index in ids[0].tolist():
+        name = tokenizer.decode(pending := [*pending, index])
+        is_partial = name[-1:] == "\ufffd" or not (name or tokenizer.is_fast)  # ByT5's drops a partial character
+        pending = pending if is_partial else []
+        names.append("…" if is_partial else name if name.isprintable() else repr(name))
+    return names
 
 
 def _language_weights(source: str, text: str, device: torch.device) -> dict[int, list[Weights]]:
     auto_class = AutoModelForCausalLM if model_kind(load_config(source)) == "language" else AutoModel
     model, tokenizer, ids = _prepared(source, auto_class, text, device)
-    found, names = model(ids, output_attentions=True, use_cache=False).attentions or (), _names(tokenizer, ids)
+    found, names = model(ids, output_attentions=True, use_cache=False).get("attentions", ()), _names(tokenizer, ids)
     mixers = getattr(model.config, "layer_mixers", ["dot_product"] * len(found))
     without = {"ssm", "selective_ssm"} | (
         set() if getattr(model.config, "t_attention_attends", True) else {"t_attention"}
@@ -123,7 +130,7 @@ def _language_weights(source: str, text: str, device: torch.device) -> dict[int,
 def _translation_weights(source: str, text: str, device: torch.device) -> dict[int, list[Weights]]:
     """For the model's own translation. A decoder's row bears the token that it predicts."""
     model, tokenizer, ids = _prepared(source, AutoModelForSeq2SeqLM, text, device)
-    target = model.generate(ids, max_length=min(MAX_TOKENS, 1 + output_limit(ids.shape[1])))
+    target = search_batch(model, tokenizer, ids, model.generation_config.num_beams, MAX_TOKENS)
     output = model(ids, decoder_input_ids=target[:, :-1], output_attentions=True, use_cache=False)
     given, read, predicted = (_names(tokenizer, part) for part in (ids, target[:, :-1], target[:, 1:]))
     by_layer: dict[int, list[Weights]] = {}

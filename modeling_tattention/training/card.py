@@ -53,6 +53,9 @@ def _card(name: str, config: dict[str, Any], recipe: Recipe, metrics: dict[str, 
     remote = ", trust_remote_code=True" if "auto_map" in config else ""
     is_stock = task == "classifier" and config["model_type"] != "reservoir_attention"
     pipeline = hub_task if is_stock else PIPELINES[task]
+    code = f'from transformers import pipeline\n\nrun = pipeline("{pipeline}", model=NAME{remote})'
+    if task == "translation" and not remote:
+        code = f"import modeling_tattention  # transformers has no pipeline for translation\n{code}"
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_as_text(name)}",
@@ -61,7 +64,7 @@ def _card(name: str, config: dict[str, Any], recipe: Recipe, metrics: dict[str, 
         f"On {_as_text(scored)} ({how}), from one run. It has not been tested on other data, or for bias or safety.",
         "\n".join(["| Measure | Value |", "|---|---|", *rows]),
         "## Use",
-        f'```python\nfrom transformers import pipeline\n\nrun = pipeline("{pipeline}", model=NAME{remote})\n```',
+        f"```python\n{code}\n```",
         *(["After `import modeling_tattention`, no remote code is needed."] if remote else []),
         "## Training settings",
         # An indented block, which no value can close.

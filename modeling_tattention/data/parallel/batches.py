@@ -8,6 +8,7 @@ from torch.utils.data import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase
 
 from ...errors import InputError
+from ...models.wiener.sentences import MAX_CHARACTERS_PER_TOKEN
 from .. import logger
 from .pairs import Pair, ParallelText
 
@@ -23,7 +24,8 @@ def encode_pairs(name: str, pairs: Iterable[Pair], tokenizer: PreTrainedTokenize
     while chunk := list(islice(remaining, ENCODING_CHUNK)):
         whole = [pair for pair in chunk if pair.source and pair.target]
         num_empty += len(chunk) - len(whole)
-        if not whole:
+        num_long += len(whole)
+        if not (whole := [pair for pair in whole if max(map(len, pair)) <= limit * MAX_CHARACTERS_PER_TOKEN]):
             continue
         sources, targets = map(list, zip(*whole, strict=True))
         encoded = tokenizer(sources, text_target=targets, split_special_tokens=True, verbose=False)
@@ -32,7 +34,7 @@ def encode_pairs(name: str, pairs: Iterable[Pair], tokenizer: PreTrainedTokenize
             for source, target in zip(encoded["input_ids"], encoded["labels"], strict=True)
             if max(len(source), len(target)) <= limit
         ]
-        num_long += len(whole) - len(fitting)
+        num_long -= len(fitting)
         examples += fitting
     if num_empty and examples:
         logger.warning("%s: left out %d pair(s) with an empty side", name, num_empty)

@@ -1,5 +1,6 @@
 """The translation pipeline, which transformers no longer has."""
 
+import sys
 from typing import Any
 
 import torch
@@ -18,6 +19,17 @@ def source_limit(config: Any) -> int:
     if hasattr(config, "encoder"):  # a composite config
         config = config.encoder.get_text_config()
     return getattr(config, "max_position_embeddings", None) or 1024
+
+
+def target_limit(config: Any) -> int:
+    """Other libraries' decoders may have a table of positions. Ours has none."""
+    positions = getattr(getattr(config, "decoder", config), "max_position_embeddings", None)
+    return positions if positions and config.model_type != "wiener" else sys.maxsize
+
+
+def max_output_length(config: Any, source_tokens: int) -> int:
+    """With the start token, as `generate` counts."""
+    return min(1 + output_limit(source_tokens), target_limit(config))
 
 
 class TranslationPipeline(ChunkPipeline):
@@ -54,7 +66,8 @@ class TranslationPipeline(ChunkPipeline):
     def _forward(self, input_tensors: dict[str, Any], **options: Any) -> Any:
         marks, model = {name: input_tensors.pop(name) for name in ("is_blank", "is_last")}, self.model
         if not options.keys() & {"max_new_tokens", "max_length", "generation_config"}:
-            options["max_length"] = 1 + output_limit(input_tensors["input_ids"].shape[1])
+            options["max_length"] = max_output_length(model.config, input_tensors["input_ids"].shape[1])
+            options.setdefault("forced_eos_token_id", None)  # it would hide that a translation was stopped
         options["return_dict_in_generate"] = False
         sequences: torch.Tensor = model.generate(**input_tensors, **options)  # type: ignore[operator]
         return {"sequences": sequences.view(len(input_tensors["input_ids"]), -1, sequences.shape[-1]), **marks}

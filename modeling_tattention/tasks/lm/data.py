@@ -20,7 +20,7 @@ class TextData:
         holdout: The share of the text to validate on. None: a tenth, at most 2 MB.
         context_length: The tokens in a window. None: 128 for a new model, or 512 for conversations.
         bos: Whether each document and window opens with the tokenizer's BOS token, as a model that rests its attention
-            there needs. None: if the tokenizer adds one. `evaluate` and `generate` follow the recipe of the run.
+            there needs. None: if the tokenizer adds one. With false, the saved tokenizer adds none.
     """
 
     train: str | None = None

@@ -17,6 +17,7 @@ from modeling_tattention.models.t_attention.configuration import TAttentionConfi
 from modeling_tattention.tasks.lm.opening import trained_opener
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_model
+from modeling_tattention.training.options import reported_as
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ def generate_text(
     ids = ids if ids or opening else [separator]
     write(prompt)
     streamer = _NewText(tokenizer, opening + ids, write)
-    _continue(model, opening, ids, max_new_tokens, {separator}, streamer=streamer, **sampling)
+    _continue(model, opening, ids, max_new_tokens, {separator}, streamer, sampling)
 
 
 def open_dialogue(
@@ -95,7 +96,7 @@ def open_dialogue(
 
     def answer(ids: list[int], write: Callable[[str], object]) -> None:
         opening, streamer = ids[: ids[0] == opener], _NewText(tokenizer, ids, write)
-        _continue(model, opening, ids[len(opening) :], max_new_tokens, stops, streamer=streamer, **sampling)
+        _continue(model, opening, ids[len(opening) :], max_new_tokens, stops, streamer, sampling)
 
     return Dialogue(template, context_length_of(model), answer)
 
@@ -123,7 +124,13 @@ def _seeded_sampling(temperature: float, top_k: int, top_p: float, seed: int | N
 
 
 def _continue(
-    model: Any, opening: list[int], ids: list[int], max_new_tokens: int, stops: set[int], **options: Any
+    model: Any,
+    opening: list[int],
+    ids: list[int],
+    max_new_tokens: int,
+    stops: set[int],
+    streamer: _NewText,
+    sampling: dict[str, Any],
 ) -> None:
     """Whenever the context is full, starts again from its later half, behind the `opening`."""
     context = context_length_of(model) - len(opening)
@@ -133,14 +140,20 @@ def _continue(
     while max_new_tokens > 0:
         count = min(max_new_tokens, context + 1 - len(window))  # the last token made is never an input
         inputs = torch.tensor([opening + window], device=model.device)
-        window = model.generate(
-            inputs,
-            attention_mask=torch.ones_like(inputs),
-            max_new_tokens=count,
-            eos_token_id=sorted(stops),
-            pad_token_id=min(stops),
-            use_cache=True,
-            num_beams=1,
-            **options,
-        )[0, len(opening) :].tolist()[-max(1, context // 2) :]
-        max_new_tokens = 0 if window[-1] in stops else max_new_tokens - count
+        with reported_as("the model's generation settings"):
+            made = model.generate(
+                inputs,
+                attention_mask=torch.ones_like(inputs),
+                max_new_tokens=count,
+                eos_token_id=sorted(stops),
+                pad_token_id=min(stops),
+                use_cache=True,
+                num_beams=1,
+                num_return_sequences=1,
+                return_dict_in_generate=False,
+                streamer=streamer,
+                tokenizer=streamer.tokenizer,  # for stop strings
+                **sampling,
+            )[0, inputs.shape[1] :].tolist()
+        window = (window + made)[-max(1, context // 2) :]
+        max_new_tokens = 0 if len(made) < count or made[-1] in stops else max_new_tokens - count

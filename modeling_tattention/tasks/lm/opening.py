@@ -16,8 +16,13 @@ from modeling_tattention.training.run import Run
 
 
 def with_opener(run: Run, tokenizer: PreTrainedTokenizerBase) -> tuple[Run, int | None]:
-    """The run with the choice in its recipe, and the token. A resumed run goes on as it began."""
+    """The run with the choice in its recipe, and the token. A resumed run goes on as it began.
+
+    Where the user declines the token, the tokenizer stops adding it.
+    """
     opener, wanted = opening_id(tokenizer), run.recipe.data.get("bos")
+    if opener is not None and wanted is False and tokenizer.is_fast:  # an upload or a checkpoint has no recipe
+        tokenizer.backend_tokenizer.post_processor = None
     if opener is None or not (run.resumed is None if wanted is None else wanted):
         return run, None
     return run.amended(data={"bos": True}), opener

@@ -39,6 +39,8 @@ logger = logging.getLogger(__name__)
 
 MAX_DEFAULT_EPOCHS = 6
 VALIDATION_TOKENS = 32_768  # in each check during training; the final score takes the whole validation text
+# The windows come in whole batches, so `drop_last` could only drop validation text.
+TRAINER_OPTIONS = {"label_names": ["labels"], "dataloader_drop_last": False}
 STEP_OVER_PASSES = 1.3  # the time of a step with its optimizer and its share of validation, over that of its two passes
 
 
@@ -77,7 +79,7 @@ def _train(run: Run) -> dict[str, Any]:
 
     run, opener = with_opener(run, tokenizer)
     examples = (_conversations if is_chat else _text)(run.args, train_text, eval_text, tokenizer, length, opener)
-    windows, options = examples.windows, {"label_names": ["labels"], **examples.options}
+    windows, options = examples.windows, {**TRAINER_OPTIONS, **examples.options}
     run = run.planned(len(windows), MAX_DEFAULT_EPOCHS, **options)
     steps = run.steps
     if run.recipe.training.get("max_time"):

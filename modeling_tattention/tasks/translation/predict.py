@@ -1,5 +1,6 @@
 """Translates lines in batches, and scores translations with sacreBLEU."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,9 +12,10 @@ from modeling_tattention.data.parallel.pairs import Pair, read_lines, read_paral
 from modeling_tattention.data.parallel.scores import translation_scores
 from modeling_tattention.data.parallel.translating import translate_lines
 from modeling_tattention.data.text.tokenizer import load_tokenizer
-from modeling_tattention.models.wiener.sentences import output_limit
+from modeling_tattention.models.wiener.pipeline import max_output_length
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_model
+from modeling_tattention.training.options import reported_as
 
 TOKENS_PER_BATCH = 4096  # source tokens times beams
 
@@ -65,19 +67,30 @@ def translate(
     def search(sources: list[list[int]]) -> Iterator[tuple[int, list[int]]]:
         for batch in _batches(sources, num_beams):
             inputs = torch.tensor([sources[index] for index in batch], device=model.device)
-            outputs = model.generate(
-                inputs,
-                attention_mask=torch.ones_like(inputs),
-                num_beams=num_beams,
-                do_sample=False,
-                num_return_sequences=1,
-                return_dict_in_generate=False,
-                use_cache=True,
-                max_length=1 + output_limit(inputs.shape[1]),
-            )
+            outputs = search_batch(model, tokenizer, inputs, num_beams)
             yield from zip(batch, outputs.tolist(), strict=True)
 
     return translate_lines(search, tokenizer, lines, context_length_of(model), stops, skip_long, by_sentence)
+
+
+def search_batch(
+    model: Any, tokenizer: Any, inputs: torch.Tensor, num_beams: int | None, most: int = sys.maxsize
+) -> Any:
+    """The best translation of each row, in at `most` so many tokens with the start token."""
+    with reported_as("the model's generation settings"):
+        return model.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            num_beams=num_beams or 1,
+            do_sample=False,
+            num_return_sequences=1,
+            return_dict_in_generate=False,
+            use_cache=True,
+            max_length=min(most, max_output_length(model.config, inputs.shape[1])),
+            max_new_tokens=None,
+            forced_eos_token_id=None,  # it would hide that a translation was stopped
+            tokenizer=tokenizer,  # for stop strings
+        )
 
 
 def _batches(sources: list[list[int]], num_beams: int) -> list[list[int]]:

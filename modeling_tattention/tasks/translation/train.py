@@ -22,8 +22,9 @@ from modeling_tattention.data.text.tokenizer import end_every_text
 from modeling_tattention.errors import InputError
 from modeling_tattention.models.wiener.configuration import WienerConfig
 from modeling_tattention.models.wiener.modeling import WienerSeq2Seq
+from modeling_tattention.models.wiener.pipeline import target_limit
 from modeling_tattention.tasks.translation.data import TrainingPairs, TranslationData
-from modeling_tattention.tasks.translation.predict import score_translation
+from modeling_tattention.tasks.translation.predict import score_translation, search_batch
 from modeling_tattention.training.callbacks import OnEpochBegin
 from modeling_tattention.training.loading import context_length_of
 from modeling_tattention.training.options import checked_options, reported_as
@@ -59,9 +60,11 @@ def _train(run: Run) -> dict[str, Any]:
     args: Any = run.args
     generation = model.generation_config
     tokenizer.model_max_length = context_length_of(model)
-    limit = min(data.max_length, tokenizer.model_max_length)  # on either side of a pair
+    limit = min(data.max_length, tokenizer.model_max_length, target_limit(model.config))  # on either side of a pair
     generation.max_length = max(generation.max_length or 0, 1 + limit)  # a bare `generate` would stop at 20 tokens
     generation.num_beams = args.generation_num_beams or generation.num_beams
+    if run.recipe.pretrained:  # a published model's settings may rule out the search that scores it at the end
+        search_batch(model, tokenizer, torch.tensor([tokenizer.encode("a")]), generation.num_beams)
 
     encode = partial(encode_pairs, pairs.text.name, tokenizer=tokenizer, limit=limit)
     seed = args.seed if args.data_seed is None else args.data_seed
@@ -120,7 +123,7 @@ def _existing_model(run: Run, data: TranslationData) -> tuple[PreTrainedModel, P
 
 def _trainer_options(run: Run, data: TranslationData) -> dict[str, Any]:
     args: Any = run.args
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"dataloader_drop_last": False}  # it could only drop validation pairs
     if args.train_sampling_strategy != "sequential":
         raise InputError("training.train_sampling_strategy must be sequential: pairs are already shuffled by batch")
     if data.streaming and args.dataloader_num_workers > 1:
