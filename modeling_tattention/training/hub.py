@@ -14,6 +14,8 @@ from modeling_tattention.training.folder import RunFolder
 logger = logging.getLogger(__name__)
 
 PUBLIC = "--private was given, but the repository exists and is public"
+# Not every tokenizer saves these. Left by an earlier model, they would change the new one's without a word.
+LOADED_ALONG = ["chat_template.jinja", "special_tokens_map.json", "added_tokens.json"]
 
 
 def check_access(repo_id: str, private: bool) -> None:
@@ -43,7 +45,9 @@ def push_folder(output: str, repo_id: str, private: bool) -> None:
         if private and not api.model_info(repo.repo_id).private:
             raise ValueError(PUBLIC)
         files = folder.shareable_files()
-        api.upload_folder(repo_id=repo.repo_id, folder_path=folder.path, allow_patterns=files)
+        api.upload_folder(
+            repo_id=repo.repo_id, folder_path=folder.path, allow_patterns=files, delete_patterns=LOADED_ALONG
+        )
     logger.info("uploaded the model to %s", repo)
 
 

@@ -68,7 +68,10 @@ def mock_hub(repo_id, files):
                 ]
                 self.reply(json.dumps({"files": modes}).encode())
             elif action == "commit":
-                uploads = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+                lines = list(map(json.loads, body.splitlines()))
+                for deletion in (line["value"] for line in lines if line["key"] == "deletedFile"):
+                    del files[deletion["path"]]
+                uploads = [line["value"] for line in lines if line["key"] == "file"]
                 files.update({upload["path"]: base64.b64decode(upload["content"]) for upload in uploads})
                 url = f"http://{self.headers['Host']}/{repo_id}/commit/{revision()}"
                 self.reply(json.dumps({"commitUrl": url, "commitOid": revision()}).encode())

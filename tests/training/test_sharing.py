@@ -30,6 +30,8 @@ def on_the_hub(auto, model):
 for task, job in JOBS.items():
     pathlib.Path(task).mkdir()
     pathlib.Path(task, "my notes.txt").write_text("secret")
+    if task == "translation":
+        HfApi().upload_file(path_or_fileobj=b"an earlier model's", path_in_repo="chat_template.jinja", repo_id=REPO)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         assert main([*job, "--output", task, "--json", "--push-to-hub", REPO, "--private"]) == 0
     auto = getattr(transformers, f"AutoModelFor{AUTO[task]}")
@@ -68,7 +70,7 @@ def test_the_command_trainer_and_the_model_push(tmp_path):
     for task, preprocessor in zip(TASKS, ("tokenizer.json", "tokenizer.json", "preprocessor_config.json"), strict=True):
         result = results[task]
         assert {preprocessor, "common_pretrained.py", "metrics.json"} <= set(result["files"])
-        assert not {"my notes.txt", "training_recipe.yaml"} & set(result["files"])
+        assert not {"my notes.txt", "training_recipe.yaml", "chat_template.jinja"} & set(result["files"])
         assert not any("checkpoint" in name for name in result["files"])
         assert str(tmp_path) not in result["command"]
         measured = {name: value for name, value in result["metrics"].items() if isinstance(value, float)}
