@@ -59,7 +59,7 @@ class Deadline(TrainerCallback):
                 "--max-time needs a schedule that is a function of the step: choose another lr_scheduler_type"
             )
         used = _record(state).setdefault("seconds", 0.0)
-        self.began, self.position = time.monotonic() - used, self._position(used, state)
+        self.began, self.position = time.monotonic() - used, self._position(used, state.global_step, state)
         schedule.lr_lambdas = [
             lambda step, shape=shape: shape(max(step, self.position))  # type: ignore[misc]
             for shape in schedule.lr_lambdas
@@ -67,8 +67,8 @@ class Deadline(TrainerCallback):
 
     def on_optimizer_step(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         used = torch.tensor([time.monotonic() - self.began], device=args.device)
-        _record(state)["seconds"] = float(self.accelerator.gather(used).max())  # every rank must take the same rate
-        self.before, self.position = self.position, self._position(_record(state)["seconds"], state)
+        _record(state)["seconds"] = agreed = float(self.accelerator.gather(used).max())  # all ranks take one rate
+        self.before, self.position = self.position, self._position(agreed, state.global_step + 1, state)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         is_over = self.position >= state.max_steps
@@ -79,8 +79,8 @@ class Deadline(TrainerCallback):
                 setattr(control, f"should_{action}", True)
         control.should_training_stop |= is_over
 
-    def _position(self, used: float, state: TrainerState) -> int:
-        return min(state.max_steps, max(state.global_step, int(state.max_steps * used / self.seconds)))
+    def _position(self, used: float, steps: int, state: TrainerState) -> int:
+        return min(state.max_steps, max(steps, int(state.max_steps * used / self.seconds)))
 
 
 def _record(state: Any) -> dict[str, float]:
@@ -96,6 +96,11 @@ class WatchValidation(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         if state.best_model_checkpoint:  # the folder may have moved
             state.best_model_checkpoint = str(Path(str(args.output_dir), Path(state.best_model_checkpoint).name))
+        # Trainer restores the intervals of a run that may have been far longer, as one limited only by its time is.
+        restored = {name: getattr(state, name) for name in ("logging_steps", "eval_steps", "save_steps")}
+        state.compute_steps(args, state.max_steps)
+        for name, steps in restored.items():
+            setattr(state, name, min(steps, getattr(state, name)))
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         since_best = _validations_since_best(state)

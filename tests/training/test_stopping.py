@@ -92,3 +92,13 @@ def test_a_time_limit_anneals_fully_and_counts_the_time_before_a_break(noise, tm
 @pytest.mark.parametrize(("text", "seconds"), [("90s", 90), ("10m", 600), ("1h30min", 5400), ("1.5H", 5400)])
 def test_durations(text, seconds):
     assert duration(text) == seconds
+
+
+def test_an_interrupted_step_is_validated_and_so_is_a_timed_run_that_goes_on_by_steps(noise, tmp_path, ctrl_c_in_step):
+    """The validation text is less than a batch, which `drop_last` must not drop."""
+    timed = "--train", noise, "--output", tmp_path / "run", "--max-time", "99h", *TINY
+    ctrl_c_in_step(1)
+    assert run("train", "lm", *timed, "training.eval_steps=0.34", "training.dataloader_drop_last=true").status == 130
+    ctrl_c_in_step(4)
+    assert run("train", "lm", "--output", tmp_path / "run", "--resume", "--max-steps", 5).status == 130
+    assert list(history(tmp_path / "run", "eval_loss")) == [2, 4]
