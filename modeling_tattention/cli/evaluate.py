@@ -16,7 +16,8 @@ with a warning. Of conversations, only the assistant's words and the tokens that
 For a translation model, prints sacreBLEU's `bleu` and `chrf` with their signatures, and translates each line whole;
 BLEU splits Chinese references by `zh`, and those in other scripts without spaces by `char`.
 For a classifier, prints `accuracy` (with several labels, all must be right), `macro_f1`, `loss`,
-`examples`, and each class's `precision` and `recall` under `classes`; or for regression `rmse`, `mae` and `r2`."""
+`examples`, and each class's `precision` and `recall` under `classes`; or for regression `rmse`, `mae` and `r2`.
+Without --plot, a confusion_matrix.png of your own in the model's folder is kept."""
 
 
 def add_command(commands: Any) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ..errors import InputError
@@ -48,6 +49,15 @@ def open_parts(
 
 def is_delimited(file: TextFile) -> bool:
     return format_suffix(file.path) in (*CSV_SUFFIXES, *EXCEL_SUFFIXES)
+
+
+def holds_output(folder: Path) -> bool:
+    """Whether one of the commands, or `save_pretrained`, has written there."""
+    marks = (RUN_RECIPE, RUN_LIST, "model.safetensors", "model.safetensors.index.json", "curves.safetensors")
+    with suppress(OSError), (folder / "comparison.json").open("rb") as file:  # the name alone may be that of data
+        if re.match(rb'{"format_version": \d+, "conditions"', file.read(64)):
+            return True
+    return any((folder / name).is_file() for name in marks) or holds_export(folder)
 
 
 def holds_export(folder: Path) -> bool:
@@ -100,7 +110,7 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
                 continue
             if entry.is_file() or arrow.is_saved_dataset(entry):
                 yield entry
-            elif (entry / RUN_RECIPE).is_file() or (entry / RUN_LIST).is_file() or holds_export(entry):
+            elif holds_output(entry):
                 logger.warning("%s is the output of a run, and is not read as data", entry)
             elif entry.is_dir():
                 yield from _walk(entry, visited)

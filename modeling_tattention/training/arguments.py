@@ -59,8 +59,6 @@ def training_arguments(
     }
     if stopping.keep_best and options.get("eval_strategy", "no") != "no":
         defaults["metric_for_best_model"] = "loss"
-        if options.get("save_total_limit") == 1:  # Trainer would delete the last checkpoint, also after Ctrl-C
-            options["save_total_limit"] = 2
     options.pop("torch_compile", None)  # see compilation.py
     if device.type == "mps":
         options |= {"torch_compile_backend": None, "torch_compile_mode": None}

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, TrainerCallback, TrainerControl, Train
 
 from modeling_tattention.errors import InputError
 from modeling_tattention.models.common.pretrained import share_weights
+from modeling_tattention.training.folder import RunFolder
 from modeling_tattention.training.stopping import UNLIMITED_STEPS
 
 
@@ -104,6 +105,18 @@ class SoundCheckpoints(TrainerCallback):
         share_weights(f"{args.output_dir}/checkpoint-{state.global_step}")
 
 
+class ThinCheckpoints(TrainerCallback):
+    """Takes over `save_total_limit`. Trainer would also remove a user's copy, such as checkpoint-500-good."""
+
+    def __init__(self, folder: RunFolder, args: TrainingArguments) -> None:
+        self.folder, self.limit, args.save_total_limit = folder, args.save_total_limit or 0, None
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        if self.limit > 0 and args.should_save:
+            best = int(state.best_model_checkpoint.rpartition("-")[2]) if state.best_model_checkpoint else None
+            self.folder.thin_checkpoints(self.limit, state.global_step, best)
+
+
 def accept_generation_settings(model: PreTrainedModel) -> None:
     """Many published models have settings that contradict each other, such as a temperature without sampling.
     transformers saves those only while they count as unchanged, and has no public way to say so."""
@@ -146,7 +159,6 @@ class StopOnSignal(TrainerCallback):
                 return
         if self.received is not None:
             control.should_save = control.should_training_stop = True
-            control.should_evaluate = False
 
 
 class StopOnDivergence(TrainerCallback):

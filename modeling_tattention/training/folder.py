@@ -18,11 +18,11 @@ from safetensors import SafetensorError, safe_open
 from transformers import FeatureExtractionMixin, PreTrainedModel, PreTrainedTokenizerBase
 
 from modeling_tattention.configuration.recipe import Recipe, load_recipe
-from modeling_tattention.data.sources import RUN_LIST, RUN_RECIPE, holds_export
+from modeling_tattention.data.sources import RUN_LIST, RUN_RECIPE, holds_export, holds_output
 from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.models.common.pretrained import share_weights
 from modeling_tattention.models.common.source import flat_source, is_saved_source
-from modeling_tattention.training import CONFUSION_FILE
+from modeling_tattention.training import CONFUSION_FILE, holds_our_confusion_plot
 from modeling_tattention.training.options import reported_as
 
 logger = logging.getLogger(__name__)
@@ -98,8 +98,8 @@ class RunFolder:
 
     def refuse_among_data(self, source: str) -> None:
         """Readers pass over a run's folder, so data that lay in it would be read by the first run only."""
-        is_inside = self.path.resolve().is_relative_to(Path(source).expanduser().resolve())
-        if is_inside and not self._written() and any(self.path.glob("[!.]*")):
+        own, data = self.path.resolve(), Path(source).expanduser().resolve()
+        if own.is_relative_to(data) and (own == data or not holds_output(own)) and any(own.glob("[!.]*")):
             raise InputError(f"{self.path} holds some of the data in {source}: use another --output")
 
     def rehearse(self, model: PreTrainedModel, preprocessor: Preprocessor, after_step: int) -> set[str]:
@@ -162,6 +162,13 @@ class RunFolder:
         recipe.save(self.path / f"{DRAFT}{RECIPE_FILE}")
         (self.path / f"{DRAFT}{RECIPE_FILE}").replace(self.path / RECIPE_FILE)
 
+    def thin_checkpoints(self, limit: int, newest: int, best: int | None) -> None:
+        """Removes the oldest beyond `limit`. One that a user has added a file to is theirs, and does not count."""
+        saved = {path.name for path in (self.path / f"checkpoint-{newest}").iterdir()}
+        own = [path for path in self._checkpoints() if not (path.is_symlink() or _others_in(path, saved))]
+        for checkpoint in [path for path in own if _step_of(path) not in (newest, best)][: max(0, len(own) - limit)]:
+            shutil.rmtree(checkpoint, ignore_errors=True)
+
     def save_model(self, model: PreTrainedModel, preprocessor: Preprocessor, records: Collection[str] = ()) -> None:
         """Writes everything beside the old model first, so that a failed save does not cost it. Then removes what
         belongs to the old one, but for the `records` of this run."""
@@ -218,8 +225,8 @@ class RunFolder:
             return set()
         names = {path.name for path in self._entries() if is_saved_source(path)}
         is_classifier = "ForSequenceClassification" in str(config.get("architectures"))
-        if model_type == "reservoir_attention" or is_classifier:  # `evaluate` draws it
-            names |= {CONFUSION_FILE} & present
+        if (model_type == "reservoir_attention" or is_classifier) and holds_our_confusion_plot(self.path):
+            names.add(CONFUSION_FILE)
         if (self.path / RUN_LIST).is_file():
             return names | set((self.path / RUN_LIST).read_text(encoding="utf-8").splitlines())
         # The first release kept no list, and nor does `save_pretrained`.
@@ -245,12 +252,12 @@ class RunFolder:
         written = self._written()
         if after_step > 0 and not (self.path / RUN_LIST).exists() and self._model_files():
             written |= names  # a run of the first release is saving its own tokenizer again
-        others = [path for path in self._entries() if path.name in names - written]
+        # The file system is asked, since on macOS and Windows it takes Metrics.json for metrics.json.
+        others = [self.path / name for name in sorted(names - written) if os.path.lexists(self.path / name)]
         for checkpoint in self._checkpoints(after_step):
             if checkpoint.is_symlink() or not self._has_run():
                 others.append(checkpoint)
-            unknown = (path for path in checkpoint.iterdir() if path.name not in (written | names) - set(RECORDS))
-            others += [path for path in unknown if not _is_saved_by_trainer(path)]
+            others += _others_in(checkpoint, written | names)
         if others:
             raise InputError(
                 f"{self.path} already holds {others[0].relative_to(self.path)}, which no run wrote and none may "
@@ -270,6 +277,12 @@ class RunFolder:
     def _checkpoints(self, after_step: int = -1) -> list[Path]:
         named = [path for path in self._entries() if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
         return sorted((path for path in named if path.is_dir() and _step_of(path) > after_step), key=_step_of)
+
+
+def _others_in(checkpoint: Path, saved: set[str]) -> list[Path]:
+    """What is neither Trainer's nor among the names that are `saved` with the model."""
+    unknown = (path for path in checkpoint.iterdir() if path.name not in saved - set(RECORDS))
+    return [path for path in unknown if not _is_saved_by_trainer(path)]
 
 
 def _is_saved_by_trainer(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """The loss plot of a training run, a classifier's confusion matrix, and how any picture is saved."""
 
 import logging
+import os
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib import font_manager, get_cachedir
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
@@ -81,11 +83,14 @@ def _letters_in(font_file: str, letters: set[str]) -> set[str]:
     return set()
 
 
-def picture_path(output: str) -> Path:
+def picture_path(output: str, any_format: bool = False) -> Path:
     """Checked before any work, and never the name of a file that is no picture."""
     path = Path(output).expanduser()
-    if path.suffix.lower() not in PICTURE_FORMATS:
+    is_other = any_format and path.suffix.lower()[1:] in ("", *FigureCanvasBase.get_supported_filetypes())
+    if path.suffix.lower() not in PICTURE_FORMATS and not is_other:
         raise InputError(f"{path}: a picture's name must end in {', '.join(PICTURE_FORMATS)}")
     if not path.parent.is_dir():
         raise InputError(f"{path.parent}: no such folder")
+    if (path.suffix and path.is_dir()) or not os.access(path if path.is_file() else path.parent, os.W_OK):
+        raise InputError(f"{path}: cannot be written as a file")
     return path

@@ -13,6 +13,7 @@ from modeling_tattention.training.callbacks import (
     SoundCheckpoints,
     StopOnDivergence,
     StopOnSignal,
+    ThinCheckpoints,
 )
 from modeling_tattention.training.folder import PLOT_FILE, RunFolder
 from modeling_tattention.training.plot import save_loss_plot
@@ -31,6 +32,7 @@ def run_trainer(
     if stopping.max_time:
         trainer.add_callback(Deadline(stopping.max_time, trainer.accelerator))
     trainer.add_callback(WatchValidation(stopping))
+    trainer.add_callback(ThinCheckpoints(folder, trainer.args))
     for callback in (progress, stop, SoundCheckpoints(), StopOnDivergence(), AfterFirstStep(on_first_step)):
         trainer.add_callback(callback)
     if checkpoint and not any(checkpoint.glob("optimizer*")):  # Trainer would say nothing

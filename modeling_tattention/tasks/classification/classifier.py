@@ -1,5 +1,6 @@
 """A trained classifier with what prepares its input: loading it, reading data for it, and its scores."""
 
+import logging
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,20 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from modeling_tattention.data.series.examples import Examples, Layout
-from modeling_tattention.data.series.labels import LabelSet
+from modeling_tattention.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSet
 from modeling_tattention.data.text.encoding import encode_texts
 from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
 from modeling_tattention.tasks.classification.batches import predict_logits
-from modeling_tattention.tasks.classification.labeller import NEW_LAYOUT, Labeller
+from modeling_tattention.tasks.classification.labeller import NEW_LAYOUT, Labeller, reads_text
 from modeling_tattention.tasks.classification.texts import text_logits
 from modeling_tattention.training.loading import load_model
+
+logger = logging.getLogger(__name__)
+
+FEW_CLASSES = 10
 
 
 @dataclass
@@ -30,7 +35,7 @@ class Classifier(Labeller):
     def load(cls, source: str, overrides: dict[str, Any] | None = None) -> "Classifier":
         model = load_model(source, AutoModelForSequenceClassification, overrides, dtype=torch.float32)
         refuse_output_per_step(getattr(model.config, "output_per_step", False))
-        if model.config.vocab_size is not None:
+        if reads_text(model.config):
             return cls(model, load_tokenizer(source))
         try:
             return cls(model, ReservoirAttentionFeatureExtractor.from_pretrained(Path(source).expanduser().as_posix()))
@@ -61,10 +66,19 @@ def label_set_for(examples: Examples, problem_type: str | None, known: LabelSet 
     if known is None or problem_type not in (None, known.problem_type):
         return LabelSet.of(examples, problem_type)
     try:
-        known.encode(examples)
+        labels = known.encode(examples)
     except InputError:
-        return LabelSet.of(examples, known.problem_type)
+        labels = (known := LabelSet.of(examples, known.problem_type)).encode(examples)
+    if problem_type is None and _look_like_classes(labels, known.problem_type):
+        message = "%s: each example seems to have one class, but the model stays one for %s; to change that, pass %s"
+        logger.warning(message, examples.name, known.problem_type, f"--set model.problem_type={SINGLE_LABEL}")
     return known
+
+
+def _look_like_classes(labels: np.ndarray, problem_type: str) -> bool:
+    if problem_type == REGRESSION:
+        return labels.shape[1] == 1 and not (labels % 1).any() and len(np.unique(labels)) <= FEW_CLASSES
+    return problem_type == MULTI_LABEL and bool((labels.sum(1) == 1).all())
 
 
 def refuse_output_per_step(is_per_step: bool) -> None:

@@ -49,7 +49,7 @@ class ClassificationData(Layout):
             raise InputError(
                 f"data.class_weight must be balanced, or map classes to weights, not {self.class_weight!r}"
             )
-        if self.holdout and (self.eval or self.eval_split):
+        if self.holdout and (self.eval or self.eval_split or self.eval_config):
             raise InputError("data.holdout has no use beside --eval or --eval-split")
 
     @property

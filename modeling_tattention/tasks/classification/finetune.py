@@ -41,8 +41,8 @@ def finetune_on_texts(run: Run, config: PreTrainedConfig) -> dict[str, Any]:
     data = ClassificationData(**checked_options("data", run.recipe.data, ClassificationData))
     settings, source = _checked_settings(run, data, config), cast(str, run.starting_model)
     known = labels_of(config) if model_kind(config) == TEXT_CLASSIFIER else None
-    problem_type = settings.get("problem_type", known.problem_type if known else None)
-    expected = Expected(is_text=True, is_regression=problem_type == REGRESSION)
+    problem_type = settings.get("problem_type")
+    expected = Expected(is_text=True, is_regression=(problem_type or (known and known.problem_type)) == REGRESSION)
     examples = data.read_train(expected)
     run, label_set = run.on_data(examples.fingerprint(), "the data"), label_set_for(examples, problem_type, known)
     labels, layout = label_set.encode(examples), examples.layout

@@ -40,7 +40,7 @@ class Labeller:
     def expects(self, needs_labels: bool = True) -> Expected:
         config, known = self.config, {entry.name for entry in fields(Layout)}
         saved = {name: value for name, value in getattr(config, "data_layout", {}).items() if name in known}
-        is_text, is_regression = config.vocab_size is not None, self.labels.problem_type == REGRESSION
+        is_text, is_regression = reads_text(config), self.labels.problem_type == REGRESSION
         return Expected(
             is_text=is_text,
             channels=None if is_text else config.input_size,
@@ -58,6 +58,11 @@ class Labeller:
         expected = replace(self.expects(needs_labels), per_step=windowing is not None)
         examples = read_examples(source, layout, expected, **hub)
         return cut_windows(examples, windowing, needs_labels, expected.is_regression) if windowing else examples
+
+
+def reads_text(config: Any) -> bool:
+    """A composite config has no vocabulary of its own, and is never a reservoir's."""
+    return getattr(config, "vocab_size", True) is not None
 
 
 def labels_of(config: Any) -> LabelSet:

@@ -8,6 +8,7 @@ from modeling_tattention.data.series.examples import Layout
 from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs
 from modeling_tattention.tasks.classification.evidence import evidence_for
+from modeling_tattention.tasks.classification.labeller import reads_text
 from modeling_tattention.tasks.classification.windows import chosen_windowing
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.plot import picture_path, save_picture
@@ -19,7 +20,7 @@ def plot_evidence(source: str, data: str, number: int, output: str, device: str)
     """Each channel over the evidence of its steps. Of many channels, those that weigh most."""
     path, chosen, classifier = picture_path(output), choose_device(device), Classifier.load(source)
     config, names = classifier.model.config, [one_line(name, 24) for name in classifier.labels.names]
-    if config.vocab_size is not None or config.pooling != "shares" or config.squash_features:
+    if reads_text(config) or config.pooling != "shares" or config.squash_features:
         raise InputError(f"{source} is no sum over steps: evidence needs a model of series with unsquashed shares")
     examples = classifier.read(data, Layout(), chosen_windowing(None, None, config), needs_labels=False)
     if number >= len(examples):

@@ -1,5 +1,6 @@
 """Scores a trained classifier, and classifies new examples."""
 
+import errno
 import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,7 @@ from modeling_tattention.errors import InputError
 from modeling_tattention.runtime.folder import is_exported
 from modeling_tattention.tasks.classification.labeller import Labeller, score_logits
 from modeling_tattention.tasks.classification.windows import Span, Windows, chosen_windowing
-from modeling_tattention.training import CONFUSION_FILE
+from modeling_tattention.training import CONFUSION_FILE, holds_our_confusion_plot
 from modeling_tattention.training.options import reported_as
 
 logger = logging.getLogger(__name__)
@@ -37,8 +38,9 @@ def evaluate_classifier(
     **hub: Any,
 ) -> dict[str, Any]:
     """The confusion matrix goes to `plot`, or else into the model's folder if it has one."""
-    from modeling_tattention.training.plot import save_confusion_plot
+    from modeling_tattention.training.plot import picture_path, save_confusion_plot
 
+    path = None if plot is None else picture_path(plot, any_format=True)
     classifier = _load(source, device)
     label_set, folder = classifier.labels, Path(source).expanduser()
     if plot is not None and label_set.problem_type != SINGLE_LABEL:
@@ -53,8 +55,10 @@ def evaluate_classifier(
         )
     labels, logits = label_set.encode(examples), classifier.logits(examples)
     if label_set.problem_type == SINGLE_LABEL and (plot is not None or folder.is_dir()):
-        path = folder / CONFUSION_FILE if plot is None else Path(plot).expanduser()
+        path = path or folder / CONFUSION_FILE
         try:
+            if plot is None and path.exists() and not holds_our_confusion_plot(folder):
+                raise FileExistsError(errno.EEXIST, "it would replace someone else's picture")
             with reported_as("--plot"):
                 save_confusion_plot(labels, logits.argmax(1), label_set.names, path)
             logger.info("saved the confusion matrix in %s", path)

@@ -116,9 +116,10 @@ def _train(run: Run) -> dict[str, Any]:
         run = replace(run, recipe=replace(run.recipe, training=used))
         run.save_without_trainer(model, preprocessor)
     else:
-        held_out = None if validation is None else _rows(encode_inputs(preprocessor, validation), validation_labels)
+        rows = partial(_rows, model.main_input_name)
+        held_out = None if validation is None else rows(encode_inputs(preprocessor, validation), validation_labels)
         run = run.planned(len(inputs), MAX_DEFAULT_EPOCHS, **({"eval_strategy": "no"} if held_out is None else {}))
-        classifier.model = _descend(run, classifier, _rows(inputs, labels), held_out, weights)
+        classifier.model = _descend(run, classifier, rows(inputs, labels), held_out, weights)
 
     logits: Any
     if validation is not None and validation_labels is not None:
@@ -248,12 +249,12 @@ def _model(
     return model, None
 
 
-def _rows(inputs: list[np.ndarray], labels: Any) -> list[dict[str, Any]]:
-    return [{"inputs": one, "labels": label} for one, label in zip(inputs, labels, strict=True)]
+def _rows(input_name: str, inputs: list[np.ndarray], labels: Any) -> list[dict[str, Any]]:
+    return [{input_name: one, "labels": label} for one, label in zip(inputs, labels, strict=True)]
 
 
 def _collate(input_name: str, rows: Sequence[dict[str, Any]]) -> dict[str, torch.Tensor]:
-    batch = pad_sequences([row["inputs"] for row in rows], input_name)
+    batch = pad_sequences([row[input_name] for row in rows], input_name)
     labels = np.stack([row["labels"] for row in rows])
     batch["labels"] = labels if labels.ndim == 1 else labels.astype(np.float32)
     return {name: torch.from_numpy(array) for name, array in batch.items()}

@@ -21,6 +21,7 @@ from modeling_tattention.tasks.comparison import ladder, report
 from modeling_tattention.tasks.comparison.contenders import OURS, REFERENCE, contenders, llama
 from modeling_tattention.tasks.lm import setup
 from modeling_tattention.tasks.lm.data import TextData, fingerprint
+from modeling_tattention.tasks.lm.evaluate import check_context_fits
 from modeling_tattention.tasks.lm.scoring import encode_enough
 from modeling_tattention.tasks.lm.trial import HeldOut, timed_run
 from modeling_tattention.training.arguments import training_arguments
@@ -55,9 +56,11 @@ def compare(plan: Plan, output: str | Path, device: str = "auto") -> dict[str, A
     recipes = contenders(plan.ours, plan.reference, plan.mixers, plan.recipes)
     data = TextData(**checked_options("data", plan.ours.data, TextData))
     for recipe in recipes.values():  # a mistake is found before any work
-        setup.lm_config(recipe, data)
+        check_context_fits(setup.lm_config(recipe, data), data.context_length or setup.DEFAULT_CONTEXT_LENGTH)
         training_arguments(recipe.training, folder, chosen, steps=1)
     with folder.locked():
+        for source in filter(None, (data.train, data.eval)):
+            folder.refuse_among_data(source)
         train_text, eval_text = data.read(recipes[OURS].format_version)
         conditions = {"text": fingerprint(train_text, eval_text), "hardware": describe_device(chosen)}
         conditions |= {"torch": torch.__version__, "transformers": transformers.__version__}

@@ -1,8 +1,8 @@
 """Where embeddings come from (a vector file, a model, fitted curves), and the folder that fitted curves go to."""
 
 import json
-import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from modeling_tattention.data.text.vocabulary import TokenList, Vocabulary, Word
 from modeling_tattention.data.text.word_vectors import read_word_vectors
 from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.models.curves.embedding import CURVES_FILE, TimeAwareEmbedding
-from modeling_tattention.training.folder import DRAFT
+from modeling_tattention.training.folder import DRAFT, MODEL_FILE
 from modeling_tattention.training.loading import no_load_report, reading_model
 
 WORDS_FILE, TOKENIZER_FOLDER = "words.json", "tokenizer"
@@ -79,8 +79,6 @@ def _from_model(source: str) -> tuple[Vocabulary, nn.Embedding | TimeAwareEmbedd
 
 
 def check_output(folder: Path, overwrite: bool) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder}: the output must be a folder, but this is a file")
     if (folder / "config.json").exists():  # the curves would be read in place of the model
         raise InputError(f"{folder} holds a model (config.json): choose another --output")
     taken = [name for name in SAVED_NAMES if (folder / name).exists()]
@@ -97,11 +95,15 @@ def check_output(folder: Path, overwrite: bool) -> None:
 
 def save_curves(curves: TimeAwareEmbedding, vocabulary: Vocabulary, folder: Path) -> None:
     """Writes everything beside the old curves first, so that a failed save does not cost them."""
-    folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=DRAFT) as draft:
         curves.save(draft)
         vocabulary.save(Path(draft, WORDS_FILE if isinstance(vocabulary, WordList) else TOKENIZER_FOLDER))
-        shutil.rmtree(folder / TOKENIZER_FOLDER, ignore_errors=True)
-        (folder / WORDS_FILE).unlink(missing_ok=True)
-        for path in Path(draft).iterdir():
-            path.replace(folder / path.name)
+        # Any other file in the tokenizer's folder may be the user's, and would not be loaded with a new one.
+        old = [path for path in folder.glob(f"{TOKENIZER_FOLDER}/*") if MODEL_FILE.fullmatch(path.name)]
+        for path in (*old, folder / WORDS_FILE):
+            path.unlink(missing_ok=True)
+        with suppress(OSError):
+            (folder / TOKENIZER_FOLDER).rmdir()
+        for path in [path for path in Path(draft).rglob("*") if path.is_file()]:
+            (target := folder / path.relative_to(draft)).parent.mkdir(parents=True, exist_ok=True)
+            path.replace(target)

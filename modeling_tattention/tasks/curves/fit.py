@@ -15,6 +15,7 @@ from modeling_tattention.data.text.word_pairs import RatedPair, read_word_pairs
 from modeling_tattention.errors import InputError
 from modeling_tattention.models.curves.embedding import TimeAwareEmbedding
 from modeling_tattention.tasks.curves.files import check_output, load_embeddings, save_curves
+from modeling_tattention.training.folder import RunFolder
 
 
 def fit_curves(
@@ -27,16 +28,16 @@ def fit_curves(
     limit: int | None,
     overwrite: bool,
 ) -> dict[str, Any]:
-    folder = Path(output).expanduser()
-    check_output(folder, overwrite)
-    ratings, groups_file = _read_ratings(similarity), None if groups is None else _local_file(groups)
-    vocabulary, matrix, _ = load_embeddings(source, limit)
-    own_groups = read_groups(groups_file, vocabulary, words_per_curve) if groups_file else []
-    try:
-        curves = TimeAwareEmbedding.from_vectors(matrix, words_per_curve, num_harmonics, own_groups)
-    except ValueError as error:
-        raise InputError(f"{source}: {error}") from error
-    save_curves(curves, vocabulary, folder)
+    with (folder := RunFolder(output)).locked():
+        check_output(folder.path, overwrite)
+        ratings, groups_file = _read_ratings(similarity), None if groups is None else _local_file(groups)
+        vocabulary, matrix, _ = load_embeddings(source, limit)
+        own_groups = read_groups(groups_file, vocabulary, words_per_curve) if groups_file else []
+        try:
+            curves = TimeAwareEmbedding.from_vectors(matrix, words_per_curve, num_harmonics, own_groups)
+        except ValueError as error:
+            raise InputError(f"{source}: {error}") from error
+        save_curves(curves, vocabulary, folder.path)
     fitted = curves._table().detach()
     scores = [
         {"file": name}

@@ -30,7 +30,7 @@ from modeling_tattention.tasks.export.description import describe, refuse_config
 from modeling_tattention.tasks.export.int8 import quantize
 from modeling_tattention.tasks.export.reservoir import reservoir_graphs
 from modeling_tattention.tasks.export.tracing import TracedGraph
-from modeling_tattention.training import CONFUSION_FILE
+from modeling_tattention.training import CONFUSION_FILE, holds_our_confusion_plot
 from modeling_tattention.training.folder import DRAFT, RunFolder
 from modeling_tattention.training.loading import load_config, load_model, model_kind
 
@@ -112,7 +112,7 @@ def _files_to_replace(folder: Path, overwrite: bool) -> set[str]:
     """Those of an earlier export. Other files may lie beside one, but are never replaced."""
     earlier = read_description(folder) if is_exported(folder) else {}
     own = _files_of(earlier) if earlier else set()
-    own |= {CONFUSION_FILE} if "labels" in earlier else set()  # `evaluate` draws it
+    own |= {CONFUSION_FILE} if "labels" in earlier and holds_our_confusion_plot(folder) else set()
     if own and not overwrite:
         raise InputError(f"{folder} already holds an exported model: pass --overwrite, or another --output")
     for path in sorted(folder.glob("[!.]*")):

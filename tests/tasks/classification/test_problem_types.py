@@ -1,0 +1,40 @@
+"""A starting model keeps its kind of labels, which the data may not have."""
+
+import json
+
+import pytest
+
+from modeling_tattention import TAttentionForSequenceClassification
+from modeling_tattention.data.series.examples import Examples
+from modeling_tattention.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSet
+from modeling_tattention.tasks.classification.classifier import label_set_for
+from tests.support.command import run
+from tests.support.exports import language_model
+
+
+@pytest.mark.parametrize(
+    ("kind", "asked", "labels", "warns"),
+    [
+        (MULTI_LABEL, None, ["a", "b"], True),
+        (MULTI_LABEL, None, ["x", "y"], True),
+        (MULTI_LABEL, None, ["a;b", "b"], False),
+        (MULTI_LABEL, MULTI_LABEL, ["a", "b"], False),
+        (REGRESSION, None, ["0", "1"], True),
+        (REGRESSION, None, ["0.5", "1"], False),
+    ],
+)
+def test_labels_that_look_like_classes_get_a_warning(kind, asked, labels, warns, caplog):
+    known = LabelSet(kind, ["value"] if kind == REGRESSION else ["a", "b"])
+    examples = Examples("data", ["line 1", "line 2"], ["one", "two"], labels=labels)
+    assert label_set_for(examples, asked, known).problem_type == kind
+    assert (f"model.problem_type={SINGLE_LABEL}" in caplog.text) == warns
+
+
+def test_the_advice_works_for_a_model_of_text(tmp_path):
+    fields = {"id2label": dict(enumerate("ab")), "problem_type": MULTI_LABEL}
+    language_model(tmp_path / "start", TAttentionForSequenceClassification, **fields)
+    (tmp_path / "texts.csv").write_text("text,label\nthe cat,a\nthe mat,b\n")
+    command = "train", "classifier", "--model", tmp_path / "start", "--train", tmp_path / "texts.csv", "--max-steps", 1
+    assert f"stays one for {MULTI_LABEL}" in run(*command, "--output", tmp_path / "a").err
+    assert "stays" not in run(*command, "--output", tmp_path / "b", "--set", f"model.problem_type={SINGLE_LABEL}").err
+    assert json.loads((tmp_path / "b" / "config.json").read_text())["problem_type"] == SINGLE_LABEL
