@@ -12,7 +12,7 @@ HAS_PIP := $(BIN)/python -m pip --version
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 # pip makes bytecode on one core, compileall on all. Like pip, we pass over files written for a newer Python.
 COMPILE := $(BIN)/python -m compileall -qq -j0 -x '/tests/' $(VENV)/lib || true
-PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup
+PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadfile
 
 .PHONY: install demo test test-slow format docs
 

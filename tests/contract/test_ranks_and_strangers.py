@@ -20,7 +20,6 @@ from tests.support.command import run
 from tests.support.jobs import ROOT, TASKS, TOKENIZER, job, python
 from tests.support.samples import KINDS, sample
 
-pytestmark = pytest.mark.xdist_group("ranks")
 EXACT = ["training.optim=sgd", "training.learning_rate=0.1", "training.per_device_train_batch_size=4"]
 
 

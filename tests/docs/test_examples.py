@@ -16,8 +16,6 @@ from tests.docs.stand_ins import HUB_IDS, LABELS, MODEL, SERIES, lay_out
 from tests.support.command import run
 from tests.support.parsing import assert_accepted, check_script
 
-pytestmark = pytest.mark.xdist_group("docs")
-
 LAUNCHERS = "torchrun", "accelerate"  # tests/contract/ starts these
 NOT_OURS = "transformers", "make", "hf", "pip", "git", "cd", ".", "npm", "node"
 

@@ -1,12 +1,16 @@
-"""The command's three training jobs at their smallest, and a way to run Python in a process of its own."""
+"""The command's three training jobs at their smallest, and ways to run a script here or in a process of its own."""
 
+import contextlib
+import io
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.support.command import TINY
 from tests.support.pairs import PAIRS, SMALL, write_pairs
@@ -31,6 +35,14 @@ def job(task, folder, steps=4):
         data = ["--train", folder / "series.jsonl", "--channels-last", "--set", "model.num_units=4"]
         data += ["training.use_cpu=true"]
     return [str(part) for part in ("train", task, "--max-steps", steps, *data)]
+
+
+def script(name, *arguments):
+    """What a program in scripts/ prints, run in this process."""
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as printed:
+        patch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "scripts" / name), run_name="__main__")
+    return printed.getvalue()
 
 
 def python(*arguments, cwd=ROOT, **environment):

@@ -1,13 +1,14 @@
 """Trains again and again, killed a little later each time: python killer.py FOLDER STRIDE ARGUMENT...
 
-Run n dies by SIGKILL just before its n-th change to its output folder. Forking spares each run the imports.
+Run n dies by SIGKILL just before its n-th change to its output folder. Each is forked from a process that has
+trained once, which spares it the imports and the loading of kernels.
 """
 
+import gc
 import os
 import signal
 import sys
 
-import modeling_tattention.tasks.lm.train  # noqa: F401
 from modeling_tattention.cli.main import main
 
 
@@ -27,6 +28,8 @@ def die_at(number, output):
 
 if __name__ == "__main__":
     folder, stride, *arguments = sys.argv[1:]
+    assert main([*arguments, "--output", f"{folder}/warm-up"]) == 0
+    gc.freeze()  # or each run's collections would copy the whole heap
     for number in range(4, 1000, int(stride)):
         output = f"{folder}/killed-{number}"
         if os.fork() == 0:

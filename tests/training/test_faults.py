@@ -52,7 +52,6 @@ def before_step(monkeypatch, step, action):
 
 
 @on_unix
-@pytest.mark.slow
 def test_a_run_killed_at_any_moment_resumes(tmp_path):
     training = Job("lm", tmp_path)
     python(ROOT / "tests" / "training" / "killer.py", tmp_path, 4, *training.arguments, CUDA_VISIBLE_DEVICES="")

@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -14,6 +13,7 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, pipeline
 
 from tests.support.command import TINY, assert_refused, contents, run, train, weights
+from tests.support.jobs import script
 
 
 def in_a_new_process(*arguments, **options):
@@ -226,7 +226,6 @@ def test_a_run_that_diverges_stops_without_saving(corpus, tmp_path):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no signal that can be sent to one process")
-@pytest.mark.slow
 def test_a_real_ctrl_c_without_a_compiler(corpus, tmp_path):
     options = "--train", corpus, "--output", tmp_path / "run", "--max-steps", 10**6, *TINY, "training.eval_steps=3"
     options += ("training.torch_compile=true",)
@@ -243,7 +242,8 @@ def test_a_real_ctrl_c_without_a_compiler(corpus, tmp_path):
     assert "running eagerly: no working compiler" in said
     assert "Traceback" not in said
     assert said.endswith("run again with --resume\n")
-    assert "saved the model" in run("train", "lm", "--output", tmp_path / "run", "--resume", "--max-steps", 40).err
+    options = "--resume", "--max-steps", 40, "--set", "training.torch_compile=false"  # this process has a compiler
+    assert "saved the model" in run("train", "lm", "--output", tmp_path / "run", *options).err
 
 
 @pytest.mark.slow
@@ -256,22 +256,15 @@ def test_a_compiled_run_agrees_with_an_eager_one(corpus, tmp_path, needs_compile
         )
     train(corpus, tmp_path / "eager", *options)
     assert_close(weights(tmp_path / "compiled"), weights(tmp_path / "eager"))
+    resumed = run("train", "lm", "--output", tmp_path / "compiled", "--resume", "--max-steps", 6).err
+    assert "compiling the model" in resumed
+    assert "saved the model" in resumed
 
 
 def test_the_finetuning_script_lowers_the_perplexity_of_new_text(trained, tmp_path):
     (tmp_path / "new.txt").write_text("the mat sat on a cup.\n" * 100)
-    script = Path(__file__).parents[3] / "scripts" / "finetune_lm.py"
-    options = [
-        trained[0],
-        tmp_path / "new.txt",
-        tmp_path / "out",
-        "--max-steps",
-        "30",
-        "--learning-rate",
-        "3e-3",
-        "--shampoo",
-    ]
-    said = subprocess.run([sys.executable, script, *options], capture_output=True, text=True, check=True).stdout
+    options = "--max-steps", 30, "--learning-rate", 3e-3, "--shampoo"
+    said = script("finetune_lm.py", trained[0], tmp_path / "new.txt", tmp_path / "out", *options)
     *_, before, _, after, _ = said.split()
     assert float(after) < float(before) / 2
     assert run("generate", tmp_path / "out").status == 0

@@ -2,9 +2,7 @@ import io
 import itertools
 import json
 import pickle
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import sacrebleu
@@ -27,6 +25,7 @@ from modeling_tattention import WienerConfig, WienerSeq2Seq
 from modeling_tattention.configuration.recipe import load_preset
 from modeling_tattention.models.wiener.sentences import join_sentences, split_sentences
 from tests.support.command import assert_refused, run, weights
+from tests.support.jobs import script
 from tests.support.pairs import PAIRS, SMALL, write_lines, write_pairs
 
 
@@ -271,11 +270,9 @@ def test_fine_tuning_and_a_language_models_tokenizer(files, translator, trained,
     assert AutoTokenizer.from_pretrained(tmp_path / "other").encode("a cat") == after.encode("a cat")
 
 
-@pytest.mark.slow
 def test_the_finetuning_script_learns_a_new_word(translator, tmp_path):
     files = write_pairs(tmp_path, [(source, target.replace("voit", "vert")) for source, target in PAIRS])
-    script = Path(__file__).parents[3] / "scripts" / "finetune_translation.py"
     options = [translator, *files, tmp_path / "out", "--max-steps", "60", "--learning-rate", "3e-3"]
-    said = subprocess.run([sys.executable, script, *options], capture_output=True, text=True, check=True).stdout
+    said = script("finetune_translation.py", *options)
     *_, before, _, after, _ = said.split()
     assert float(before) < 50 < 90 < float(after)
