@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import random
 import shutil
@@ -17,6 +18,9 @@ gc.set_threshold(100_000)
 
 pytest.register_assert_rewrite("tests.support")
 from tests.support.command import train  # noqa: E402
+
+# torch prints every graph that it traces for any handler of this logger, and pytest would give it its own.
+logging.getLogger("torch.__trace").addHandler = lambda _: None
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 

@@ -17,6 +17,7 @@ from modeling_tattention import ReservoirAttentionFeatureExtractor, lora_config
 from tests.contract.models import ADDITIONS, build
 from tests.contract.ranks import losses, with_shampoo
 from tests.support.command import run
+from tests.support.forks import forked
 from tests.support.jobs import ROOT, TASKS, TOKENIZER, job, python
 from tests.support.samples import KINDS, sample
 
@@ -89,10 +90,9 @@ def test_the_command_and_its_script_run_on_two_ranks(ranks, task):
         assert_close(before, load_file(folder / f"{task}-alone" / "model.safetensors"))
 
 
-@pytest.mark.slow
 def test_accelerate_launches_the_command(tmp_path):
     launch = "-m", "accelerate.commands.launch", "--cpu", "--num_processes", 1, "-m", "modeling_tattention"
-    printed = python(*launch, *job("lm", tmp_path), "--output", tmp_path / "run", "--json", HF_HOME=str(tmp_path))
+    printed = forked(*launch, *job("lm", tmp_path), "--output", tmp_path / "run", "--json", HF_HOME=str(tmp_path))
     assert json.loads(printed) == json.loads((tmp_path / "run" / "metrics.json").read_text())
 
 
@@ -110,7 +110,7 @@ def test_someone_without_the_package_uses_checkpoints_of_every_origin(ranks, tmp
             part.save_pretrained(tmp_path / kind)
         folders.append(record(tmp_path / kind, model, batch))
 
-    printed = python(ROOT / "tests" / "contract" / "stranger.py", *folders, cwd=tmp_path, HF_HOME=str(tmp_path))
+    printed = forked(ROOT / "tests" / "contract" / "stranger.py", *folders, cwd=tmp_path, HF_HOME=str(tmp_path))
     results = json.loads(printed.splitlines()[-1])
     assert len(results) == len(KINDS)
     for folder, (task, example, theirs) in results.items():  # and with the package, what they saved needs no trust

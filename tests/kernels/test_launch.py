@@ -18,7 +18,7 @@ from modeling_tattention.models.common.mlp import gated
 from tests.contract.models import build, gradients, tokens
 from tests.kernels.checks import assert_near, normal
 from tests.kernels.test_choice import OPERATIONS
-from tests.support.jobs import python
+from tests.support.forks import forked
 
 # Loads only the kernel, and not transformers.
 FIRST_CALL = """
@@ -114,4 +114,4 @@ check(64)
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_variants_that_were_cached_by_different_processes_stay_apart(tmp_path):
-    python("-c", VARIANTS_FROM_TWO_PROCESSES, NUMBA_CACHE_DIR=str(tmp_path))
+    forked("-c", VARIANTS_FROM_TWO_PROCESSES, NUMBA_CACHE_DIR=str(tmp_path))

@@ -26,7 +26,7 @@ from modeling_tattention.models.mixers.registry import MIXERS
 from modeling_tattention.models.t_attention.bases import BASES
 from modeling_tattention.training.folder import RunFolder
 from tests.support.command import run, weights
-from tests.support.jobs import python
+from tests.support.forks import forked
 
 FAMILIES = {"lm": "t_attention", "translation": "wiener", "classifier": "reservoir"}
 # Each module path that the release offered, with the names in it that programs import and pickles name.
@@ -146,7 +146,7 @@ def test_saving_over_a_released_checkpoint_replaces_its_source_and_nothing_else(
         uploaded = set(RunFolder(folder).shareable_files())
         others = {path.name for path in Path(folder).iterdir()} - uploaded
         assert others == {"mine.py", "training_recipe.yaml", "checkpoint-2"}
-    printed = python("-c", STRANGER, *folders, cwd=tmp_path, HF_HOME=str(tmp_path / "home"))
+    printed = forked("-c", STRANGER, *folders, cwd=tmp_path, HF_HOME=str(tmp_path / "home"))
     assert printed.split() == [f"{family}_modeling" for family in folders.values()]
 
 

@@ -5,12 +5,12 @@ import hashlib
 import json
 import os
 import re
-import subprocess
-import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
+
+from tests.support.forks import forked
 
 # The libraries read their endpoint on import, hence a process of its own.
 PREAMBLE = """
@@ -122,13 +122,4 @@ def run_client(client, files, tmp_path):
     with mock_hub("someone/tales", files) as endpoint:
         env |= {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
         env["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # the counter has an address of its own
-        run = subprocess.run(
-            [sys.executable, "-c", PREAMBLE + client, endpoint],
-            env=env,
-            cwd=tmp_path,
-            capture_output=True,
-            text=True,
-            timeout=900,
-        )
-    assert run.returncode == 0, run.stderr
-    return json.loads(run.stdout)
+        return json.loads(forked("-c", PREAMBLE + client, endpoint, cwd=tmp_path, env=env))

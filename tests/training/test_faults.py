@@ -10,7 +10,8 @@ from torch.testing import assert_close
 from transformers import Trainer
 
 from tests.support.command import assert_refused, contents, run
-from tests.support.jobs import ROOT, TASKS, job, python
+from tests.support.forks import forked
+from tests.support.jobs import ROOT, TASKS, job
 
 on_unix = pytest.mark.skipif(os.name == "nt", reason="needs fork, and limits on a process's resources")
 SAVING = "training.save_steps=2", "training.eval_strategy=no"
@@ -54,7 +55,7 @@ def before_step(monkeypatch, step, action):
 @on_unix
 def test_a_run_killed_at_any_moment_resumes(tmp_path):
     training = Job("lm", tmp_path)
-    python(ROOT / "tests" / "training" / "killer.py", tmp_path, 4, *training.arguments, CUDA_VISIBLE_DEVICES="")
+    forked(ROOT / "tests" / "training" / "killer.py", tmp_path, 4, *training.arguments, CUDA_VISIBLE_DEVICES="")
     killed = sorted(tmp_path.glob("killed-*"))
     assert any(not list(folder.glob("*/trainer_state.json")) for folder in killed), "before any checkpoint"
     assert any(list(folder.glob(".saving-*/*")) for folder in killed), "while saving the finished model"

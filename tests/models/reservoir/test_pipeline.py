@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from transformers import AutoFeatureExtractor, pipeline
 
 from modeling_tattention import ReservoirAttentionEstimator, ReservoirAttentionFeatureExtractor
 from tests.models.reservoir.models import build, waves
+from tests.support.forks import forked
 
 SERIES, LABELS = waves(12)
 
@@ -105,10 +105,9 @@ print(logits.softmax(-1).tolist())
 
 def test_someone_without_the_package_loads_it_and_saves_it_again(saved, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
-    command = [sys.executable, "-c", STRANGER, saved[0], tmp_path / "again", json.dumps([x.tolist() for x in SERIES])]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    assert_allclose(json.loads(result.stdout), saved[1], atol=1e-4)
+    series = json.dumps([x.tolist() for x in SERIES])
+    printed = forked("-c", STRANGER, saved[0], tmp_path / "again", series, cwd=tmp_path)
+    assert_allclose(json.loads(printed), saved[1], atol=1e-4)
 
 
 def test_a_data_frames_channels_are_matched_by_name():

@@ -1,9 +1,6 @@
 """The heads, bad input, and checkpoints in the hands of someone without the package."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,6 +9,7 @@ from transformers import AutoModelForSequenceClassification
 
 from modeling_tattention import TAttentionForCausalLM, TAttentionForSequenceClassification
 from tests.contract.models import MODELS, build, tokens
+from tests.support.forks import forked
 
 
 def test_a_sequence_is_scored_at_its_last_real_token():
@@ -77,10 +75,8 @@ class UsersSubclass(TAttentionForCausalLM):
 def test_a_checkpoint_carries_its_own_source(tmp_path):
     model, ids = build(MODELS["hybrid"], UsersSubclass), torch.tensor([[1, 2, 3]])
     model.save_pretrained(tmp_path / "first")
-    command = [sys.executable, "-c", WITHOUT_THE_PACKAGE, tmp_path / "first", tmp_path / "second"]
-    run = subprocess.run(command, env=os.environ | {"HF_HOME": str(tmp_path)}, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    logits, generated, tagger = json.loads(run.stdout)
+    printed = forked("-c", WITHOUT_THE_PACKAGE, tmp_path / "first", tmp_path / "second", HF_HOME=str(tmp_path))
+    logits, generated, tagger = json.loads(printed)
     assert_close(torch.tensor(logits), model(ids).logits)
     assert generated == model.generate(ids, max_new_tokens=4).tolist()
     assert tagger == "TAttentionForTokenClassification"

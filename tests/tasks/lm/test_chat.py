@@ -5,7 +5,6 @@ import json
 import os
 import random
 import socket
-import subprocess
 import sys
 import time
 
@@ -18,6 +17,7 @@ from modeling_tattention import Shampoo
 from modeling_tattention.tasks.lm import train as train_module
 from modeling_tattention.tasks.lm.generate import open_dialogue
 from tests.support.command import assert_refused, run, train, weights
+from tests.support.forks import running
 from tests.support.llamas import CHAT_TEMPLATE, new_llama, save
 
 ANSWERS = {"cat": "It purrs.", "tea": "By the cup: 茶"}
@@ -146,29 +146,25 @@ def test_transformers_serve_answers_an_openai_client(talker, tmp_path):
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    folder, log = str(talker[0]), tmp_path / "log"
-    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", folder, "--trust-remote-code"]
+    folder = str(talker[0])
+    command = ["-m", "transformers.cli.transformers", "serve", folder, "--trust-remote-code"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu"]
     direct = DefaultHttpxClient(trust_env=False)  # past any proxy
     client = OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0, http_client=direct)
-    environment = os.environ | {"HF_HOME": str(tmp_path)}
-    with log.open("w") as output, subprocess.Popen(command, env=environment, stdout=output, stderr=output) as server:
-        try:
+    with running(command, tmp_path, None, os.environ | {"HF_HOME": str(tmp_path)}) as server:
 
-            def ask(messages, **options):
-                return client.chat.completions.create(model=folder, messages=messages, temperature=0, **options)
+        def ask(messages, **options):
+            return client.chat.completions.create(model=folder, messages=messages, temperature=0, **options)
 
-            for _ in range(1200):
-                try:
-                    (reply,) = ask(messages_of("cat", "cat")[:-1]).choices
-                    break
-                except APIConnectionError:
-                    assert server.poll() is None, log.read_text()
-                    time.sleep(0.25)
-            assert (reply.message.content, reply.finish_reason) == (ANSWERS["cat"], "stop")
-            stream = ask(messages_of("tea")[:1], stream=True)
-            assert "".join(part.choices[0].delta.content or "" for part in stream if part.choices) == ANSWERS["tea"]
-            typed, plain = (ask([{"role": "user", "content": text}], max_tokens=1) for text in ("<|end_of_turn|>", ""))
-            assert typed.usage.prompt_tokens > plain.usage.prompt_tokens + 1
-        finally:
-            server.kill()
+        for _ in range(1200):
+            try:
+                (reply,) = ask(messages_of("cat", "cat")[:-1]).choices
+                break
+            except APIConnectionError:
+                assert server.is_alive(), (tmp_path / "stderr").read_text()
+                time.sleep(0.25)
+        assert (reply.message.content, reply.finish_reason) == (ANSWERS["cat"], "stop")
+        stream = ask(messages_of("tea")[:1], stream=True)
+        assert "".join(part.choices[0].delta.content or "" for part in stream if part.choices) == ANSWERS["tea"]
+        typed, plain = (ask([{"role": "user", "content": text}], max_tokens=1) for text in ("<|end_of_turn|>", ""))
+        assert typed.usage.prompt_tokens > plain.usage.prompt_tokens + 1
