@@ -11,7 +11,7 @@ ABOUT = """Reads its input to the end, and prints one line in UTF-8 for each lin
 cut into sentences by their punctuation, passing over initials and usual abbreviations. A sentence of over
 max_position_embeddings tokens, or a line of over 32 characters for each of those, is refused by its number. A
 translation that passes three times its source's length plus 16, or the decoder's last position, is stopped with a
-warning."""
+warning. One that is as much shorter than its source gets a warning too."""
 
 
 def add_command(commands: Any) -> None:

@@ -55,7 +55,7 @@ class RunFolder:
     """A run lists the files that it writes, and a later one replaces or removes no others."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib's raises on a name such as ~old)
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path}: the output must be a folder, but this is a file")
 
@@ -98,7 +98,7 @@ class RunFolder:
 
     def refuse_among_data(self, source: str) -> None:
         """Readers pass over a run's folder, so data that lay in it would be read by the first run only."""
-        own, data = self.path.resolve(), Path(source).expanduser().resolve()
+        own, data = self.path.resolve(), Path(os.path.expanduser(source)).resolve()  # noqa: PTH111
         if own.is_relative_to(data) and (own == data or not holds_output(own)) and any(own.glob("[!.]*")):
             raise InputError(f"{self.path} holds some of the data in {source}: use another --output")
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import stat
 
@@ -14,6 +15,7 @@ from transformers import AutoTokenizer, ByT5Tokenizer, GenerationConfig, LlamaTo
 
 from modeling_tattention.data.parallel.batches import encode_pairs
 from modeling_tattention.data.parallel.pairs import Pair
+from modeling_tattention.data.parallel.translating import translate_lines
 from modeling_tattention.models.wiener.sentences import split_sentences
 from modeling_tattention.tasks.pictures import _names
 from tests.support import llamas
@@ -142,6 +144,18 @@ def test_a_model_without_attention_has_none_to_draw(tmp_path):
 @pytest.mark.parametrize("mark", "۔։።။។॥")
 def test_other_scripts_full_stops_end_a_sentence(mark):
     assert split_sentences(f"ab{mark} cd{mark}") == [f"ab{mark}", f"cd{mark}"]
+
+
+@pytest.mark.parametrize("first", ["Er rief: „Ja.“", "Er rief: »Ja!«", "It is old.[1][23]"])
+def test_so_does_one_before_a_german_quotation_mark_or_a_footnote(first):
+    assert split_sentences(f"{first} “Next.”") == [first, "“Next.”"]
+
+
+def test_a_translation_that_leaves_most_of_its_line_out_gets_a_warning(caplog):
+    tokenizer, lines = ByT5Tokenizer(), ["a cat", "a paragraph without any mark at which to cut it"]
+    found = translate_lines(lambda _: enumerate([[0, 100, 1]] * 2), tokenizer, lines, 99, [1], False, True)
+    assert found == ["a", "a"]
+    assert re.search("1 translation.* may leave text out, the first on line 2", caplog.text)
 
 
 def test_a_vast_pair_is_left_out_without_being_tokenized(caplog):

@@ -84,6 +84,13 @@ def test_only_our_own_confusion_matrix_is_replaced_uploaded_or_removed(scoring, 
     assert picture.read_bytes() == mine
 
 
+def test_a_name_that_only_looks_like_a_home_folder_is_a_name(scoring, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run(*scoring, "--plot", "~old.png").status == 0
+    assert (tmp_path / "~old.png").is_file()
+    assert_refused(train("~missing.txt", "~old"), "~missing.txt: no such file")
+
+
 def test_a_plot_that_cannot_be_saved_is_refused_before_the_data_is_read(scoring, tmp_path):
     assert run(*scoring, "--plot", tmp_path / "a.jpg").status == 0
     assert (tmp_path / "a.jpg").read_bytes().startswith(b"\xff\xd8")

@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ...errors import InputError
-from ...models.wiener.sentences import TooLongError, encode_line, join_sentences
+from ...models.wiener.sentences import TooLongError, encode_line, join_sentences, output_limit
 
 logger = logging.getLogger(__name__)
 
@@ -27,15 +27,20 @@ def translate_lines(
     if several := len({number for number, following in pairwise(numbers) if number == following}):
         logger.info("%d line(s) hold several sentences, which are translated one by one; see --whole-lines", several)
 
-    translations, unfinished = [""] * len(sources), []
+    translations, unfinished, brief = [""] * len(sources), [], []
     found = tqdm(search(sources), "translating", len(sources), unit="sentence", leave=False, delay=2, mininterval=1)
     for index, ids in found:
         translations[index] = " ".join(tokenizer.decode(ids, skip_special_tokens=True).splitlines()).strip()
         if set(stops).isdisjoint(ids[1:]):
             unfinished.append(numbers[index])
+        elif output_limit(len(ids)) < len(sources[index]):
+            brief.append(numbers[index])
     if unfinished:
         message = "%d translation(s) ran on without an end and were stopped, the first on line %d"
         logger.warning(message, len(unfinished), min(unfinished))
+    if brief:  # as of a paragraph that was not cut into sentences
+        message = "%d translation(s) are far shorter than their source and may leave text out, the first on line %d"
+        logger.warning(message, len(brief), min(brief))
     by_line: list[list[str]] = [[] for _ in lines]
     for number, translation in zip(numbers, translations, strict=True):
         by_line[number - 1].append(translation)

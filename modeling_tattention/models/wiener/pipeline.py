@@ -70,6 +70,8 @@ class TranslationPipeline(ChunkPipeline):
             options.setdefault("forced_eos_token_id", None)  # it would hide that a translation was stopped
         options["return_dict_in_generate"] = False
         sequences: torch.Tensor = model.generate(**input_tensors, **options)  # type: ignore[operator]
+        if output_limit(sequences.shape[-1]) < input_tensors["input_ids"].shape[1]:
+            logger.warning("a translation is far shorter than its source, and may leave text out")
         return {"sequences": sequences.view(len(input_tensors["input_ids"]), -1, sequences.shape[-1]), **marks}
 
     def postprocess(self, model_outputs: Any, **_: Any) -> Any:

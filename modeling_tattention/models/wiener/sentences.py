@@ -5,8 +5,8 @@ from typing import Any
 
 MAX_CHARACTERS_PER_TOKEN = 32  # far above any real text's mean, so a longer line need not be tokenized to be refused
 _CLOSERS = "\"'”’»)\\]」』）"
-# Scripts without spaces have marks of their own.
-_END = re.compile(rf"[.!?…؟۔।॥։።။។][{_CLOSERS}]*(?: ?»)?\s+|[。！？]+[{_CLOSERS}]*\s*")
+# German closes a quotation with marks that open one elsewhere. Scripts without spaces have marks of their own.
+_END = re.compile(rf"[.!?…؟۔।॥։።။។][{_CLOSERS}“‘«]*(?: ?»|(?:\[\d+\])+)?\s+|[。！？]+[{_CLOSERS}]*\s*")
 _ABBREVIATION = re.compile(
     r"(?:\.[^\W\d]|\b(?:[A-HJ-Zz]|(?i:mrs?|ms|mme|mlle|sra?|dr|prof|jr|st|mt|vs|nr|approx|bzw|vgl|inc|ltd)"
     r"|No|Co|Fig|Sen|Gen))\.$"
