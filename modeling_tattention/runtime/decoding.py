@@ -26,7 +26,7 @@ def whole_number(name: str, value: Any) -> int:
     """3.0 will do for 3, and infinity for no limit."""
     if not (isinstance(value, Real) and (value == math.inf or value % 1 == 0)):
         raise InputError(f"{name} must be a whole number, not {value!r:.60}")
-    return int(min(value, sys.maxsize))
+    return int(min(float(value), sys.maxsize))
 
 
 class Sampler:
