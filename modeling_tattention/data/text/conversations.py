@@ -1,4 +1,4 @@
-"""Reads conversations in the forms of TRL's and OpenAI's fine-tuning files: messages, or prompt and completion."""
+"""Reads conversations: TRL's and OpenAI's messages, ShareGPT's turns, prompt and completion, or Alpaca's columns."""
 
 import ast
 import json
@@ -9,12 +9,15 @@ from typing import Any
 
 from ...errors import InputError
 from .. import logger
-from ..tables.table import Table, list_names, shown
+from ..tables.table import Table, fold_name, list_names, shown
 from .column import TEXT_COLUMNS, is_prose
 
 PAIR = ("prompt", "completion")
+_OTHER_PAIRS = (("instruction", "output"), ("instruction", "response"), ("prompt", "output"), ("prompt", "response"))
+_CONTEXT_COLUMNS = ("input", "context")  # these follow an instruction
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 ROLES = ("system", "developer", "user", "assistant")
-_LIST_AS_TEXT = re.compile(r"""\s*\[\s*\{(?=.*["']role["']\s*:)(?=.*["']content["']\s*:)""", re.DOTALL)
+_LIST_AS_TEXT = re.compile(r"""\s*\[\s*\{(?=.*["'](role|from)["']\s*:)(?=.*["'](content|value)["']\s*:)""", re.DOTALL)
 
 Message = dict[str, Any]  # "role" and "content"; and "weight": 0 on words of the assistant that are not to be learned
 
@@ -28,6 +31,9 @@ def conversation_columns(table: Table, column: str | None) -> list[str]:
         return found
     if not found and all(map(table.matches, PAIR)):
         found = list(map(table.find_column, PAIR))
+    # With only one column of prose, or one named as text, that is the corpus.
+    if not found and others and sum(is_prose(cells) for cells in table.sample.values()) > 1:
+        found = next((list(map(table.find_column, pair)) for pair in _OTHER_PAIRS if all(map(table.matches, pair))), [])
     has_row_a_message = any("assistant" in table.sample[name] for name in table.matches("role"))
     if (found and table.matches("text")) or (has_row_a_message and not found):
         message = "%s is read as plain text, with the user's words; for a chat, keep only `messages`, or %s"
@@ -38,11 +44,19 @@ def conversation_columns(table: Table, column: str | None) -> list[str]:
 
 def read_conversations(table: Table, columns: list[str]) -> Iterator[list[Message]]:
     system = table.matches("system")[:1]
-    unread = [name for name in table.columns if name not in columns + system and is_prose(table.sample[name])]
-    if len(columns) == 2 and unread:
+    has_context = len(columns) == 2 and fold_name(columns[0]) != PAIR[0]
+    context = [name for wanted in _CONTEXT_COLUMNS for name in table.matches(wanted) if has_context]
+    read, silent, num_rows = [*columns, *context, *system], [], 0
+    if len(columns) == 2 and (
+        unread := [name for name in table.columns if name not in read and is_prose(table.sample[name])]
+    ):
         logger.warning("%s: the model will not see %s, which is no part of the prompt", table.name, list_names(unread))
-    for place, cells in table.rows([*columns, *system], may_lack=True):
+    for place, cells in table.rows(read, may_lack=True):
+        num_rows += 1
         opening = table.text(place, system[0], cells[-1]) if system else ""
+        if context:
+            texts = [table.text(place, name, cells[read.index(name)]) for name in (columns[0], *context)]
+            cells[0] = "\n\n".join(filter(str.strip, texts))
         messages: list[Message] = []
         for column, cell, role in zip(columns, map(_parsed, cells), ("user", "assistant"), strict=False):
             if isinstance(cell, str) and len(columns) == 2 and not _is_list_of_records(cell):
@@ -53,9 +67,16 @@ def read_conversations(table: Table, columns: list[str]) -> Iterator[list[Messag
             messages = [message | {"weight": 0} if is_learned(message) else message for message in messages]
             messages += [_message(table, place, column, entry) for entry in cell]
         if not any(is_learned(message) and message["content"].strip() for message in messages):
-            raise InputError(f"{table.name}, {place}: the assistant says nothing, so nothing can be learned or scored")
+            silent.append(place)
+            continue
         has_opening = opening.strip() and messages[0]["role"] != "system"
         yield [{"role": "system", "content": opening}, *messages] if has_opening else messages
+    if silent and len(silent) == num_rows:
+        raise InputError(f"{table.name}, {silent[0]}: the assistant says nothing, so nothing can be learned or scored")
+    if silent:
+        logger.warning(
+            "%s: skipped %d row(s) in which the assistant says nothing, first %s", table.name, len(silent), silent[0]
+        )
 
 
 def is_learned(message: Message) -> bool:
@@ -80,6 +101,8 @@ def _parsed(cell: Any) -> Any:
 
 def _message(table: Table, place: str, column: str, entry: Any) -> Message:
     where = f"{table.name}, {place}"
+    if isinstance(entry, dict) and "role" not in entry and isinstance(speaker := entry.get("from"), str):
+        entry = entry | {"role": _SHAREGPT_ROLES.get(speaker.strip().lower(), speaker), "content": entry.get("value")}
     if not isinstance(entry, dict) or not isinstance(entry.get("role"), str):
         raise InputError(f'{where}: expected a message like {{"role": ..., "content": ...}}, not {shown(entry)}')
     role, content, weight = entry["role"].strip().lower(), entry.get("content"), entry.get("weight")

@@ -55,6 +55,9 @@ def test_every_form_gives_the_same_conversations(tmp_path):
     write(tmp_path / "a.jsonl", lines(*records))
     write(tmp_path / "a.json", json.dumps(records, indent=1))
     write(tmp_path / "parts.jsonl", lines(*({"messages": messages} for messages in parts)))
+    speakers = {"user": "human", "assistant": "gpt"}
+    turns = [[{"from": speakers[one["role"]], "value": one["content"]} for one in messages] for messages in CHATS]
+    write(tmp_path / "sharegpt.json", json.dumps([{"id": "a", "conversations": one} for one in turns]))
     for path in tmp_path.iterdir():
         assert conversations(path) == CHATS, path
     assert conversations(write(tmp_path / "one.jsonl", lines({"messages": CHAT}))) == [CHAT]
@@ -106,9 +109,8 @@ def test_plain_text_stays_plain_and_conversations_are_never_read_as_it(tmp_path)
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [
-        (chat("Hi"), "the assistant says nothing"),
         (None, "not a list of messages"),
-        ([{"from": "gpt", "value": "Hi"}], "expected a message"),
+        ([{"speaker": "gpt", "value": "Hi"}], "expected a message"),
         ([{"role": "gpt", "content": "Hi"}], "unknown role 'gpt'"),
         ([{"role": "assistant"}], "has no content"),
         ([{"role": "assistant", "content": "", "tool_calls": [{}]}], "calls of tools"),
@@ -122,6 +124,26 @@ def test_a_bad_conversation_is_refused_with_its_line(tmp_path, messages, cause):
     message = refusal(path, takes_conversations=True)
     assert "line 2" in message
     assert cause in message
+
+
+def test_an_instruction_is_followed_by_its_input(tmp_path):
+    records = [
+        {"instruction": "Name a hot drink.", "input": "", "output": "Tea is one."},
+        {"instruction": "Add these up.", "input": "2, 2", "output": "It is 4."},
+    ]
+    expected = [chat("Name a hot drink.", "Tea is one."), chat("Add these up.\n\n2, 2", "It is 4.")]
+    assert conversations(write(tmp_path / "a.json", json.dumps(records))) == expected
+    path = write(tmp_path / "b.csv", "prompt,response\nName a hot drink.,Tea is one.\n")
+    assert conversations(path) == expected[:1]
+
+
+def test_a_conversation_without_a_reply_is_skipped_unless_all_are_so(tmp_path, caplog):
+    assert conversations(write(tmp_path / "a.jsonl", lines({"messages": CHAT}, {"messages": chat("Hi", " ")}))) == [
+        CHAT
+    ]
+    assert "skipped 1 row(s) in which the assistant says nothing, first line 2" in caplog.text
+    path = write(tmp_path / "b.jsonl", lines(*[{"messages": chat("Hi")}] * 2))
+    assert "line 1: the assistant says nothing" in refusal(path, takes_conversations=True)
 
 
 def test_whole_conversations_are_held_out():
