@@ -1,6 +1,7 @@
 """Finds the two sides of a pair in a table: two columns, or two languages in its `translation` column."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from ...errors import InputError
@@ -69,6 +70,8 @@ def find_sides(table: Table, source: str | None, target: str | None) -> tuple[Ta
         pair = [name for name in table.sample if _holds_text(table, name)]
     spoken = [name for name in pair if _LANGUAGE.fullmatch(_LOCALE_ENDING.sub("", fold_name(name)))]
     pair = spoken if len(spoken) == 2 and not any(map(_is_label, {*pair} - {*spoken})) else pair  # beside a remark
+    if len(pair) > 2 and table.columns[0] == "1":  # without a header; a licence or a remark recurs, unlike a sentence
+        pair = [name for name in pair if name in pair[:2] or not _recurs(table.sample[name])]
     source, target = (None if name is None else table.find_column(name) for name in (source, target))
     if source is None or target is None:
         given, named = source if target is None else target, _named_pair(table.columns)
@@ -84,6 +87,11 @@ def find_sides(table: Table, source: str | None, target: str | None) -> tuple[Ta
     if source == target:
         raise InputError(f"{table.name}: {COLUMN_FLAGS} both name {source!r}")
     return table, [table.find_column(source), table.find_column(target)]  # refuses a name that two columns share
+
+
+def _recurs(cells: list[str]) -> bool:
+    """Whether most open with the same word."""
+    return 2 * max(Counter(cell.partition(" ")[0] for cell in cells).values()) > max(len(cells), 2)
 
 
 def _named_pair(names: list[str]) -> list[str]:

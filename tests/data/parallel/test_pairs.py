@@ -263,3 +263,9 @@ def test_bad_lines_to_translate(tmp_path, monkeypatch):
         read_lines(str(write(tmp_path / "a.jsonl", json_lines(NESTED))))
     with pytest.raises(InputError, match="no such file"):
         read_lines(str(tmp_path / "missing.txt"))
+
+
+def test_a_licence_beside_each_pair_is_no_side(tmp_path):
+    pairs = [("I am here.", "Je suis là."), ("I ran.", "J'ai couru."), ("I see it.", "Je le vois.")]
+    content = "".join(f"{one}\t{other}\tCC-BY 2.0 #{at}\n" for at, (one, other) in enumerate(pairs))
+    assert list(read_parallel(str(write(tmp_path / "fra.txt", content)))) == pairs
