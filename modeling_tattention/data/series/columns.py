@@ -17,6 +17,7 @@ from .times import time_orders
 LABEL_NAMES = ("label", "labels", "class", "class_label", "class_val", "classlabel", "target", "category")
 _DOUBTFUL_LABELS = ("target", "category", "y")
 _TASK_NAME = re.compile(r"(.*_)?(sentiment|polarity|emotion|stance|intent|activity|gesture|diagnosis|outcome)(_label)?")
+_VERDICT_NAME = re.compile(r"(.*_)?(rating|stars|score|overall)|is_.*")
 _THINGS = ("series", "sequence", "seq", "case", "instance", "sample", "example", "recording", "segment", "trial")
 ID_NAMES = (*(f"{thing}_id" for thing in _THINGS), "unique_id", "item_id", "id", *_THINGS)
 _TIMES = "time t step timestep time_step timestamp time_stamp timepoint time_point time_index time_idx seconds frame"
@@ -116,17 +117,43 @@ def _guess_ids(free: list[Column], clock: Column | None, has_time: bool, expecte
     # Many series share their times, so the id is the one column within whose values no time comes twice.
     others = [column for column in free if column.plain not in LABEL_NAMES and column.may_name]
     clock.table.load(names_of(others))
-    found = [one for one in others if variety(one) * MIN_STEPS < len(one.cells) and not repeat(one, clock)]
-    return [column for column in found if column.is_subject][:1] or found[: len(found) == 1]
+    others = [column for column in others if variety(column) * MIN_STEPS < len(column.cells)]
+    if found := [column for column in others if not repeat(column, clock)]:
+        return [column for column in found if column.is_subject][:1] or found[: len(found) == 1]
+    for other in others if subjects else ():  # a second column names the channels, or numbers each subject's series
+        if not (repeat(subjects[0], other, clock) or other.plain == "y" or _TASK_NAME.fullmatch(other.plain)):
+            return subjects[:1] if other.plain in CHANNEL_NAMES else [subjects[0], other]
+    return []
+
+
+def unnamed_id(roles: Roles) -> str | None:
+    """One of the first columns, if its values come in runs that each have one label and in which another one rises."""
+    if roles.label is None or name_steps(roles.values):
+        return None
+    first = [column for column in roles.values[:4] if not column.is_kept]
+    for column in first:
+        if column.may_name and len(column.classes) * MIN_STEPS < len(column.sample):
+            roles.table.load(names_of([*first, roles.label]))
+            groups = codes_of(column)
+            are_runs = (np.diff(groups) >= 0).all() and variety(column, roles.label) == variety(column) > 1
+            if are_runs and any(_is_clock_within(other, groups) for other in first):
+                return column.name
+    return None
+
+
+def _is_clock_within(column: Column, groups: np.ndarray) -> bool:
+    values = time_orders(column.cells)[0] if column.has_only_words else column.numbers
+    steps = steps_within(values, groups)
+    return bool(len(steps) > 4 * MIN_STEPS and (steps > 0).all() and not evidence.counts_rows(values))
 
 
 def _guess_time(table: Table, free: list[Column], groups: np.ndarray | None, expected: Expected) -> Column | None:
     named = _named(free, TIME_NAMES)
-    goes_by_name = named and (named[0].name != "T" or expected.is_first_release)
+    goes_by_name = named and (named[0].name != "T" or expected.reading == 1)
     if goes_by_name or groups is None or len(np.unique(groups)) == len(groups):
         return next(iter(named), None)
     clocks = [column for column in free if CLOCK_WORD.search(column.plain)]
-    others = [] if name_steps(free) or expected.is_first_release else free
+    others = [] if name_steps(free) or expected.reading == 1 else free
     table.load(names_of(others or clocks))
     for column in named + clocks:  # T is as often a temperature, and `reaction_time` is no clock
         steps = steps_within(column.numbers, groups)
@@ -185,6 +212,8 @@ def _guess_label(table: Table, values: list[Column], groups: np.ndarray | None, 
     task = next((column for column in tasks if _holds_classes(column, groups, expected.per_step)), None)
     if task and (_gives_way(label, task, values) and not known & label.classes if label else expected.needs_labels):
         label = task
+    if label and label.plain in _DOUBTFUL_LABELS:
+        rivals += [column for column in flat if _VERDICT_NAME.fullmatch(column.plain)]
     rivals = [column for column in dict.fromkeys(rivals) if column is not label]
     if label and (rivals or label not in named):
         rest = f", not {list_names(names_of(rivals))}" if rivals else ""

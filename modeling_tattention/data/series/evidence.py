@@ -15,6 +15,7 @@ CLOCK_WORD = re.compile(r"time|stamp|clock|epoch|elapsed|millis|(^|_)(ts|[mnu]s|
 MIN_STEPS = 4  # from one row to the next, before a column is judged by them
 _SUBJECT_NAME = re.compile(r"(subj(ect)?|participant|patient|person|user|session)(_?(id|no|nr|num|number))?")
 _LIST_START = re.compile(r"\s*\[([-\[\s\d.]|np\.)")
+_BARE_LIST = re.compile(r"\s*[({]?(?=[^.]*\.)(?:(?:-?\d++(?:\.\d++)?(?:e[-+]?\d++)?|nan)(?:[,;] ?| +|[)}]?\s*$)){5,}+")
 _FORMATTED_NUMBER = re.compile(r"[-+($€£¥ ]*+\d[\d.,．\s]*+[-)%$€£¥ ]*")  # (4.2), 1,234.5 or 12%
 _UNIT = re.compile(r"\s*[-+−]?[\d.,]*\d(\s?(?:%|°[CF]?)|\s[^\W\d][\w/]{0,4})\s*")
 
@@ -29,7 +30,7 @@ class Column:
         spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", re.sub(r"(?<=\w)\s*[(\[].*[)\]]\s*$", "", name))
         self.plain = "_".join(re.findall(r"[^\W_]+", fold_name(spaced)))
         self.is_subject = bool(_SUBJECT_NAME.fullmatch(self.plain))
-        self.has_lists = any(map(_is_list, self.sample))
+        self.has_lists = any(map(is_list, self.sample))
         self.filled = [cell for cell in self.sample if cell not in (None, "")]
 
     @cached_property
@@ -48,7 +49,7 @@ class Column:
 
     @property
     def has_text(self) -> bool:
-        texts = [word for word in self.words if isinstance(word, str) and not _is_list(word)]
+        texts = [word for word in self.words if isinstance(word, str) and not is_list(word)]
         return sum(not _FORMATTED_NUMBER.fullmatch(text) for text in texts) > len(self.filled) / 2 and not self.unit
 
     @property
@@ -63,6 +64,13 @@ class Column:
     @property
     def may_name(self) -> bool:
         return len(self.filled) == len(self.sample) and not (as_numbers(self.sample) % 1 > 0).any()
+
+    @property
+    def is_bookkeeping(self) -> bool:
+        """Beside a row that is a whole series: it names the row, counts it, or says when it was recorded."""
+        values = as_numbers(self.sample)
+        is_stamp = are_unix_times(values) and bool((np.diff(values) > 0).all()) and len(values) > MIN_STEPS
+        return self.is_subject or (self.plain.endswith("_id") and self.may_name) or counts_rows(values) or is_stamp
 
     @property
     def classes(self) -> set[str]:
@@ -82,9 +90,11 @@ class Column:
         return as_numbers(self.cells)
 
 
-def _is_list(cell: Any) -> bool:
-    """As it is, or as the text that pandas writes for it."""
-    return isinstance(cell, list) or (isinstance(cell, str) and bool(_LIST_START.match(cell)))
+def is_list(cell: Any) -> bool:
+    """As it is, as the text that pandas writes for it, or as five or more numbers, among them a fraction."""
+    if not isinstance(cell, str):
+        return isinstance(cell, list)
+    return bool(_LIST_START.match(cell) or (_BARE_LIST.fullmatch(cell) and parse_number(cell) is None))
 
 
 def read_values(table: Table, columns: list[Column]) -> Iterator[np.ndarray]:
@@ -136,6 +146,10 @@ def steps_within(values: np.ndarray, groups: np.ndarray, times: np.ndarray | Non
 def counts_rows(values: np.ndarray) -> bool:
     """Even if the rows were shuffled later."""
     return len(values) > MIN_STEPS and bool((np.diff(np.sort(values)) == 1).all())
+
+
+def are_unix_times(values: np.ndarray) -> bool:
+    return any(((unit < values) & (values < 2 * unit)).all() for unit in (1e9, 1e12))  # seconds or milliseconds
 
 
 def is_shared(values: np.ndarray, groups: np.ndarray) -> bool:

@@ -16,6 +16,8 @@ from ..tables.table import fold_name, list_names
 from .evidence import idle_channels
 
 NO_COLUMN = "none"
+# Goes up when a table that was read before comes to be read in another order. A model keeps the one of its training.
+READING = 3
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Expected:
     is_regression: bool = False
     layout: Layout = Layout()  # of the training data; it applies where this table has the same columns
     needs_labels: bool = True
-    is_first_release: bool = False  # trained by it, and so on its reading of times and wide headers
+    reading: int = READING
     per_step: bool = False  # recordings: each row of a table is a step with its own label, and the id is optional
 
 

@@ -13,11 +13,12 @@ import numpy as np
 from ...errors import InputError
 from .. import logger
 from ..tables.number_cells import parse_number, read_numbers
-from ..tables.table import Row, list_names, shown
+from ..tables.table import Row, fold_name, list_names, shown
 from . import evidence
 from .columns import CHANNEL_NAMES, Roles
 from .evidence import MIN_STEPS, Column, as_numbers, codes_of, joined, names_of, read_values, steps_within
 from .examples import Examples, Expected, Layout, label_key
+from .periods import bare_numbers, respelled
 from .times import CLOCK, time_orders
 
 _IN_FILE_ORDER = "--time-column none takes the rows in the file's order"
@@ -93,6 +94,9 @@ def _moments(name: str, rows: Any) -> np.ndarray:
     list(read_numbers(name, with_commas))  # 1,000 must not come before 2
     moments, *others = time_orders(list(rows["time"]))
     if np.isnan(moments).any():
+        codes, times = rows["time"].map(fold_name).factorize()
+        moments, *others = (order[codes] for order in time_orders(bare_numbers(respelled(list(times)))))
+    if np.isnan(moments).any():
         raise fault(int(np.isnan(moments).argmax()), f"is no number, date or time of day; {_IN_FILE_ORDER}")
     if all(re.fullmatch(CLOCK, time.lower()) for time in rows["time"]):
         moments = _past_midnight(rows, moments)
@@ -154,7 +158,7 @@ def _ticks(values: np.ndarray, groups: np.ndarray, order: np.ndarray) -> bool:
     rates = np.bincount(owners, steps)[owners] / np.bincount(owners)[owners]
     are_apart = np.count_nonzero(np.diff(groups[np.argsort(values)])) == groups.max() > MIN_STEPS
     has_one_rate = steps.std() < 0.6 * steps.mean() and rates.var() < steps.var() / 2
-    return bool(has_one_rate or evidence.is_shared(values, groups) or are_apart or 1e9 < values.min() < 2e9)
+    return bool(has_one_rate or evidence.is_shared(values, groups) or are_apart or evidence.are_unix_times(values))
 
 
 def _step_numbers(roles: Roles, rows: Any, is_guessed: bool, may_tie: bool) -> np.ndarray:

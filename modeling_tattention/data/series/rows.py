@@ -1,6 +1,7 @@
 """Reads rows of numbers without column names, such as the UCR archive's: a series on each, with a label at one end."""
 
 import math
+import re
 from collections.abc import Collection
 from itertools import islice
 
@@ -57,6 +58,9 @@ def _has_header(file: TextFile, sample: list[Row], start: int, header_names: Col
     words = {cell for row in rows[: start + 1] for cell in row if parse_value(cell) is None and len(row) > 1}
     if any(words.intersection(row) for row in later):  # a label recurs, and a column's name does not
         return False
+    words.update(
+        name for row in rows[:start] if len(row) == 1 and " " not in row[0] for name in re.split("[,;]", row[0])[1:]
+    )
     if any(fold_name(word) in header_names for word in words):
         return True
     signs = (_counts_steps, _rises) if words.intersection(first) and len(later) > 1 else (_counts_steps,)

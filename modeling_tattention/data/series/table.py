@@ -10,8 +10,8 @@ from ...errors import InputError
 from .. import logger
 from ..tables.number_cells import read_numbers
 from ..tables.table import Row, Table, fold_name, list_names, matching_names, shown
-from .columns import ID_NAMES, Roles, find_roles, name_steps
-from .evidence import as_numbers, counts_rows, joined, names_of, read_values, repeat
+from .columns import ID_NAMES, Roles, find_roles, name_steps, unnamed_id
+from .evidence import is_list, joined, names_of, read_values, repeat
 from .examples import NO_COLUMN, Examples, Expected, Layout, time_first
 from .long import read_long
 from .texts import read_text_column, text_column
@@ -35,8 +35,15 @@ def read_table(table: Table, layout: Layout, expected: Expected) -> Examples:
         examples = _read_lists(roles, [table.find_column(chosen)] if chosen else lists, layout, expected)
     elif not roles.values:
         raise InputError(f"{table.name}: no column is left for the values; it has {list_names(table.columns)}")
+    elif _is_long(roles, layout, expected):
+        examples = read_long(roles, layout, expected)
     else:
-        examples = (read_long if _is_long(roles, layout, expected) else _read_wide)(roles, layout, expected)
+        if layout.id_column is None and not expected.channels and (name := unnamed_id(roles)):
+            if not wide_channels(names_of(roles.values), expected):
+                return read_table(table, replace(layout, id_column=name), expected)
+            message = "%s: each row is read as a series; if each %r is one, with a step on each row, pass --id-column"
+            logger.warning(message, table.name, name)
+        examples = _read_wide(roles, layout, expected)
     classes = roles.label and table.class_names.get(roles.label.name)
     return _with_class_names(examples, classes, expected) if classes else examples
 
@@ -69,15 +76,9 @@ def _is_long(roles: Roles, layout: Layout, expected: Expected) -> bool:
 
 def _read_wide(roles: Roles, layout: Layout, expected: Expected) -> Examples:
     table, names = roles.table, names_of(roles.values)
-    channels = wide_channels(names)
-    if expected.is_first_release:  # it took quarters and months for channels or plain names, and sorted weeks and hours
-        plain = wide_channels(names, by_calendar=False) or {"": names}
-        channels = max(plain, channels, key=lambda one: (len(one) == expected.channels, sum(map(len, one.values()))))
-    elif expected.channels:
-        channels = max(channels, {"": names}, key=lambda one: len(one) == expected.channels)
-    elif not channels:
+    if not (channels := wide_channels(names, expected)) and not expected.channels:
         free = [column for column in roles.values if not column.is_kept]
-        idle = [column.name for column in free if column.is_subject or counts_rows(as_numbers(column.sample))]
+        idle = [column.name for column in free if column.is_bookkeeping]
         roles = roles.without(dict.fromkeys(idle[: len(names) - 1], "names or counts the rows"))
         if len(names := names_of(roles.values)) > 1:
             logger.warning("%s: each row is read as one series, of the steps %s", table.name, list_names(names))
@@ -121,8 +122,10 @@ def _read_lists(roles: Roles, names: list[str], layout: Layout, expected: Expect
 
 
 def _as_list(cell: Any, where: str) -> list[Any]:
-    if isinstance(cell, str):
+    if isinstance(cell, str) and ("[" in cell or is_list(cell)):
         text = re.sub(r"np\.\w+\(([^()]*)\)", r"\1", cell)
+        if "[" not in text:
+            text = f"[{text.strip(' (){}').replace(';', ',')}]"
         if "," not in text:  # as NumPy prints an array
             text = re.sub(r"(?<=[\w\]])\s+(?=[-\w\[])", ",", re.sub(r"(?<=\d)\.(?![\d.])", "", text))
         with suppress(ValueError, RecursionError):

@@ -12,9 +12,15 @@ CLOCK = r"\d\d?(?::\d\d){1,2}(?:[.,]\d+)?(?: ?[ap]m|z|[+-]\d\d:\d\d)?|\d\d? ?[ap
 _DURATION = re.compile(r"(-?\d+ days?,? \+?)?\d+(:\d\d){1,2}(\.\d+)?")
 _SHORT_DATE = re.compile(r"(?<![\d/.:-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
 _WHOLE_DATE = re.compile(r"\d{4}|\w\W+\w+\W+\d")  # pandas would make up the year of "Jan-24"
+_ZONE = r"(?<=:\d\d)(?: ?[ap]m)?( (?!sat|oct|sept|gmt)[a-z]{2,3}t)(?= \d{4}$|$)"
 _RESPELLINGS = {
     r"^(\d{4})(?:-?w|[ -]?q)(\d\d?)-?(\d?)$": r"\1.\2\3",  # weeks and quarters, as numbers
     r"^q(\d)[ /-]?(\d{4})$": r"\2.\1",
+    r"^\[(.*)\]$|(.*\d) ?(?:\[[a-z_/]+\]|uhr)$": r"\1\2",
+    r"gmt([+-]\d{4}) \(.*\)$": r"\1",  # as JavaScript prints it
+    r"^(\d{4})[-:](\d\d)[-:](\d\d)[ _t](\d\d)[-:_](\d\d)[-:_](\d\d)$": r"\1-\2-\3 \4:\5:\6",
+    r"(\d[ _]\d\d?)\.(\d\d)\.(\d\d)\b": r"\1:\2:\3",
+    r"(\d\d:\d\d:\d\d):(\d{3})$": r"\1.\2",
     r"^(\d{8})_(\d{4,6})$": r"\1\2",
     r"^(\d{4})年(\d\d?)月(\d\d?)日": r"\1-\2-\3 ",
     r"^(\d{4})[年m](\d\d?)月?$": r"\1-\2",
@@ -36,6 +42,8 @@ def time_orders(cells: Sequence[Any]) -> list[np.ndarray]:
     texts = texts.replace(
         {old: new for old, new in _DATES_AS_NUMBERS.items() if texts.str.match(old).all()}, regex=True
     )
+    if len(zones := texts.str.extract(_ZONE)[0].unique()) == 1 and isinstance(zones[0], str):
+        texts = texts.str.replace(zones[0], "")  # pandas does not know PST, but one zone cannot change the order
     numbers = pd.Series(list(map(_exact_number, texts)), dtype=object)
     words = texts[numbers.isna()]
     if words.str.fullmatch(_DURATION).all() and words.str.count(":").nunique() < 2:

@@ -13,13 +13,16 @@ import numpy as np
 
 from ..tables.number_cells import parse_number
 from ..tables.table import fold_name
+from .examples import Expected
+from .periods import ENGLISH_MONTHS, respelled
 from .times import CLOCK, time_orders
 
 Places = list[tuple[str, ...]]
 
-_MONTHS = "january february march april may june july august september october november december"
 _DAYS = "monday tuesday wednesday thursday friday saturday sunday"
-_RANKS = {name[:end]: at for names in (_MONTHS, _DAYS) for at, name in enumerate(names.split()) for end in (3, 4, 9)}
+_RANKS = {
+    name[:end]: at for names in (ENGLISH_MONTHS, _DAYS) for at, name in enumerate(names.split()) for end in (3, 4, 9)
+}
 _MONTH_OR_DAY = rf"(?<![a-z])(?:{'|'.join(_RANKS)})(?![a-z])"
 # A date or a time of day counts as one number, or its parts would be taken for channels.
 _NUMBER = rf"\d+[/.-]\d+[/.-]\d+(?:[ t](?:{CLOCK}))?|{CLOCK}|\d+(?:[.,]\d+)?"
@@ -34,11 +37,22 @@ _IN_FILE_ORDER = re.compile(
 _STEP_WORD = re.compile(r"(^|[\W_])(t|time|step)[\W_]?$")
 
 
-def wide_channels(names: list[str], by_calendar: bool = True) -> dict[str, list[str]]:
-    """Each channel's columns in the order of time, from names such as t1, x_1 or Q4 2023. Nothing if they have none.
+def wide_channels(names: list[str], expected: Expected) -> dict[str, list[str]]:
+    """Each channel's columns in the order of time, from names such as t1, x_1 or Q4 2023. Nothing if they have none."""
+    folded = list(map(fold_name, names))
+    spellings = respelled(folded) if expected.reading > 2 else folded
+    if spellings == folded or len(set(spellings)) < len(names):
+        spellings = names
+    originals = dict(zip(spellings, names, strict=True))
+    channels = {key: [originals[name] for name in own] for key, own in _channels(spellings, by_calendar=True).items()}
+    if expected.reading == 1:
+        plain = _channels(names, by_calendar=False) or {"": names}
+        return max(plain, channels, key=lambda one: (len(one) == expected.channels, sum(map(len, one.values()))))
+    return max(channels, {"": names}, key=lambda one: len(one) == expected.channels) if expected.channels else channels
 
-    Without `by_calendar`, they are read as the first release did.
-    """
+
+def _channels(names: list[str], by_calendar: bool) -> dict[str, list[str]]:
+    """The first reading was not `by_calendar`: it took quarters and months for channels, and sorted weeks and hours."""
     dated = [name for name in names if by_calendar and _IN_FILE_ORDER.fullmatch(fold_name(name))]
     if len(dated) > max(2, len(names) * 0.8 - 1) and len(dated) == sum(name[-2:-1].isdigit() for name in names):
         return {"": dated}

@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
 from ...errors import InputError
@@ -75,6 +75,7 @@ class _Dialect:
     quoted: bool
     first_line: int
     padded: bool = False  # a space follows every delimiter
+    has_row_names: bool = False  # under no name in the header, as R writes them
     numbered_columns: int = 0  # the width of a file without a header
 
     def rows(self, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
@@ -102,7 +103,7 @@ class _Dialect:
     def columns(self) -> list[str]:
         if self.numbered_columns:
             return numbered(self.numbered_columns)
-        return [name.strip() for name in trimmed(next(self.rows(strict=False))[1])]
+        return [""] * self.has_row_names + [name.strip() for name in trimmed(next(self.rows(strict=False))[1])]
 
     def records(self, wanted: Sequence[str] = ()) -> Iterator[Record]:
         rows, columns = self.rows(), self.columns()
@@ -110,10 +111,10 @@ class _Dialect:
         for line, cells in rows:
             if len(cells) < len(columns) or any(map(str.strip, cells[len(columns) :])):
                 model = f"the header on line {self.first_line}" if header else "the table"
-                raise InputError(
-                    f"{self.file.path}, line {line}: {len(cells)} field(s), but {model} has {len(columns)}; "
-                    f"a text that holds {self.delimiter!r} or a line break must be in double quotes"
-                )
+                advice = f"a text that holds {self.delimiter!r} or a line break must be in double quotes"
+                advice = "remove it if it is a title or a note; " * (len(cells) == 1) + advice
+                cause = f"{len(cells)} field(s), but {model} has {len(columns)}"
+                raise InputError(f"{self.file.path}, line {line}: {cause}; {advice}")
             # Files that were joined end to end repeat their header.
             if len(columns) == 1 or [cells[0].removeprefix("\ufeff"), *cells[1:]] != header:
                 yield f"line {line}", dict(zip(columns, cells, strict=False))
@@ -143,7 +144,9 @@ def read_csv(
         if start:
             logger.warning("%s: the header is on line %d; the title above it is left out", file.path, lines[start])
         padded = len(header) > 1 and dialect.quoted and all(cell.startswith(" ") for cell in rows[start][1:])
-        dialect = replace(dialect, first_line=lines[start], padded=padded)
+        names_of_rows = [row[0].strip('"') for row in rows[start + 1 :] if len(trimmed(row)) == len(rows[start]) + 1]
+        are_counted = names_of_rows == numbered(max(2, len(rows) - start - 1))
+        dialect = replace(dialect, first_line=lines[start], padded=padded, has_row_names=are_counted)
     else:
         if usual.delimiter == "\t":  # only a header can show that the commas in a TSV are more than punctuation
             dialect = usual
@@ -162,7 +165,8 @@ def _dialects(file: TextFile) -> list[_Dialect]:
     delimiters = "," if suffix in EXCEL_SUFFIXES else ",;\t|" if suffix == ".csv" else "\t,;|"
     delimiters += " " * (suffix not in (*CSV_SUFFIXES, *EXCEL_SUFFIXES) and _has_spaced_numbers(file))
     declared = re.match(r'"?sep=([^"\n])"?[,;\t]*\n', next(file.blocks(), ""), re.IGNORECASE)  # Excel's convention
-    marks, first_line = (declared[1], 2) if declared else (delimiters, 1)
+    comments = sum(1 for _ in takewhile(lambda line: line[1].startswith(("# ", "#\n")), file.lines()))
+    marks, first_line = (declared[1], 2) if declared else (delimiters, 1 + comments * (comments >= _MAX_TITLE_ROWS))
     return [_Dialect(file, mark, mark != "\t", first_line) for mark in marks]
 
 

@@ -17,12 +17,18 @@ from .table import SAMPLE_ROWS, Row, fold_name, shown
 
 LARGEST_VALUE = 1e100  # that the reservoir's feature extractor takes
 MISSING = frozenset(("", "?", "nan", "na", "n/a", "#n/a", "<na>", "null", "none"))
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[,.]\d{3}")
 # Thousands separators that cannot be a decimal mark: 1,234.5 or 1.234,5 or 1 234,5.
 _GROUPED = re.compile(r"\s*[-+−]?[1-9]\d{0,2}([,.'’ \xa0\u202f])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+\s*")
+_WHOLE_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:(['’\xa0\u202f])\d{3}(?:\1\d{3})*|(?:,\d{3}){2,})")
 _CURRENCY = re.compile(r"(?<![\d.,])[$€£¥]\s?(?=[-(]?\d)|(?<=[\d)])\s?[$€£¥](?![\d.,])")
+_HUNDREDS_OR_AMOUNT = re.compile(r"^-?[1-9]\d\d$|€")
 _NEGATIVE = re.compile(r"^\((\d.*)\)$|^(\d.*)-$")
 _ASCII_MARKS = str.maketrans("−－．", "--.")
+# Among measurements only, since a label may be "-" or "true".
+_WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(
+    ("-", "--", "–", "—", ".", "..", "\\n", "n.a.", "-nan(ind)"), math.nan
+)
 _TOTAL = re.compile(r"(grand )?(total[se]?|sum|summe|gesamt|合[计計])\W*")
 
 
@@ -55,12 +61,13 @@ def _ungrouped(text: str) -> str:
 def _unformatted(cell: Any) -> Any:
     if not isinstance(cell, str):
         return cell
-    return _ungrouped(_NEGATIVE.sub(r"-\1\2", _CURRENCY.sub("", cell.strip().translate(_ASCII_MARKS))))
+    text = _NEGATIVE.sub(r"-\1\2", _CURRENCY.sub("", cell.strip().translate(_ASCII_MARKS)))
+    return re.sub(r"[^-\d]", "", text) if _WHOLE_GROUPED.fullmatch(text) else _ungrouped(text)
 
 
 def read_numbers(name: str, rows: Iterable[Row], columns: Sequence[str] | None = None) -> Iterator[np.ndarray]:
-    """Each row as floats. Only the whole file shows what the comma in 1,234 means, so that is checked at its end."""
-    has_point, has_decimal_comma, first_comma = False, False, None
+    """Each row as floats. Only the whole file shows what the mark in 1,234 means, so that is checked at its end."""
+    marks, gaps = _Marks(), set()
     for row in rows:
         texts, values = [cell for cell in row.values if isinstance(cell, str)], None
         if "_" not in "".join(texts) and (len(texts) == len(row.values) or set(map(type, row.values)) <= {int, float}):
@@ -68,21 +75,52 @@ def read_numbers(name: str, rows: Iterable[Row], columns: Sequence[str] | None =
                 values = np.array(row.values, np.float64)
         if values is None:
             numbers = list(map(parse_value, row.values))
-            if None in numbers:
-                advice = "; if the column is not part of the series, pass --ignore-column" if columns else ""
-                raise _fault(name, row, numbers.index(None), columns, f"is not a number{advice}")
-            values, texts = np.array(numbers), [_unformatted(text) if "," in text else text for text in texts]
-            if commas := [text for text in texts if "," in text]:
-                first_comma = first_comma or f"{row.place}: cannot tell whether the comma in {shown(commas[0])}"
-                has_decimal_comma = has_decimal_comma or not all(map(_THOUSANDS.fullmatch, commas))
+            for index in (index for index, number in enumerate(numbers) if number is None):
+                if (word := str(row.values[index]).strip().lower()) not in _WORDS:
+                    advice = "; if the column is not part of the series, pass --ignore-column" if columns else ""
+                    raise _fault(name, row, index, columns, f"is not a number{advice}")
+                if word not in gaps and math.isnan(_WORDS[word]):  # in accounts, a dash is zero
+                    logger.warning("%s, %s: %r is read as a missing value", name, row.place, row.values[index])
+                numbers[index], gaps = _WORDS[word], gaps | {word}
+            values = np.array(numbers)
+            texts = [
+                _unformatted(text) if "," in text else text for text in texts if text.strip().lower() not in _WORDS
+            ]
         if (is_huge := abs(values) > LARGEST_VALUE).any():
             cause = f"is infinite or beyond ±{LARGEST_VALUE:g}; leave it empty if it is missing"
             raise _fault(name, row, int(is_huge.argmax()), columns, cause)
-        has_point = has_point or "." in "".join(texts)
+        marks.note(row.place, texts)
         yield values
-    if first_comma and (has_point or not has_decimal_comma):
+    marks.check(name)
+
+
+class _Marks:
+    """What the commas and points in a file's numbers show: whether they mark decimals, or may mark thousands."""
+
+    def __init__(self) -> None:
+        self.first: dict[str, tuple[str, str]] = {}  # for each mark, the place and the text
+        self.decimal: set[str] = set()
+        self.has_hundreds = False  # 980 beside 1.200, or euros, of which there are no thousandths
+
+    def note(self, place: str, texts: list[str]) -> None:
+        for mark in {",", "."} - self.decimal:
+            if mark in "".join(texts):
+                marked = [text for text in texts if mark in text]
+                self.first.setdefault(mark, (place, marked[0]))
+                if not all(_THOUSANDS.fullmatch(_CURRENCY.sub("", text.strip())) for text in marked):
+                    self.decimal.add(mark)
+        if "." not in self.decimal and not self.has_hundreds:
+            self.has_hundreds = any(map(_HUNDREDS_OR_AMOUNT.search, texts))
+
+    def check(self, name: str) -> None:
         advice = "save the numbers with a decimal point and no thousands separator"
-        raise InputError(f"{name}, {first_comma} marks decimals or thousands; {advice}")
+        if "," in self.first and ("." in self.first or "," not in self.decimal):
+            place, text = self.first[","]
+            cause = f"cannot tell whether the comma in {shown(text)} marks decimals or thousands"
+            raise InputError(f"{name}, {place}: {cause}; {advice}")
+        if "." in self.first and "." not in self.decimal and self.has_hundreds:
+            message = "%s, %s: the point in %r is read as a decimal mark; if it marks thousands, %s"
+            logger.warning(message, name, *self.first["."], advice)
 
 
 def _fault(name: str, row: Row, index: int, columns: Sequence[str] | None, cause: str) -> InputError:

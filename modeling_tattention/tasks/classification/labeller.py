@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from modeling_tattention.data.series.examples import Examples, Expected, Layout
+from modeling_tattention.data.series.examples import READING, Examples, Expected, Layout
 from modeling_tattention.data.series.labelled import read_examples
 from modeling_tattention.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSet
 from modeling_tattention.errors import InputError
 from modeling_tattention.tasks.classification.windows import Windowing, cut_windows
 
-NEW_LAYOUT = {"format_version": 2}  # the first release had none, and read some wide headers in another order
+NEW_LAYOUT = {"format_version": READING}
 
 
 class Labeller:
@@ -48,7 +48,7 @@ class Labeller:
             labels=() if is_regression else self.labels.names,
             is_regression=is_regression,
             layout=Layout(**saved),
-            is_first_release="format_version" not in getattr(config, "data_layout", NEW_LAYOUT),
+            reading=getattr(config, "data_layout", NEW_LAYOUT).get("format_version", 1),
             needs_labels=needs_labels,
         )
 

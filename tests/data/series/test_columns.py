@@ -192,6 +192,6 @@ def test_the_command_shows_the_columns_and_the_model_remembers_them(tmp_path):
     )
     assert "label 'activity'; id 'id'; time 'time'; channels 'x', 'target', 'age'; left out 'subject'" in outcome.err
     layout = json.loads((model / "config.json").read_text())["data_layout"]
-    assert (layout["label_column"], layout["format_version"]) == ("activity", 2)
+    assert (layout["label_column"], layout["format_version"]) == ("activity", 3)
     frame[10:20].drop(columns="activity").to_csv(data, index=False)
     assert run("classify", model, data).out == "up\n"

@@ -195,3 +195,37 @@ def test_a_column_may_have_one_unit(tmp_path):
 def test_a_last_column_of_negative_numbers_is_no_label(tmp_path):
     examples = read(tmp_path / "a.csv", "1,0.5,(0.1)\n2,3,(0.4)\n")
     assert values_and_labels(examples) == ([[0.5, -0.1], [3, -0.4]], ["1", "2"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "signal,label\n0.5 3 -10 0 1,a\n4 2 1 0 1.0,b\n"),
+        ("a.csv", 'signal,label\n"0.5,3,-1e1,0,1",a\n"4,2,1,0,1.0",b\n'),
+        ("a.csv", 'signal,label\n"(0.5, 3, -10, 0, 1)",a\n"{4,2,1,0,1.0}",b\n'),
+        ("a.json", '{"X": [[0.5, 3, -10, 0, 1], [4, 2, 1, 0, 1]], "y": ["a", "b"]}'),
+        ("a.txt", '"t1" "t2" "t3" "t4" "t5" "label"\n"1" 0.5 3 -10 0 1 "a"\n"2" 4 2 1 0 1 "b"\n'),
+        ("a.csv", "# rate: 50, in Hz\n" * 30 + "t1,t2,t3,t4,t5,label\n0.5,3,-10,0,1,a\n4,2,1,0,1,b\n"),
+        ("a.csv", "t1,t2,t3,t4,t5,label\n0.5,3,-10,False,TRUE,a\n4,2,1,false,True,b\n"),
+    ],
+)
+def test_what_other_programs_write(name, content, tmp_path):
+    assert values_and_labels(read(tmp_path / name, content)) == ([[0.5, 3, -10, 0, 1], [4, 2, 1, 0, 1]], ["a", "b"])
+
+
+@pytest.mark.parametrize("cell", ["2'869'000", "2\u202f869\u202f000", "2,869,000", "$2,869,000", "2,869,000.0"])
+def test_thousands_that_cannot_be_decimals(cell, tmp_path):
+    assert values_and_labels(read(tmp_path / "a.csv", f't1,t2,label\n"{cell}",0.5,a\n'))[0] == [[2869000, 0.5]]
+
+
+@pytest.mark.parametrize(("cells", "is_doubtful"), [("1.200 €;3 €", True), ("1.200;980", True), ("1.200;2.5", False)])
+def test_a_point_that_may_mark_thousands_is_named(cells, is_doubtful, tmp_path, caplog):
+    assert read(tmp_path / "a.csv", f"t1;t2;label\n{cells};a\n").inputs[0][0, 0] == 1.2
+    assert ("if it marks thousands" in caplog.text) == is_doubtful
+
+
+@pytest.mark.parametrize("gap", ["-", "—", ".", "\\N", "N.A."])
+def test_a_sign_for_no_value_is_named_and_stays_a_label(gap, tmp_path, caplog):
+    examples = read(tmp_path / "a.csv", f"t1;t2;label\n{gap};0,5;{gap}\n{gap};1,5;+\n")
+    assert (str(values_and_labels(examples)[0]), examples.labels) == ("[[nan, 0.5], [nan, 1.5]]", [gap, "+"])
+    assert caplog.text.count("is read as a missing value") == 1

@@ -66,6 +66,23 @@ from tests.data.helpers import read
         ("T3 2021,T4 2021,T1 2022,T2 2022", [0, 1, 2, 3]),
         ("Summer 2021,Winter 2021,Summer 2022,Winter 2022", [0, 1, 2, 3]),
         ("Sun 9am,Sun 3pm,Mon 9am,Mon 3pm", [0, 1, 2, 3]),
+        ("Dec-23,Feb-24,Jan-24,Nov-23", [3, 0, 2, 1]),
+        ("Feb-00,Jan-00,Dec-99,Nov-99", [3, 2, 1, 0]),
+        ("Nov-15,Dec-15,Jan-15,Feb-15", [0, 1, 2, 3]),
+        ("Dec-31,Jan-31,Feb-28,Mar-31", [0, 1, 2, 3]),
+        ("Q1'22,Q2'22,Q3'21,Q4'21", [2, 3, 0, 1]),
+        ("2Q22,1Q22,4Q21,3Q21", [3, 2, 1, 0]),
+        ("FY22 Q2,FY22 Q1,FY21 Q4,FY21 Q3", [3, 2, 1, 0]),
+        ("III 2021,IV 2021,I 2022,II 2022", [0, 1, 2, 3]),
+        ("Jan,Feb,Mär,Apr", [0, 1, 2, 3]),
+        ("Apr 2024,Feb 2024,Jan 2024,Mär 2024", [2, 1, 3, 0]),
+        ("avr.,févr.,janv.,mars", [2, 1, 3, 0]),
+        ('"Dec 04, 2023","Dec 11, 2023","Jan 01, 2024","Nov 27, 2023"', [3, 0, 1, 2]),
+        ("Mon 27 Nov,Mon 04 Dec,Mon 11 Dec,Mon 01 Jan", [0, 1, 2, 3]),
+        ("22:00-23:00,23:00-00:00,00:00-01:00,01:00-02:00", [0, 1, 2, 3]),
+        ("15min,1d,1h,30min", [0, 3, 2, 1]),
+        ("1st,2nd,3rd,4th", [0, 1, 2, 3]),
+        ("# t0,t1,t2,t3", [0, 1, 2, 3]),
     ],
 )
 @pytest.mark.parametrize("extra", ["", "age"])
@@ -78,6 +95,8 @@ def test_a_wide_tables_steps_are_in_the_order_of_time(names, order, extra, tmp_p
     ("names", "channels"),
     [
         ("x_Q4 2021,y_Q4 2021,x_Q1 2022,y_Q1 2022", ["x_q", "y_q"]),
+        ("x_30min,y_30min,x_1h,y_1h", ["x", "y"]),
+        ("market_1,output_1,market_2,output_2", ["market", "output"]),
         ("x_jan,y_jan,x_feb,y_feb", ["x", "y"]),
         ("q1_t1,q2_t1,q1_t2,q2_t2", ["q1", "q2"]),
         ("q1_10,q2_10,q1_11,q2_11", ["q1", "q2"]),
@@ -119,6 +138,18 @@ def test_a_wide_tables_channels_are_no_part_of_its_times(names, channels, tmp_pa
         "2023年12月31日 23:00|2024年1月2日 9:00|2024年1月10日 8:00",
         "31Dec2023:23:00:00|01Jan2024:00:00:00|01Feb2024:00:00:00",
         "Q4 2023|Q1 2024|Q2 2024",
+        "Nov-23|Dec-23|Jan-24",
+        "Day 9|Day 10|Day 11",
+        "-5 s|5 s|10 s",
+        "30 min|1 h|2 d",
+        "2023:12:31 23:00:00|2024:01:01 09:00:00|2024:02:01 08:00:00",
+        "2023-12-31_23-00-00|2024-01-01_09-00-00|2024-02-01_08-00-00",
+        "31-Dec-23 11.00.00 AM|31-Dec-23 01.00.00 PM|01-Jan-24 09.00.00 AM",
+        "2024-01-01 09:00:00:090|2024-01-01 09:00:00:100|2024-01-01 09:00:01:000",
+        "2024-01-01 11:00 AM PST|2024-01-01 1:00 PM PST|2024-01-02 9:00 AM PST",
+        "Sun Dec 31 23:00:00 CET 2023|Mon Jan 01 09:00:00 CET 2024|Thu Feb 01 08:00:00 CET 2024",
+        "[31/12/2023 23:00:00]|[01/01/2024 09:00:00]|[01/02/2024 08:00:00]",
+        "Jan 1 2024 9:30 GMT+0100 (Paris)|Jan 1 2024 9:00 GMT+0000 (London)|Jan 2 2024 8:00 GMT+0100 (Paris)",
     ],
 )
 def test_a_long_tables_steps_are_in_the_order_of_time(times, tmp_path):
@@ -131,6 +162,9 @@ def test_a_long_tables_steps_are_in_the_order_of_time(times, tmp_path):
     [
         "Dec-23|Jan-24",
         "Dec|Jan",
+        "t-2|t-1",
+        "day 1|week 1",
+        "2024-01-01 09:00 PST|2024-01-01 10:00 EST",
         "24-01-31|24-02-01",
         "24/01/30|24/01/31|24/02/01",
         "13/01/2024 9:00|01/13/2024 9:00",
@@ -187,7 +221,7 @@ def test_a_first_row_taken_for_a_header_of_times_is_named(tmp_path, caplog):
     ],
 )
 def test_a_model_of_the_first_release_gets_the_steps_that_it_was_trained_on(names, channels, series, tmp_path):
-    expected = Expected(channels=len(series[0]), channel_names=channels, is_first_release=True)
+    expected = Expected(channels=len(series[0]), channel_names=channels, reading=1)
     assert read(tmp_path / "a.csv", f"{names},label\n0,1,2,3,a\n", expected).inputs[0].tolist() == series
 
 
@@ -197,5 +231,13 @@ def test_a_model_of_the_first_release_gets_the_steps_that_it_was_trained_on(name
 )
 def test_a_model_of_the_first_release_gets_the_rows_in_the_order_of_its_training(name, times, order, tmp_path):
     content = f"id,{name},x,label\n" + "".join(f"1,{time},{row},a\n" for row, time in enumerate(times))
-    expected = Expected(channels=1, channel_names=["x"], is_first_release=True)
+    expected = Expected(channels=1, channel_names=["x"], reading=1)
     assert read(tmp_path / "a.csv", content, expected).inputs[0][:, 0].tolist() == order
+
+
+@pytest.mark.parametrize(
+    ("names", "series"), [("Feb-24,Jan-24,Dec-23,Nov-23", [0, 1, 2, 3]), ("Jan,Feb,Mär,Apr", [0, 1, 3])]
+)
+def test_a_model_of_the_second_reading_gets_the_steps_that_it_was_trained_on(names, series, tmp_path):
+    examples = read(tmp_path / "a.csv", f"{names},label\n0,1,2,3,a\n", Expected(channels=1, reading=2))
+    assert examples.inputs[0][:, 0].tolist() == series
