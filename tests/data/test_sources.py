@@ -63,3 +63,9 @@ def test_options_that_cannot_apply(tmp_path, option, flag):
 
 def test_hub_id_while_offline():
     assert "offline" in refusal("nobody/no-such-corpus")
+
+
+def test_records_under_another_name_stay_text_with_a_warning(tmp_path, caplog):
+    content = '{"text": "one"}\n{"text": "two"}\n'
+    assert documents(write(tmp_path / "a.txt", content)) == [content]
+    assert "end its name in .jsonl" in caplog.text

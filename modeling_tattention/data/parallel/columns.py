@@ -28,7 +28,7 @@ _LANGUAGE = re.compile(
 )
 _LABEL_WORDS = re.compile(
     f"{_LANGUAGE.pattern}|source|src|target|tgt|trg|cible|input|output|original|translation|translated|reference|ref"
-    "|text|sentence|segment|word|lang|language|column|col"
+    "|texts?|sentences?|segment|words?|lang|language|column|col"
 )
 _LOCALE_ENDING = re.compile(r"(?<=^[a-z]{2})[_-][a-z]{2,4}$")  # "pt-br", "zh_hans"
 _IDENTIFIER = re.compile(r"[a-z0-9]+(_[a-z0-9]+)+")  # "eng_latn", "text_a"
@@ -68,13 +68,16 @@ def find_sides(table: Table, source: str | None, target: str | None) -> tuple[Ta
         table, pair = _unnest(table, column, languages), languages
     else:
         pair = [name for name in table.sample if _holds_text(table, name)]
+        varied = [name for name in pair if len(set(map(str, table.sample[name]))) > 1 and not _holds_tags(table, name)]
+        pair = varied if len(varied) == 2 else pair
     spoken = [name for name in pair if _LANGUAGE.fullmatch(_LOCALE_ENDING.sub("", fold_name(name)))]
     pair = spoken if len(spoken) == 2 and not any(map(_is_label, {*pair} - {*spoken})) else pair  # beside a remark
-    if len(pair) > 2 and table.columns[0] == "1":  # without a header; a licence or a remark recurs, unlike a sentence
+    if len(pair) > 2 and table.columns[0] == "1":  # without a header, the pair comes before a licence or a remark
         pair = [name for name in pair if name in pair[:2] or not _recurs(table.sample[name])]
     source, target = (None if name is None else table.find_column(name) for name in (source, target))
     if source is None or target is None:
-        given, named = source if target is None else target, _named_pair(table.columns)
+        given = source if target is None else target
+        named = _named_pair([name for name in table.columns if not _holds_tags(table, name)])
         pair = named if named and given in (None, *named) else pair
         if len(pair) != 2 or given not in (None, *pair):
             cause = "cannot tell which two columns or languages are the pair"
@@ -97,6 +100,13 @@ def _recurs(cells: list[str]) -> bool:
 def _named_pair(names: list[str]) -> list[str]:
     sources, targets = ([name for name in names if side.fullmatch(fold_name(name))] for side in (_SOURCE, _TARGET))
     return sources + targets if len(sources) == len(targets) == 1 else []
+
+
+def _holds_tags(table: Table, name: str) -> bool:
+    """Language codes or addresses, which may well be called `source` and `target`."""
+    tags = [_LOCALE_ENDING.sub("", fold_name(str(cell))) for cell in table.sample[name]]
+    are_tags = all(_LANGUAGE.fullmatch(tag) or re.fullmatch(r"https?://\S+", tag) for tag in tags)
+    return are_tags and len(tags) > 2 and len(table.columns) > 2
 
 
 def _holds_text(table: Table, name: str) -> bool:

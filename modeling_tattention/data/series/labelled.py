@@ -62,8 +62,9 @@ def _read_file(file: TextFile, names: set[str], layout: Layout, expected: Expect
         _refuse_options(file.path, layout)
         return read_ts(file)
     if suffix == ".arff":
-        hint = replace(expected.layout, channels_first=True)
-        return _read_table(read_arff(file), layout, replace(expected, layout=hint))
+        table = read_arff(file)  # the UEA archive nests a row for each channel; Weka's bags, beside an id, do not
+        hint = replace(expected.layout, channels_first=True) if len(table.columns) < 3 else expected.layout
+        return _read_table(table, layout, replace(expected, layout=hint))
     if not expected.is_text and (rows := number_rows(file, names)):
         if expected.per_step:
             return _read_table(table_of(name, numbered(len(rows[0].values)), rows), layout, expected)

@@ -21,6 +21,7 @@ from .examples import Examples, Expected, Layout, label_key
 from .periods import bare_numbers, respelled
 from .times import CLOCK, time_orders
 
+_PART_OF_TIME = re.compile(r"year|month|day|hour|minute|([mun]|milli|micro|nano)?sec(ond)?s?")
 _IN_FILE_ORDER = "--time-column none takes the rows in the file's order"
 
 
@@ -125,10 +126,14 @@ def _no_measurements(channels: dict[str, np.ndarray], rows: Any, roles: Roles, e
     groups, moments = rows.groupby(["series", "kind"]).ngroup().to_numpy(), rows["moment"].to_numpy()
     order = np.lexsort((moments, groups))  # one series after another
     free, reasons, rising = [column for column in roles.values if not column.is_kept], {}, []
+    labels = codes_of(roles.label) if roles.label and expected.per_step else np.zeros(len(groups), int)
+    spells = np.cumsum((np.diff(labels[order], prepend=0) != 0) | (np.diff(groups[order], prepend=0) != 0))
     for column in free if len(groups) - groups.max() > MIN_STEPS else []:
         values = channels[column.name]
         if not (steps := steps_within(values, groups, moments)).any():
             reasons[column.name] = "constant within each series"
+        elif len(steps) > MIN_STEPS * spells[-1] and not steps_within(values[order], spells).any():
+            reasons[column.name] = "changes only with the label"
         elif len(steps) >= MIN_STEPS and _tells_the_time(column, values, order, steps):
             reasons[column.name] = "counts the rows or tells the time"
         elif len(steps) > 4 * MIN_STEPS and (steps >= 0).all() and np.mean(steps > 0) > 2 / 3:
@@ -146,6 +151,7 @@ def _no_measurements(channels: dict[str, np.ndarray], rows: Any, roles: Roles, e
 
 def _tells_the_time(column: Column, values: np.ndarray, order: np.ndarray, steps: np.ndarray) -> bool:
     is_named_so = bool(evidence.CLOCK_WORD.search(column.plain) and (steps >= 0).all())
+    is_named_so |= bool(_PART_OF_TIME.fullmatch(column.plain) and column.may_name and np.mean(steps < 0) < 0.3)
     rises_throughout = len(values) > 2 * MIN_STEPS and any((np.diff(one) > 0).all() for one in (values, values[order]))
     counts = evidence.counts_rows(values) or np.mean(steps == 1) >= 0.9  # a packet's number wraps round
     return bool(is_named_so or rises_throughout or counts or evidence.is_steady(steps))

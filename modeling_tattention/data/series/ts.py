@@ -9,7 +9,7 @@ import numpy as np
 
 from ...errors import InputError, one_line
 from ..files import TextFile
-from ..tables.delimited import split_line
+from ..tables.delimited import split_line, trimmed
 from ..tables.number_cells import MISSING, parse_number, read_numbers
 from ..tables.table import Row, Table, fold_name, shown, table_of
 from .examples import Examples
@@ -18,6 +18,7 @@ _LABEL_KEYS = {"classlabel", "targetlabel"}
 _STAMPED_VALUE = re.compile(r"\(([^()]*),([^(),]*+)\)")
 _CHANNEL = re.compile(r"(?:^|:)((?:\([^()]*+\)|[^:])*+)")  # a time of day has colons too
 _ATTRIBUTE = re.compile(r"""@attribute\s+('[^']*'|"[^"]*"|[^\s{]+)[ \t]*(.*)""", re.IGNORECASE)
+_COMMENT = re.compile(r"""[ \t]%[ \t]*+\w[^'",%]*+$""")
 _SPARSE_ENTRY = re.compile(r"""([0-9]{1,9})\s+('.*'|".*"|\S+)""")
 _INNER_ATTRIBUTES = re.compile(r"(\srelational)\n(?:(?!.*relational$).*\n)*?@end.*", re.IGNORECASE | re.MULTILINE)
 
@@ -102,10 +103,17 @@ def read_arff(file: TextFile) -> Table:
     attributes = [(name.strip("'\""), kind) for name, kind in _ATTRIBUTE.findall(outer)]
 
     def row(place: str, line: str) -> Row:
-        if line.startswith("{"):
+        if (line := _COMMENT.sub("", line)).startswith("{"):
             return Row(place, _sparse_cells(line, defaults, f"{file.path}, {place}"))
         quote = next((mark for mark in line if mark in "'\""), '"') if "'" in line else '"'
+        escapes = {"n": "\n", "r": "\r", "t": "\t", quote: 2 * quote}
+        line = (
+            re.sub(r"""\\([nrt'"%\\])""", lambda found: escapes.get(found[1], found[1]), line)
+            if quote in line
+            else line
+        )
         cells = split_line(line, "," if "," in line else None, quote)
+        cells = cells[: max(len(attributes), len(trimmed(cells)))]
         return Row(place, [_relation(cell) if is_nested and "," in cell else cell for cell in cells])
 
     is_nested = any(kind.lower().startswith("relational") for _, kind in attributes)
@@ -126,4 +134,4 @@ def _sparse_cells(line: str, defaults: list[str], where: str) -> list[str]:
 
 
 def _relation(cell: str) -> list[list[str]]:
-    return [channel.split(",") for channel in cell.split("\\n")]
+    return [channel.split(",") for channel in cell.split("\n")]

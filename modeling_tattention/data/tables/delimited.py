@@ -24,23 +24,33 @@ csv.field_size_limit(max(csv.field_size_limit(), 1 << 27))
 CSV_SUFFIXES = (".csv", ".tsv", ".tab")
 EXCEL_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _MAX_TITLE_ROWS = 20
+_NOTES = re.compile(r"read ?me|info(rmation)?|about|notes?|legend|metadata|description|instructions")
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 _LIKE_DATA = re.compile(r"[-+]?\d+([.,]\d+)?|.*[!。]|[^ ]* .*\.", re.DOTALL)  # a number, or the end of a sentence
 
 
 def excel_as_csv(path: Path) -> TextFile:
-    """The first sheet that is more than a cover or a page of notes."""
+    """The first sheet that is shown, and is more than a cover or a page of notes."""
     import pandas as pd
 
     with open_bytes(path) as stream, library_errors(f"{path}: not a workbook, or a damaged or encrypted one"):
-        content = io.BytesIO(stream.read())
-        sheets = pd.read_excel(content, sheet_name=None, engine="calamine", header=None, dtype=str, na_filter=False)
-    sizes = {name: sheet.size for name, sheet in sheets.items() if sheet.size}
-    name = next((name for name in sizes if 20 * sizes[name] > max(sizes.values())), None)
-    if len(sizes) > 1:
-        logger.warning("%s: of %d sheets, only %r is read", path, len(sizes), name)
-    sheet = sheets.get(name, pd.DataFrame())
-    return TextFile(path, content=sheet.loc[:, (sheet != "").any()].to_csv(header=False, index=False).encode())
+        file = pd.ExcelFile(io.BytesIO(stream.read()), engine="calamine")
+        sheets = pd.read_excel(file, None, header=None, dtype=str, na_filter=False)
+        hidden = {sheet.name for sheet in file.book.sheets_metadata if "Hidden" in str(sheet.visible)}
+        filled = [name for name, sheet in sheets.items() if sheet.size]
+        names = [name for name in filled if name not in hidden and not _NOTES.fullmatch(fold_name(name))] or filled
+        if not names:
+            return TextFile(path, content=b"")
+        largest = max(sheets[name].size for name in names)
+        sheet = sheets[name := next(name for name in names if 20 * sheets[name].size > largest)]
+        cells = sheet.to_numpy(object, copy=True)
+        for (top, left), (bottom, right) in file.book.get_sheet_by_name(name).merged_cell_ranges or ():
+            if left == right:  # an id or a label for all its rows; one merged across columns is a title
+                cells[top : bottom + 1, left : left + 1] = cells[top : top + 1, left : left + 1]
+    if len(filled) > 1:
+        logger.warning("%s: of %d sheets, only %r is read", path, len(filled), name)
+    text = pd.DataFrame(cells[:, (cells != "").any(0)]).to_csv(header=False, index=False)
+    return TextFile(path, content=text.encode())
 
 
 def split_line(line: str, delimiter: str | None, quote: str = '"') -> list[str]:

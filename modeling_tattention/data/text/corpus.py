@@ -13,6 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ...errors import InputError
+from .. import logger
 from ..files import BLOCK_SIZE, TextFile
 from ..sources import open_parts, refuse_hub_options
 from .column import TEXT_COLUMNS, read_texts
@@ -21,6 +22,7 @@ from .default_corpus import default_corpus
 
 MAX_PASSAGE_CHARACTERS = 1 << 21
 
+_JSON_LINES = re.compile(r'\{ ?".*\}\n\{ ?"')
 _END = b"\xff"  # closes each document; UTF-8 never uses this byte
 _DECODED_END = _END.decode("utf-8", "surrogateescape")
 # Places where a token ends, the surest first. Each pattern matches up to the last such place.
@@ -148,6 +150,8 @@ def read_corpus(
         names = (*TEXT_COLUMNS, *PAIR, "role") if column is None else [column]
         for part in open_parts(source, names, config_name, split):
             if isinstance(part, TextFile):
+                if _JSON_LINES.match(next(part.blocks(), "")):
+                    logger.warning("%s is read as plain text; to read its records, end its name in .jsonl", part.path)
                 yield Corpus, part.blocks()
             elif not (columns := conversation_columns(part, column)):
                 yield from ((Corpus, [text]) for text in read_texts(part, column))

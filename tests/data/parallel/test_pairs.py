@@ -269,3 +269,18 @@ def test_a_licence_beside_each_pair_is_no_side(tmp_path):
     pairs = [("I am here.", "Je suis là."), ("I ran.", "J'ai couru."), ("I see it.", "Je le vois.")]
     content = "".join(f"{one}\t{other}\tCC-BY 2.0 #{at}\n" for at, (one, other) in enumerate(pairs))
     assert list(read_parallel(str(write(tmp_path / "fra.txt", content)))) == pairs
+
+
+@pytest.mark.parametrize(
+    ("header", "extra"),
+    [
+        ("English words/sentences,French words/sentences", ""),
+        ("source,target,text,translation", "en,fr-CA,"),
+        ("source,english_sentence,french_sentence", "ted,"),
+        ("instruction,input,output", "Put it in French.,"),
+    ],
+)
+def test_the_pair_is_found_by_its_values(header, extra, tmp_path):
+    pairs = [("I am here.", "Je suis là."), ("You ran.", "Tu as couru."), ("We see it.", "Nous le voyons.")]
+    content = "".join([f"{header}\n", *(f"{extra}{one},{other}\n" for one, other in pairs)])
+    assert list(read_parallel(str(write(tmp_path / "a.csv", content)))) == pairs

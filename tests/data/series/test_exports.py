@@ -16,7 +16,7 @@ ARFF = "% a comment\n@RELATION 'a b'\n\n@attribute 't 1' numeric\n@attribute\t\"
 SCHEMA = "http://schemas.openxmlformats.org"
 
 
-def save_workbook(path, *sheets):
+def save_workbook(path, *sheets, first='name="S0"', merged=""):
     def cell(row, column, value):
         content = f't="inlineStr"><is><t>{value}</t></is>' if isinstance(value, str) else f"><v>{value}</v>"
         return "" if value is None else f'<c r="{chr(65 + column)}{row}" {content}</c>'
@@ -29,6 +29,7 @@ def save_workbook(path, *sheets):
     numbers = range(len(sheets))
     with zipfile.ZipFile(path, "w") as book:
         names = "".join(f'<sheet name="S{n}" sheetId="{n + 1}" r:id="r{n}"/>' for n in numbers)
+        names = names.replace('name="S0"', first)
         spaces = f'xmlns:r="{SCHEMA}/officeDocument/2006/relationships"'
         book.writestr("_rels/.rels", links("officeDocument", ["xl/workbook.xml"]))
         book.writestr("xl/workbook.xml", f"<workbook {spaces}><sheets>{names}</sheets></workbook>")
@@ -36,7 +37,9 @@ def save_workbook(path, *sheets):
         for n, sheet in enumerate(sheets):
             rows = ["".join(cell(r, c, value) for c, value in enumerate(row)) for r, row in enumerate(sheet, 1)]
             data = "".join(f'<row r="{r}">{row}</row>' for r, row in enumerate(rows, 1))
-            book.writestr(f"xl/worksheets/{n}.xml", f"<worksheet><sheetData>{data}</sheetData></worksheet>")
+            merges = "".join(f'<mergeCell ref="{cells}"/>' for cells in merged.split())
+            content = f"<worksheet><sheetData>{data}</sheetData><mergeCells>{merges}</mergeCells></worksheet>"
+            book.writestr(f"xl/worksheets/{n}.xml", content)
     return path
 
 
@@ -229,3 +232,29 @@ def test_a_sign_for_no_value_is_named_and_stays_a_label(gap, tmp_path, caplog):
     examples = read(tmp_path / "a.csv", f"t1;t2;label\n{gap};0,5;{gap}\n{gap};1,5;+\n")
     assert (str(values_and_labels(examples)[0]), examples.labels) == ("[[nan, 0.5], [nan, 1.5]]", [gap, "+"])
     assert caplog.text.count("is read as a missing value") == 1
+
+
+@pytest.mark.parametrize("first", ['name="Old" state="hidden"', 'name="README"'])
+def test_a_hidden_sheet_or_one_of_notes_is_passed_over(first, tmp_path):
+    sheets = ([["t1", "t2", "label"], [value, 2, "a"]] for value in (9, 1))
+    assert values_and_labels(read(save_workbook(tmp_path / "a.xlsx", *sheets, first=first))) == ([[1, 2]], ["a"])
+
+
+def test_a_cell_merged_downwards_holds_for_all_its_rows(tmp_path):
+    rows = [["My title"], ["id", "time", "x", "label"], ["p", 0, 5, "a"], [None, 1, 3], ["q", 0, 1, "b"], [None, 1, 2]]
+    path = save_workbook(tmp_path / "a.xlsx", rows, merged="A1:D1 A3:A4 A5:A6 D3:D4 D5:D9")
+    assert values_and_labels(read(path)) == ([[5, 3], [1, 2]], ["a", "b"])
+
+
+def test_arff_with_escapes_comments_and_a_closing_comma(tmp_path):
+    rows = [r"'it\'s good, so\nsee 5\% of it',a % checked", r"'say \"no\" to C:\\new',b,"]
+    examples = read(
+        tmp_path / "a.arff", "\n".join(["@attribute text string", "@attribute class {a,b}", "@data", *rows])
+    )
+    assert (examples.inputs, examples.labels) == (["it's good, so\nsee 5% of it", 'say "no" to C:\\new'], ["a", "b"])
+
+
+def test_a_bag_of_weka_has_a_row_for_each_step(tmp_path):
+    header = "@attribute id {p}\n@attribute bag relational\n@attribute x real\n@attribute y real\n@end bag\n"
+    examples = read(tmp_path / "a.arff", header + '@attribute class {a,b}\n@data\np,"1,2\\n3,4\\n5,7",a\n')
+    assert examples.inputs[0].tolist() == [[1, 2], [3, 4], [5, 7]]

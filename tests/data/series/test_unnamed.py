@@ -58,3 +58,16 @@ def test_a_rating_is_named_as_a_rival_of_a_category(tmp_path, caplog):
     examples = read(tmp_path / "a.csv", "review,category,rating\nit is a good one,toys,5\nit is a bad one,books,1\n")
     assert examples.labels == ["toys", "books"]
     assert "not 'rating'; --label-column" in caplog.text
+
+
+@pytest.mark.parametrize("leak", [SERIES % 2, SERIES, SERIES // 4])
+def test_what_changes_only_with_a_recordings_label_is_no_channel(leak, tmp_path):
+    switch = np.arange(48) // 5 % 2
+    examples = read(tmp_path / "a.csv", csv(LONG, code=leak, door=switch), Expected(per_step=True))
+    assert examples.channel_names == ["door", "x", "z"]
+    assert "'code' (changes only with the label)" in examples.roles
+
+
+def test_the_parts_of_a_time_are_no_channels(tmp_path):
+    content = csv(LONG, id=SERIES, secs=1_700_000_000 + np.arange(48) // 4, nsecs=np.arange(48) % 4 * 250_000_000)
+    assert np.array_equal(read(tmp_path / "a.csv", content).inputs, VALUES)
