@@ -19,6 +19,7 @@ _STAMPED_VALUE = re.compile(r"\(([^()]*),([^(),]*+)\)")
 _CHANNEL = re.compile(r"(?:^|:)((?:\([^()]*+\)|[^:])*+)")  # a time of day has colons too
 _ATTRIBUTE = re.compile(r"""@attribute\s+('[^']*'|"[^"]*"|[^\s{]+)[ \t]*(.*)""", re.IGNORECASE)
 _COMMENT = re.compile(r"""[ \t]%[ \t]*+\w[^'",%]*+$""")
+_ESCAPE = re.compile(r"""\\([nrt'"%\\])""")
 _SPARSE_ENTRY = re.compile(r"""([0-9]{1,9})\s+('.*'|".*"|\S+)""")
 _INNER_ATTRIBUTES = re.compile(r"(\srelational)\n(?:(?!.*relational$).*\n)*?@end.*", re.IGNORECASE | re.MULTILINE)
 
@@ -106,12 +107,9 @@ def read_arff(file: TextFile) -> Table:
         if (line := _COMMENT.sub("", line)).startswith("{"):
             return Row(place, _sparse_cells(line, defaults, f"{file.path}, {place}"))
         quote = next((mark for mark in line if mark in "'\""), '"') if "'" in line else '"'
-        escapes = {"n": "\n", "r": "\r", "t": "\t", quote: 2 * quote}
-        line = (
-            re.sub(r"""\\([nrt'"%\\])""", lambda found: escapes.get(found[1], found[1]), line)
-            if quote in line
-            else line
-        )
+        if quote in line:
+            meanings = {"n": "\n", "r": "\r", "t": "\t", quote: 2 * quote}  # doubled, as in a CSV file
+            line = _ESCAPE.sub(lambda escape: meanings.get(escape[1], escape[1]), line)
         cells = split_line(line, "," if "," in line else None, quote)
         cells = cells[: max(len(attributes), len(trimmed(cells)))]
         return Row(place, [_relation(cell) if is_nested and "," in cell else cell for cell in cells])
