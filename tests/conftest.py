@@ -59,6 +59,21 @@ def _kernels_left_on():
     assert not was_on or (dispatch.run_kernel and dispatch.is_eager()), "this test left the kernels switched off"
 
 
+@pytest.fixture(autouse=True)
+def _loss_plots_not_rendered(monkeypatch):
+    """That is a third of a short run. Fixtures of a wider scope, such as `trained`, and other processes render them."""
+    from matplotlib.figure import Figure
+
+    def save(figure, path, **options):
+        if str(path).endswith("loss.png"):
+            Path(path).write_bytes(b"not rendered")
+        else:
+            savefig(figure, path, **options)
+
+    savefig = Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", save)
+
+
 @pytest.fixture
 def loops_run(monkeypatch):
     """The names of the kernels' loops that have run, such as "norm._forward"."""

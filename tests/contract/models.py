@@ -30,6 +30,10 @@ SHORT_CHUNKS = {"ssm_chunk_size": 4, "selective_ssm_chunk_size": 4, "selective_s
 
 ADDITIONS = {"gate_and_path": True, "ngram_length": 3, "ngram_rows": 97}
 
+# A kernel is compiled for each basis and size, so tests share the size of the released checkpoints. Only with five
+# terms does the Fourier basis build a harmonic from one other than the first.
+NUM_BASIS = dict.fromkeys(BASES, 4) | {"fourier": 5}
+
 # Every line of the test runs on these.
 MODELS = {name: {"mixers": name, **SHORT_CHUNKS} for name in MIXERS} | {
     "input_cache": {"t_attention_cache": "input"},
@@ -53,7 +57,7 @@ MODELS = {name: {"mixers": name, **SHORT_CHUNKS} for name in MIXERS} | {
     },
 }
 # The lines on causality, caching, padding and packing also run on these.
-VARIANTS = {f"basis_{name}": {"basis": name, "num_basis": 5} for name in BASES} | {
+VARIANTS = {f"basis_{name}": {"basis": name, "num_basis": size} for name, size in NUM_BASIS.items()} | {
     "paper_form": {"temporal_kernel": 1},
     "paper_form_input_cache": {"temporal_kernel": 1, "t_attention_cache": "input"},
     "one_phase": {"update": "time", "num_phases": 1, "temporal_kernel": 1, "words_per_curve": 5},

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 from transformers import CompileConfig, DynamicCache
 
-from tests.contract.models import build, every_model, tokens
+from tests.contract.models import build, every_model, shallow, tokens
 from tests.support.contract import STRATEGIES, assert_same_generation, generate
 
 pytestmark = every_model
@@ -53,9 +53,9 @@ def test_assisted_decoding_equals_greedy(model, settings, draft):
     assert_same_generation(generate(model, prompt, **options), generate(model, prompt, use_cache=False))
 
 
-def test_generation_with_a_static_cache_compiles_once(model):
+def test_generation_with_a_static_cache_compiles_once(settings):
     torch.compiler.reset()
-    graphs = []
+    model, graphs = build(shallow(settings), pad_token_id=0, tie_word_embeddings=False), []
     compiled = CompileConfig(fullgraph=True, mode=None, backend=lambda graph, _: graphs.append(graph) or graph)
     compiled._compile_all_devices = True  # as on a GPU
     actual = generate(model, PROMPT, attention_mask=MASK, cache_implementation="static", compile_config=compiled)

@@ -14,11 +14,18 @@ pytestmark = every_variant
 DOCUMENTS = [4, 1, 2, 5]
 
 
+@pytest.fixture(scope="module")
+def built():
+    return {}
+
+
 @pytest.fixture
-def model(settings):
-    # In float64, so that a small leak cannot hide behind a tolerance.
+def model(settings, built):
+    """In float64, so that a small leak cannot hide behind a tolerance. Tests share it, and must not change it."""
+    if str(settings) not in built:
+        built[str(settings)] = build(settings, dtype=torch.float64)
     with torch.no_grad():
-        yield build(settings, dtype=torch.float64)
+        yield built[str(settings)]
 
 
 def new_caches(model):

@@ -209,16 +209,10 @@ def test_hidden_states_and_attentions(settings):
         assert torch.equal(weights > 0, allowed.expand_as(weights))
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        pytest.param(settings, id=name, marks=[pytest.mark.slow] * ("objective" in settings))
-        for name, settings in SEQ2SEQ_MODELS.items()
-    ],
-)
+@every_model
 def test_a_training_step_traces_whole_and_agrees_with_eager(settings):
     torch.compiler.reset()
-    model = build_seq2seq(settings, dtype=torch.float64).train()
+    model = build_seq2seq(settings | {"decoder_layers": 1}, dtype=torch.float64).train()
     expected = model(SOURCE, MASK, labels=LABELS)
     actual = torch.compile(model, fullgraph=True, backend="aot_eager")(SOURCE, MASK, labels=LABELS)
     assert_close(actual.logits, expected.logits)

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +17,7 @@ from modeling_tattention.models.common.mlp import gated
 from tests.contract.models import build, gradients, tokens
 from tests.kernels.checks import assert_near, normal
 from tests.kernels.test_choice import OPERATIONS
-from tests.support.forks import forked
+from tests.support.forks import forked, running
 
 # Loads only the kernel, and not transformers.
 FIRST_CALL = """
@@ -84,9 +83,13 @@ def test_a_forked_worker_may_call_a_kernel(threads):
 
 
 def test_the_first_process_says_that_it_compiles_and_the_next_does_not(tmp_path):
-    command = [sys.executable, "-c", FIRST_CALL, Path(launch.__file__).parents[1]]
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    first, second = (subprocess.run(command, env=environment, capture_output=True, text=True) for _ in range(2))
+    def call():
+        command = "-c", FIRST_CALL, Path(launch.__file__).parents[1]
+        with running(command, tmp_path, None, os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}) as process:
+            process.join(900)
+        return SimpleNamespace(**{name: (tmp_path / name).read_text() for name in ("stdout", "stderr")})
+
+    first, second = call(), call()
     assert first.stdout == second.stdout == "0.7311\n"
     assert first.stderr.count("compiling") == 1
     assert second.stderr == ""

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from modeling_tattention.models.common.positions import position_table
 from modeling_tattention.models.t_attention.bases import BASES, Basis, BasisSettings
 from modeling_tattention.models.t_attention.qkv import project_qkv
-from tests.contract.models import build, tokens
+from tests.contract.models import NUM_BASIS, build, tokens
 from tests.kernels.checks import assert_kernel_matches, assert_near, normal, strided
 from tests.models.t_attention.reference import (
     function_projection_reference,
@@ -74,7 +74,7 @@ def test_padding_documents_and_history(layout, length, loops_run):
 
 @pytest.mark.parametrize("name", BASES)
 def test_every_basis(name, loops_run):
-    check(loops_run, BasisSettings(name, 5, 0.5, 2.0))
+    check(loops_run, BasisSettings(name, NUM_BASIS[name], 0.5, 2.0))
 
 
 def test_a_single_tap(loops_run):
@@ -89,6 +89,21 @@ def test_bfloat16(loops_run):
     check(loops_run, dtype=torch.bfloat16)
 
 
+@torch.no_grad()
+def test_bfloat16_gives_the_bits_that_it_would_as_float32():
+    x, weights = normal(2, 19, 12, dtype=torch.bfloat16), weights_for(DEFAULT, 3, 12, torch.bfloat16)
+    table = position_table(torch.arange(19)[None], 6, 100.0, torch.bfloat16)
+    widened = project_qkv(x.float(), None, None, None, table.float(), DEFAULT, *(w.float() for w in weights))
+    assert_close(project_qkv(x, None, None, None, table, DEFAULT, *weights), widened, atol=0, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BASES)
+@pytest.mark.parametrize(("taps", "rows"), [(3, 1), (1, 0)])
+def test_bfloat16_in_other_forms(name, taps, rows, loops_run):
+    check(loops_run, BasisSettings(name, NUM_BASIS[name]), taps, dtype=torch.bfloat16, rows=rows)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BASES)
 @pytest.mark.parametrize(("size", "taps"), [(1, 2), (12, 6)])
@@ -99,7 +114,7 @@ def test_other_numbers_of_functions_and_taps(name, size, taps, loops_run):
 @torch.no_grad()
 @pytest.mark.parametrize("name", BASES)
 def test_large_inputs_stay_finite_and_nan_stays_where_it_is_read(name):
-    basis, x = BasisSettings(name, 5), normal(1, 9, 4, scale=1e6)
+    basis, x = BasisSettings(name, NUM_BASIS[name]), normal(1, 9, 4, scale=1e6)
     table, weights = position_table(torch.arange(9)[None], 2, 100.0, torch.float32), weights_for(basis, 3, 4)
     x[0, 2, 0] = torch.nan
     actual = torch.stack(project_qkv(x, None, None, None, table, basis, *weights))
@@ -137,7 +152,7 @@ def test_the_backward_pass_keeps_no_tensor_for_a_basis_function():
         return sum(kept.values())
 
     assert kept_bytes({}) > 0
-    assert {kept_bytes({"basis": name, "num_basis": 5}) for name in BASES} == {kept_bytes({})}
+    assert {kept_bytes({"basis": name, "num_basis": NUM_BASIS[name]}) for name in BASES} == {kept_bytes({})}
 
 
 def test_its_outputs_can_be_edited_in_place(loops_run):

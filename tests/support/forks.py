@@ -47,7 +47,7 @@ def _run(arguments, folder, cwd, env):
     gc.set_threshold(100_000)
     multiprocessing.set_start_method(None, force=True)
     for number, name in ((1, "stdout"), (2, "stderr")):
-        os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT), number)
+        os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), number)
     sys.stdout.reconfigure(encoding="utf-8")
     os.environ.clear()
     os.environ.update(env)

@@ -102,7 +102,7 @@ def test_data_set_and_tokenizer_from_the_hub(tmp_path):
         assert "\n" not in results[case]
 
 
-@pytest.mark.parametrize("suffix", [pytest.param("parquet", marks=pytest.mark.slow), "jsonl"])
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
 def test_parallel_text_from_the_hub(tmp_path, suffix):
     pairs = [[f"cat {number}", f"chat {number}"] for number in range(40)]
     records = [{"translation": {"en": en, "fr": fr}} for en, fr in pairs]

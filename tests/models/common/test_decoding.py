@@ -9,11 +9,10 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from modeling_tattention.models.common import kernel_cache
-from modeling_tattention.models.t_attention.bases import BASES
-from tests.contract.models import build, tokens
+from tests.contract.models import NUM_BASIS, build, tokens
 
 IDS = tokens(2, 12)
-FORMS = {name: {"basis": name, "num_basis": 5} for name in BASES} | {
+FORMS = {name: {"basis": name, "num_basis": size} for name, size in NUM_BASIS.items()} | {
     "kernel_1": {"temporal_kernel": 1},
     "kernel_4": {"temporal_kernel": 4, "projection_size": 48},
     "sinusoidal": {"position_embedding": "sinusoidal"},

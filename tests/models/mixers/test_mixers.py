@@ -55,14 +55,16 @@ def test_a_cache_made_for_another_model_is_refused():
         build({})(tokens(1, 3), cache=DynamicCache(config=LlamaConfig(**SIZES)))
 
 
-@pytest.mark.parametrize(("attends", "lowest", "highest"), [(True, 0.99, 1.0), (False, 0.0, 0.06)])
-@pytest.mark.slow
-def test_a_stock_trainer_teaches_recall_only_with_attention(attends, lowest, highest, tmp_path):
+@pytest.mark.parametrize(
+    ("attends", "steps", "lowest", "highest"),
+    [(True, 200, 0.99, 1.0), pytest.param(False, 600, 0.0, 0.06, marks=pytest.mark.slow)],
+)
+def test_a_stock_trainer_teaches_recall_only_with_attention(attends, steps, lowest, highest, tmp_path):
     set_seed(0)
     config = TAttentionConfig(vocab_size=64, hidden_size=64, num_hidden_layers=2, t_attention_attends=attends)
     options = {"learning_rate": 3e-3, "adam_beta2": 0.95, "warmup_steps": 0.05, "per_device_train_batch_size": 32}
-    args = TrainingArguments(tmp_path, max_steps=600, use_cpu=True, save_strategy="no", disable_tqdm=True, **options)
-    trainer = Trainer(TAttentionForCausalLM(config), args, train_dataset=associative_recall(600 * 32))
+    args = TrainingArguments(tmp_path, max_steps=steps, use_cpu=True, save_strategy="no", disable_tqdm=True, **options)
+    trainer = Trainer(TAttentionForCausalLM(config), args, train_dataset=associative_recall(steps * 32))
     trainer.train()
     result = trainer.predict(associative_recall(400, seed=1))
     assert lowest <= recall_accuracy(result.predictions, result.label_ids) <= highest

@@ -72,11 +72,11 @@ def test_an_existing_tokenizer_is_kept(corpus, trained, tmp_path):
 
 def test_flags_override_a_recipe_and_epochs_replace_the_default_steps(corpus, tmp_path):
     recipe = tmp_path / "recipe.yaml"
-    recipe.write_text("model: {basis: haar, num_basis: 2}\ntraining: {num_train_epochs: 1, eval_strategy: no}")
+    recipe.write_text("model: {basis: haar, num_basis: 5}\ntraining: {num_train_epochs: 1, eval_strategy: no}")
     options = "--recipe", recipe, *TINY, "model.basis=fourier", "model.mixers=[t_attention,dot_product]"
     assert run("train", "lm", "--train", corpus, "--output", tmp_path, *options).status == 0
     config = AutoConfig.from_pretrained(tmp_path)
-    assert (config.basis, config.num_basis, config.mixers) == ("fourier", 2, ["t_attention", "dot_product"])
+    assert (config.basis, config.num_basis, config.mixers) == ("fourier", 5, ["t_attention", "dot_product"])
     assert max(json.loads(path.read_text())["epoch"] for path in tmp_path.glob("*/trainer_state.json")) == 1
 
 
@@ -175,7 +175,7 @@ def test_a_model_is_overwritten_only_when_asked_and_when_all_is_well(corpus, tra
     assert_refused(train(corpus, folder, "--overwrite", "--model", folder / "checkpoint-150"), "would be deleted")
     assert contents(folder) == before
 
-    assert train(corpus, folder, "model.basis=haar", "--overwrite").status == 0
+    assert train(corpus, folder, "model.basis=haar", "model.num_basis=4", "--overwrite").status == 0
     assert AutoConfig.from_pretrained(folder).basis == "haar"
     assert {path.name for path in folder.glob("checkpoint-*")} == {"checkpoint-3", "checkpoint-4"}
     assert (folder / "model_best.safetensors").read_text() == "mine"
