@@ -175,7 +175,7 @@ def test_a_model_is_overwritten_only_when_asked_and_when_all_is_well(corpus, tra
     assert_refused(train(corpus, folder, "--overwrite", "--model", folder / "checkpoint-150"), "would be deleted")
     assert contents(folder) == before
 
-    assert train(corpus, folder, "model.basis=haar", "model.num_basis=4", "--overwrite").status == 0
+    assert train(corpus, folder, "model.basis=haar", "model.num_basis=5", "--overwrite").status == 0
     assert AutoConfig.from_pretrained(folder).basis == "haar"
     assert {path.name for path in folder.glob("checkpoint-*")} == {"checkpoint-3", "checkpoint-4"}
     assert (folder / "model_best.safetensors").read_text() == "mine"
