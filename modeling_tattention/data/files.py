@@ -76,6 +76,11 @@ class TextFile:
                 raise InputError(f"{self.path}: over the limit of {MAX_CHARACTERS:,} characters; save a record a line")
         return text.getvalue()
 
+    def ending(self) -> str:
+        """The last line that has a letter or a digit."""
+        with self.open() as text:
+            return "".join(deque(filter(re.compile(r"\w").search, text), maxlen=1))
+
     def find(self, pattern: str) -> tuple[int, str] | None:
         """The first match, after the number of its line."""
         line = 1

@@ -254,7 +254,7 @@ def _like_labels(table: Table, values: list[Column], flat: list[Column], expecte
 def _is_measured(column: Column, groups: np.ndarray | None, expected: Expected) -> bool:
     """A series has one label, and that of a recording changes only now and then."""
     is_doubtful = column.plain in _DOUBTFUL_LABELS
-    if groups is None or (expected.per_step and (expected.is_regression or not is_doubtful)):
+    if groups is None or column.has_only_words or (expected.per_step and (expected.is_regression or not is_doubtful)):
         return False
     steps = steps_within(column.numbers, groups)
     if not is_doubtful:  # a few changes are a mistake, which is named later

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..tables.number_cells import is_value, parse_number, read_numbers
+from ..tables.number_cells import is_value, parse_number, plain_numbers, read_numbers
 from ..tables.table import Row, Table, fold_name
 
 CLOCK_WORD = re.compile(r"time|stamp|clock|epoch|elapsed|millis|(^|_)(ts|[mnu]s|sec(ond)?s?|ticks?|frame|seq)(_|$)")
 MIN_STEPS = 4  # from one row to the next, before a column is judged by them
+_CAST_CELLS = 4096
 _SUBJECT_NAME = re.compile(r"(subj(ect)?|participant|patient|person|user|session)(_?(id|no|nr|num|number))?")
 _LIST_START = re.compile(r"\s*\[([-\[\s\d.]|np\.)")
 _BARE_LIST = re.compile(r"\s*[({]?(?=[^.]*\.)(?:(?:-?\d++(?:\.\d++)?(?:e[-+]?\d++)?|nan)(?:[,;] ?| +|[)}]?\s*$)){5,}+")
@@ -30,12 +31,13 @@ class Column:
         spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", re.sub(r"(?<=\w)\s*[(\[].*[)\]]\s*$", "", name))
         self.plain = "_".join(re.findall(r"[^\W_]+", fold_name(spaced)))
         self.is_subject = bool(_SUBJECT_NAME.fullmatch(self.plain))
-        self.has_lists = any(map(is_list, self.sample))
+        self._is_numeric = plain_numbers(self.sample) is not None
+        self.has_lists = not self._is_numeric and any(map(is_list, self.sample))
         self.filled = [cell for cell in self.sample if cell not in (None, "")]
 
     @cached_property
     def words(self) -> list[Any]:
-        return [cell for cell in self.filled if parse_number(cell) is None]
+        return [] if self._is_numeric else [cell for cell in self.filled if parse_number(cell) is None]
 
     @property
     def has_only_words(self) -> bool:
@@ -105,7 +107,9 @@ def read_values(table: Table, columns: list[Column]) -> Iterator[np.ndarray]:
         return cell.strip().removesuffix(unit) if isinstance(cell, str) else cell
 
     without_units = (Row(place, list(map(bare, cells, units))) for place, cells in rows)
-    return read_numbers(table.name, without_units if any(units) else rows, names_of(columns))
+    return read_numbers(
+        table.name, without_units if any(units) else rows, names_of(columns), 1 + _CAST_CELLS // len(columns)
+    )
 
 
 def names_of(columns: Iterable[Column | None]) -> list[str]:
@@ -132,7 +136,8 @@ def repeat(*columns: Column) -> bool:
 
 def as_numbers(cells: list[Any]) -> np.ndarray:
     """With NaN for whatever is not a finite number."""
-    values = np.array(list(map(parse_number, cells)), np.float64)
+    if (values := plain_numbers(cells)) is None:
+        values = np.array(list(map(parse_number, cells)), np.float64)
     return np.where(np.isfinite(values), values, np.nan)
 
 

@@ -73,9 +73,9 @@ def _read_file(file: TextFile, names: set[str], layout: Layout, expected: Expect
         _refuse_options(file.path, layout)
         return lines
     table = read_csv(file, names, partial(is_header, file, names, expected))
-    notes = find_notes(name, lambda: table.rows(table.columns))
+    notes = find_notes(name, lambda: table.rows(table.columns), file.ending())
     data = Table(name, table.columns, lambda wanted: (one for one in table.records(wanted) if one[0] not in notes))
-    return _read_table(data, layout, expected)
+    return _read_table(data if notes else table, layout, expected)
 
 
 def _refuse_options(path: Path, layout: Layout) -> None:

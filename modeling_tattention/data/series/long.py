@@ -82,8 +82,10 @@ def _read_rows(roles: Roles, day: Column | None, naming: Column | None) -> Any:
     rows = rows.assign(series=rows["id"].factorize()[0], kind=codes_of(naming) if naming else 0)
     if not roles.time:
         return rows.assign(moment=range(len(rows)))
-    times = joined([day, roles.time], " ") if day else roles.time.texts
-    rows["time"] = pd.Series([re.sub(r"[ T]00:00:00 (?=\d)", " ", time) for time in times], rows.index, object)  # Excel
+    times = roles.time.texts
+    if day:  # Excel gives each date a time of its own
+        times = [re.sub(r"[ T]00:00:00 (?=\d)", " ", time) for time in joined([day, roles.time], " ")]
+    rows["time"] = pd.Series(times, rows.index, object)
     return rows.assign(moment=_moments(table.name, rows))
 
 
@@ -91,15 +93,16 @@ def _moments(name: str, rows: Any) -> np.ndarray:
     def fault(row: int, cause: str) -> InputError:
         return InputError(f"{name}, {rows.index[row]}: the time {shown(rows['time'].iloc[row])} {cause}")
 
-    with_commas = (Row(place, [time]) for place, time in rows["time"].items() if "," in time and parse_number(time))
+    texts = rows["time"].tolist()
+    with_commas = (Row(rows.index[at], [time]) for at, time in enumerate(texts) if "," in time and parse_number(time))
     list(read_numbers(name, with_commas))  # 1,000 must not come before 2
-    moments, *others = time_orders(list(rows["time"]))
+    moments, *others = time_orders(texts)
     if np.isnan(moments).any():
         codes, times = rows["time"].map(fold_name).factorize()
         moments, *others = (order[codes] for order in time_orders(bare_numbers(respelled(list(times)))))
     if np.isnan(moments).any():
         raise fault(int(np.isnan(moments).argmax()), f"is no number, date or time of day; {_IN_FILE_ORDER}")
-    if all(re.fullmatch(CLOCK, time.lower()) for time in rows["time"]):
+    if all(re.fullmatch(CLOCK, time.lower()) for time in texts):
         moments = _past_midnight(rows, moments)
     order = np.lexsort((moments, rows["series"]))
     for other in others:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..tables.number_cells import parse_number
+from ..tables.number_cells import parse_number, plain_numbers
 
 CLOCK = r"\d\d?(?::\d\d){1,2}(?:[.,]\d+)?(?: ?[ap]m|z|[+-]\d\d:\d\d)?|\d\d? ?[ap]m(?![a-z])"
+_ISO = re.compile(r"\d{4}-\d\d-\d\d[ t]\d\d:\d\d:\d\d(\.\d{1,9})?(z|[+-]\d\d:\d\d)?")
 _DURATION = re.compile(r"(-?\d+ days?,? \+?)?\d+(:\d\d){1,2}(\.\d+)?")
 _SHORT_DATE = re.compile(r"(?<![\d/.:-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
 _WHOLE_DATE = re.compile(r"\d{4}|\w\W+\w+\W+\d")  # pandas would make up the year of "Jan-24"
@@ -38,12 +39,16 @@ def time_orders(cells: Sequence[Any]) -> list[np.ndarray]:
     import pandas as pd
 
     codes, unique = pd.Series([str(cell).strip().lower() for cell in cells], dtype=object).factorize()
-    texts = pd.Series(unique, dtype=object).replace(_RESPELLINGS, regex=True)
-    texts = texts.replace(
-        {old: new for old, new in _DATES_AS_NUMBERS.items() if texts.str.match(old).all()}, regex=True
-    )
-    if len(zones := texts.str.extract(_ZONE)[0].unique()) == 1 and isinstance(zones[0], str):
-        texts = texts.str.replace(zones[0], "")  # pandas does not know PST, but one zone cannot change the order
+    if len(unique) and all(map(_ISO.fullmatch, unique)):  # most are, and a recording has millions
+        moments = pd.to_datetime(pd.Series(unique).str.upper(), format="ISO8601", utc=True, errors="coerce")
+        return [moments.rank(method="dense").to_numpy(float)[codes]]
+    texts = pd.Series(unique, dtype=object)
+    if plain_numbers(list(texts)) is None:
+        texts = texts.replace(_RESPELLINGS, regex=True)
+        if len(zones := texts.str.extract(_ZONE)[0].unique()) == 1 and isinstance(zones[0], str):
+            texts = texts.str.replace(zones[0], "")  # pandas does not know PST, but one zone cannot change the order
+    for old, new in _DATES_AS_NUMBERS.items():
+        texts = texts.replace(old, new, regex=True) if all(re.match(old, text) for text in texts) else texts
     numbers = pd.Series(list(map(_exact_number, texts)), dtype=object)
     words = texts[numbers.isna()]
     if words.str.fullmatch(_DURATION).all() and words.str.count(":").nunique() < 2:

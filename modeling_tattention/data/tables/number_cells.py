@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -65,33 +65,49 @@ def _unformatted(cell: Any) -> Any:
     return re.sub(r"[^-\d]", "", text) if _WHOLE_GROUPED.fullmatch(text) else _ungrouped(text)
 
 
-def read_numbers(name: str, rows: Iterable[Row], columns: Sequence[str] | None = None) -> Iterator[np.ndarray]:
+def read_numbers(
+    name: str, rows: Iterable[Row], columns: Sequence[str] | None = None, at_once: int = 1
+) -> Iterator[np.ndarray]:
     """Each row as floats. Only the whole file shows what the mark in 1,234 means, so that is checked at its end."""
-    marks, gaps = _Marks(), set()
-    for row in rows:
-        texts, values = [cell for cell in row.values if isinstance(cell, str)], None
-        if "_" not in "".join(texts) and (len(texts) == len(row.values) or set(map(type, row.values)) <= {int, float}):
-            with suppress(ValueError, OverflowError):
-                values = np.array(row.values, np.float64)
-        if values is None:
-            numbers = list(map(parse_value, row.values))
-            for index in (index for index, number in enumerate(numbers) if number is None):
-                if (word := str(row.values[index]).strip().lower()) not in _WORDS:
-                    advice = "; if the column is not part of the series, pass --ignore-column" if columns else ""
-                    raise _fault(name, row, index, columns, f"is not a number{advice}")
-                if word not in gaps and math.isnan(_WORDS[word]):  # in accounts, a dash is zero
-                    logger.warning("%s, %s: %r is read as a missing value", name, row.place, row.values[index])
-                numbers[index], gaps = _WORDS[word], gaps | {word}
-            values = np.array(numbers)
-            texts = [
-                _unformatted(text) if "," in text else text for text in texts if text.strip().lower() not in _WORDS
-            ]
-        if (is_huge := abs(values) > LARGEST_VALUE).any():
+    marks, remaining = _Marks(), iter(rows)
+    gaps: set[str] = set()
+
+    def one_by_one(row: Row) -> np.ndarray:
+        numbers = list(map(parse_value, row.values))
+        for index in (index for index, number in enumerate(numbers) if number is None):
+            if (word := str(row.values[index]).strip().lower()) not in _WORDS:
+                advice = "; if the column is not part of the series, pass --ignore-column" if columns else ""
+                raise _fault(name, row, index, columns, f"is not a number{advice}")
+            if word not in gaps and math.isnan(_WORDS[word]):  # in accounts, a dash is zero
+                logger.warning("%s, %s: %r is read as a missing value", name, row.place, row.values[index])
+                gaps.add(word)
+            numbers[index] = _WORDS[word]
+        if (is_huge := abs(values := np.array(numbers)) > LARGEST_VALUE).any():
             cause = f"is infinite or beyond ±{LARGEST_VALUE:g}; leave it empty if it is missing"
             raise _fault(name, row, int(is_huge.argmax()), columns, cause)
-        marks.note(row.place, texts)
-        yield values
+        texts = [cell for cell in row.values if isinstance(cell, str) and cell.strip().lower() not in _WORDS]
+        marks.note(row.place, [_unformatted(text) if "," in text else text for text in texts])
+        return values
+
+    while batch := list(islice(remaining, at_once)):
+        if (plain := plain_numbers([cell for row in batch for cell in row.values])) is None:
+            yield from map(one_by_one, batch)
+            continue
+        for row in takewhile(lambda _: "." not in marks.decimal, batch):
+            marks.note(row.place, [cell for cell in row.values if isinstance(cell, str)])
+        yield from plain.reshape(len(batch), -1)
     marks.check(name)
+
+
+def plain_numbers(cells: list[Any]) -> np.ndarray | None:
+    """In one cast, if all are numbers of a usual size or empty."""
+    if (kinds := set(map(type, cells))) == {str} and "_" not in "".join(cells):
+        cells = [cell or "nan" for cell in cells] if "" in cells else cells
+    elif not kinds <= {int, float, type(None)}:
+        return None
+    with suppress(ValueError, OverflowError):
+        return None if (abs(values := np.array(cells, np.float64)) > LARGEST_VALUE).any() else values
+    return None
 
 
 class _Marks:
@@ -128,14 +144,17 @@ def _fault(name: str, row: Row, index: int, columns: Sequence[str] | None, cause
     return InputError(f"{name}, {row.place}, {position}: {shown(row.values[index])} {cause}")
 
 
-def find_notes(name: str, rows: Callable[[], Iterable[Row]]) -> set[str]:
-    """The places of a first row that gives the units and of a last one that gives the totals, with a warning."""
+def find_notes(name: str, rows: Callable[[], Iterable[Row]], ending: str | None = None) -> set[str]:
+    """The places of a first row that gives the units and of a last one that gives the totals, with a warning.
+
+    The file's `ending` may show that there are no totals, which saves a pass over the rows.
+    """
     sample, notes = list(islice(rows(), SAMPLE_ROWS)), {}
     if len(sample) < 2:
         return set()
     if _are_units(sample[0].values, [row.values for row in sample[1:]]):
         notes[sample[0].place] = "units"
-    place, cells = deque(rows(), maxlen=1)[0]
+    place, cells = deque(rows(), maxlen=1)[0] if ending is None or _TOTAL.search(fold_name(ending)) else Row("", [])
     filled = [cell for cell in cells if cell.strip()]
     words = [cell for cell in filled if parse_value(cell) is None and any(map(str.isalpha, cell))]
     is_total = len(cells) > 2 and len(words) == 1 and words[0] in (filled[0], filled[-1]) and any(map(is_value, cells))

@@ -258,3 +258,14 @@ def test_a_bag_of_weka_has_a_row_for_each_step(tmp_path):
     header = "@attribute id {p}\n@attribute bag relational\n@attribute x real\n@attribute y real\n@end bag\n"
     examples = read(tmp_path / "a.arff", header + '@attribute class {a,b}\n@data\np,"1,2\\n3,4\\n5,7",a\n')
     assert examples.inputs[0].tolist() == [[1, 2], [3, 4], [5, 7]]
+
+
+@pytest.mark.parametrize("cell", ["", "NA", "$2", "1e999", "1_0", "1,500"])
+def test_a_row_among_thousands_is_read_or_refused_as_it_is_alone(cell, tmp_path):
+    def outcome(before):
+        try:
+            return str(read(tmp_path / "a.csv", "t1;t2;label\n" + "0.5;1;a\n" * before + f"{cell};3;b\n").inputs[-1])
+        except InputError as error:
+            return str(error).replace(f"line {before + 2}", "its line")
+
+    assert outcome(3000) == outcome(3)
