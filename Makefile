@@ -6,6 +6,8 @@ TORCH ?= torch==2.13.0
 # Where torch comes from, if not from pip's usual index.
 TORCH_INDEX ?=
 CPU_INDEX := https://download.pytorch.org/whl/cpu
+# Twice as quick as the pip that comes with Python 3.11. Later ones print pages of setuptools' remarks.
+QUICK_PIP := pip==26.1.*
 
 IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 HAS_PIP := $(BIN)/python -m pip --version
@@ -29,6 +31,7 @@ $(VENV)/runnable: pyproject.toml $(BIN)/python
 	    && ! $(BIN)/python -m pip show torch >/dev/null 2>&1; then \
 	    echo "No NVIDIA GPU was found, but torch for Linux comes with gigabytes of CUDA. To do without them," \
 	        "press Ctrl-C and run: make $(MAKECMDGOALS) TORCH_INDEX=$(CPU_INDEX)" >&2; fi
+	$(PIP) "$(QUICK_PIP)"
 	$(PIP) $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) "$(TORCH)"
 	$(PIP) --editable .
 	$(COMPILE)
@@ -53,7 +56,7 @@ demo: $(VENV)/runnable
 test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers auto
 	$(PYTEST)
 
 # The tests that `make test` skips for their length.

@@ -31,7 +31,7 @@ SHORT_CHUNKS = {"ssm_chunk_size": 4, "selective_ssm_chunk_size": 4, "selective_s
 ADDITIONS = {"gate_and_path": True, "ngram_length": 3, "ngram_rows": 97}
 
 # A kernel is compiled for each basis and size, so tests share the size of the released checkpoints. But Fourier's
-# third harmonic needs a fifth term, and so does Haar's finest level to have two steps.
+# third harmonic needs a fifth term, as does a second step on Haar's third level.
 NUM_BASIS = dict.fromkeys(BASES, 4) | {"fourier": 5, "haar": 5}
 
 # Every line of the test runs on these.

@@ -21,6 +21,7 @@ assert datasets.config.HF_ENDPOINT == huggingface_hub.constants.ENDPOINT == sys.
 assert sys.argv[1].startswith("http://127.0.0.1:")
 
 datasets.config.USE_PARQUET_EXPORT = False  # the data set viewer lives on another host
+datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0.2  # after each pass over streamed Parquet; by default 5 seconds
 
 def stay_on_loopback(event, args):
     assert event != "socket.getaddrinfo" or args[0] == "127.0.0.1", args
