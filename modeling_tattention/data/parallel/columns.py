@@ -94,7 +94,7 @@ def find_sides(table: Table, source: str | None, target: str | None) -> tuple[Ta
 
 def _recurs(cells: list[str]) -> bool:
     """Whether most open with the same word."""
-    return 2 * max(Counter(cell.partition(" ")[0] for cell in cells).values()) > max(len(cells), 2)
+    return 2 * max(Counter(str(cell).partition(" ")[0] for cell in cells).values()) > max(len(cells), 2)
 
 
 def _named_pair(names: list[str]) -> list[str]:

@@ -121,7 +121,8 @@ def _guess_ids(free: list[Column], clock: Column | None, has_time: bool, expecte
     if found := [column for column in others if not repeat(column, clock)]:
         return [column for column in found if column.is_subject][:1] or found[: len(found) == 1]
     for other in others if subjects else ():  # a second column names the channels, or numbers each subject's series
-        if not (repeat(subjects[0], other, clock) or other.plain == "y" or _TASK_NAME.fullmatch(other.plain)):
+        may_be_label = other.has_only_words or other.plain == "y" or _TASK_NAME.fullmatch(other.plain)
+        if (other.plain in CHANNEL_NAMES or not may_be_label) and not repeat(subjects[0], other, clock):
             return subjects[:1] if other.plain in CHANNEL_NAMES else [subjects[0], other]
     return []
 

@@ -16,7 +16,8 @@ MIN_STEPS = 4  # from one row to the next, before a column is judged by them
 _CAST_CELLS = 4096
 _SUBJECT_NAME = re.compile(r"(subj(ect)?|participant|patient|person|user|session)(_?(id|no|nr|num|number))?")
 _LIST_START = re.compile(r"\s*\[([-\[\s\d.]|np\.)")
-_BARE_LIST = re.compile(r"\s*[({]?(?=[^.]*\.)(?:(?:-?\d++(?:\.\d++)?(?:e[-+]?\d++)?|nan)(?:[,;] ?| +|[)}]?\s*$)){5,}+")
+_ITEM = r"(?:-?\d++(?:\.\d++)?(?:e[-+]?\d++)?|nan)"
+_BARE_LIST = re.compile(rf"\s*+[({{]?(?=[^.]*\.){_ITEM}([,;] ?| +){_ITEM}(?:(?:\1| +){_ITEM}){{3,}}+[,;)}}]?\s*")
 _FORMATTED_NUMBER = re.compile(r"[-+($€£¥ ]*+\d[\d.,．\s]*+[-)%$€£¥ ]*")  # (4.2), 1,234.5 or 12%
 _UNIT = re.compile(r"\s*[-+−]?[\d.,]*\d(\s?(?:%|°[CF]?)|\s[^\W\d][\w/]{0,4})\s*")
 

@@ -154,7 +154,8 @@ def _no_measurements(channels: dict[str, np.ndarray], rows: Any, roles: Roles, e
 
 def _tells_the_time(column: Column, values: np.ndarray, order: np.ndarray, steps: np.ndarray) -> bool:
     is_named_so = bool(evidence.CLOCK_WORD.search(column.plain) and (steps >= 0).all())
-    is_named_so |= bool(_PART_OF_TIME.fullmatch(column.plain) and column.may_name and np.mean(steps < 0) < 0.3)
+    seldom_falls = 2 * np.sum(steps < 0) < np.sum(steps > 0)  # a duration falls as often as it rises
+    is_named_so |= bool(_PART_OF_TIME.fullmatch(column.plain) and column.may_name and seldom_falls)
     rises_throughout = len(values) > 2 * MIN_STEPS and any((np.diff(one) > 0).all() for one in (values, values[order]))
     counts = evidence.counts_rows(values) or np.mean(steps == 1) >= 0.9  # a packet's number wraps round
     return bool(is_named_so or rises_throughout or counts or evidence.is_steady(steps))

@@ -28,7 +28,7 @@ _IN_ENGLISH = {"jän": "jan", "mrz": "mar", "mrt": "mar"} | {
 }
 _WORD = re.compile(r"([^\W\d_]+)\.?")
 _MONTH = "|".join(_SHORT_MONTHS)
-_WEEKDAY_BEFORE_DATE = rf"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+(?=(\d+\W)?({_MONTH}))"
+_WEEKDAY_BEFORE_DATE = rf"^(mon|tues?|wed(nes)?|thu(rs?)?|fri|sat(ur)?|sun)(day)?\W+(?=(\d+\W)?({_MONTH}))"
 
 # The month in which each part of a year begins, from 0.
 _STARTS = {name: at for at, name in enumerate(_SHORT_MONTHS)} | {
@@ -48,14 +48,17 @@ _SECONDS |= {"d": 86400, "day": 86400, "w": 604800, "wk": 604800, "week": 604800
 _SPAN = re.compile(
     rf"(?P<before>[^\d-]*)(?P<size>\d{{1,9}}(\.\d+)?) ?(?P<unit>{'|'.join(_SECONDS)})s?(?![a-z])(?P<after>\D*)"
 )
+_COUNTS_DOWN = re.compile(r"(?<![a-z])(ago|before|prior|left)(?![a-z])")
 _COUNTED = re.compile(r"([^\d-]*?)((?:(?<![^ ])-)?\d+(?:\.\d+)?)(\D*)")
 
 
 def respelled(texts: list[str]) -> list[str]:
     """Takes lower case. "Q1'22", "Dez 23", "30 min" beside "1 h", and "Dec 4, 2023" become t and a number."""
     texts = [re.sub(rf"^# |(?<=\d)(st|nd|rd|th)\b|(?<=\d:\d\d) ?[-–] ?(?:{CLOCK})$", "", text) for text in texts]
-    months = [{_IN_ENGLISH[word] for word in _WORD.findall(text) if word in _IN_ENGLISH} for text in texts]
-    if _are_most(months) and len(set().union(*months)) > 3:
+    months = [[_IN_ENGLISH[word] for word in _WORD.findall(text) if word in _IN_ENGLISH] for text in texts]
+    if _are_most(months) and _are_most([re.search(r"fy ?\d", text) for text in texts]):
+        return [re.sub(r"fy ?20(?=\d\d)", "fy", text) for text in texts]  # no calendar year, so it is not sorted by
+    if _are_most(months) and len(set().union(*months)) > 3 and max(map(len, months)) == 1:  # "out" in jan_out is none
         texts = [_WORD.sub(lambda word: _IN_ENGLISH.get(word[1], word[0]), text) for text in texts]
     texts = [re.sub(_WEEKDAY_BEFORE_DATE, "", text) for text in texts]
     for pattern in _PERIODS:
@@ -63,7 +66,11 @@ def respelled(texts: list[str]) -> list[str]:
         found = _matches(pattern, texts, "year")
         if len(steps := np.diff(sorted(set(map(_months, found.values()))))) > 1 and len(set(steps)) == 1:
             return _numbered(texts, found, _months)
-    if found := _matches(_SPAN, texts, "unit"):
+    found = _matches(_SPAN, texts, "unit")
+    spans = {span.group("size", "unit") for span in found.values()}
+    sizes, units = ({span[part] for span in spans} for part in (0, 1))
+    are_channels = len(sizes) > 1 and len(spans) == len(sizes) * len(units)  # 1 w, 1 h, 2 w, 2 h
+    if found and not (are_channels or any(map(_COUNTS_DOWN.search, found))):
         return _numbered(texts, found, lambda span: round(1000 * float(span["size"]) * _SECONDS[span["unit"]]))
     if _are_most(months) and _are_most([re.search(r"\d\W++(\w++\W++)?\d{4}$", text) for text in texts]):
         ranks = time_orders(texts)[0]
@@ -75,7 +82,7 @@ def bare_numbers(texts: list[str]) -> list[str]:
     """If the same words stand around each number, as in "day 3" or "10 s". The dash of "t-1" has two meanings."""
     found = [match for match in map(_COUNTED.fullmatch, texts) if match]
     are_alike = len(found) == len(texts) and len({(match[1].strip(), match[3]) for match in found}) == 1
-    return [match[2] for match in found] if are_alike else texts
+    return [match[2] for match in found] if are_alike and not _COUNTS_DOWN.search(texts[0]) else texts
 
 
 def _are_most(found: list) -> bool:

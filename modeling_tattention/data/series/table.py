@@ -26,7 +26,7 @@ def read_table(table: Table, layout: Layout, expected: Expected) -> Examples:
         layout = replace(layout, label_column=roles.label.name)
     if len(roles.ids) == 1 and roles.time and roles.ids[0].plain not in ID_NAMES:
         layout = replace(layout, id_column=roles.ids[0].name)  # a file of one series would not show it
-    lists = [column.name for column in roles.values if column.has_lists]
+    lists = _list_columns(roles, expected)
     if text := text_column(roles, layout, expected):
         texts = read_text_column(table, text)
         examples = _row_examples(roles.only([text], "not the text"), texts, f"text {text!r}", layout)
@@ -46,6 +46,15 @@ def read_table(table: Table, layout: Layout, expected: Expected) -> Examples:
         examples = _read_wide(roles, layout, expected)
     classes = roles.label and table.class_names.get(roles.label.name)
     return _with_class_names(examples, classes, expected) if classes else examples
+
+
+def _list_columns(roles: Roles, expected: Expected) -> list[str]:
+    """Beside the steps of a long or wide table, numbers without brackets are a note, such as a calibration."""
+    lists = [column for column in roles.values if column.has_lists]
+    others = names_of(column for column in roles.values if not column.has_lists)
+    if lists and others and ((roles.time and repeat(*roles.ids)) or wide_channels(others, expected)):
+        lists = [column for column in lists if any(isinstance(one, list) or "[" in str(one) for one in column.sample)]
+    return names_of(lists)
 
 
 def _row_examples(roles: Roles, inputs: list[Any], content: str, layout: Layout) -> Examples:

@@ -38,15 +38,17 @@ def excel_as_csv(path: Path) -> TextFile:
         sheets = pd.read_excel(file, None, header=None, dtype=str, na_filter=False)
         hidden = {sheet.name for sheet in file.book.sheets_metadata if "Hidden" in str(sheet.visible)}
         filled = [name for name, sheet in sheets.items() if sheet.size]
-        names = [name for name in filled if name not in hidden and not _NOTES.fullmatch(fold_name(name))] or filled
-        if not names:
+        if not (names := [name for name in filled if name not in hidden] or filled):
             return TextFile(path, content=b"")
-        largest = max(sheets[name].size for name in names)
-        sheet = sheets[name := next(name for name in names if 20 * sheets[name].size > largest)]
-        cells = sheet.to_numpy(object, copy=True)
+        # A sheet called Notes may be the data, if it is five times as large as any other.
+        sizes = {name: sheets[name].size / (100 if _NOTES.fullmatch(fold_name(name)) else 1) for name in names}
+        name = next(name for name in names if 20 * sizes[name] > max(sizes.values()))
+        cells = sheets[name].to_numpy(object, copy=True)
+        widths = (cells != "").sum(1)
+        header = (widths > 1).argmax()
         for (top, left), (bottom, right) in file.book.get_sheet_by_name(name).merged_cell_ranges or ():
-            if left == right:  # an id or a label for all its rows; one merged across columns is a title
-                cells[top : bottom + 1, left : left + 1] = cells[top : top + 1, left : left + 1]
+            if left == right < cells.shape[1] and header < top < len(cells):  # an id or a label for all its rows
+                cells[top + widths[top : bottom + 1].nonzero()[0], left] = cells[top, left]
     if len(filled) > 1:
         logger.warning("%s: of %d sheets, only %r is read", path, len(filled), name)
     text = pd.DataFrame(cells[:, (cells != "").any(0)]).to_csv(header=False, index=False)
@@ -65,8 +67,14 @@ def split_line(line: str, delimiter: str | None, quote: str = '"') -> list[str]:
 
 
 def split_lines(file: TextFile, delimiter: str | None) -> Iterator[Row]:
-    rows = (Row(place, split_line(line, delimiter)) for place, line in file.lines())
+    rows = (Row(place, split_line(line, delimiter)) for place, line in islice(file.lines(), _comments(file), None))
     return (row for row in rows if any(map(str.strip, row.values)))
+
+
+def _comments(file: TextFile) -> int:
+    """How many lines open the file with "# ", if too many to pass for titles. With a tab in each, they are rows."""
+    lines = [line for _, line in takewhile(lambda line: line[1].startswith(("# ", "#\n")), file.lines())]
+    return len(lines) if len(lines) >= _MAX_TITLE_ROWS and not all("\t" in line for line in lines) else 0
 
 
 def trimmed(cells: list[str]) -> list[str]:
@@ -175,8 +183,7 @@ def _dialects(file: TextFile) -> list[_Dialect]:
     delimiters = "," if suffix in EXCEL_SUFFIXES else ",;\t|" if suffix == ".csv" else "\t,;|"
     delimiters += " " * (suffix not in (*CSV_SUFFIXES, *EXCEL_SUFFIXES) and _has_spaced_numbers(file))
     declared = re.match(r'"?sep=([^"\n])"?[,;\t]*\n', next(file.blocks(), ""), re.IGNORECASE)  # Excel's convention
-    comments = sum(1 for _ in takewhile(lambda line: line[1].startswith(("# ", "#\n")), file.lines()))
-    marks, first_line = (declared[1], 2) if declared else (delimiters, 1 + comments * (comments >= _MAX_TITLE_ROWS))
+    marks, first_line = (declared[1], 2) if declared else (delimiters, 1 + _comments(file))
     return [_Dialect(file, mark, mark != "\t", first_line) for mark in marks]
 
 

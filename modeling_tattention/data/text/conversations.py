@@ -17,7 +17,10 @@ _OTHER_PAIRS = (("instruction", "output"), ("instruction", "response"), ("prompt
 _CONTEXT_COLUMNS = ("input", "context")  # these follow an instruction
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 ROLES = ("system", "developer", "user", "assistant")
-_LIST_AS_TEXT = re.compile(r"""\s*\[\s*\{(?=.*["'](role|from)["']\s*:)(?=.*["'](content|value)["']\s*:)""", re.DOTALL)
+_LIST_AS_TEXT = re.compile(
+    r"""\s*\[\s*\{((?=.*["']role["']\s*:)(?=.*["']content["']\s*:)|.*["']from["']\s*:\s*["'](human|gpt)["'])""",
+    re.DOTALL,
+)
 
 Message = dict[str, Any]  # "role" and "content"; and "weight": 0 on words of the assistant that are not to be learned
 

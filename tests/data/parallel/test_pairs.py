@@ -284,3 +284,8 @@ def test_the_pair_is_found_by_its_values(header, extra, tmp_path):
     pairs = [("I am here.", "Je suis là."), ("You ran.", "Tu as couru."), ("We see it.", "Nous le voyons.")]
     content = "".join([f"{header}\n", *(f"{extra}{one},{other}\n" for one, other in pairs)])
     assert list(read_parallel(str(write(tmp_path / "a.csv", content)))) == pairs
+
+
+def test_pairs_that_open_like_comments_are_kept(tmp_path):
+    pairs = [(f"# of item {at}", f"Nombre {at}") for at in range(22)] + [("a house", "une maison")]
+    assert list(read_parallel(str(write(tmp_path / "a.tsv", "".join(f"{a}\t{b}\n" for a, b in pairs))))) == pairs

@@ -269,3 +269,31 @@ def test_a_row_among_thousands_is_read_or_refused_as_it_is_alone(cell, tmp_path)
             return str(error).replace(f"line {before + 2}", "its line")
 
     assert outcome(3000) == outcome(3)
+
+
+def test_a_merged_header_or_a_tall_row_is_not_repeated(tmp_path):
+    rows = [["id", "time", "x", "label"], [None, "s", "m/s"], ["p", 0, 5, "a"], [None, 1, 3], [], ["q", 0, 1, "b"]]
+    path = save_workbook(tmp_path / "a.xlsx", rows, merged="A1:A2 D1:D2 A3:A5 D3:D5")
+    assert values_and_labels(read(path)) == ([[5, 3], [1]], ["a", "b"])
+
+
+def test_a_large_sheet_called_notes_is_the_data(tmp_path):
+    notes, codes = [["text", "label"], *[["feels well", "a"]] * 20], [["label", "text"], ["a", "may go home"]]
+    assert read(save_workbook(tmp_path / "a.xlsx", notes, codes, first='name="Notes"')).inputs == ["feels well"] * 20
+
+
+def test_many_comments_need_no_header_below_them(tmp_path):
+    examples = read(tmp_path / "a.csv", "# rate: 50, in Hz\n" * 30 + "0.5,0.1,3.5,0\n1.5,0.2,0.3,1\n")
+    assert values_and_labels(examples) == ([[0.5, 0.1, 3.5], [1.5, 0.2, 0.3]], ["0", "1"])
+
+
+@pytest.mark.parametrize(
+    "table", ["t1,t2,label,gains\n5,3,a,{0}\n", "id,time,x,label,gains\n1,0,5,a,{0}\n1,1,3,a,{0}\n"]
+)
+def test_numbers_without_brackets_do_not_displace_the_steps(table, tmp_path):
+    assert values_and_labels(read(tmp_path / "a.csv", table.format("1.0 0.5 0.5 1.0 2.0"))) == ([[5, 3]], ["a"])
+
+
+def test_a_list_is_not_cut_at_its_thousands_separators(tmp_path):
+    with pytest.raises(InputError):
+        read(tmp_path / "a.csv", 'signal,label\n"1,234.5; 2,345.6; 3,456.7",a\n')

@@ -82,6 +82,8 @@ from tests.data.helpers import read
         ("22:00-23:00,23:00-00:00,00:00-01:00,01:00-02:00", [0, 1, 2, 3]),
         ("15min,1d,1h,30min", [0, 3, 2, 1]),
         ("1st,2nd,3rd,4th", [0, 1, 2, 3]),
+        ("Nov FY24,Dec FY24,Jan FY24,Feb FY24", [0, 1, 2, 3]),
+        ("Nov FY2024,Dec FY2024,Jan FY2024,Feb FY2024", [0, 1, 2, 3]),
         ("# t0,t1,t2,t3", [0, 1, 2, 3]),
     ],
 )
@@ -97,6 +99,8 @@ def test_a_wide_tables_steps_are_in_the_order_of_time(names, order, extra, tmp_p
         ("x_Q4 2021,y_Q4 2021,x_Q1 2022,y_Q1 2022", ["x_q", "y_q"]),
         ("x_30min,y_30min,x_1h,y_1h", ["x", "y"]),
         ("market_1,output_1,market_2,output_2", ["market", "output"]),
+        ("T1 W,T1 H,T2 W,T2 H", ["w", "h"]),
+        ("sunshine jan,rain jan,sunshine feb,rain feb", ["sunshine", "rain"]),
         ("x_jan,y_jan,x_feb,y_feb", ["x", "y"]),
         ("q1_t1,q2_t1,q1_t2,q2_t2", ["q1", "q2"]),
         ("q1_10,q2_10,q1_11,q2_11", ["q1", "q2"]),
@@ -139,6 +143,7 @@ def test_a_wide_tables_channels_are_no_part_of_its_times(names, channels, tmp_pa
         "31Dec2023:23:00:00|01Jan2024:00:00:00|01Feb2024:00:00:00",
         "Q4 2023|Q1 2024|Q2 2024",
         "Nov-23|Dec-23|Jan-24",
+        "23:00 31.12.23|09:00 01.01.24|08:00 02.01.24",
         "Day 9|Day 10|Day 11",
         "-5 s|5 s|10 s",
         "30 min|1 h|2 d",
@@ -163,6 +168,8 @@ def test_a_long_tables_steps_are_in_the_order_of_time(times, tmp_path):
         "Dec-23|Jan-24",
         "Dec|Jan",
         "t-2|t-1",
+        "2 days ago|3 days ago",
+        "1 h before|30 min before",
         "day 1|week 1",
         "2024-01-01 09:00 PST|2024-01-01 10:00 EST",
         "24-01-31|24-02-01",
@@ -174,6 +181,15 @@ def test_a_long_tables_steps_are_in_the_order_of_time(times, tmp_path):
 def test_times_that_give_no_sure_order_are_refused(times, tmp_path):
     with pytest.raises(InputError, match="--time-column none"):
         read(tmp_path / "a.csv", "id,time,x,label\n" + "".join(f"1,{time},5,a\n" for time in times.split("|")))
+
+
+def test_a_fiscal_year_does_not_begin_in_january_and_a_channel_is_no_foreign_month(tmp_path):
+    months = ["Jul", "Aug", "Sep", "Oct", "Nov", "Dec", "Jan", "Feb", "Mar", "Apr", "May", "Jun"]
+    row = ",label\n" + "".join(f"{step}," for step in range(24)) + "a\n"
+    fiscal = ",".join(f"{month} FY{year}" for year in (23, 24) for month in months)
+    assert read(tmp_path / "a.csv", fiscal + row).inputs[0].ravel().tolist() == list(range(24))
+    examples = read(tmp_path / "a.csv", ",".join(f"{month}_{way}" for month in months for way in ("in", "out")) + row)
+    assert (examples.channel_names, examples.inputs[0].ravel().tolist()) == (["in", "out"], list(range(24)))
 
 
 def test_a_date_and_a_time_of_day_order_the_steps_together(tmp_path):

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from modeling_tattention.data.series.examples import Expected
+from modeling_tattention.errors import InputError
 from tests.data.helpers import read
 
 SERIES, STEP = np.divmod(np.arange(48), 6)
@@ -46,6 +47,8 @@ def test_series_may_be_numbered_anew_for_each_subject(tmp_path):
 def test_a_subject_names_the_series_beside_a_column_of_channels(tmp_path):
     tidy = LONG.assign(patient=SERIES, time=STEP).melt(["patient", "time", "label"], var_name="channel")
     assert np.array_equal(read(tmp_path / "a.csv", csv(tidy)).inputs, VALUES)
+    with pytest.raises(InputError, match="--id-column"):  # and not a series for each patient and vital sign
+        read(tmp_path / "a.csv", csv(tidy.rename(columns={"channel": "vital"})))
 
 
 def test_codes_and_time_stamps_are_no_steps_of_a_row(tmp_path):
@@ -71,3 +74,8 @@ def test_what_changes_only_with_a_recordings_label_is_no_channel(leak, tmp_path)
 def test_the_parts_of_a_time_are_no_channels(tmp_path):
     content = csv(LONG, id=SERIES, secs=1_700_000_000 + np.arange(48) // 4, nsecs=np.arange(48) % 4 * 250_000_000)
     assert np.array_equal(read(tmp_path / "a.csv", content).inputs, VALUES)
+
+
+def test_a_duration_is_no_part_of_a_time(tmp_path):
+    content = csv(LONG, id=SERIES, time=STEP, seconds=np.where(STEP == 2, 30 + SERIES, 0))
+    assert read(tmp_path / "a.csv", content).channel_names == ["seconds", "x", "z"]

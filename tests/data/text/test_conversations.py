@@ -126,6 +126,13 @@ def test_a_bad_conversation_is_refused_with_its_line(tmp_path, messages, cause):
     assert cause in message
 
 
+def test_a_completion_may_be_json_with_the_keys_of_sharegpt(tmp_path):
+    reply = '[{"from": "Paris", "value": 30}]'
+    assert conversations(write(tmp_path / "a.jsonl", lines({"prompt": "Hi", "completion": reply}))) == [
+        chat("Hi", reply)
+    ]
+
+
 def test_an_instruction_is_followed_by_its_input(tmp_path):
     records = [
         {"instruction": "Name a hot drink.", "input": "", "output": "Tea is one."},
