@@ -163,16 +163,16 @@ def _guess_time(table: Table, free: list[Column], groups: np.ndarray | None, exp
         is_rising = (steps > 0).all() and not np.isnan(column.numbers).any()
         if len(steps) >= MIN_STEPS and (is_rising or _is_steady_when_sorted(column.numbers, groups)):
             return column
-    return next((column for column in others if _is_unnamed_time(column, groups)), None)
+    return next((column for column in others if _is_unnamed_time(column, groups, expected)), None)
 
 
-def _is_unnamed_time(column: Column, groups: np.ndarray) -> bool:
+def _is_unnamed_time(column: Column, groups: np.ndarray, expected: Expected) -> bool:
     """Dates of which none comes twice in a series, or shuffled numbers that are steady or the same in all series."""
     if not column.has_only_words:
         steps = steps_within(values := column.numbers, groups)
         is_mixed = len(steps) > 4 * MIN_STEPS and min((steps > 0).mean(), (steps < 0).mean()) > 0.2
         return is_mixed and (evidence.is_shared(values, groups) or _is_steady_when_sorted(values, groups))
-    if np.isnan(time_orders(column.sample[:20])[0]).any():
+    if np.isnan(time_orders(column.sample[:20], takes_rare=expected.reading > 2)[0]).any():
         return False
     ranks = time_orders(column.cells)[0]
     return not np.isnan(ranks).any() and bool(steps_within(ranks, groups, ranks).all())

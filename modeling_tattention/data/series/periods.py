@@ -37,8 +37,9 @@ _STARTS = {name: at for at, name in enumerate(_SHORT_MONTHS)} | {
     for name in (f"q{at + 1}", f"{at + 1}q", f"k{at + 1}", roman)
 }
 _PART_BY_YEAR = {r"(?:19|20)\d\d": "|".join(_STARTS), r"\d\d": f"{_MONTH}|q[1-4](?!\\d)|[1-4]q"}
+_GAP = r"(?:[ '’/-]|_(?=(?:1[5-9]|2\d)(?!\d)))?"  # q1_22 has a year, and q1_02 the number of a step
 _PERIODS = [
-    re.compile(rf"(?P<before>\D*?)(?<![a-z]){first}[ '’/-]?{second}(?![a-z])(?P<after>\D*)")
+    re.compile(rf"(?P<before>\D*?)(?<![a-z]){first}{_GAP}{second}(?![a-z])(?P<after>\D*)")
     for years, parts in _PART_BY_YEAR.items()
     for year, part in [(rf"(?:fy ?)?(?P<year>{years})", f"(?P<part>{parts})")]
     for first, second in [(part, year), (year, part)]

@@ -14,14 +14,16 @@ _DURATION = re.compile(r"(-?\d+ days?,? \+?)?\d+(:\d\d){1,2}(\.\d+)?")
 _SHORT_DATE = re.compile(r"(?<![\d/.:-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
 _WHOLE_DATE = re.compile(r"\d{4}|\w\W+\w+\W+\d")  # pandas would make up the year of "Jan-24"
 _ZONE = r"(?<=:\d\d)(?: ?[ap]m)?( (?!sat|oct|sept|gmt)[a-z]{2,3}t)(?= \d{4}$|$)"
-_RESPELLINGS = {
-    r"^(\d{4})(?:-?w|[ -]?q)(\d\d?)-?(\d?)$": r"\1.\2\3",  # weeks and quarters, as numbers
-    r"^q(\d)[ /-]?(\d{4})$": r"\2.\1",
+_RARE_SPELLINGS = {
     r"^\[(.*)\]$|(?<=\d) ?(?:\[[a-z_/]+\]|uhr)$": r"\1",
     r"gmt([+-]\d{4}) \([^()]*\)$": r"\1",  # as JavaScript prints it
     r"^(\d{4})[-:](\d\d)[-:](\d\d)[ _t](\d\d)[-:_](\d\d)[-:_](\d\d)$": r"\1-\2-\3 \4:\5:\6",
     r"((?<!:\d)\d[ _]\d\d?)\.(\d\d)\.(\d\d)\b": r"\1:\2:\3",
     r"(\d\d:\d\d:\d\d):(\d{3})$": r"\1.\2",
+}
+_RESPELLINGS = {
+    r"^(\d{4})(?:-?w|[ -]?q)(\d\d?)-?(\d?)$": r"\1.\2\3",  # weeks and quarters, as numbers
+    r"^q(\d)[ /-]?(\d{4})$": r"\2.\1",
     r"^(\d{8})_(\d{4,6})$": r"\1\2",
     r"^(\d{4})年(\d\d?)月(\d\d?)日": r"\1-\2-\3 ",
     r"^(\d{4})[年m](\d\d?)月?$": r"\1-\2",
@@ -34,7 +36,7 @@ _DATES_AS_NUMBERS = {
 }
 
 
-def time_orders(cells: Sequence[Any]) -> list[np.ndarray]:
+def time_orders(cells: Sequence[Any], takes_rare: bool = True) -> list[np.ndarray]:
     """The rank of each cell, or NaN if it is no time: once for each way in which dates such as 01/02/03 can be read."""
     import pandas as pd
 
@@ -44,8 +46,8 @@ def time_orders(cells: Sequence[Any]) -> list[np.ndarray]:
         return [moments.rank(method="dense").to_numpy(float)[codes]]
     texts = pd.Series(unique, dtype=object)
     if plain_numbers(list(texts)) is None:
-        texts = texts.replace(_RESPELLINGS, regex=True)
-        if len(zones := texts.str.extract(_ZONE)[0].unique()) == 1 and isinstance(zones[0], str):
+        texts = texts.replace(_RARE_SPELLINGS | _RESPELLINGS if takes_rare else _RESPELLINGS, regex=True)
+        if takes_rare and len(zones := texts.str.extract(_ZONE)[0].unique()) == 1 and isinstance(zones[0], str):
             texts = texts.str.replace(zones[0], "")  # pandas does not know PST, but one zone cannot change the order
     for old, new in _DATES_AS_NUMBERS.items():
         texts = texts.replace(old, new, regex=True) if all(re.match(old, text) for text in texts) else texts

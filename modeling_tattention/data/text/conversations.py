@@ -18,7 +18,7 @@ _CONTEXT_COLUMNS = ("input", "context")  # these follow an instruction
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 ROLES = ("system", "developer", "user", "assistant")
 _LIST_AS_TEXT = re.compile(
-    r"""\s*\[\s*\{((?=.*["']role["']\s*:)(?=.*["']content["']\s*:)|.*["']from["']\s*:\s*["'](human|gpt)["'])""",
+    r"""\s*\[\s*\{((?=.*["']role["']\s*:)(?=.*["']content["']\s*:)|.*["']from["']\s*:\s*["'](human|gpt|user)["'])""",
     re.DOTALL,
 )
 
@@ -47,12 +47,11 @@ def conversation_columns(table: Table, column: str | None) -> list[str]:
 
 def read_conversations(table: Table, columns: list[str]) -> Iterator[list[Message]]:
     system = table.matches("system")[:1]
-    has_context = len(columns) == 2 and fold_name(columns[0]) != PAIR[0]
+    has_context = len(columns) == 2 and fold_name(columns[1]) != PAIR[1]
     context = [name for wanted in _CONTEXT_COLUMNS for name in table.matches(wanted) if has_context]
     read, silent, num_rows = [*columns, *context, *system], [], 0
-    if len(columns) == 2 and (
-        unread := [name for name in table.columns if name not in read and is_prose(table.sample[name])]
-    ):
+    others = {name: cells for name, cells in table.sample.items() if name not in read and len(columns) == 2}
+    if unread := [name for name, cells in others.items() if is_prose(cells) or (name == "history" and any(cells))]:
         logger.warning("%s: the model will not see %s, which is no part of the prompt", table.name, list_names(unread))
     for place, cells in table.rows(read, may_lack=True):
         num_rows += 1

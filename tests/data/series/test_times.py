@@ -71,6 +71,8 @@ from tests.data.helpers import read
         ("Nov-15,Dec-15,Jan-15,Feb-15", [0, 1, 2, 3]),
         ("Dec-31,Jan-31,Feb-28,Mar-31", [0, 1, 2, 3]),
         ("Q1'22,Q2'22,Q3'21,Q4'21", [2, 3, 0, 1]),
+        ("Q1_22,Q2_22,Q3_21,Q4_21", [2, 3, 0, 1]),
+        ("Dec_23,Feb_24,Jan_24,Nov_23", [3, 0, 2, 1]),
         ("2Q22,1Q22,4Q21,3Q21", [3, 2, 1, 0]),
         ("FY22 Q2,FY22 Q1,FY21 Q4,FY21 Q3", [3, 2, 1, 0]),
         ("III 2021,IV 2021,I 2022,II 2022", [0, 1, 2, 3]),
@@ -257,3 +259,11 @@ def test_a_model_of_the_first_release_gets_the_rows_in_the_order_of_its_training
 def test_a_model_of_the_second_reading_gets_the_steps_that_it_was_trained_on(names, series, tmp_path):
     examples = read(tmp_path / "a.csv", f"{names},label\n0,1,2,3,a\n", Expected(channels=1, reading=2))
     assert examples.inputs[0][:, 0].tolist() == series
+
+
+@pytest.mark.parametrize("time", ["2024-01-0{} 09:00:00 PST", "2024-01-0{}_09-00-00"])
+@pytest.mark.parametrize(("reading", "order"), [(2, [3, 2, 1]), (3, [1, 2, 3])])
+def test_a_model_that_saw_no_time_in_a_column_keeps_the_order_of_the_rows(time, reading, order, tmp_path):
+    content = "id,recorded,x,label\n" + "".join(f"1,{time.format(day)},{day},a\n" for day in (3, 2, 1))
+    expected = Expected(channels=1, channel_names=["x"], reading=reading)
+    assert read(tmp_path / "a.csv", content, expected).inputs[0][:, 0].tolist() == order

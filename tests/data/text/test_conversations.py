@@ -133,6 +133,14 @@ def test_a_completion_may_be_json_with_the_keys_of_sharegpt(tmp_path):
     ]
 
 
+def test_an_input_follows_any_prompt_and_a_history_is_named(tmp_path, caplog):
+    record = {"prompt": "Name its kind.", "input": "tea", "output": "It is a drink.", "history": [["Hi", "Hello"]]}
+    assert conversations(write(tmp_path / "a.jsonl", lines(record))) == [
+        chat("Name its kind.\n\ntea", "It is a drink.")
+    ]
+    assert "will not see 'history'" in caplog.text
+
+
 def test_an_instruction_is_followed_by_its_input(tmp_path):
     records = [
         {"instruction": "Name a hot drink.", "input": "", "output": "Tea is one."},
