@@ -52,11 +52,15 @@ def _frozen_heap():
 @pytest.fixture(autouse=True)
 def _kernels_left_on():
     """Or the tests after this one would quietly run the plain forms, and one of those would fail in its place."""
+    from modeling_tattention.kernels import choice
     from modeling_tattention.models.common import dispatch
 
-    was_on = dispatch.run_kernel and dispatch.is_eager()
+    def are_on():
+        return dispatch.run_kernel and dispatch.is_eager() and not choice.failed
+
+    were_on = are_on()
     yield
-    assert not was_on or (dispatch.run_kernel and dispatch.is_eager()), "this test left the kernels switched off"
+    assert are_on() or not were_on, "this test left kernels switched off"
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ from modeling_tattention.models.common import dispatch
 logger = logging.getLogger(__name__)
 
 ORDINARY = (Tensor, nn.Parameter)  # a sharded, fake or quantised tensor has no plain memory to loop over
+failed: set[str] = set()  # the kernels that did not compile
 
 
 class Unavailable(Exception):
@@ -27,7 +28,7 @@ def use_kernels() -> None:
 
 
 def _run(name: str, plain: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    if type(arguments[0]) not in ORDINARY or not arguments[0].is_cpu:
+    if type(arguments[0]) not in ORDINARY or not arguments[0].is_cpu or name in failed:
         return plain(*arguments)
     try:
         kernel = _load(name)
@@ -35,9 +36,9 @@ def _run(name: str, plain: Callable[..., Any], arguments: tuple[Any, ...]) -> An
             if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
                 return kernel.forward(*arguments)[0]
             if hasattr(kernel, "backward"):
-                return _Kernel.apply(kernel, plain, *arguments)
+                return _Kernel.apply(name, plain, *arguments)
     except Unavailable as error:
-        _give_up(error)
+        _give_up(name, error)
     return plain(*arguments)
 
 
@@ -50,21 +51,22 @@ def _load(name: str) -> ModuleType:
     try:
         import_module(f"{__package__}.launch")
     except Exception as error:  # a broken install raises many types: from NumPy's version to a missing library
+        dispatch.run_kernel = None  # no kernel runs without it
         raise Unavailable(one_line(error)) from error
     return import_module(f"{__package__}.{name}")
 
 
-def _give_up(error: Unavailable) -> None:
-    if dispatch.run_kernel is not None:
-        dispatch.run_kernel = None
-        logger.warning("tattention's CPU kernels are off, so it runs more slowly, in plain PyTorch: %s", error)
+def _give_up(name: str, error: Unavailable) -> None:
+    failed.add(name)
+    which = f"kernel {name} is" if dispatch.run_kernel else "kernels are"
+    logger.warning("tattention's CPU %s off, so it runs more slowly, in plain PyTorch: %s", which, error)
 
 
 class _Kernel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernel: ModuleType, plain: Callable[..., Any], *arguments: Any) -> Any:
-        result, kept = kernel.forward(*arguments)
-        ctx.kernel, ctx.plain = kernel, plain
+    def forward(ctx: Any, name: str, plain: Callable[..., Any], *arguments: Any) -> Any:
+        result, kept = _load(name).forward(*arguments)
+        ctx.kernel, ctx.plain = name, plain
         ctx.constants = [None if isinstance(argument, Tensor) else argument for argument in arguments]
         ctx.save_for_backward(*(argument if isinstance(argument, Tensor) else None for argument in arguments), *kept)
         return result
@@ -74,12 +76,13 @@ class _Kernel(torch.autograd.Function):
         saved, count = ctx.saved_tensors, len(ctx.constants)
         arguments = [constant if x is None else x for x, constant in zip(saved, ctx.constants, strict=False)]
         is_batched = any(map(torch._C._functorch.is_legacy_batchedtensor, upstream))  # a vectorised Jacobian
-        if dispatch.is_eager() and _are_ordinary(upstream) and not (torch.is_grad_enabled() or is_batched):
+        is_plain = torch.is_grad_enabled() or is_batched or ctx.kernel in failed
+        if dispatch.is_eager() and _are_ordinary(upstream) and not is_plain:
             try:
-                gradients = ctx.kernel.backward(upstream, saved[count:], *arguments)
+                gradients = _load(ctx.kernel).backward(upstream, saved[count:], *arguments)
                 return None, None, *gradients, *[None] * (count - len(gradients))
             except Unavailable as error:
-                _give_up(error)
+                _give_up(ctx.kernel, error)
         return None, None, *_plain_gradients(ctx.plain, arguments, ctx.needs_input_grad[2:], upstream)
 
 

@@ -133,6 +133,7 @@ def test_without_numba_the_plain_form_runs_with_one_warning(failure, monkeypatch
     model, ids = build({}), tokens(2, 5)
     expected = gradients(model, model(ids, labels=ids).loss)
     monkeypatch.setattr(dispatch, "run_kernel", dispatch.run_kernel)  # to have it back afterwards
+    monkeypatch.setattr(choice, "failed", set())
     monkeypatch.setattr(logging.getLogger("modeling_tattention"), "propagate", True)
     if failure == "import":
         monkeypatch.setattr(choice, "import_module", broken)
@@ -145,3 +146,4 @@ def test_without_numba_the_plain_form_runs_with_one_warning(failure, monkeypatch
     (warning,) = {record.created: record.getMessage() for record in caplog.records}.values()
     assert "plain PyTorch" in warning
     assert "no LLVM here" in warning
+    assert dispatch.run_kernel is None if failure == "import" else dispatch.run_kernel and choice.failed == {"swiglu"}
