@@ -20,6 +20,8 @@ def run_backend(
 ) -> tuple[Tensor, Tensor | None]:
     """Softmax attention on the backend of `module.config`; gives [batch, time, heads, width]."""
     name = module.config._attn_implementation or "sdpa"  # none is set for a mixer outside a model
+    if name.startswith("paged"):  # it gets no mask, and would see later tokens
+        raise ValueError(f"attn_implementation={name!r} is for continuous batching: use 'sdpa' or 'eager'")
     backend = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager_attention)
     dropout = module.config.attention_dropout if module.training else 0.0
     attend = partial(backend, module, dropout=dropout, scaling=scaling, **kwargs)

@@ -24,17 +24,18 @@ Config = TypeVar("Config", bound=PreTrainedConfig)
 def checked(config_class: type[Config]) -> type[Config]:
     """Checks the type of each field as it is set. NumPy's values, as a parameter grid gives them, become Python's."""
     assign = strict(config_class).__setattr__
-    config_class.__setattr__ = lambda self, name, value: assign(self, name, _without_numpy(value))  # type: ignore
+    config_class.__setattr__ = lambda self, name, value: assign(self, name, without_numpy(value))  # type: ignore
     return config_class
 
 
-def _without_numpy(value: Any) -> Any:
+def without_numpy(value: Any) -> Any:
+    """With Python's numbers and lists for NumPy's, which overflow, fail checks of type and cannot be saved."""
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     if type(value) not in (list, tuple, dict):
         return value
     items = list(value.items() if isinstance(value, dict) else value)
-    converted = [_without_numpy(item) for item in items]
+    converted = [without_numpy(item) for item in items]
     return value if all(map(operator.is_, items, converted)) else type(value)(converted)
 
 
@@ -94,7 +95,7 @@ class VersionedConfig(SavesOwnSource, PreTrainedConfig):
 
     @classmethod
     def _check_format(cls, version: object) -> None:
-        if not isinstance(version, int) or version < 1:
+        if not isinstance(version, int | np.integer) or version < 1:
             raise ValueError(f"format_version must be a whole number from 1, not {version!r}")
         if version > cls.newest_format:
             raise ValueError(

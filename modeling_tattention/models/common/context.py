@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache, PreTrainedConfig
+from transformers import Cache, PreTrainedConfig, StaticCache
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, create_causal_mask
 from transformers.utils.import_utils import is_tracing
 
@@ -31,10 +31,12 @@ def build_context(
     position_ids: Tensor | None,
     cache: Cache | None,
     attends: bool = True,
+    lookback: float = 0,
 ) -> MixerContext:
     """`inputs` [batch, time, ...] gives the sizes, the device and the dtype of an additive mask.
 
     `attends` is False for a model without attention, which is spared a mask that grows with the square of the length.
+    `lookback` is how many earlier tokens the model's kernels and scans read.
     """
     batch, length = inputs.shape[:2]
     new_real = None
@@ -67,17 +69,36 @@ def build_context(
         real = is_real if is_real is not None else torch.ones(batch, length, dtype=torch.bool, device=inputs.device)
         reach = document_reach(position_ids.expand(batch, -1), real, rank)
     if pairs is not None:
-        visible = (pairs.sum(-1) - 1).clamp(min=0)
+        is_earlier = torch.arange(pairs.shape[-1], device=slots.device) < slots[:, None]
+        visible = (pairs & is_earlier).sum(-1)
+        visible = visible if is_real is None else torch.where(is_real, visible, rank)
         reach = visible if reach is None else torch.minimum(reach, visible)
     if reach is not None and _known_true(reach == rank):
         reach = None
+    if reach is not None and pairs is not None and real_keys is not None and lookback and not is_tracing(pairs):
+        is_read = real_keys.cumsum(1)[:, None] > (rank - visible.clamp(max=min(lookback, pairs.shape[-1])))[..., None]
+        if (is_read & is_earlier & real_keys[:, None] & real_keys[:, slots, None] & ~pairs).any():
+            raise ValueError(
+                "this 4D attention_mask hides tokens within a document, as a tree of branches does, but the model's "
+                "kernels, scans or n-grams would read them: give each branch a row of its own"
+            )
 
     # 3. The mask for attention. The stock one notices packing only when there is neither a mask nor a cache.
+    is_causal = getattr(config, "is_causal", True) is not False
+    if (
+        attends
+        and attention_mask is None
+        and isinstance(cache, StaticCache)
+        and not (is_causal and cache.is_compileable)
+    ):
+        # In these cases it would let attention see the empty slots.
+        keys = torch.arange(cache.get_mask_sizes(length, 0)[0], device=slots.device)
+        attention_mask = (keys <= slots[-1]).expand(batch, -1)
     if not attends:
         mask = None
     elif reach is None or pairs is not None:
         mask = create_causal_mask(config, inputs, attention_mask, cache)
-    elif getattr(config, "is_causal", True) is False:
+    elif not is_causal:
         raise ValueError("is_causal=False does not work on packed documents: give each a row of its own")
     else:
         mask = _packed_mask(config, inputs, real_keys, rank - reach, cache)

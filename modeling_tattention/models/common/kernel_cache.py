@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import LinearAttentionAndFullAttentionLayer
+from transformers.cache_utils import DynamicLayer, LinearAttentionAndFullAttentionLayer
 
 from .dispatch import is_eager
 
@@ -99,7 +99,7 @@ class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
         self.rooms = _Room(), _Room()
 
     def offload(self) -> None:
-        super().offload()
+        DynamicLayer.offload(self)  # not the history, which is read before the cache waits for its prefetch
         self.rooms = _Room(), _Room()
 
 

@@ -7,7 +7,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel
+import torch
+from transformers import Cache, PreTrainedModel
 
 from .private_tables import offer_architecture
 from .source import IS_PACKAGED, SavesOwnSource, is_our_class
@@ -28,6 +29,18 @@ class PortableModel(SavesOwnSource, PreTrainedModel):
     def save_pretrained(self, save_directory: str | PathLike, *args: Any, **kwargs: Any) -> None:
         super().save_pretrained(save_directory, *args, **kwargs)
         share_weights(save_directory, kwargs.get("variant"))
+
+    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no continuous batching: use generate() on a padded batch")
+
+    def _check_cache(self, cache: Cache) -> None:
+        if not isinstance(cache, Cache):
+            raise ValueError(f"cache must be one of transformers' caches, not a {type(cache).__name__}")
+        if cache.offloading and self.device.type == "cpu" and not all(cache.is_linear or [False]):
+            raise ValueError("an offloaded cache needs a model on a GPU")
+        is_checkpointed = self.training and getattr(self, "gradient_checkpointing", False) and torch.is_grad_enabled()
+        if is_checkpointed and cache.get_seq_length() > 0:
+            raise ValueError("activation checkpointing drops the cache, so it cannot go on from one that holds tokens")
 
     def post_init(self) -> None:
         super().post_init()

@@ -1,6 +1,6 @@
 """What a language model does with curves: the time update, a head tied to them, and a change of vocabulary."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -33,12 +33,12 @@ def advance(travel: Travel, mixed: Tensor) -> tuple[Travel, Tensor]:
 
 
 @torch.no_grad()
-def closest_ids(table: nn.Module, embeddings: Tensor) -> Tensor:
+def closest_ids(table: nn.Module, num_words: int, embeddings: Tensor) -> Tensor:
     """The word at the least distance from each embedding, which for a word's own embedding is that word."""
-    if isinstance(table, TimeAwareEmbedding):
+    if isinstance(table, TimeAwareEmbedding) and not table.weight.is_meta:
         words = table._table(table._dtype).to(table._dtype)
     else:  # by a call, which gathers a sharded or offloaded table and applies an adapter
-        words = table(torch.arange(len(cast(Tensor, table.weight)), device=embeddings.device))
+        words = table(torch.arange(num_words, device=embeddings.device))
         words = words.to(torch.promote_types(words.dtype, torch.float32))
     centre = words.mean(0)  # a common offset would drown small distances in rounding
     words = words - centre

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache, PreTrainedConfig, StaticCache
+from transformers import Cache, DynamicCache, PreTrainedConfig, QuantizedCache, StaticCache
 from transformers.cache_utils import (
     LinearAttentionAndFullAttentionLayer,
     LinearAttentionCacheLayerMixin,
@@ -26,6 +26,8 @@ def prepare_cache(config: PreTrainedConfig, cache: Cache | None) -> Cache:
         cache = DynamicCache(config=config)
     elif not cache.layers:
         cache.layers.extend(DynamicCache(config=config).layers)
+    elif isinstance(cache, QuantizedCache):
+        config.require_plain_cache("a quantized cache", "use a dynamic or a static one")
     for index, layer in enumerate(cache.layers):
         if type(layer) is LinearAttentionAndFullAttentionLayer and not (layer.is_initialized or layer.record_past):
             cache.layers[index] = KernelCacheLayer(layer.number_of_states)
@@ -84,6 +86,11 @@ def cached_layout(
     history = None
     if columns is not None and columns.shape[-1] > 0:  # a copy, as the update is in place
         history = columns[..., -1].reshape(batch, kernel_size - 1, channels).clone()
+    elif not layer.is_compileable and layer.get_seq_length() > 0:  # any other cannot be cropped, and is spared the wait
+        raise ValueError(
+            f"layer {layer_idx} of this cache lacks the last tokens that a kernel reads: it was cropped beyond what it "
+            f"had recorded, or built from keys and values alone. {NO_PREFIX_TUNING}"
+        )
 
     to_record = length if cache.is_recording_past(layer_idx) else 1
     recorded = histories(inputs, kernel_size - 1, history, context.is_real, to_record)

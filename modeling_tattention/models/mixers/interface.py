@@ -66,7 +66,7 @@ class AttentionMixer(Mixer):
     def with_positions(self, heads: Tensor, rotations: dict[int, Tensor]) -> Tensor:
         """[batch, time, heads, width] → [batch, heads, time, width], rotated if positions are rotary."""
         if rotations:
-            heads = rotate(heads, rotations[heads.shape[-1]])
+            heads = rotate(heads, rotations[int(heads.shape[-1])])
         return heads.transpose(1, 2)
 
     def attend(

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 from transformers import Cache, PreTrainedConfig
+from transformers.integrations.accelerate import force_accelerate_hooks
 
 from ..common.attention import check_heads, extend_cache
 from ..common.context import MixerContext
@@ -41,8 +42,12 @@ class WienerMixer(ProjectingMixer):
                 "set position_embedding to 'sinusoidal' or 'learned'"
             )
         query, key, value = (role.transpose(1, 2) for role in heads)
-        key = self.scores.keys(key, context.position_ids)
+        key = self._keys(key, context.position_ids)
         if cache is not None:
             key, value = extend_cache(cache, key, value, self.layer_idx)
         output, weights = self.scores(query, key, value, context.attention_mask, **kwargs)
         return output.flatten(2), weights
+
+    @force_accelerate_hooks("scores")  # its weights may be offloaded
+    def _keys(self, key: Tensor, position_ids: Tensor) -> Tensor:
+        return self.scores.keys(key, position_ids)

@@ -26,6 +26,8 @@ def in_chunks(sequence: Tensor, size: int) -> Tensor:
     """[batch, time, ...] → [batch, chunks, size, ...], with the last chunk filled up with zeros."""
     length = sequence.shape[1]
     chunks = (length + size - 1) // size
+    if isinstance(length, torch.SymInt):  # an export's free length, which would be tied to one chunk or to several
+        chunks = torch.sym_max(chunks, 2)
     if not fills_chunks(length, size):
         sequence = F.pad(sequence, (0, 0) * (sequence.ndim - 2) + (0, chunks * size - length))
     return sequence.unflatten(1, (chunks, size))

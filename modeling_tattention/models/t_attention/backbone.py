@@ -1,11 +1,13 @@
 """The T-Attention backbone, as a Hugging Face model."""
 
+import math
 from itertools import islice
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache
+from transformers.integrations.accelerate import force_accelerate_hooks
 from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.import_utils import is_tracing
@@ -62,12 +64,14 @@ class TAttentionModel(TAttentionPreTrainedModel):
 
     - Padding may stand anywhere and hold anything.
     - Packed documents are kept apart wherever `position_ids` fall, with or without a mask or a cache. A 4D mask is
-      taken as given; kernels and scans read only padding and the starts of documents from it.
-    - `DynamicCache` and `StaticCache` work, and quantized caches do not. To `crop` one by hand, build it with
-      `config=model.config` and call `activate_past_recording()` before filling it.
+      taken as given; kernels and scans read only padding and the starts of documents from it, and refuse a tree.
+    - `DynamicCache` and `StaticCache` work. To `crop` one by hand, build it with `config=model.config` and call
+      `activate_past_recording()` before filling it; a crop reaches back no further than the last one. A quantized
+      cache needs plain attention, and continuous batching is refused.
     - The backends are "sdpa" and "eager". `output_attentions` needs "eager", and covers only the layers that attend.
     - `is_causal=False` lets attention see later tokens, while kernels and scans still look back only. It is refused for
-      packed documents, for a model without attention, and for Wiener attention's bias by distance.
+      packed documents, for a model without attention, and for Wiener attention's bias by distance. Cached tokens
+      never see later ones.
     - With n-grams or the time update, a vector in `inputs_embeds` is taken for the closest word. That search costs as
       much as the output head.
     """
@@ -87,6 +91,8 @@ class TAttentionModel(TAttentionPreTrainedModel):
         self.rotary_widths = sorted({block.mixer.rotary_width for block in blocks if block.mixer.rotary_width})
         kinds = config.layer_types
         self.leading_scans = next((i for i, kind in enumerate(kinds) if kind != "linear_attention"), len(kinds))
+        spans = [math.inf if isinstance(block.mixer, StateSpaceMixer) else block.mixer.kernel_size for block in blocks]
+        self.lookback = max(*spans, config.ngram_length) - 1
         self.gradient_checkpointing = False
         self.post_init()
         if config.update == "time":  # the curves are read outside their own call, so the whole model must gather them
@@ -111,12 +117,16 @@ class TAttentionModel(TAttentionPreTrainedModel):
         if kwargs.get("is_causal") is False and not self.attends:
             raise ValueError(f"is_causal=False needs attention, and mixers={self.config.mixers!r} has none here")
         sizes = input_sizes(input_ids, inputs_embeds, self.norm.weight)
+        if position_ids is None and any(kwargs.get(name) is not None for name in ("seq_idx", "cu_seq_lens_q")):
+            raise ValueError("packed documents need position_ids: seq_idx and cu_seq_lens_q are not read")
+        if cache is not None:
+            self._check_cache(cache)
         if use_cache or cache is not None:
             cache = prepare_cache(self.config, cache)
 
         depth = self.config.num_hidden_layers  # early-exit drafting lowers it
         attends = depth > self.leading_scans
-        context = build_context(self.config, sizes, attention_mask, position_ids, cache, attends)
+        context = build_context(self.config, sizes, attention_mask, position_ids, cache, attends, self.lookback)
         hidden_states = self._add_positions(
             embed(self.embed_tokens, input_ids, inputs_embeds, context.is_real), context
         )
@@ -128,8 +138,7 @@ class TAttentionModel(TAttentionPreTrainedModel):
             layout = cached_layout(tokens, self.config.ngram_length, context, cache, layer_idx=0, state_idx=1)
             hidden_states = hidden_states + self.embed_ngrams(tokens, *layout)
         if self.config.update == "time":
-            curves = cast(TimeAwareEmbedding, self.embed_tokens)
-            travel = start_travel(curves, ids, self.config.num_phases or self.config.hidden_size)
+            travel = self._start_travel(ids)
         travels = [travel]
         for layer in islice(self.layers, depth):
             if travel is not None and layer.moves_in_time:
@@ -144,8 +153,14 @@ class TAttentionModel(TAttentionPreTrainedModel):
 
     def _ids(self, input_ids: Tensor | None, inputs_embeds: Tensor | None, context: MixerContext) -> Tensor:
         """An embedding that comes without its id counts as the word that is closest to it."""
-        ids = closest_ids(self.embed_tokens, cast(Tensor, inputs_embeds)) if input_ids is None else input_ids
-        return ids if context.is_real is None else ids * context.is_real
+        if input_ids is None:
+            input_ids = closest_ids(self.embed_tokens, self.config.vocab_size, cast(Tensor, inputs_embeds))
+        return input_ids if context.is_real is None else input_ids * context.is_real
+
+    @force_accelerate_hooks("embed_tokens")  # offloaded curves are read outside their own call
+    def _start_travel(self, ids: Tensor) -> Travel:
+        curves = cast(TimeAwareEmbedding, self.embed_tokens)
+        return start_travel(curves, ids, self.config.num_phases or self.config.hidden_size)
 
     def _add_positions(self, embeddings: Tensor, context: MixerContext) -> Tensor:
         """Adds the positions to the embeddings or, if they are rotary, their tables to the context."""

@@ -43,7 +43,14 @@ class TAttentionForSequenceClassification(TAttentionPreTrainedModel):
         **kwargs: Any,
     ) -> SequenceLabelOutput:
         outputs = self.model(
-            input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache=use_cache, **kwargs
+            input_ids,
+            attention_mask,
+            position_ids,
+            cache,
+            inputs_embeds,
+            use_cache=use_cache,
+            return_dict=True,
+            **kwargs,
         )
         logits = self.score(self.dropout(self._last_real(outputs.last_hidden_state, input_ids, attention_mask)))
         loss = None
@@ -103,7 +110,14 @@ class TAttentionForTokenClassification(TAttentionPreTrainedModel):
         **kwargs: Any,
     ) -> TokenLabelOutput:
         outputs = self.model(
-            input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache=use_cache, **kwargs
+            input_ids,
+            attention_mask,
+            position_ids,
+            cache,
+            inputs_embeds,
+            use_cache=use_cache,
+            return_dict=True,
+            **kwargs,
         )
         logits = self.score(self.dropout(outputs.last_hidden_state))
         loss = None if labels is None else self.loss_function(logits, labels, self.config, **kwargs)

@@ -155,14 +155,14 @@ class TAttentionConfig(WienerScoresConfig):
         """The words on a full curve, or None for a model without curves."""
         return WORDS_PER_CURVE if self.words_per_curve is None and self.update == "time" else self.words_per_curve
 
+    def require_plain_cache(self, tool: str, remedy: str) -> None:
+        keepers = [name for name in self.layer_mixers if not MIXERS[name].has_plain_cache(self)]
+        for name in keepers + ["ngram_length"] * (self.ngram_length > 1):
+            raise NotImplementedError(f"{tool} keeps only plain keys and values, but {name} needs more here: {remedy}")
+
     def get_text_config(self, *args: Any, **kwargs: Any) -> Any:
         if is_called_by("transformers.integrations.executorch"):  # it would fail obscurely, or lose state in silence
-            keepers = [name for name in self.layer_mixers if not MIXERS[name].has_plain_cache(self)]
-            for name in keepers + ["ngram_length"] * (self.ngram_length > 1):
-                raise NotImplementedError(
-                    f"transformers' export with a static cache keeps only plain keys and values, but {name} needs "
-                    "more here: export the model without a cache"
-                )
+            self.require_plain_cache("transformers' export with a static cache", "export the model without a cache")
         return super().get_text_config(*args, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
+from ..common.configuration import without_numpy
 from ..common.dispatch import is_bare
 from ..common.loss import IGNORED, per_target, summed_cross_entropy, summed_head_loss
 from ..common.private_tables import declare_causal
@@ -56,9 +57,16 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
         **kwargs: Any,
     ) -> NextTokenOutput:
         outputs = self.model(
-            input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache=use_cache, **kwargs
+            input_ids,
+            attention_mask,
+            position_ids,
+            cache,
+            inputs_embeds,
+            use_cache=use_cache,
+            return_dict=True,
+            **kwargs,
         )
-        hidden_states = slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep)
+        hidden_states = slice_logits_to_keep(outputs.last_hidden_state, without_numpy(logits_to_keep))
         is_stock = labels is not None and self.loss_function is ForCausalLMLoss and "ignore_index" not in kwargs
         is_linear = skip_logits and is_bare(self.lm_head, nn.Linear) and self.lm_head.bias is None
         logits: Any = None if is_stock and is_linear else self.lm_head(hidden_states)

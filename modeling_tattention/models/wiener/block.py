@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import EncoderDecoderCache, PreTrainedConfig
+from transformers.integrations.accelerate import force_accelerate_hooks
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..common.attention import extend_cache
@@ -51,6 +52,7 @@ class Seq2SeqAttention(nn.Module):
         output, weights = self.scores(query, keys, value, mask, **kwargs)
         return self.o_proj(output.flatten(2)), weights
 
+    @force_accelerate_hooks("scores")  # its weights may be offloaded
     def keys_and_values(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         return self.scores.keys(self._heads(self.k_proj(inputs))), self._heads(self.v_proj(inputs))
 

@@ -7,23 +7,27 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin
 from transformers import initialization as init
+from transformers.integrations.accelerate import force_accelerate_hooks
 from transformers.modeling_outputs import (
     BaseModelOutput,
     BaseModelOutputWithPastAndCrossAttentions,
     Seq2SeqLMOutput,
     Seq2SeqModelOutput,
 )
+from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple, logging
 from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 
+from ..common.configuration import without_numpy
 from ..common.context import build_context
 from ..common.inputs import embed, input_sizes
 from ..common.loss import IGNORED, per_target, summed_cross_entropy
 from ..common.norm import RMSNorm
 from ..common.positions import sinusoidal_positions
 from ..common.pretrained import PortableModel
+from ..common.private_tables import is_called_by
 from .block import Seq2SeqAttention, Seq2SeqBlock
 from .configuration import WienerConfig
 from .features import squared_errors
@@ -139,6 +143,8 @@ class WienerDecoder(_Stack):
                 f"this cache has {len(own_cache.layers)} layers, but the decoder {len(self.layers)}. "
                 f"Prefix tuning counts the encoder's unless it is given num_layers={len(self.layers)}"
             )
+        if own_cache is not None:
+            self._check_cache(own_cache)
         context = build_context(self.config, sizes, attention_mask, position_ids, own_cache)
 
         # Packed pairs: the n-th target document attends to the n-th source document.
@@ -189,7 +195,9 @@ class WienerModel(WienerPreTrainedModel):
         **kwargs: Any,
     ) -> Seq2SeqModelOutput:
         if encoder_outputs is None:
-            encoder_outputs = self.encoder(input_ids, attention_mask, position_ids, inputs_embeds, **kwargs)
+            encoder_outputs = self.encoder(
+                input_ids, attention_mask, position_ids, inputs_embeds, return_dict=True, **kwargs
+            )
         elif isinstance(encoder_outputs, dict):
             encoder_outputs = BaseModelOutput(**encoder_outputs)
         else:
@@ -205,6 +213,7 @@ class WienerModel(WienerPreTrainedModel):
             cache=cache,
             inputs_embeds=decoder_inputs_embeds,
             use_cache=use_cache,
+            return_dict=True,
             **kwargs,
         )
         return Seq2SeqModelOutput(
@@ -253,6 +262,7 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         num_items_in_batch: Tensor | int | None = None,
+        logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
     ) -> Seq2SeqLMOutput:
         if labels is not None and decoder_input_ids is None and decoder_inputs_embeds is None:
@@ -273,9 +283,11 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
             position_ids,
             decoder_position_ids,
             use_cache,
+            return_dict=True,
             **kwargs,
         )
-        hidden_states = outputs.last_hidden_state
+        kept = without_numpy(logits_to_keep) if labels is None else 0
+        hidden_states = slice_logits_to_keep(outputs.last_hidden_state, kept)
         logits = self._closeness(hidden_states) if self.config.objective == "wiener" else self.lm_head(hidden_states)
         loss = None
         if labels is not None:
@@ -289,6 +301,7 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
         shifted = F.pad(labels[:, :-1], (1, 0), value=self.config.decoder_start_token_id)
         return shifted.masked_fill(shifted == IGNORED, self.config.pad_token_id or 0)
 
+    @force_accelerate_hooks("lm_head")  # if it is offloaded: `_targets` reads it without a call
     def _loss(self, hidden_states: Tensor, logits: Tensor, labels: Tensor, count: Any) -> Tensor:
         terms = []
         if self.config.objective != "wiener":
@@ -302,13 +315,25 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
 
     def _targets(self) -> Tensor:
         """The embeddings as targets. Normalised and without a gradient, so that the loss cannot collapse them."""
-        return _unit(self.lm_head.weight.detach())
+        weight: Any = self.lm_head.weight  # a method, once torch has quantized the head
+        return _unit(weight().dequantize() if callable(weight) else weight.detach())
 
+    @force_accelerate_hooks("lm_head")
     def _closeness(self, hidden_states: Tensor) -> Tensor:
         """Logits that rank the embeddings by the Wiener metric, spread about as far as dot products would be."""
         size = self.config.hidden_size
         length = filter_length(size, self.config.wiener_filter_scale)
         return -size * squared_errors(_unit(hidden_states), self._targets(), length, eps=size)
+
+    def get_encoder(self, *args: Any, **kwargs: Any) -> Any:
+        if is_called_by("transformers.integrations.executorch"):  # it would call the decoder without its embedding
+            raise NotImplementedError("transformers' export with a static cache does not fit: use `tattention export`")
+        return super().get_encoder(*args, **kwargs)
+
+    def _prefill(self, input_ids: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if generation_config.prefill_chunk_size or generation_config.guidance_scale not in (None, 1):
+            raise ValueError("prefill_chunk_size and guidance_scale are for language models, not an encoder-decoder")
+        return super()._prefill(input_ids, generation_config, *args, **kwargs)
 
     def _reorder_cache(self, cache: EncoderDecoderCache, beam_idx: torch.LongTensor) -> EncoderDecoderCache:
         """Beam search moves a row only among the beams of one source, whose keys and values are the same for all."""

@@ -71,9 +71,12 @@ def tiled_attention(
     """
     batch, heads, num_queries, _ = query.shape
     num_keys = key.shape[2]
-    rows = max(1, TILE_ELEMENTS // (batch * heads * num_keys * cost_per_pair))
-    if torch.compiler.is_compiling():  # every tile is unrolled into the graph
-        rows = max(rows, -(-num_queries // 8))
+    rows, starts = num_queries, range(1)
+    if not isinstance(batch * num_queries * num_keys, torch.SymInt):  # a count of tiles would fix an export's sizes
+        rows = max(1, TILE_ELEMENTS // (batch * heads * num_keys * cost_per_pair))
+        if torch.compiler.is_compiling():  # every tile is unrolled into the graph
+            rows = max(rows, -(-num_queries // 8))
+        starts = range(0, num_queries, rows)
 
     def attend(start: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor | None]:
         end = min(start + rows, num_queries)
@@ -92,7 +95,7 @@ def tiled_attention(
         checkpoint(attend, start, query, key, value, use_reentrant=False)
         if recompute
         else attend(start, query, key, value)
-        for start in range(0, num_queries, rows)
+        for start in starts
     ]
     output = torch.cat([tile for tile, _ in tiles], dim=2).transpose(1, 2)
     return output, torch.cat([weights for _, weights in tiles if weights is not None], dim=2) if keep_weights else None
