@@ -63,7 +63,8 @@ def test_source_that_travels_needs_only_what_transformers_does():
 
 
 def test_no_family_imports_anothers_modeling():
-    pairs = [(module.split("."), name.split(".")) for module, name in imports_of("models") if ".modeling." in name]
+    pairs = [(module.split("."), name.split(".")) for module, name in imports_of("models")]
+    pairs = [(module, name) for module, name in pairs if {"modeling", "backbone"} & set(name)]
     assert not [(module, name) for module, name in pairs if name[0] == PACKAGE and name[2] != module[2]]
 
 

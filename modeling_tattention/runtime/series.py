@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..data.tables.number_cells import LARGEST_VALUE
 from ..errors import InputError
+from ..models.reservoir.arrays import as_steps, without_padding
 from .graph import Graph
 
 BATCH, CHUNK_STEPS = 16, 256  # which bound the memory
@@ -15,20 +15,9 @@ BATCH, CHUNK_STEPS = 16, 256  # which bound the memory
 def checked_series(series: Any, channels: int, channel_names: list[str] | None, where: str) -> np.ndarray:
     """[time, channels], as the feature extractor reads it: last steps without any value are padding."""
     try:
-        values = np.asarray(series, np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{where}: not an array of numbers ({error})") from error
-    values = values[:, None] if values.ndim == channels == 1 else values
-    if values.shape[1:] != (channels,):
-        raise InputError(f"{where}: a series must be [time, {channels}], not {list(values.shape)}")
-    names = [str(name) for name in getattr(series, "columns", ())]
-    if channel_names and sorted(names) == sorted(channel_names):
-        values = values[:, [names.index(name) for name in channel_names]]
-    if (abs(values) > LARGEST_VALUE).any():
-        raise InputError(f"{where}: holds an infinite or absurdly large value")
-    if not len(present := np.flatnonzero(~np.isnan(values).all(1))):
-        raise InputError(f"{where}: every value is missing")
-    return values[: present[-1] + 1]
+        return without_padding(as_steps(series, where, channels, channel_names), where)
+    except ValueError as error:
+        raise InputError(str(error)) from error
 
 
 def reservoir_logits(graph: Graph, inputs: Sequence[np.ndarray]) -> np.ndarray:

@@ -4,6 +4,8 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from modeling_tattention.models.common.configuration import without_numpy
+
 _TASK_TYPES = {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN_CLS"}
 
 
@@ -24,4 +26,4 @@ def lora_config(model: PreTrainedModel, **options: Any) -> Any:
     per_channel += ["mixer.gate_and_path"] if getattr(config, "gate_and_path", False) else []
     if per_channel:
         defaults["modules_to_save"] = per_channel
-    return LoraConfig(**defaults | options)
+    return LoraConfig(**defaults | without_numpy(options))

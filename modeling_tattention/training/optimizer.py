@@ -49,12 +49,13 @@ class Shampoo(torch.optim.Optimizer):
         if not (lr >= 0 and eps >= 0 and weight_decay >= 0 and all(0 <= beta < 1 for beta in betas)):
             raise ValueError(f"need {lr=}, {eps=} and {weight_decay=} of at least 0, and {betas=} from 0 to below 1")
         kinds = _kinds_of_weights(model)
+        lr, weight_decay = float(lr), float(weight_decay)  # a state with NumPy's numbers would not load
         groups = [
             {"params": weights, "kind": kind, "weight_decay": weight_decay * (kind in ("matrices", "embeddings"))}
             for kind in RATES
             if (weights := [weight for weight in kinds if kinds[weight] == kind and weight.requires_grad])
         ]
-        super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps})
+        super().__init__(groups, {"lr": lr, "betas": tuple(map(float, betas)), "eps": float(eps)})
 
     @classmethod
     def for_trainer(cls, args: TrainingArguments) -> tuple[Any, dict[str, Any]]:

@@ -11,10 +11,20 @@ from torch.testing import assert_close
 from transformers import AutoConfig, GenerationConfig
 from transformers.integrations.executorch import convert_and_export_with_cache
 
-from modeling_tattention import ReservoirAttentionConfig, TAttentionConfig, WienerConfig
+from modeling_tattention import (
+    ReservoirAttentionConfig,
+    ReservoirAttentionFeatureExtractor,
+    Shampoo,
+    TAttentionConfig,
+    TimeAwareEmbedding,
+    WienerConfig,
+    WienerLoss,
+    lora_config,
+)
 from modeling_tattention.models.common.context import MixerContext
 from modeling_tattention.models.common.source import flat_source
 from modeling_tattention.models.mixers.registry import MIXERS
+from modeling_tattention.models.reservoir.units import ReservoirUnits, Standardizer, Thresholds
 from tests.contract.models import MODELS, SEQ2SEQ_MODELS, SIZES, VARIANTS, build, build_seq2seq, shallow, tokens
 
 EVERY = MODELS | {name: settings for name, settings in VARIANTS.items() if not name.startswith("basis_")}
@@ -130,3 +140,36 @@ def test_a_checkpoints_source_names_the_transformers_that_it_needs(monkeypatch):
     for family in ("t_attention", "wiener", "reservoir"):
         with pytest.raises(ImportError, match=f"{required} is required"):
             exec(flat_source(family)[f"{family}_modeling.py"], {})
+
+
+def test_numpy_values_serve_the_modules_too_and_are_saved(tmp_path):
+    ReservoirAttentionFeatureExtractor(
+        np.zeros(2), np.ones(2), np.arange(2), sampling_rate=np.int64(50)
+    ).save_pretrained(tmp_path)
+    extractor = ReservoirAttentionFeatureExtractor.from_pretrained(tmp_path)
+    assert (extractor.channel_names, extractor.sampling_rate) == (["0", "1"], 50)
+    vectors = np.random.default_rng(0).normal(size=(20, 4))[::-1]
+    TimeAwareEmbedding.from_vectors(vectors, np.int64(5), np.int8(2)).save(tmp_path)
+    assert_close(TimeAwareEmbedding.load(tmp_path)(torch.arange(20)), torch.tensor(vectors.copy()))
+    signals, penalty = torch.randn(2, 3, 200), np.linspace(0, 1, 399)
+    expected = WienerLoss(penalty=torch.tensor(penalty))(*signals)
+    assert_close(WienerLoss(penalty=penalty, filter_scale=np.uint8(2))(*signals), expected)
+
+    model = build({})
+    assert model.resize_token_embeddings(np.int64(45), np.int64(8), mean_resizing=False).num_embeddings == 48
+    torch.save(Shampoo(model, np.float32(0.5), np.array([0.5, 0.25])).state_dict(), tmp_path / "optimizer.pt")
+    assert torch.load(tmp_path / "optimizer.pt")["param_groups"][0]["betas"] == (0.5, 0.25)
+    lora_config(model, r=np.int64(2), lora_dropout=np.float32(0.5)).save_pretrained(tmp_path)
+    assert peft.LoraConfig.from_pretrained(tmp_path).lora_dropout == 0.5
+
+
+def test_a_reservoirs_parts_built_alone_are_started():
+    config = ReservoirAttentionConfig(num_units=4, pooling="shares")
+    for kind in (ReservoirUnits, Thresholds):
+        torch.manual_seed(0)
+        alone = kind(config)
+        built = {name: tensor.clone() for name, tensor in alone.state_dict().items()}
+        torch.manual_seed(0)
+        alone.reset_parameters()
+        assert_close(built, alone.state_dict())
+    assert Standardizer(2)(torch.tensor([3.0, 4.0])).tolist() == [3, 4]

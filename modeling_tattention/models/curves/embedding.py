@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from safetensors import safe_open
@@ -14,6 +15,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from ..common.configuration import without_numpy
 from .fourier import curve_points, even_phases, fitting_matrix, harmonics, opened
 from .grouping import closed_tours, similar_groups
 
@@ -51,6 +53,8 @@ class TimeAwareEmbedding(nn.Module):
         num_curves: int | None = None,
     ) -> None:
         super().__init__()
+        sizes = without_numpy((num_embeddings, embedding_dim, words_per_curve, num_harmonics, num_curves))
+        num_embeddings, embedding_dim, words_per_curve, num_harmonics, num_curves = sizes
         check_curves(num_embeddings, words_per_curve, num_harmonics, num_curves)
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.words_per_curve, self.num_harmonics = words_per_curve, num_harmonics
@@ -88,7 +92,10 @@ class TimeAwareEmbedding(nn.Module):
 
         Each of `groups` lists ids that get a curve to themselves. All other words are grouped by similarity.
         """
+        if hasattr(matrix, "shape") and not isinstance(matrix, Tensor):  # torch takes no data frame or reversed array
+            matrix = np.ascontiguousarray(matrix)
         given = matrix.detach() if isinstance(matrix, Tensor) else torch.tensor(matrix)
+        words_per_curve, num_harmonics = without_numpy((words_per_curve, num_harmonics))
         if given.ndim != 2 or not given.numel() or given.is_complex():
             raise ValueError(f"matrix must be real and [words, width], with both at least 1, not {list(given.shape)}")
         vectors = given.cpu() if given.is_floating_point() else given.cpu().float()
@@ -140,7 +147,9 @@ class TimeAwareEmbedding(nn.Module):
 
     def words_on_curve(self, word_id: int) -> Tensor:
         """The ids on this word's curve, in order of phase."""
-        curve = self._slots_of(torch.as_tensor(word_id, device=self.slots.device)) // self.words_per_curve
+        curve = (
+            self._slots_of(torch.as_tensor(without_numpy(word_id), device=self.slots.device)) // self.words_per_curve
+        )
         ids = (self.slots // self.words_per_curve == curve).nonzero()[:, 0]
         return ids[self.slots[ids].argsort()]
 

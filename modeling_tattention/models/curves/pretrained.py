@@ -13,6 +13,7 @@ from transformers.modeling_outputs import (
     TokenClassifierOutput,
 )
 
+from ..common.configuration import without_numpy
 from ..common.pretrained import PortableModel
 from .embedding import TimeAwareEmbedding
 from .time_update import CurveHead, resized
@@ -81,6 +82,7 @@ class PreTrainedModelWithCurves(PortableModel):
         self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
     ) -> Any:
         curves = self.get_input_embeddings()
+        new_num_tokens, pad_to_multiple_of = without_numpy((new_num_tokens, pad_to_multiple_of))
         if not isinstance(curves, TimeAwareEmbedding):
             return super().resize_token_embeddings(new_num_tokens, pad_to_multiple_of, mean_resizing)
         self._place(nn.Embedding.from_pretrained(curves._table().detach(), not curves.weight.requires_grad))

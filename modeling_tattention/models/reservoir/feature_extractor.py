@@ -1,5 +1,6 @@
 """From users' series to the reservoir's input."""
 
+import warnings
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -8,10 +9,11 @@ from typing import Any, Self
 import numpy as np
 from transformers import BatchFeature, SequenceFeatureExtractor
 
+from ..common.configuration import without_numpy
 from ..common.source import SavesOwnSource, entry_module, save_source
+from .arrays import as_steps, channel_names_of, has_levels, unnested, without_padding
 
 FORMAT_VERSION = 1
-LARGEST_VALUE = 1e100  # beyond any measurement, and small enough to be squared
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -19,7 +21,7 @@ class ReservoirAttentionFeatureExtractor(SavesOwnSource, SequenceFeatureExtracto
     """Standardises each channel by the training data's `mean` and `std`, pads, and masks the padding.
 
     A series is [time, channels], or [time] for one channel. A missing value stays NaN, for the model to fill.
-    A data frame whose columns are the `channel_names` may have them in any order.
+    A data frame whose columns are the `channel_names` may have them in any order. A nested one is a batch.
     """
 
     model_input_names = ["input_values", "attention_mask"]  # noqa: RUF012  (as transformers declares it)
@@ -39,10 +41,12 @@ class ReservoirAttentionFeatureExtractor(SavesOwnSource, SequenceFeatureExtracto
             )
         if len(mean) != len(std) or not all(deviation > 0 for deviation in std):
             raise ValueError(f"std must hold a positive number for each of the {len(mean)} channels, not {std}")
-        super().__init__(**{"sampling_rate": 1, "padding_value": 0.0, **kwargs, "feature_size": len(mean)})
+        super().__init__(
+            **{"sampling_rate": 1, "padding_value": 0.0, **without_numpy(kwargs), "feature_size": len(mean)}
+        )
         self.mean, self.std = [float(value) for value in mean], [float(value) for value in std]
-        self.channel_names = None if channel_names is None else list(channel_names)
-        self.format_version = format_version
+        self.channel_names = None if channel_names is None else [str(name) for name in channel_names]
+        self.format_version = int(format_version)
 
     def save_pretrained(self, save_directory: str | PathLike, push_to_hub: bool = False, **kwargs: Any) -> Any:
         """Also saves the source, as the model does."""
@@ -56,14 +60,16 @@ class ReservoirAttentionFeatureExtractor(SavesOwnSource, SequenceFeatureExtracto
         """Takes its statistics from the training series, leaving out missing values."""
         if not len(series):
             raise ValueError("there are no series to take statistics from")
-        channels = _as_array(series[0], 0, None).shape[1]
-        steps = np.concatenate([_as_array(one, index, channels) for index, one in enumerate(series)])
+        series = [series] if hasattr(series := unnested(series), "columns") else list(series)
+        names = channel_names_of(series[0]) if channel_names is None else [str(name) for name in channel_names]
+        channels = as_steps(series[0], "series 0").shape[1]
+        steps = np.concatenate([as_steps(one, f"series {index}", channels, names) for index, one in enumerate(series)])
         is_missing = np.isnan(steps)
         count, steps[is_missing] = np.maximum(1, len(steps) - is_missing.sum(0)), 0
         steps -= (mean := steps.sum(0) / count)
         steps[is_missing] = 0
         std = np.sqrt(np.square(steps, out=steps).sum(0) / count)
-        return cls(mean.tolist(), np.where(std > 1e-12 * abs(mean), std, 1.0).tolist(), channel_names)
+        return cls(mean.tolist(), np.where(std > 1e-12 * abs(mean), std, 1.0).tolist(), names)
 
     def __call__(
         self, series: Any, padding: bool = True, return_tensors: str | None = None, is_chunk: bool = False
@@ -82,22 +88,17 @@ class ReservoirAttentionFeatureExtractor(SavesOwnSource, SequenceFeatureExtracto
         """An array of two axes is always one series. So is a list of steps, each a number or a list of channels."""
         if not hasattr(series, "__len__") or isinstance(series, str) or not len(series):
             raise ValueError(f"expected a series or a batch of them, not {series!r:.40}")
-        if hasattr(series, "ndim") and getattr(series, "dtype", None) != np.dtype(object):
+        if hasattr(series := unnested(series), "ndim") and getattr(series, "dtype", None) != np.dtype(object):
+            if has_levels(series):  # its first level may tell series apart, or be a date
+                warnings.warn("data with a MultiIndex is read as one series: give several as a list", stacklevel=2)
             return series if series.ndim > 2 else [series]
-        depth = np.ndim(np.asarray(series[0], dtype=object))
+        depth = np.ndim(np.asarray(next(iter(series)), dtype=object))
         are_univariate = depth == 1 and self.feature_size == 1 and any(np.size(one) != 1 for one in series)
-        return series if depth > 1 or are_univariate else [series]
+        return list(series) if depth > 1 or are_univariate else [series]
 
     def standardize(self, series: Any, index: int = 0, is_chunk: bool = False) -> np.ndarray:
-        values = _as_array(series, index, self.feature_size)
-        names = [str(name) for name in getattr(series, "columns", ())]
-        if names and self.channel_names and sorted(names) == sorted(self.channel_names):
-            values = values[:, [names.index(name) for name in self.channel_names]]
-        if not is_chunk and np.isnan(values[-1]).all():
-            present = np.flatnonzero(~np.isnan(values).all(1))
-            if not len(present):
-                raise ValueError(f"series {index}: every value is missing")
-            values = values[: present[-1] + 1]
+        values = as_steps(series, f"series {index}", self.feature_size, self.channel_names)
+        values = values if is_chunk else without_padding(values, f"series {index}")
         return ((values - self.mean) / self.std).clip(-_FLOAT32_MAX, _FLOAT32_MAX).astype(np.float32)
 
 
@@ -108,18 +109,3 @@ def pad_sequences(sequences: Sequence[np.ndarray], name: str) -> dict[str, np.nd
     padded = np.zeros((*mask.shape, *sequences[0].shape[1:]), sequences[0].dtype)
     padded[mask] = np.concatenate(sequences)
     return {name: padded, "attention_mask": mask.astype(np.int64)}
-
-
-def _as_array(series: Any, index: int, channels: int | None) -> np.ndarray:
-    try:
-        values = np.asarray(series, dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"series {index}: not an array of numbers ({error})") from error
-    if values.ndim not in (1, 2) or not values.size:
-        raise ValueError(f"series {index}: must be [time, channels] and not empty, but it is {list(values.shape)}")
-    values = values.reshape(len(values), -1)
-    if channels not in (None, values.shape[1]):
-        raise ValueError(f"series {index}: has {values.shape[1]} channel(s) of {len(values)} steps, not {channels}")
-    if (is_huge := abs(values) > LARGEST_VALUE).any():
-        raise ValueError(f"series {index}: step {is_huge.any(1).argmax()} holds an infinite or absurdly large value")
-    return values

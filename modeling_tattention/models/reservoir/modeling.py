@@ -10,6 +10,7 @@ from transformers import initialization as init
 from transformers.utils import ModelOutput, can_return_tuple
 
 from ..common.pretrained import PortableModel
+from ..common.starting import started_by_the_model
 from .configuration import ReservoirAttentionConfig
 from .feature_extractor import ReservoirAttentionFeatureExtractor  # noqa: F401  (as for the pipeline)
 from .pipeline import SequenceClassificationPipeline  # noqa: F401  (a saved config names it in this file)
@@ -81,9 +82,10 @@ class ReservoirAttentionModel(ReservoirAttentionPreTrainedModel):
         if config.vocab_size is not None:
             self.embed_tokens = nn.Embedding(config.vocab_size, cast(int, config.input_size))
         self.input_norm = Standardizer(config.routed_size)
-        self.units = ReservoirUnits(config)
-        if config.pooling == "shares":
-            self.thresholds = Thresholds(config)
+        with started_by_the_model():
+            self.units = ReservoirUnits(config)
+            if config.pooling == "shares":
+                self.thresholds = Thresholds(config)
         self.gradient_checkpointing = False
         self.post_init()
 
@@ -204,12 +206,15 @@ class ReservoirAttentionClassifier(ReservoirAttentionPreTrainedModel):
         """With a `window`, a stream forgets: the results are those of its last so many steps, as a series alone."""
         if misplaced := kwargs.keys() & {"state", "past_key_values"}:
             raise TypeError(f"a stream's state is passed as `cache`, not as `{min(misplaced)}`")
+        positions = kwargs.get("position_ids") if attention_mask is None else None  # they may fall at padding too
+        if kwargs.get("is_causal") is False or (positions is not None and (positions.diff() < 0).any()):
+            raise ValueError("a reservoir reads a row forwards and whole: no is_causal=False or packed position_ids")
         recent = None
         if window is not None:
             if self.config.output_per_step:
                 raise ValueError("a window has one output, so it does not go with output_per_step")
             values, is_real = self.model._checked_input(input_values, attention_mask, input_ids, inputs_embeds)
-            inputs_embeds, attention_mask = slide(cache, values, is_real, window)
+            inputs_embeds, attention_mask = slide(cache, values, is_real, int(window))
             recent = RecentSteps(inputs_embeds.detach(), attention_mask)
             input_values, input_ids, cache, use_cache = None, None, None, False
         outputs = self.model(
@@ -218,7 +223,8 @@ class ReservoirAttentionClassifier(ReservoirAttentionPreTrainedModel):
             pooled_only=True,
             return_dict=True,
         )
-        logits = self.score(self.dropout(self.features(outputs.pooler_output).to(self.score.weight.dtype)))
+        dtype = getattr(self.score.weight, "dtype", torch.float32)  # a quantized layer's weight is a method
+        logits = self.score(self.dropout(self.features(outputs.pooler_output).to(dtype)))
         return ReservoirClassifierOutput(
             loss=None if labels is None else self._loss(logits, labels, attention_mask, num_items_in_batch),
             logits=logits,

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from transformers import Pipeline
 
+from ..common.configuration import without_numpy
+
 SEQUENCE_TASK = "sequence-classification"
 
 
@@ -33,13 +35,16 @@ class SequenceClassificationPipeline(Pipeline):
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """A list of results even for a single input."""
+        if self.model.config.vocab_size is not None and hasattr(inputs, "tolist"):  # an array or a column of texts
+            inputs = inputs.tolist()
         if isinstance(inputs, list) and not inputs:
             return []
         if isinstance(inputs, str):
             inputs = [inputs]
         elif self.model.config.vocab_size is None and (isinstance(inputs, list | tuple) or hasattr(inputs, "ndim")):
             inputs = list(self._extractor().as_batch(inputs))
-        return super().__call__(inputs, *args, **kwargs)
+        kwargs["batch_size"] = kwargs.get("batch_size") or self._batch_size
+        return super().__call__(inputs, *args, **without_numpy(kwargs))
 
     def _extractor(self) -> Any:
         if self.feature_extractor is None:

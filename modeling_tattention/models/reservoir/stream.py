@@ -109,6 +109,8 @@ class Stream:
         history = (batch, max(1, scale_reach(config.num_scales) + memory + config.max_delay * config.max_gap), channels)
         outputs = (batch, memory + 1, config.hidden_size)
         if cache is not None:
+            if not isinstance(cache, tuple | list):
+                raise ValueError(f"a reservoir's cache is what its last call gave, not a {type(cache).__name__}")
             if len(cache) != len(ReservoirState._fields):
                 raise ValueError("the cache is of a stream with a `window`, which every call must be given")
             cache = ReservoirState(*cache)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import initialization as init
 
+from ..common.starting import start_if_alone
 from .configuration import ReservoirAttentionConfig
 from .recurrence import Units
 from .wiring import draw_groups, draw_route
@@ -34,6 +35,7 @@ class ReservoirUnits(nn.Module):
         self.route = nn.Buffer(torch.empty(config.hidden_size, dtype=torch.long))
         if config.group_size:
             self.delay = nn.Buffer(torch.empty_like(self.route))
+        start_if_alone(self)
 
     def reset_parameters(self) -> None:
         """Large enough for untrained units to be useful, and small enough for their outputs to forget the start."""
@@ -88,6 +90,7 @@ class Thresholds(nn.Module):
     def __init__(self, config: ReservoirAttentionConfig) -> None:
         super().__init__()
         self.values = nn.Buffer(torch.empty(config.hidden_size, config.num_thresholds))
+        start_if_alone(self)
 
     def reset_parameters(self) -> None:
         init.normal_(self.values, std=0.7)
@@ -98,7 +101,7 @@ class Standardizer(nn.Module):
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.centre, self.spread = nn.Buffer(torch.empty(size)), nn.Buffer(torch.empty(size))
+        self.centre, self.spread = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
 
     def reset_parameters(self) -> None:
         init.zeros_(self.centre)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,8 +18,8 @@ class WienerLoss(nn.Module):
         mode: "reverse" whitens by the target's spectrum, and "forward" by the prediction's.
         filter_scale: The filter's length over the signal's: 2 gives 2d − 1 taps, and 1 a circular filter.
         eps: The whitening factor, added to the power at every frequency.
-        penalty: W. "uniform"; "gaussian"; a function of the lags, scaled to [-1, 1]; or a tensor with a weight for each
-            tap, from the most negative lag to the most positive.
+        penalty: W. "uniform"; "gaussian"; a function of the lags, scaled to [-1, 1]; or a tensor or array with a
+            weight for each tap, from the most negative lag to the most positive.
         std: The width of the Gaussian penalty, in scaled lags.
         reduction: "mean", "sum" or "none", over all other dimensions.
     """
@@ -45,7 +46,7 @@ class WienerLoss(nn.Module):
             raise ValueError(f"eps ({eps}) and std ({std}) must be positive")
         filter_length(1, filter_scale)  # checks the scale
         self.mode, self.filter_scale, self.eps, self.std, self.reduction = mode, filter_scale, eps, std, reduction
-        self.penalty = penalty
+        self.penalty = torch.tensor(penalty.copy()) if isinstance(penalty, np.ndarray) else penalty
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         """The loss, in at least fp32. It and its gradient are 0 where the two are equal."""

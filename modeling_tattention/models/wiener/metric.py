@@ -17,7 +17,7 @@ def filter_length(size: int, filter_scale: float) -> int:
     """`size` for scale 1, the circular form; otherwise about scale · size, and odd, so that the lags are symmetric."""
     if not 1 <= filter_scale < math.inf:
         raise ValueError(f"filter_scale must be at least 1, not {filter_scale}")
-    length = math.ceil(filter_scale * size)
+    length = math.ceil(float(filter_scale) * size)
     return max(size, length - 1 + length % 2)
 
 

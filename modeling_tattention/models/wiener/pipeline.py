@@ -7,6 +7,7 @@ import torch
 from transformers.pipelines.base import ChunkPipeline
 from transformers.utils import logging
 
+from ..common.configuration import without_numpy
 from .sentences import TooLongError, encode_line, join_sentences, output_limit
 
 logger = logging.get_logger(__name__)
@@ -44,6 +45,8 @@ class TranslationPipeline(ChunkPipeline):
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """A list of results even for a single text."""
+        inputs = inputs.tolist() if hasattr(inputs, "tolist") else inputs  # an array or a column of texts
+        kwargs = without_numpy(kwargs | {"batch_size": kwargs.get("batch_size") or self._batch_size})
         results = [] if isinstance(inputs, list) and not inputs else super().__call__(inputs, *args, **kwargs)
         return [results] if isinstance(results, dict) else results
 

@@ -5,6 +5,7 @@ from os import PathLike
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, TransformerMixin
 from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
@@ -13,6 +14,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
 from modeling_tattention.data.series.labels import REGRESSION, SINGLE_LABEL
+from modeling_tattention.models.common.configuration import without_numpy
+from modeling_tattention.models.reservoir.arrays import as_steps, channel_names_of, has_levels, unnested
 from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
 from modeling_tattention.tasks.classification.batches import feature_batches, predict_logits
@@ -46,10 +49,14 @@ class _ClosedForm(TransformerMixin, BaseEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
-        (series, width), y, settings = _series_of(X), self._checked_targets(y), self._settings()
+        X, y, settings = unnested(X), self._checked_targets(y), self._settings()
+        X = _split_by_index(X) if _is_table(X) and has_levels(X) and len(X) != len(y) else X
+        series, width = _series_of(X)
         check_consistent_length(series, y)
-        names = _channel_names(series[0])
-        series = [_as_steps(one, index, names) for index, one in enumerate(series)]
+        was_table = _is_table(X) and np.ndim(series[0]) == 1
+        names, labelled = channel_names_of(series[0]), X if was_table else series[0]
+        columns = labelled.columns if isinstance(labelled, pd.DataFrame) else None
+        series = [_as_steps(one, index, columns, names) for index, one in enumerate(series)]
         weights = _checked_weights(sample_weight, len(y))
         extractor = ReservoirAttentionFeatureExtractor.from_series(series, names)  # here an error names the series
         kept, weights = _merged(series, y, weights) if is_grouped(settings) else (np.flatnonzero(weights), weights)
@@ -61,7 +68,8 @@ class _ClosedForm(TransformerMixin, BaseEstimator):
             seed = check_random_state(seed).randint(2**31)
         settings |= fields | {"input_size": extractor.feature_size}
         self.model_, _ = fit_reservoir(inputs, labels, settings, int(seed), self.device, sample_weight=weights)
-        self.__dict__.update(attributes, feature_extractor_=extractor, n_features_in_=width, _was_table=_is_table(X))
+        self.__dict__.update(attributes, feature_extractor_=extractor, n_features_in_=width)
+        self._was_table, self._columns = was_table, columns
         return self
 
     def transform(self, X: Any) -> np.ndarray:
@@ -103,15 +111,19 @@ class _ClosedForm(TransformerMixin, BaseEstimator):
 
     def _settings(self) -> dict[str, Any]:
         sizes = {name: size for name in SIZES if (size := getattr(self, name)) is not None}
-        settings = {
-            name: x.item() if isinstance(x, np.generic) else x for name, x in ((self.settings or {}) | sizes).items()
-        }
-        return checked_options("settings", settings, ReservoirAttentionConfig)
+        return checked_options("settings", without_numpy({**(self.settings or {}), **sizes}), ReservoirAttentionConfig)
 
     def _inputs(self, X: Any) -> list[np.ndarray]:
         check_is_fitted(self)
-        extractor = self.feature_extractor_
-        steps = (_as_steps(one, index, extractor.channel_names) for index, one in enumerate(_series_of(X)[0]))
+        X, extractor = unnested(X), self.feature_extractor_
+        names = extractor.channel_names
+        if self._was_table:
+            X = _in_order(X, self._columns)
+        elif _is_table(X) and has_levels(X) and X.shape[1] == extractor.feature_size:
+            X = _split_by_index(X)
+        elif names and sorted(names) == sorted(channel_names_of(X) or ()):  # each step would pass for a series
+            raise ValueError("X is a data frame with the channels as columns, and so one series: put it in a list")
+        steps = (_as_steps(one, index, self._columns, names) for index, one in enumerate(_series_of(X)[0]))
         return [extractor.standardize(one, index) for index, one in enumerate(steps)]
 
     def _logits(self, X: Any) -> torch.Tensor:
@@ -119,6 +131,7 @@ class _ClosedForm(TransformerMixin, BaseEstimator):
         return predict_logits(self.model_, inputs)
 
     _was_table = False
+    _columns: Any = None  # of the table that `fit` was given, or of its first series
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An earlier release pickled fewer parameters."""
@@ -135,7 +148,8 @@ class ReservoirAttentionEstimator(ClassifierMixin, _ClosedForm):
     """Classifies series as `tattention train classifier` does, on arrays as aeon has them.
 
     `X` is [series, channels, time], or [series, time], or a list of series of any lengths. Each of those is an array
-    [channels, time], or a data frame with a row for each step.
+    [channels, time], or a data frame with a row for each step. As in sktime, `X` may also be one data frame: nested, or
+    with a sorted index of series and time. A frame's columns are matched with those that `fit` saw, in any order.
     After `fit`, `model_` and `feature_extractor_` are the Hugging Face objects. It passes scikit-learn's
     `check_estimator`, but for the two checks which demand that a series of another length be refused.
 
@@ -185,6 +199,9 @@ class ReservoirAttentionEstimator(ClassifierMixin, _ClosedForm):
         return estimator
 
     def _checked_targets(self, y: Any) -> np.ndarray:
+        if np.any(pd.isna(np.asarray(y, object))):  # among texts, it would become the class "nan"
+            raise ValueError("Input y contains NaN or another missing label: leave those series out")
+        y = np.asarray(y) if isinstance(y, pd.Series) else y  # or scikit-learn makes floats of nullable integers
         y = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y")
         check_classification_targets(y)
         return y
@@ -230,32 +247,40 @@ def _is_table(X: Any) -> bool:
     return getattr(X, "ndim", None) == 2
 
 
+def _split_by_index(X: Any) -> list[Any]:
+    """The series of a data frame whose index is (series, time)."""
+    if not X.index.is_monotonic_increasing:  # else nothing tells whether y follows the rows or the sorted index
+        raise ValueError("a data frame indexed by series and time must be sorted: use sort_index(), and order y alike")
+    return [frame for _, frame in X.groupby(X.index.droplevel(-1).factorize()[0])]
+
+
 def _series_of(X: Any) -> tuple[list[Any], int]:
     """With the size of X's second axis."""
-    is_listed = isinstance(X, list | tuple) or (getattr(X, "ndim", None) == 1 and X.dtype == object)
-    if not is_listed or not len(X) or not np.ndim(next(iter(X))):
+    is_listed = isinstance(X, list | tuple) or (isinstance(X, np.ndarray | pd.Series) and X.dtype == object)
+    if not is_listed or not len(X) or not np.ndim(X.flat[0] if isinstance(X, np.ndarray) else next(iter(X))):
+        X = X.astype(np.float64).filled(np.nan) if np.ma.isMaskedArray(X) else X
         X = check_array(X, allow_nd=True, ensure_all_finite="allow-nan", input_name="X")
+    elif _is_table(X):  # a channel in each cell
+        X = X.tolist()
     series = list(X)
     return series, len(getattr(series[0], "columns", series[0]))
 
 
-def _channel_names(series: Any) -> list[str] | None:
-    columns = list(getattr(series, "columns", ()))
-    is_named = all(isinstance(name, str) for name in columns) and 0 < len(set(columns)) == len(columns)
-    return columns if is_named else None
+def _in_order(frame: Any, columns: Any) -> Any:
+    """A data frame with the same `columns`, whatever their labels' type, gets them in that order."""
+    is_matched = isinstance(frame, pd.DataFrame) and columns is not None and not frame.columns.equals(columns)
+    return frame[columns] if is_matched and columns.is_unique and set(frame.columns) == set(columns) else frame
 
 
-def _as_steps(series: Any, index: int, names: list[str] | None) -> np.ndarray:
-    """[time, channels], with a data frame's columns in the order of `names`."""
+def _as_steps(series: Any, index: int, columns: Any, names: list[str] | None) -> np.ndarray:
+    """[time, channels], with a data frame's columns in the order that `fit` saw."""
     if not hasattr(series, "columns"):
         if np.ndim(series) not in (1, 2):
             raise ValueError("X must be [series, channels, time], [series, time], or a list of series")
-        return np.asarray(series).T
-    if names and (own := _channel_names(series)):
-        if sorted(own) != sorted(names):
-            raise ValueError(f"series {index}: the data frame has the columns {own}, not {names}")
-        series = series[names]
-    return np.asarray(series)
+        series = np.transpose(series)
+    elif names and (own := channel_names_of(series)) and sorted(own) != sorted(names):
+        raise ValueError(f"series {index}: the data frame has the columns {own}, not {names}")
+    return as_steps(_in_order(series, columns), f"series {index}", names=names)
 
 
 def _checked_weights(sample_weight: Any, count: int) -> np.ndarray:

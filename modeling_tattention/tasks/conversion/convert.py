@@ -12,6 +12,7 @@ from modeling_tattention.configuration.recipe import SECTIONS, Recipe
 from modeling_tattention.data.files import find_local
 from modeling_tattention.data.text.tokenizer import load_tokenizer
 from modeling_tattention.errors import InputError
+from modeling_tattention.models.common.configuration import without_numpy
 from modeling_tattention.tasks.conversion.llama import load_llama, read_llama_config
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.folder import RunFolder
@@ -62,8 +63,8 @@ def convert_model(
         section, _, name = key.partition(".")
         if section not in SECTIONS or not name:
             raise InputError(f"the setting {key!r} must be section.field, with a section from {', '.join(SECTIONS)}")
-        sections[section][name] = os.fspath(value) if isinstance(value, os.PathLike) else value
-    requested = Recipe(**sections)
+        sections[section][name] = os.fspath(value) if isinstance(value, os.PathLike) else without_numpy(value)
+    requested, (layers, cheapest) = Recipe(**sections), without_numpy((layers, cheapest))
     return convert(os.fspath(model), Path(output), requested, layers, cheapest, mixer, resume, overwrite, device)
 
 
