@@ -30,7 +30,7 @@ def checked(config_class: type[Config]) -> type[Config]:
 
 def without_numpy(value: Any) -> Any:
     """With Python's numbers and lists for NumPy's, which overflow, fail checks of type and cannot be saved."""
-    if isinstance(value, np.generic | np.ndarray):
+    if isinstance(value, (np.generic, np.ndarray)):  # a union of these cannot be traced
         return value.tolist()
     if type(value) not in (list, tuple, dict):
         return value
