@@ -23,7 +23,8 @@ def as_steps(series: Any, where: str, channels: int | None = None, names: Sequen
         raise ValueError(f"{where}: must be [time, channels] and not empty, but it is {list(values.shape)}")
     values = values.reshape(len(values), -1)
     if channels not in (None, values.shape[1]):
-        raise ValueError(f"{where}: has {values.shape[1]} channel(s) of {len(values)} steps, not {channels}")
+        steps, given = values.shape
+        raise ValueError(f"{where}: has {given} channel(s) of {steps} steps, but a series must be [time, {channels}]")
     if (is_huge := abs(values) > LARGEST_VALUE).any():
         raise ValueError(f"{where}: step {is_huge.any(1).argmax()} holds an infinite or absurdly large value")
     if not names or not hasattr(series, "columns"):
