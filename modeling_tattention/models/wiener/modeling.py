@@ -333,7 +333,7 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
     def _prefill(self, input_ids: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
         if generation_config.prefill_chunk_size or generation_config.guidance_scale not in (None, 1):
             raise ValueError("prefill_chunk_size and guidance_scale are for language models, not an encoder-decoder")
-        return super()._prefill(input_ids, generation_config, *args, **kwargs)
+        return super()._prefill(input_ids, generation_config, *args, **kwargs)  # type: ignore[misc]
 
     def _reorder_cache(self, cache: EncoderDecoderCache, beam_idx: torch.LongTensor) -> EncoderDecoderCache:
         """Beam search moves a row only among the beams of one source, whose keys and values are the same for all."""

@@ -258,7 +258,7 @@ def _series_of(X: Any) -> tuple[list[Any], int]:
     """With the size of X's second axis."""
     is_listed = isinstance(X, list | tuple) or (isinstance(X, np.ndarray | pd.Series) and X.dtype == object)
     if not is_listed or not len(X) or not np.ndim(X.flat[0] if isinstance(X, np.ndarray) else next(iter(X))):
-        X = X.astype(np.float64).filled(np.nan) if np.ma.isMaskedArray(X) else X
+        X = np.ma.filled(X.astype(np.float64), np.nan) if np.ma.isMaskedArray(X) else X
         X = check_array(X, allow_nd=True, ensure_all_finite="allow-nan", input_name="X")
     elif _is_table(X):  # a channel in each cell
         X = X.tolist()
