@@ -32,6 +32,7 @@ def workplace(stand_ins, tmp_path, monkeypatch):
     for name in ("SELECTION_TOKENS", "FITTING_TOKENS", "VALIDATION_TOKENS"):
         monkeypatch.setattr(convert_swap, name, 64)
     monkeypatch.setattr(convert_fitting, "MIXER_STEPS", 1)
+    monkeypatch.setattr("modeling_tattention.training.run.MIN_DEFAULT_STEPS", 1)
     monkeypatch.setattr("modeling_tattention.training.trainer.save_loss_plot", lambda *_: None)
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     before = [(registry, dict(registry)) for registry in (MIXERS, BASES)]
