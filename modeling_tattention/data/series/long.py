@@ -35,10 +35,13 @@ def read_long(roles: Roles, layout: Layout, expected: Expected) -> Examples:
     if naming and not (naming in words or repeats):  # numbers may name the channels, or be a channel called "sensor"
         is_code = not roles.time and len(roles.values) == 2 and not (as_numbers(naming.sample) % 1).any()
         naming, rows = (naming, rows) if is_code else (None, rows.assign(kind=0))
-    reasons = dict.fromkeys(words, "holds no numbers") | {day: "the date of each time", naming: "names the channels"}
+    reasons = {day: "the date of each time", naming: "names the channels"}
+    if {*roles.values} - {*words, *reasons}:  # or else they are read, as true and false can be, or a cell is named
+        reasons = dict.fromkeys(words, "holds no numbers") | reasons
     roles = roles.without({column.name: reason for column, reason in reasons.items() if column})
-    names = names_of(roles.values or words)  # if no column is left, the first cell that is no number is named
-    values = np.fromiter(read_values(table, roles.values or words), (float, (len(names),)))
+    if not (names := names_of(roles.values)):
+        raise InputError(f"{table.name}: no column is left for the values; it has {list_names(table.columns)}")
+    values = np.fromiter(read_values(table, roles.values), (float, (len(names),)))
     measured = dict(zip(names, values.T, strict=True))
     roles = roles.without(idle := _no_measurements(measured, rows, roles, expected))
     if naming and len(roles.values) > 1 and not repeats:

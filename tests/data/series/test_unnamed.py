@@ -79,3 +79,10 @@ def test_the_parts_of_a_time_are_no_channels(tmp_path):
 def test_a_duration_is_no_part_of_a_time(tmp_path):
     content = csv(LONG, id=SERIES, time=STEP, seconds=np.where(STEP == 2, 30 + SERIES, 0))
     assert read(tmp_path / "a.csv", content).channel_names == ["seconds", "x", "z"]
+
+
+def test_a_lone_column_of_true_and_false_is_the_channel_and_one_of_channels_is_refused(tmp_path):
+    examples = read(tmp_path / "a.csv", "id,time,door,label\n1,0,True,a\n1,1,False,a\n", Expected(is_text=False))
+    assert examples.inputs[0].tolist() == [[1], [0]]
+    with pytest.raises(InputError, match="no column is left"):
+        read(tmp_path / "a.csv", "id,time,sensor,label\n1,0,1,a\n1,0,2,a\n")
