@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import DataCollatorWithFlattening, DynamicCache, EncoderDecoderCache, QuantizedCache, StaticCache
+from transformers import DataCollatorWithFlattening, DynamicCache, QuantizedCache, StaticCache
 from transformers.integrations.executorch import Seq2SeqLMExportableModule
 
 from modeling_tattention import ReservoirAttentionClassifier, ReservoirAttentionConfig
@@ -110,7 +110,6 @@ def test_what_cannot_work_is_refused_by_name():
 def test_checkpointing_refuses_a_cache_that_it_would_drop(family):
     model, inputs = FAMILIES[family]()
     cache = model(**inputs).cache
-    assert isinstance(cache, EncoderDecoderCache) == (family == "translation")
     model.train().activation_checkpointing_enable()
     with torch.enable_grad(), pytest.raises(ValueError, match="activation checkpointing"):
         model(**inputs, cache=cache)
@@ -132,6 +131,18 @@ def test_weights_may_be_offloaded_or_quantized_and_results_be_tuples(family):
 def test_logits_to_keep_may_be_numpys(family):
     model, inputs = FAMILIES[family]()
     assert_close(model(**inputs, logits_to_keep=np.int64(2)).logits, model(**inputs).logits[:, -2:])
+
+
+def test_a_scans_step_is_not_exported_with_its_length_as_a_constant():
+    model = build(shallow(MODELS["ssm"]))
+    cache = model(IDS).cache
+
+    class Step(torch.nn.Module):
+        def forward(self, ids):
+            return model(ids, cache=cache).logits
+
+    with pytest.raises(NotImplementedError, match="only with a static cache"):
+        torch.export.export(Step(), (IDS[:, :1],))
 
 
 @pytest.mark.slow

@@ -36,6 +36,9 @@ class StateCacheLayer(LinearAttentionLayer):
     def advance(self, scan: Scan, length: int, sequences: list[Tensor | None]) -> Tensor:
         """Runs `scan` on `length` more tokens from the cached state, and keeps the new one."""
         before = self.recurrent_states[0]
+        is_exported = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+        if is_exported and before is not None and not self.is_static:  # its length would become a constant
+            raise NotImplementedError("a state-space mixer's decoding step can be exported only with a static cache")
         output, after = scan(*sequences, state=before)
         if self.record_past:
             self.recorded.append(RecordedScan(scan, length, sequences, before))

@@ -75,6 +75,7 @@ class ReservoirAttentionModel(ReservoirAttentionPreTrainedModel):
 
     A padded step is skipped, wherever it is. A NaN repeats its channel's last value, or is 0 if there is none.
     The recurrence runs in float32 at least, whatever the weights' type, since its rounding errors would add up.
+    `torch.export` can leave the batch size free, but not the length; `tattention export` leaves both.
     """
 
     def __init__(self, config: ReservoirAttentionConfig) -> None:

@@ -76,6 +76,8 @@ class TAttentionModel(TAttentionPreTrainedModel):
       much as the output head.
     """
 
+    lookback: float = 0  # the earlier tokens that kernels, scans and n-grams read
+
     def __init__(self, config: TAttentionConfig) -> None:
         super().__init__(config)
         self.embed_tokens = build_embedding(config)
