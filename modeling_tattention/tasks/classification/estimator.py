@@ -1,6 +1,7 @@
 """The closed form as scikit-learn's classifier and regressor."""
 
 import hashlib
+import warnings
 from os import PathLike
 from typing import Any, Self
 
@@ -56,6 +57,10 @@ class _ClosedForm(TransformerMixin, BaseEstimator):
         was_table = _is_table(X) and np.ndim(series[0]) == 1
         names, labelled = channel_names_of(series[0]), X if was_table else series[0]
         columns = labelled.columns if isinstance(labelled, pd.DataFrame) else None
+        if was_table and columns is not None and columns.nlevels > 1 and min(columns.levshape) > 1:
+            warnings.warn(
+                "each row of X is read as one channel: give several as [series, channels, time]", stacklevel=2
+            )
         series = [_as_steps(one, index, columns, names) for index, one in enumerate(series)]
         weights = _checked_weights(sample_weight, len(y))
         extractor = ReservoirAttentionFeatureExtractor.from_series(series, names)  # here an error names the series

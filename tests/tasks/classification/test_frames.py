@@ -87,3 +87,8 @@ def test_what_would_be_misread_is_refused(named):
 def test_a_window_may_be_numpys(named):
     values = torch.tensor(STEPS).float()
     assert_allclose(*(named.model_(values, window=window).logits.detach() for window in (np.uint8(4), 4)))
+
+
+def test_channels_side_by_side_in_a_row_get_a_warning():
+    with pytest.warns(UserWarning, match="read as one channel"):
+        assert fit(LONG.unstack()).feature_extractor_.feature_size == 1
