@@ -153,3 +153,9 @@ def test_an_exported_program_takes_any_length(name):
     program = torch.export.export(model, (IDS,), dynamic_shapes=(free,)).module()
     for ids in (tokens(3, 3), tokens(2, 21)):
         assert_close(program(ids).logits, model(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("mixer", ["t_attention", "wiener", "ssm", "selective_ssm"])
+def test_shapes_can_be_found_without_weights(mixer):
+    model = build(MODELS[mixer])
+    assert copy.deepcopy(model).to("meta")(IDS.to("meta")).logits.shape == model(IDS).logits.shape

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.utils.generic import maybe_autocast
 
 from .layout import apply_mask, causal_pairs
 
@@ -70,7 +71,7 @@ def eager_attention(
     exact = torch.promote_types(query.dtype, torch.float32)
     if module.num_key_value_groups > 1:
         key, value = (heads.repeat_interleave(module.num_key_value_groups, dim=1) for heads in (key, value))
-    with torch.autocast(query.device.type, enabled=False):
+    with maybe_autocast(query.device.type, enabled=False):
         scores = (query.to(exact) * scaling) @ key.to(exact).transpose(2, 3)
     if attention_mask is None and module.is_causal and kwargs.get("is_causal") is not False:
         attention_mask = causal_pairs(scores)

@@ -14,6 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 from transformers import initialization as init
+from transformers.utils.generic import maybe_autocast
 
 from ..common.configuration import without_numpy
 from .fourier import curve_points, even_phases, fitting_matrix, harmonics, opened
@@ -211,7 +212,7 @@ class TimeAwareEmbedding(nn.Module):
         if self.is_exact:
             ids = torch.arange(self.num_embeddings, device=curves.device)
             rows, sizes = ids.new_zeros(self.num_curves * count).scatter(0, self.slots, ids)[rows], self.sizes[curves]
-        with torch.autocast(curves.device.type, enabled=False):
+        with maybe_autocast(curves.device.type, enabled=False):
             fitted = fitting_matrix(sizes, count, count, self._dtype) @ F.embedding(rows, self.weight).to(self._dtype)
         return opened(fitted, sizes) if self.is_exact and count > 1 else fitted
 
@@ -222,7 +223,7 @@ class TimeAwareEmbedding(nn.Module):
         """[knots, n] → [words, n], for anything that is linear in the knots. Only without all harmonics."""
         count, sizes = self.num_knots, self.sizes.to(at_knots.device)
         phases = even_phases(torch.arange(self.words_per_curve, device=sizes.device), sizes[:, None], self._dtype)
-        with torch.autocast(sizes.device.type, enabled=False):
+        with maybe_autocast(sizes.device.type, enabled=False):
             mixing = harmonics(phases, count) @ fitting_matrix(sizes.new_full((), count), count, count, self._dtype)
         at_slots = mixing.to(at_knots.dtype) @ at_knots.unflatten(0, (-1, count))
         return at_slots.flatten(0, 1).index_select(0, self.slots.to(sizes.device))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.utils.generic import maybe_autocast
 
 from .embedding import TimeAwareEmbedding
 from .fourier import curve_points, phase_steps
@@ -42,7 +43,7 @@ def closest_ids(table: nn.Module, num_words: int, embeddings: Tensor) -> Tensor:
         words = words.to(torch.promote_types(words.dtype, torch.float32))
     centre = words.mean(0)  # a common offset would drown small distances in rounding
     words = words - centre
-    with torch.autocast(words.device.type, enabled=False):
+    with maybe_autocast(words.device.type, enabled=False):
         return F.linear(embeddings.to(words.dtype) - centre, words, -words.square().sum(1) / 2).argmax(-1)
 
 

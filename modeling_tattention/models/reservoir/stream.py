@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from transformers.utils.generic import maybe_autocast
 
 from .configuration import ReservoirAttentionConfig
 from .recurrence import Form, Units, block, queue, queue_outputs
@@ -56,7 +57,7 @@ class Stream:
         def advance(chunk: Tensor, lengths: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
             """Tensors in and tensors out, as reentrant checkpointing demands."""
             before, units = ReservoirState(*tensors[: len(state)]), Units(*tensors[len(state) :])
-            with torch.autocast(chunk.device.type, enabled=False):
+            with maybe_autocast(chunk.device.type, enabled=False):
                 after, outputs, weights = self._advance(chunk, lengths, before, units, wanted[2])
                 poolings = pooled_per_step(before, outputs, config.pooling, self.thresholds) if wanted[1] else None
             return *after, *(part for part in (outputs if wanted[0] else None, poolings, weights) if part is not None)
@@ -79,7 +80,7 @@ class Stream:
         """The pooling of whole series, without the state that a stream would need, which is far larger."""
         lengths = values.new_full(values.shape[:1], values.shape[1], dtype=torch.long)
         lengths = lengths if is_real is None else is_real.sum(1)
-        with torch.autocast(values.device.type, enabled=False):
+        with maybe_autocast(values.device.type, enabled=False):
             routed = self.input_norm(self.scales(_real_first(values, is_real)))
             assert self.thresholds is not None
             return features_of(whole_sums(routed, lengths, self.thresholds, self.form, *units), lengths)

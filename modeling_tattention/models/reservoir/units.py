@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import initialization as init
+from transformers.utils.generic import maybe_autocast
 
 from ..common.starting import start_if_alone
 from .configuration import ReservoirAttentionConfig
@@ -62,7 +63,7 @@ class ReservoirUnits(nn.Module):
         if len(self.in_weight) < self.num_remembering:
             shared = torch.arange(self.num_remembering, device=device) % len(self.in_weight)
             memory = [tensor[shared] for tensor in memory]
-        with torch.autocast(device.type, enabled=False):
+        with maybe_autocast(device.type, enabled=False):
             layers = torch.cat((self.query_key_weight, self.query_key_bias[..., None]), dim=2)
             query, key = layers.to(dtype).split(size, dim=1)
             probe = key[..., :size].mT @ query * size**-0.5

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 from transformers import initialization as init
+from transformers.utils.generic import maybe_autocast
 
 from ..common.context import MixerContext
 from ..common.state_cache import Scan, StateCacheLayer
@@ -89,7 +90,7 @@ class StateSpaceMixer(Mixer):
 
     def _mix(self, hidden_states: Tensor, context: MixerContext, cache: Cache | None) -> Tensor:
         projected = self.in_proj(hidden_states)
-        with torch.autocast(projected.device.type, enabled=False):
+        with maybe_autocast(projected.device.type, enabled=False):
             gate, inputs, unfiltered = at_least_fp32(projected).split(self.widths, dim=-1)
             kernel = at_least_fp32(self.kernel_weight), at_least_fp32(self.kernel_bias)
             filtered = F.silu(cached_convolution(inputs, *kernel, context, cache, self.layer_idx))

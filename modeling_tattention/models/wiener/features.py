@@ -18,6 +18,7 @@ from functools import lru_cache
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.utils.generic import maybe_autocast
 from transformers.utils.import_utils import is_tracing
 
 from ..common.dispatch import has_kernel
@@ -48,7 +49,7 @@ def wiener_similarity(query: Tensor, key: Tensor, eps: float = 1e-4, filter_scal
 
 def squared_errors(query: Tensor, key: Tensor, length: int, eps: float) -> Tensor:
     """‖v − δ‖² for all pairs."""
-    with torch.autocast(query.device.type, enabled=False):
+    with maybe_autocast(query.device.type, enabled=False):
         return torch.cat(query_features(query, length), -1) @ torch.cat(key_features(key, length, eps), -1).mT
 
 
@@ -61,7 +62,7 @@ def circular_features(
     Rows are RMS-normalised unless `norm_eps` is None. `first` is broadcast into the first columns.
     """
     size = rows.shape[-1]
-    with torch.autocast(rows.device.type, enabled=False):
+    with maybe_autocast(rows.device.type, enabled=False):
         rows = rows if norm_eps is None else F.rms_norm(rows, (size,), eps=norm_eps)
         parts = query_features(rows, size) if factor is None else key_features(rows, size, eps, factor=factor[:, None])
         return join_features(parts, first, rows.dtype, width_multiple(rows))

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers import initialization as init
+from transformers.utils.generic import maybe_autocast
 
 from ..common.attention import EXPORTED_ATTENTION, run_backend
 from ..common.layout import apply_mask, causal_pairs
@@ -120,7 +121,7 @@ class WienerScores(DotScores):
             digits = position_digits(position_ids, rows)[:, :, None]
         if self.is_circular:
             return self._circular(rows, self._scale(rows, -0.25), digits, key)
-        with torch.autocast(key.device.type, enabled=False):
+        with maybe_autocast(key.device.type, enabled=False):
             factor = self._factor(rows)[..., 0]
             rows = self._normalised(rows)
             if self.factorises:
@@ -148,7 +149,7 @@ class WienerScores(DotScores):
         slopes = distance_slopes(self.num_heads, rows) if self.distance_bias and self.is_inner_product else None
         if self.is_circular:
             return self._circular(rows, None, slopes, keys)
-        with torch.autocast(rows.device.type, enabled=False):
+        with maybe_autocast(rows.device.type, enabled=False):
             rows = self._normalised(rows)
             if self.factorises:
                 return self._joined(query_features(rows, self.length, self.series), slopes, keys)

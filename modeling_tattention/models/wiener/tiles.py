@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers.utils.generic import maybe_autocast
 
 from ..common.layout import apply_mask
 from .features import signal
@@ -81,7 +82,7 @@ def tiled_attention(
     def attend(start: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor | None]:
         end = min(start + rows, num_queries)
         seen = end if causal else num_keys
-        with torch.autocast(query.device.type, enabled=False):
+        with maybe_autocast(query.device.type, enabled=False):
             scores = score(query[:, :, start:end], key[:, :, :seen])
         if causal:
             scores = apply_mask(scores, torch.ones(end - start, seen, dtype=torch.bool, device=key.device).tril(start))
