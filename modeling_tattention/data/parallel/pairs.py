@@ -102,7 +102,8 @@ def _read_delimited(file: TextFile, wanted: list[str]) -> Table:
         raise InputError(f"{file.path}: {cause}; pass the target file with {_TARGET_FLAGS}")
     table = read_csv(file, [name for name in wanted if not name.isdigit()], lambda cells, _: is_header(cells, wanted))
     if len(table.columns) == 1:
-        raise InputError(f"{file.path}: only one column is filled, and two are needed")
+        advice = "if commas or semicolons separate the two sides, end the file's name in .csv"
+        raise InputError(f"{file.path}: only one column is filled, and two are needed; {advice}")
     if table.columns[:2] != ["1", "2"] or (wanted and all(map(str.isdigit, wanted))):
         return table
     # There is no header, and the user has not confirmed that by giving column numbers.

@@ -30,7 +30,7 @@ from modeling_tattention.tasks.classification.classifier import (
 )
 from modeling_tattention.tasks.classification.data import ClassificationData
 from modeling_tattention.tasks.classification.finetune import finetune_on_texts
-from modeling_tattention.tasks.classification.labeller import score_logits
+from modeling_tattention.tasks.classification.labeller import reads_text, score_logits
 from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_readout
 from modeling_tattention.tasks.classification.sizing import fit_reservoir, gradient_config, label_fields
 from modeling_tattention.tasks.classification.statistics import fit_input_statistics
@@ -264,6 +264,8 @@ def _descend(run: Run, classifier: Classifier, train_set: Any, validation: Any, 
     args, model = run.args, classifier.model
     if run.recipe.training.get("torch_compile"):
         raise InputError("training.torch_compile would unroll every step of every length; leave it out")
+    if args.neftune_noise_alpha is not None and not reads_text(model.config):
+        raise InputError("training.neftune_noise_alpha adds noise to embeddings, and a model of series has none")
     if args.label_smoothing_factor and classifier.labels.problem_type != SINGLE_LABEL:
         raise InputError("training.label_smoothing_factor only applies to one class for each example")
     with reported_as("training"):

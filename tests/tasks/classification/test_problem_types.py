@@ -38,3 +38,12 @@ def test_the_advice_works_for_a_model_of_text(tmp_path):
     assert f"stays one for {MULTI_LABEL}" in run(*command, "--output", tmp_path / "a").err
     assert "stays" not in run(*command, "--output", tmp_path / "b", "--set", f"model.problem_type={SINGLE_LABEL}").err
     assert json.loads((tmp_path / "b" / "config.json").read_text())["problem_type"] == SINGLE_LABEL
+
+
+@pytest.mark.parametrize("option", ["neftune_noise_alpha=5", "torch_compile=true"])
+def test_what_cannot_apply_to_series_is_refused_by_name(option, tmp_path):
+    (tmp_path / "a.csv").write_text("t1,t2,t3,label\n1,2,4,a\n3,1,0,b\n")
+    command = "train", "classifier", "--train", tmp_path / "a.csv", "--method", "gradient", "--output", tmp_path / "run"
+    outcome = run(*command, "--set", f"training.{option}")
+    assert outcome.status == 1
+    assert f"error: training.{option.partition('=')[0]}" in outcome.err
