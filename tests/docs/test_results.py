@@ -75,7 +75,7 @@ def test_a_comparisons_table_is_that_of_its_runs(heading, place, name):
     assert_drawn_from(rows_of(table(saved(name))), heading, place)
 
 
-@pytest.mark.parametrize(("place", "name"), enumerate(["multi30k", "multi30k_v1"]))
+@pytest.mark.parametrize(("place", "name"), [(0, "multi30k"), (1, "multi30k_v1")])
 def test_a_translations_table_is_that_of_its_runs(place, name):
     measures = "validation_bleu", "bleu", "minutes"
     rows = [[run["contender"], *(f"{run[key]:.1f}" for key in measures if key in run)] for run in saved(name)["runs"]]

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import InputError
+from ...models.reservoir.arrays import LARGEST_VALUE
 from ..files import read_arrays
-from ..tables.number_cells import LARGEST_VALUE
 from ..tables.table import fold_name, list_names, matching_names
 from .examples import NO_COLUMN, Examples, Expected, Layout, time_first
 

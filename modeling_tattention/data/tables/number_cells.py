@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
+from ...models.reservoir.arrays import LARGEST_VALUE
 from .. import logger
 from .table import SAMPLE_ROWS, Row, fold_name, shown
 
-LARGEST_VALUE = 1e100  # that the reservoir's feature extractor takes
 MISSING = frozenset(("", "?", "nan", "na", "n/a", "#n/a", "<na>", "null", "none"))
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[,.]\d{3}")
 # Thousands separators that cannot be a decimal mark: 1,234.5 or 1.234,5 or 1 234,5.

@@ -9,7 +9,6 @@ from numpy.testing import assert_array_equal
 
 from modeling_tattention.data.series.examples import Expected, Layout
 from modeling_tattention.data.series.labels import LabelSet
-from modeling_tattention.data.tables import number_cells
 from modeling_tattention.errors import InputError
 from tests.data.helpers import read
 
@@ -194,10 +193,13 @@ def test_a_mistake_gets_its_file_row_and_cause(name, content, cause, tmp_path):
     assert "\n" not in str(error.value)
 
 
-def test_readers_take_what_the_feature_extractor_takes():
-    from modeling_tattention.models.reservoir import feature_extractor
+def test_readers_take_what_the_feature_extractor_takes(tmp_path):
+    from modeling_tattention import ReservoirAttentionFeatureExtractor
 
-    assert number_cells.LARGEST_VALUE == feature_extractor.LARGEST_VALUE
+    largest = read(tmp_path / "a.csv", "t1,t2,label\n1e100,0,a\n").inputs
+    assert ReservoirAttentionFeatureExtractor.from_series(largest).mean == [5e99]
+    with pytest.raises(InputError, match="beyond"):
+        read(tmp_path / "a.csv", "t1,t2,label\n1.1e100,0,a\n")
 
 
 def test_pickled_arrays_are_never_loaded(tmp_path):
