@@ -172,6 +172,11 @@ def read_arrays(path: Path) -> dict[str, Any]:
             raise InputError(f"{path}: {objects}") if "allow_pickle" in str(error) else error from None
 
 
+def user_path(name: str | os.PathLike) -> Path:
+    """With ~ expanded. pathlib's own method raises on a name such as ~old, which is no user's."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def find_local(source: str, *, allow_bare_name: bool = False) -> Path | None:
     """The file or folder that `source` names, or None if it is to be looked up on the Hub.
 
@@ -180,8 +185,8 @@ def find_local(source: str, *, allow_bare_name: bool = False) -> Path | None:
     """
     if not source.strip():
         raise InputError("the path is empty; give a file, a folder or a Hub id")
-    # Unlike pathlib's, these functions do not raise on an unknown user, an over-long name or a closed folder.
-    path = Path(os.path.expanduser(source))  # noqa: PTH111
+    path = user_path(source)
+    # Unlike pathlib's, these functions do not raise on an over-long name or a closed folder.
     if os.path.isfile(path) or os.path.isdir(path):  # noqa: PTH112, PTH113
         return path
     if os.path.exists(path):  # noqa: PTH110

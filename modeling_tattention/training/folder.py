@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import FeatureExtractionMixin, PreTrainedModel, PreTrainedTokenizerBase
 
 from modeling_tattention.configuration.recipe import Recipe, load_recipe
+from modeling_tattention.data.files import user_path
 from modeling_tattention.data.sources import RUN_LIST, RUN_RECIPE, holds_export, holds_output
 from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.models.common.pretrained import share_weights
@@ -55,7 +56,7 @@ class RunFolder:
     """A run lists the files that it writes, and a later one replaces or removes no others."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib's raises on a name such as ~old)
+        self.path = user_path(path)
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path}: the output must be a folder, but this is a file")
 
@@ -98,7 +99,7 @@ class RunFolder:
 
     def refuse_among_data(self, source: str) -> None:
         """Readers pass over a run's folder, so data that lay in it would be read by the first run only."""
-        own, data = self.path.resolve(), Path(os.path.expanduser(source)).resolve()  # noqa: PTH111
+        own, data = self.path.resolve(), user_path(source).resolve()
         if own.is_relative_to(data) and (own == data or not holds_output(own)) and any(own.glob("[!.]*")):
             raise InputError(f"{self.path} holds some of the data in {source}: use another --output")
 

@@ -13,6 +13,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
+from modeling_tattention.data.files import user_path
 from modeling_tattention.errors import InputError, one_line
 
 logger = logging.getLogger(__name__)
@@ -85,7 +86,7 @@ def _letters_in(font_file: str, letters: set[str]) -> set[str]:
 
 def picture_path(output: str, any_format: bool = False) -> Path:
     """Checked before any work, and never the name of a file that is no picture."""
-    path = Path(os.path.expanduser(output))  # noqa: PTH111  (pathlib's raises on a name such as ~old.png)
+    path = user_path(output)
     is_other = any_format and path.suffix.lower()[1:] in ("", *FigureCanvasBase.get_supported_filetypes())
     if path.suffix.lower() not in PICTURE_FORMATS and not is_other:
         raise InputError(f"{path}: a picture's name must end in {', '.join(PICTURE_FORMATS)}")

@@ -20,22 +20,20 @@ ENCODING_CHUNK = 2048
 
 def encode_pairs(name: str, pairs: Iterable[Pair], tokenizer: PreTrainedTokenizerBase, limit: int) -> list[Example]:
     """Pairs with an empty side, or a side of over `limit` tokens, are left out with a warning; none is cut."""
-    examples, num_empty, num_long, remaining = [], 0, 0, iter(pairs)
+    examples, num_pairs, num_empty, remaining = [], 0, 0, iter(pairs)
     while chunk := list(islice(remaining, ENCODING_CHUNK)):
         whole = [pair for pair in chunk if pair.source and pair.target]
-        num_empty += len(chunk) - len(whole)
-        num_long += len(whole)
-        if not (whole := [pair for pair in whole if max(map(len, pair)) <= limit * MAX_CHARACTERS_PER_TOKEN]):
+        num_pairs, num_empty = num_pairs + len(chunk), num_empty + len(chunk) - len(whole)
+        if not (short := [pair for pair in whole if max(map(len, pair)) <= limit * MAX_CHARACTERS_PER_TOKEN]):
             continue
-        sources, targets = map(list, zip(*whole, strict=True))
+        sources, targets = map(list, zip(*short, strict=True))
         encoded = tokenizer(sources, text_target=targets, split_special_tokens=True, verbose=False)
-        fitting = [
+        examples += [
             {"input_ids": source, "labels": target}
             for source, target in zip(encoded["input_ids"], encoded["labels"], strict=True)
             if max(len(source), len(target)) <= limit
         ]
-        num_long -= len(fitting)
-        examples += fitting
+    num_long = num_pairs - num_empty - len(examples)
     if num_empty and examples:
         logger.warning("%s: left out %d pair(s) with an empty side", name, num_empty)
     if num_long and examples:

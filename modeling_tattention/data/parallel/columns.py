@@ -46,6 +46,10 @@ def is_header(cells: list[str], wanted: Collection[str]) -> bool:
     return has_only_names or cells in (["0", "1"], ["", "0", "1"])  # pandas' names for columns that have none
 
 
+def _is_language(text: str) -> bool:
+    return bool(_LANGUAGE.fullmatch(_LOCALE_ENDING.sub("", fold_name(text))))
+
+
 def _is_label(cell: str) -> bool:
     """Whether the cell reads as a column name: "en", "pt-BR", "French", "Source text", "sentence1"."""
     name = _LOCALE_ENDING.sub("", fold_name(cell))
@@ -70,7 +74,7 @@ def find_sides(table: Table, source: str | None, target: str | None) -> tuple[Ta
         pair = [name for name in table.sample if _holds_text(table, name)]
         varied = [name for name in pair if len(set(map(str, table.sample[name]))) > 1 and not _holds_tags(table, name)]
         pair = varied if len(varied) == 2 else pair
-    spoken = [name for name in pair if _LANGUAGE.fullmatch(_LOCALE_ENDING.sub("", fold_name(name)))]
+    spoken = [name for name in pair if _is_language(name)]
     pair = spoken if len(spoken) == 2 and not any(map(_is_label, {*pair} - {*spoken})) else pair  # beside a remark
     if len(pair) > 2 and table.columns[0] == "1":  # without a header, the pair comes before a licence or a remark
         pair = [name for name in pair if name in pair[:2] or not _recurs(table.sample[name])]
@@ -104,8 +108,8 @@ def _named_pair(names: list[str]) -> list[str]:
 
 def _holds_tags(table: Table, name: str) -> bool:
     """Language codes or addresses, which may well be called `source` and `target`."""
-    tags = [_LOCALE_ENDING.sub("", fold_name(str(cell))) for cell in table.sample[name]]
-    are_tags = all(_LANGUAGE.fullmatch(tag) or re.fullmatch(r"https?://\S+", tag) for tag in tags)
+    tags = [fold_name(str(cell)) for cell in table.sample[name]]
+    are_tags = all(_is_language(tag) or re.fullmatch(r"https?://\S+", tag) for tag in tags)
     return are_tags and len(tags) > 2 and len(table.columns) > 2
 
 

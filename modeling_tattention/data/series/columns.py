@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ...errors import InputError
 from .. import logger
 from ..tables.table import Table, list_names
 from . import evidence
@@ -43,6 +44,11 @@ class Roles:
     def only(self, names: list[str], reason: str) -> "Roles":
         wanted = set(names)
         return self.without({name: reason for name in names_of(self.values) if name not in wanted})
+
+    def require_values(self) -> None:
+        if not self.values:
+            columns = list_names(self.table.columns)
+            raise InputError(f"{self.table.name}: no column is left for the values; it has {columns}")
 
     def describe(self, content: str) -> str:
         roles = {"label": names_of([self.label]), "id": names_of(self.ids), "time": names_of([self.time])}

@@ -39,8 +39,8 @@ def read_long(roles: Roles, layout: Layout, expected: Expected) -> Examples:
     if {*roles.values} - {*words, *reasons}:  # or else they are read, as true and false can be, or a cell is named
         reasons = dict.fromkeys(words, "holds no numbers") | reasons
     roles = roles.without({column.name: reason for column, reason in reasons.items() if column})
-    if not (names := names_of(roles.values)):
-        raise InputError(f"{table.name}: no column is left for the values; it has {list_names(table.columns)}")
+    roles.require_values()
+    names = names_of(roles.values)
     values = np.fromiter(read_values(table, roles.values), (float, (len(names),)))
     measured = dict(zip(names, values.T, strict=True))
     roles = roles.without(idle := _no_measurements(measured, rows, roles, expected))

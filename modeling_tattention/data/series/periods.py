@@ -57,9 +57,10 @@ def respelled(texts: list[str]) -> list[str]:
     """Takes lower case. "Q1'22", "Dez 23", "30 min" beside "1 h", and "Dec 4, 2023" become t and a number."""
     texts = [re.sub(rf"^# |(?<=\d)(st|nd|rd|th)\b|(?<=\d:\d\d) ?[-–] ?(?:{CLOCK})$", "", text) for text in texts]
     months = [[_IN_ENGLISH[word] for word in _WORD.findall(text) if word in _IN_ENGLISH] for text in texts]
-    if _are_most(months) and _are_most([re.search(r"fy ?\d", text) for text in texts]):
+    has_months = are_most(months)
+    if has_months and are_most([re.search(r"fy ?\d", text) for text in texts]):
         return [re.sub(r"fy ?20(?=\d\d)", "fy", text) for text in texts]  # no calendar year, so it is not sorted by
-    if _are_most(months) and len(set().union(*months)) > 3 and max(map(len, months)) == 1:  # "out" in jan_out is none
+    if has_months and len(set().union(*months)) > 3 and max(map(len, months)) == 1:  # "out" in jan_out is none
         texts = [_WORD.sub(lambda word: _IN_ENGLISH.get(word[1], word[0]), text) for text in texts]
     texts = [re.sub(_WEEKDAY_BEFORE_DATE, "", text) for text in texts]
     for pattern in _PERIODS:
@@ -73,7 +74,7 @@ def respelled(texts: list[str]) -> list[str]:
     are_channels = len(sizes) > 1 and len(spans) == len(sizes) * len(units)  # 1 w, 1 h, 2 w, 2 h
     if found and not (are_channels or any(map(_COUNTS_DOWN.search, found))):
         return _numbered(texts, found, lambda span: round(1000 * float(span["size"]) * _SECONDS[span["unit"]]))
-    if _are_most(months) and _are_most([re.search(r"\d\W++(\w++\W++)?\d{4}$", text) for text in texts]):
+    if has_months and are_most([re.search(r"\d\W++(\w++\W++)?\d{4}$", text) for text in texts]):
         ranks = time_orders(texts)[0]
         return [text if np.isnan(rank) else f"t{rank:.0f}" for text, rank in zip(texts, ranks, strict=True)]
     return texts
@@ -86,14 +87,14 @@ def bare_numbers(texts: list[str]) -> list[str]:
     return [match[2] for match in found] if are_alike and not _COUNTS_DOWN.search(texts[0]) else texts
 
 
-def _are_most(found: list) -> bool:
+def are_most(found: list) -> bool:
     return sum(map(bool, found)) > len(found) * 2 / 3
 
 
 def _matches(pattern: re.Pattern[str], texts: list[str], varied: str) -> dict[str, re.Match[str]]:
     """None, unless most texts match and the group `varied` differs among them."""
     found = {text: match for text in texts if (match := pattern.fullmatch(text))}
-    is_sure = _are_most(list(map(found.get, texts))) and len({match[varied] for match in found.values()}) > 1
+    is_sure = are_most(list(map(found.get, texts))) and len({match[varied] for match in found.values()}) > 1
     return found if is_sure else {}
 
 

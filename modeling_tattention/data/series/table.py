@@ -33,17 +33,14 @@ def read_table(table: Table, layout: Layout, expected: Expected) -> Examples:
     elif layout.column is not None or lists:
         chosen = layout.column or next(iter(matching_names(expected.layout.column or "", lists)), None)
         examples = _read_lists(roles, [table.find_column(chosen)] if chosen else lists, layout, expected)
-    elif not roles.values:
-        raise InputError(f"{table.name}: no column is left for the values; it has {list_names(table.columns)}")
-    elif _is_long(roles, layout, expected):
-        examples = read_long(roles, layout, expected)
     else:
-        if layout.id_column is None and not expected.channels and (name := unnamed_id(roles)):
-            if not wide_channels(names_of(roles.values), expected):
-                return read_table(table, replace(layout, id_column=name), expected)
-            message = "%s: each row is read as a series; if each %r is one, with a step on each row, pass --id-column"
-            logger.warning(message, table.name, name)
-        examples = _read_wide(roles, layout, expected)
+        roles.require_values()
+        if _is_long(roles, layout, expected):
+            examples = read_long(roles, layout, expected)
+        elif name := _overlooked_id(roles, layout, expected):
+            return read_table(table, replace(layout, id_column=name), expected)
+        else:
+            examples = _read_wide(roles, layout, expected)
     classes = roles.label and table.class_names.get(roles.label.name)
     return _with_class_names(examples, classes, expected) if classes else examples
 
@@ -81,6 +78,16 @@ def _is_long(roles: Roles, layout: Layout, expected: Expected) -> bool:
             f"with one of {list_names(names_of(roles.values))}, or --id-column none if each row is a whole series"
         )
     return False
+
+
+def _overlooked_id(roles: Roles, layout: Layout, expected: Expected) -> str | None:
+    """The id of a table that only its values show to be long. Beside numbered steps, it is merely named."""
+    name = unnamed_id(roles) if layout.id_column is None and not expected.channels else None
+    if name and wide_channels(names_of(roles.values), expected):
+        message = "%s: each row is read as a series; if each %r is one, with a step on each row, pass --id-column"
+        logger.warning(message, roles.table.name, name)
+        return None
+    return name
 
 
 def _read_wide(roles: Roles, layout: Layout, expected: Expected) -> Examples:

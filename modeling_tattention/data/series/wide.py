@@ -14,7 +14,7 @@ import numpy as np
 from ..tables.number_cells import parse_number
 from ..tables.table import fold_name
 from .examples import Expected
-from .periods import ENGLISH_MONTHS, respelled
+from .periods import ENGLISH_MONTHS, are_most, respelled
 from .times import CLOCK, time_orders
 
 Places = list[tuple[str, ...]]
@@ -81,8 +81,8 @@ def _channels(names: list[str], by_calendar: bool) -> dict[str, list[str]]:
 
 def _split(names: list[str], by_calendar: bool) -> dict[str, list[str]]:
     def most_have(pattern: str) -> bool:
-        found = [match[0] for name in names if (match := re.search(pattern, fold_name(name)))]
-        return by_calendar and len(set(found)) > 1 and len(found) > len(names) * 2 / 3
+        found = [re.search(pattern, fold_name(name)) for name in names]
+        return by_calendar and len({match[0] for match in found if match}) > 1 and are_most(found)
 
     if most_have(r"(?<![\d.])(0[1-9]|1[0-2])\.20\d\d$"):  # months, and no decimals
         return {name: re.split(r"(\d+)", fold_name(name)) for name in names}

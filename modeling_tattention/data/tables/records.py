@@ -60,10 +60,8 @@ def _unwrapped(content: Any, names: Collection[str]) -> Any:
             return parts
     if all(isinstance(part, list) and len(part) == len(parts[0]) > 1 for part in parts):  # orient="list"
         has_texts = any(isinstance(part[0], str) for part in parts)
-        labels = [part[0] for name, part in content.items() if fold_name(name) in ("label", "labels", "y")]
-        is_labelled = any(isinstance(part[0], list) for part in parts) and any(
-            not isinstance(one, list) for one in labels
-        )
+        nested = {name for name, part in content.items() if isinstance(part[0], list)}
+        is_labelled = nested and any(fold_name(name) in ("label", "labels", "y") for name in content.keys() - nested)
         if is_labelled or (is_named and (has_texts or matching_names("id", content))):  # or else they are channels
             return [dict(zip(content, row, strict=True)) for row in zip(*parts, strict=True)]
     columns, rows = content.get("columns", 0), content.get("data", 0)
