@@ -13,7 +13,7 @@ IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 HAS_PIP := $(BIN)/python -m pip --version
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 # pip makes bytecode on one core, compileall on all. Like pip, we pass over files written for a newer Python.
-COMPILE := $(BIN)/python -m compileall -qq -j0 -x '/tests/' $(VENV)/lib modeling_tattention configuration || true
+COMPILE := $(BIN)/python -m compileall -qq -j0 -x '/tests/' $(VENV)/lib modeling_tattention tattention_cli tattention_runtime configuration || true
 PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadfile
 
 .PHONY: install demo test test-slow format docs

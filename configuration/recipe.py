@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from modeling_tattention.errors import InputError, did_you_mean
+from tattention_runtime.errors import InputError, did_you_mean
 
 FORMAT_VERSION = 2
 SECTIONS = ("data", "model", "training")

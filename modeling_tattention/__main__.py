@@ -1,5 +1,5 @@
 """`python -m modeling_tattention` is the `tattention` command."""
 
-from modeling_tattention.cli.main import main
+from tattention_cli.main import main
 
 raise SystemExit(main())

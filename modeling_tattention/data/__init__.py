@@ -1,5 +1,1 @@
-"""From users' files to examples. The readers import relatively and without torch, so exported models can use them."""
-
-import logging
-
-logger = logging.getLogger("modeling_tattention.data")  # under whatever name the package is imported
+"""Tokenizers and batches, which need transformers or torch. The readers of files are in `tattention_runtime.data`."""

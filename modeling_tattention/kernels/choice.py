@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from modeling_tattention.errors import one_line
 from modeling_tattention.models.common import dispatch
+from tattention_runtime.errors import one_line
 
 logger = logging.getLogger(__name__)
 

@@ -22,8 +22,8 @@ from numba import types
 from numba.core import event
 from torch import Tensor
 
-from modeling_tattention.errors import one_line
 from modeling_tattention.kernels.choice import Unavailable
+from tattention_runtime.errors import one_line
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import evaluate
 from datasets import Features, Value
 from sklearn.metrics import accuracy_score, f1_score
 
-from modeling_tattention.data.parallel.scores import translation_scores
+from tattention_runtime.data.parallel.scores import translation_scores
 
 
 class Classification(evaluate.Metric):

@@ -8,17 +8,17 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from modeling_tattention.data.series.examples import Layout
-from modeling_tattention.data.text.tokenizer import load_tokenizer
-from modeling_tattention.errors import InputError
+from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.models.t_attention.bases import SPAN
 from modeling_tattention.models.t_attention.channel_weights import FunctionProjection
 from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs
-from modeling_tattention.tasks.classification.windows import chosen_windowing
 from modeling_tattention.tasks.translation.predict import search_batch
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_config, load_model, model_kind
-from modeling_tattention.training.plot import picture_path, save_picture
+from tattention_runtime.classification.windows import chosen_windowing
+from tattention_runtime.data.series.examples import Layout
+from tattention_runtime.errors import InputError
+from tattention_runtime.plot import picture_path, save_picture
 
 MAX_TOKENS, MAX_LABELS = 1024, 48
 MAX_CHANNELS, MAX_UNITS = 32, 16

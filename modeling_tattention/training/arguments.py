@@ -8,11 +8,11 @@ import torch
 from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_available_reporting_integrations, get_reporting_integration_callbacks
 
-from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.training import optimizer
 from modeling_tattention.training.folder import RunFolder
 from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.stopping import UNLIMITED_STEPS, Stopping
+from tattention_runtime.errors import InputError, one_line
 
 UNAVAILABLE = {
     "output_dir": "is set by --output",

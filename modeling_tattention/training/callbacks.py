@@ -12,10 +12,10 @@ from accelerate import Accelerator
 from tqdm import tqdm
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from modeling_tattention.errors import InputError
 from modeling_tattention.models.common.pretrained import share_weights
 from modeling_tattention.training.folder import RunFolder
 from modeling_tattention.training.stopping import UNLIMITED_STEPS
+from tattention_runtime.errors import InputError
 
 
 class Progress(TrainerCallback):

@@ -9,8 +9,8 @@ import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
 from modeling_tattention.configuration.recipe import Recipe
-from modeling_tattention.data.text.default_corpus import default_corpus
 from modeling_tattention.training.folder import RunFolder
+from tattention_runtime.data.text.default_corpus import default_corpus
 
 PIPELINES = {"lm": "text-generation", "translation": "text-translation", "classifier": "sequence-classification"}
 

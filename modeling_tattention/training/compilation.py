@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback
 
-from modeling_tattention.errors import one_line
 from modeling_tattention.models.t_attention.block import TAttentionBlock
+from tattention_runtime.errors import one_line
 
 logger = logging.getLogger(__name__)
 

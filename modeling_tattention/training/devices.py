@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from modeling_tattention.errors import InputError
+from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
 

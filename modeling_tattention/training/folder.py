@@ -18,13 +18,13 @@ from safetensors import SafetensorError, safe_open
 from transformers import FeatureExtractionMixin, PreTrainedModel, PreTrainedTokenizerBase
 
 from modeling_tattention.configuration.recipe import Recipe, load_recipe
-from modeling_tattention.data.files import user_path
-from modeling_tattention.data.sources import RUN_LIST, RUN_RECIPE, holds_export, holds_output
-from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.models.common.pretrained import share_weights
 from modeling_tattention.models.common.source import flat_source, is_saved_source
-from modeling_tattention.training import CONFUSION_FILE, holds_our_confusion_plot
 from modeling_tattention.training.options import reported_as
+from tattention_runtime.data.files import user_path
+from tattention_runtime.data.sources import RUN_LIST, RUN_RECIPE, holds_export, holds_output
+from tattention_runtime.errors import InputError, one_line
+from tattention_runtime.plot import CONFUSION_FILE, holds_our_confusion_plot
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
-from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.training.folder import RunFolder
+from tattention_runtime.errors import InputError, one_line
 
 logger = logging.getLogger(__name__)
 

@@ -16,12 +16,12 @@ from transformers import (
 )
 from transformers.utils import logging as transformers_logging
 
-from modeling_tattention.data.files import find_local
-from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
 from modeling_tattention.models.wiener.pipeline import source_limit
-from modeling_tattention.runtime.folder import TEXT_CLASSIFIER, is_exported
 from modeling_tattention.training.options import checked_options
+from tattention_runtime.data.files import find_local
+from tattention_runtime.errors import InputError, one_line
+from tattention_runtime.exported.folder import TEXT_CLASSIFIER, is_exported
 
 _HEADS = {"ForSequenceClassification": TEXT_CLASSIFIER, "ForTokenClassification": "token classification"}
 _KINDS = {

@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub.dataclasses import type_validator
 from huggingface_hub.errors import StrictDataclassError
 
-from modeling_tattention.errors import InputError, did_you_mean, one_line
+from tattention_runtime.errors import InputError, did_you_mean, one_line
 
 
 def checked_options(section: str, options: Mapping[str, Any], target: type) -> dict[str, Any]:

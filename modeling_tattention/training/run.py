@@ -13,7 +13,6 @@ import torch
 from transformers import PreTrainedModel, Trainer, TrainerState, TrainingArguments, set_seed
 
 from modeling_tattention.configuration.recipe import Recipe, default_recipe, load_recipe
-from modeling_tattention.errors import InputError
 from modeling_tattention.models.common.private_tables import save_every_trained_weight
 from modeling_tattention.training import optimizer
 from modeling_tattention.training.arguments import optimizer_of, training_arguments
@@ -24,6 +23,7 @@ from modeling_tattention.training.folder import PLOT_FILE, RECIPE_FILE, Preproce
 from modeling_tattention.training.loading import reading_model
 from modeling_tattention.training.stopping import UNLIMITED_STEPS, Stopping, validation_losses
 from modeling_tattention.training.trainer import run_trainer
+from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from modeling_tattention.configuration.recipe import Recipe, load_preset
-from modeling_tattention.data.text.corpus import Corpus
-from modeling_tattention.data.text.encoding import separator_id
-from modeling_tattention.data.text.tokenizer import load_tokenizer, train_tokenizer
-from modeling_tattention.errors import InputError
+from modeling_tattention.data.tokenizer import load_tokenizer, train_tokenizer
 from modeling_tattention.training.loading import load_model
 from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.run import Run
+from tattention_runtime.data.text.corpus import Corpus
+from tattention_runtime.data.text.encoding import separator_id
+from tattention_runtime.errors import InputError
 
 
 def new_config(kind: Any, recipe: Recipe, defaults: dict[str, Any], fields: dict[str, Any]) -> Any:

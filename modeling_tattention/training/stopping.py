@@ -13,8 +13,8 @@ from accelerate import Accelerator
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from modeling_tattention.errors import InputError
 from modeling_tattention.training.options import checked_options
+from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
 

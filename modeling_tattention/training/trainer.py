@@ -6,7 +6,6 @@ from pathlib import Path
 
 from transformers import PrinterCallback, ProgressCallback, Trainer
 
-from modeling_tattention.errors import Interrupted
 from modeling_tattention.training.callbacks import (
     AfterFirstStep,
     Progress,
@@ -16,8 +15,9 @@ from modeling_tattention.training.callbacks import (
     ThinCheckpoints,
 )
 from modeling_tattention.training.folder import PLOT_FILE, RunFolder
-from modeling_tattention.training.plot import save_loss_plot
 from modeling_tattention.training.stopping import UNLIMITED_STEPS, Deadline, Stopping, WatchValidation
+from tattention_runtime.errors import Interrupted
+from tattention_runtime.plot import save_loss_plot
 
 logger = logging.getLogger(__name__)
 

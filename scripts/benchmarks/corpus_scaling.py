@@ -13,9 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from modeling_tattention.data.text.corpus import read_corpus
-from modeling_tattention.data.text.encoding import encode_corpus
-from modeling_tattention.data.text.tokenizer import train_tokenizer
+from modeling_tattention.data.tokenizer import train_tokenizer
+from tattention_runtime.data.text.corpus import read_corpus
+from tattention_runtime.data.text.encoding import encode_corpus
 
 
 def own_megabytes(process: int | str | None) -> float:

@@ -32,9 +32,9 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 from transformers import TokenizersBackend
 
-from modeling_tattention.runtime import ExportedModel
-from modeling_tattention.runtime.decoding import Sampler, beam_search, continuation
 from modeling_tattention.tasks.export.export import export_model
+from tattention_runtime import ExportedModel
+from tattention_runtime.exported.decoding import Sampler, beam_search, continuation
 
 NEW, SENTENCE, BLOCK = 128, 20, 32
 CPU = torch.device("cpu")

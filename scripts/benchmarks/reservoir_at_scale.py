@@ -23,8 +23,9 @@ from measure import environment
 from reservoir_vs_minirocket import print_table, splits_of
 
 from modeling_tattention import ReservoirAttentionEstimator
-from modeling_tattention.data.series.examples import Layout
-from modeling_tattention.tasks.classification.predict import classify_stream
+from modeling_tattention.tasks.classification.classifier import load_labeller
+from tattention_runtime.classification.predict import classify_stream
+from tattention_runtime.data.series.examples import Layout
 
 SIZES = [(32, 10_000), (32, 100_000), (10_000, 50), (100_000, 50)]  # series, steps
 WINDOWS, STRIDE = (100, 50, 25), 5
@@ -53,7 +54,7 @@ def streamed(train: Path, window: int) -> list[float]:
     lines = [",".join(map(str, step)) for one in series for step in one.T]
     with tempfile.TemporaryDirectory() as folder:
         ReservoirAttentionEstimator(random_state=0).fit(*training).save_pretrained(folder)
-        stream = classify_stream(folder, lines, Layout(), "cpu", window, STRIDE)
+        stream = classify_stream(load_labeller(folder, "cpu"), lines, Layout(), window, STRIDE)
         first, start = next(stream), time.process_time()
         results = [first, *stream]
         milliseconds = 1e3 * (time.process_time() - start) / (len(results) - 1)

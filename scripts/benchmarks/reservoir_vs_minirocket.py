@@ -21,9 +21,9 @@ import torch
 from measure import environment
 
 from modeling_tattention import ReservoirAttentionEstimator
-from modeling_tattention.data.series.examples import Expected, Layout
-from modeling_tattention.data.series.labelled import read_examples
 from modeling_tattention.tasks.classification.sizing import OUTPUTS, UNIT_SIZE
+from tattention_runtime.data.series.examples import Expected, Layout
+from tattention_runtime.data.series.labelled import read_examples
 
 EVERY_UNIT, LARGE = OUTPUTS // UNIT_SIZE, 1024  # the first is for one channel
 NO_RECURRENCE = {"group_size": 4, "input_fraction": 1, "min_leak": 1}

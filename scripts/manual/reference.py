@@ -16,12 +16,12 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 import modeling_tattention
-from modeling_tattention.cli.main import build_parser
 from modeling_tattention.models.wiener.score_settings import WienerScoresConfig
-from modeling_tattention.runtime import ExportedModel
 from modeling_tattention.tasks.classification.data import ClassificationData
 from modeling_tattention.tasks.lm.data import TextData
 from modeling_tattention.tasks.translation.data import TranslationData
+from tattention_cli.main import build_parser
+from tattention_runtime import ExportedModel
 
 ROOT = Path(__file__).parents[2]
 NOTICE = "<!-- Written by scripts/manual/reference.py. Edit the code, and run that again. -->"

@@ -26,13 +26,13 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from modeling_tattention.data.text.corpus import read_corpus
-from modeling_tattention.data.text.encoding import encode_corpus, separator_id
 from modeling_tattention.tasks.conversion.convert import convert_model
 from modeling_tattention.tasks.conversion.distillation import WindowBatches
 from modeling_tattention.tasks.conversion.selection import cheapest_layers
 from modeling_tattention.tasks.conversion.swap import DEFAULT_CONTEXT_LENGTH, SELECTION_TOKENS
 from modeling_tattention.tasks.lm.evaluate import score
+from tattention_runtime.data.text.corpus import read_corpus
+from tattention_runtime.data.text.encoding import encode_corpus, separator_id
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 from measure import environment

@@ -13,7 +13,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from modeling_tattention.cli.main import main as command
+from tattention_cli.main import main as command
 
 MEASURES = {"bits_per_byte": ".4f", "bleu": ".2f", "accuracy": ".4f"}
 

@@ -9,12 +9,12 @@ from transformers import set_seed
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
 from modeling_tattention.configuration.recipe import default_recipe
-from modeling_tattention.data.text.corpus import read_corpus
-from modeling_tattention.data.text.encoding import encode_corpus, separator_id
-from modeling_tattention.data.text.tokenizer import train_tokenizer
-from modeling_tattention.data.text.windows import TrainingWindows
+from modeling_tattention.data.tokenizer import train_tokenizer
 from modeling_tattention.tasks.lm.trial import HeldOut, timed_run
 from modeling_tattention.training.devices import choose_device
+from tattention_runtime.data.text.corpus import read_corpus
+from tattention_runtime.data.text.encoding import encode_corpus, separator_id
+from tattention_runtime.data.text.windows import TrainingWindows
 
 CURVE_TOKENS = 8192
 

@@ -18,12 +18,12 @@ from sweep import Trial, sweep_parser, tuned_runs
 from transformers import AutoModelForSeq2SeqLM, MarianConfig, MarianMTModel, set_seed
 
 from modeling_tattention.configuration.recipe import Recipe, default_recipe, load_preset
-from modeling_tattention.data.parallel.pairs import read_parallel
-from modeling_tattention.data.text.corpus import Corpus
-from modeling_tattention.data.text.tokenizer import end_every_text, train_tokenizer
+from modeling_tattention.data.tokenizer import end_every_text, train_tokenizer
 from modeling_tattention.tasks.translation.predict import evaluate_translation
 from modeling_tattention.tasks.translation.train import DEFAULT_BEAMS, train_translation
 from modeling_tattention.training.devices import clock
+from tattention_runtime.data.parallel.pairs import read_parallel
+from tattention_runtime.data.text.corpus import Corpus
 
 TEST_SPLIT = "test_2016_flickr"
 DEFAULTS = default_recipe("translation")

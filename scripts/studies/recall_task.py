@@ -3,7 +3,7 @@
 import numpy as np
 from datasets import Dataset
 
-from modeling_tattention.data.text.windows import IGNORED
+from tattention_runtime.data.text.windows import IGNORED
 
 FILLER = 0
 

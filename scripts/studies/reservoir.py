@@ -29,10 +29,10 @@ from transformers import PrinterCallback, Trainer, TrainingArguments, set_seed
 
 from modeling_tattention import ReservoirAttentionClassifier, ReservoirAttentionConfig
 from modeling_tattention.configuration.recipe import Recipe
-from modeling_tattention.data.series.examples import Expected, Layout
-from modeling_tattention.data.series.labelled import read_examples
 from modeling_tattention.models.reservoir.feature_extractor import pad_sequences
 from modeling_tattention.tasks.classification.train import train_classifier
+from tattention_runtime.data.series.examples import Expected, Layout
+from tattention_runtime.data.series.labelled import read_examples
 
 READOUT_SHRINKAGE = 0.9  # takes what is left of the scenes' noise below the threshold for asserting an attribute
 ONLY_AT_THE_END: dict[str, Any] = {"eval_strategy": "no", "save_strategy": "no", "disable_tqdm": True}

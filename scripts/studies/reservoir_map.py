@@ -30,9 +30,9 @@ from modeling_tattention import (
     ReservoirAttentionConfig,
     ReservoirAttentionFeatureExtractor,
 )
-from modeling_tattention.data.series.examples import Expected, Layout
-from modeling_tattention.data.series.labelled import read_examples
 from modeling_tattention.training.devices import clock
+from tattention_runtime.data.series.examples import Expected, Layout
+from tattention_runtime.data.series.labelled import read_examples
 
 SENTENCES, VOWELS = "Cross-situational learning", "Japanese vowels"
 SEARCH_SEED, SEARCH_WIDTH = 100, 128

@@ -19,7 +19,7 @@ from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.tasks.comparison.compare import Plan, compare
 from modeling_tattention.tasks.comparison.contenders import CONTROL, OURS, REFERENCE
 from modeling_tattention.tasks.comparison.report import summarise
-from modeling_tattention.training.plot import save_picture
+from tattention_runtime.plot import save_picture
 
 SIZES = (2, 128), (3, 192), (4, 256)  # layers and width
 MODELS = REFERENCE, CONTROL, OURS

@@ -30,12 +30,12 @@ from torch import Tensor
 from transformers import AutoModelForSeq2SeqLM, DataCollatorForSeq2Seq
 
 from modeling_tattention.configuration.recipe import Recipe, load_preset
-from modeling_tattention.data.parallel.batches import encode_pairs
-from modeling_tattention.data.parallel.pairs import read_parallel
-from modeling_tattention.data.text.tokenizer import load_tokenizer
+from modeling_tattention.data.pair_batches import encode_pairs
+from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.models.wiener.block import SIMILARITIES
 from modeling_tattention.models.wiener.scores import DotScores
 from modeling_tattention.training.devices import clock
+from tattention_runtime.data.parallel.pairs import read_parallel
 
 CONTROL, DEFAULT = "dot product", "Wiener, default"
 EXTRA_RATES = 3

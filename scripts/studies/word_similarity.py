@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from modeling_tattention import TimeAwareEmbedding
-from modeling_tattention.data.text.word_pairs import read_word_pairs
 from modeling_tattention.tasks.curves.files import load_embeddings
 from modeling_tattention.tasks.curves.fit import similarity_score
+from tattention_runtime.data.text.word_pairs import read_word_pairs
 
 SETS = {"WS353": "ws353", "WS353-SIM": "ws353_sim", "MEN": "men", "SimLex-999": "simlex999", "RG-65": "rg65"}
 

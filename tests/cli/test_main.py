@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from modeling_tattention.cli.main import build_parser, main
-from modeling_tattention.errors import InputError
 from modeling_tattention.models.curves.embedding import WORDS_PER_CURVE
 from modeling_tattention.models.mixers.registry import MIXERS
+from tattention_cli.main import build_parser, main
+from tattention_runtime.errors import InputError
 from tests.support.command import assert_refused, run
 from tests.support.jobs import python
 
@@ -37,7 +37,7 @@ def test_the_grammar_agrees_with_the_models_that_it_may_not_import():
 
 
 def command_that(monkeypatch, action):
-    monkeypatch.setattr("modeling_tattention.cli.generate.run", lambda _: action())
+    monkeypatch.setattr("tattention_cli.generate.run", lambda _: action())
     return "generate", "model"
 
 

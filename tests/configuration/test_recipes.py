@@ -7,7 +7,6 @@ import torch
 from modeling_tattention import ReservoirAttentionConfig, TAttentionConfig, WienerConfig
 from modeling_tattention.configuration import recipe as recipe_module
 from modeling_tattention.configuration.recipe import Recipe, load_preset, load_recipe
-from modeling_tattention.errors import InputError
 from modeling_tattention.tasks.classification.data import ClassificationData
 from modeling_tattention.tasks.lm.data import TextData
 from modeling_tattention.tasks.translation.data import TranslationData
@@ -15,6 +14,7 @@ from modeling_tattention.training.arguments import training_arguments
 from modeling_tattention.training.folder import RunFolder
 from modeling_tattention.training.options import checked_options
 from modeling_tattention.training.run import complete_recipe
+from tattention_runtime.errors import InputError
 
 BUNDLED = Path(recipe_module.__file__).parent
 

@@ -13,7 +13,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.distributed import DistributedConfig
 
 from modeling_tattention import Shampoo, TAttentionForCausalLM
-from modeling_tattention.cli.main import main
+from tattention_cli.main import main
 from tests.contract.models import ADDITIONS, build, tokens
 from tests.support.samples import KINDS, sample
 

@@ -1,9 +1,9 @@
 import pytest
 
-from modeling_tattention.data.series.examples import Expected, Layout
-from modeling_tattention.data.series.labelled import read_examples
-from modeling_tattention.data.text.corpus import read_corpus
-from modeling_tattention.errors import InputError
+from tattention_runtime.data.series.examples import Expected, Layout
+from tattention_runtime.data.series.labelled import read_examples
+from tattention_runtime.data.text.corpus import read_corpus
+from tattention_runtime.errors import InputError
 
 PIECES = [
     *["the", "cat", "it's", "NA", "007", " ", " ", " ", "  ", "\n", "\n\n", "\t", ",", ";", "|", ".", '"', "\\"],

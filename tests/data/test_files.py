@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from modeling_tattention.data.tables import arrow
+from tattention_runtime.data.tables import arrow
 from tests.data.helpers import documents, refusal, write
 
 WESTERN = "Café “crème” à 3 €, s’il vous plaît.\nDie Größe ändert sich: „groß“ – ¿qué? Ações, 5 µm, 20 °C.\n"

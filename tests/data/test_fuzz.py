@@ -5,10 +5,10 @@ import random
 import numpy as np
 import pytest
 
-from modeling_tattention.data.series.examples import Expected
-from modeling_tattention.data.text.word_pairs import read_word_pairs
-from modeling_tattention.data.text.word_vectors import read_word_vectors
-from modeling_tattention.errors import InputError
+from tattention_runtime.data.series.examples import Expected
+from tattention_runtime.data.text.word_pairs import read_word_pairs
+from tattention_runtime.data.text.word_vectors import read_word_vectors
+from tattention_runtime.errors import InputError
 from tests.data.helpers import read, write
 
 PIECES = [

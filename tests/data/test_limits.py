@@ -2,13 +2,13 @@
 
 import pytest
 
-from modeling_tattention.data import files
-from modeling_tattention.data.parallel.lines import iterate_lines
-from modeling_tattention.data.series.examples import Expected, Layout
-from modeling_tattention.data.series.labelled import read_examples
-from modeling_tattention.data.text.corpus import read_corpus
-from modeling_tattention.data.text.word_vectors import read_word_vectors
-from modeling_tattention.errors import InputError
+from tattention_runtime.data import files
+from tattention_runtime.data.parallel.lines import iterate_lines
+from tattention_runtime.data.series.examples import Expected, Layout
+from tattention_runtime.data.series.labelled import read_examples
+from tattention_runtime.data.text.corpus import read_corpus
+from tattention_runtime.data.text.word_vectors import read_word_vectors
+from tattention_runtime.errors import InputError
 
 LONG = "1" * 100
 

@@ -3,8 +3,8 @@ import gzip
 import pytest
 from datasets import Dataset, DatasetDict
 
-from modeling_tattention.data.text.corpus import read_corpus
-from modeling_tattention.errors import InputError
+from tattention_runtime.data.text.corpus import read_corpus
+from tattention_runtime.errors import InputError
 from tests.data.helpers import documents, refusal, write
 
 

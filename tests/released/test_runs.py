@@ -180,5 +180,9 @@ def test_a_checkpoint_holds_only_what_its_family_imports(family):
     imported = {f"{name}.py" for text in files.values() for name in re.findall(r"from \.(\w+) import", text)}
     assert set(files) == {*imported, f"{family}_modeling.py"}
     assert [name for name in files if name.endswith("_modeling.py")] == [f"{family}_modeling.py"]
-    unneeded = {"t_attention": "reservoir_", "wiener": "reservoir_|state_space_", "reservoir": "(?!common_|reservoir_)"}
+    unneeded = {
+        "t_attention": "reservoir_",
+        "wiener": "reservoir_|state_space_",
+        "reservoir": "(?!common_|reservoir_|runtime_arrays)",
+    }
     assert [name for name in files if re.match(unneeded[family], name)] == []

@@ -12,9 +12,9 @@ import torch
 from numpy.testing import assert_allclose
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from modeling_tattention.runtime import ExportedModel
-from modeling_tattention.runtime.decoding import Sampler
-from modeling_tattention.runtime.folder import is_exported
+from tattention_runtime import ExportedModel
+from tattention_runtime.exported.decoding import Sampler
+from tattention_runtime.exported.folder import is_exported
 from tests.support.command import assert_refused, run
 from tests.support.exports import EXPORTS
 from tests.support.jobs import ROOT, python

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from safetensors.torch import load_file
 
-from modeling_tattention.cli.main import main
+from tattention_cli.main import main
 
 TINY = ["--set", "model.hidden_size=32", "model.num_hidden_layers=1", "data.context_length=16", "training.use_cpu=true"]
 

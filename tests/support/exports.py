@@ -7,8 +7,8 @@ import torch
 from transformers import AutoTokenizer
 
 import modeling_tattention as ours
-from modeling_tattention.data.text.encoding import ensure_chat_template
-from modeling_tattention.data.text.tokenizer import end_every_text
+from modeling_tattention.data.tokenizer import end_every_text
+from tattention_runtime.data.text.encoding import ensure_chat_template
 from tests.support.command import run
 
 RELEASED = Path(__file__).parents[1] / "released"

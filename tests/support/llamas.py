@@ -7,8 +7,8 @@ import torch
 from tokenizers import processors
 from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig, LlamaForCausalLM
 
-from modeling_tattention.data.text.corpus import Corpus
-from modeling_tattention.data.text.tokenizer import END_OF_TEXT, train_tokenizer
+from modeling_tattention.data.tokenizer import END_OF_TEXT, train_tokenizer
+from tattention_runtime.data.text.corpus import Corpus
 
 CHAT_TEMPLATE = "{% for message in messages %}[{{ message.role }}] {{ message.content }}\n{% endfor %}"
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4}

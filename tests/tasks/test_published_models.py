@@ -13,11 +13,11 @@ from huggingface_hub import ModelCard
 from torch.testing import assert_close
 from transformers import AutoTokenizer, ByT5Tokenizer, GenerationConfig, LlamaTokenizer, MarianMTModel
 
-from modeling_tattention.data.parallel.batches import encode_pairs
-from modeling_tattention.data.parallel.pairs import Pair
-from modeling_tattention.data.parallel.translating import translate_lines
-from modeling_tattention.models.wiener.sentences import split_sentences
+from modeling_tattention.data.pair_batches import encode_pairs
 from modeling_tattention.tasks.pictures import _names
+from tattention_runtime.data.parallel.pairs import Pair
+from tattention_runtime.data.parallel.translating import translate_lines
+from tattention_runtime.sentences import split_sentences
 from tests.support import llamas
 from tests.support.command import assert_refused, run, train
 from tests.support.jobs import ROOT

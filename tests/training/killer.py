@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 
-from modeling_tattention.cli.main import main
+from tattention_cli.main import main
 
 
 def die_at(number, output):

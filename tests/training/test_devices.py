@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch.torch_version import TorchVersion
 
-from modeling_tattention.errors import InputError
 from modeling_tattention.training.arguments import training_arguments
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.folder import RunFolder
+from tattention_runtime.errors import InputError
 from tests.support.command import assert_refused, run
 
 

@@ -10,8 +10,8 @@ import torch
 from transformers import ByT5Tokenizer, GenerationConfig, Trainer
 
 from modeling_tattention import TimeAwareEmbedding
-from modeling_tattention.data.text.corpus import Corpus
 from modeling_tattention.training.folder import RunFolder
+from tattention_runtime.data.text.corpus import Corpus
 from tests.contract.models import build
 from tests.support.command import assert_refused, contents, run, train
 from tests.support.jobs import TOKENIZER

@@ -4,7 +4,7 @@ import pytest
 from matplotlib import font_manager, get_data_path
 from matplotlib.figure import Figure
 
-from modeling_tattention.training.plot import save_picture
+from tattention_runtime.plot import save_picture
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ os.environ["HF_TOKEN"] = "dummy"
 huggingface_hub.constants.HF_HUB_DISABLE_XET = True
 import torch, transformers
 from huggingface_hub import HfApi, hf_hub_download
-from modeling_tattention.cli.main import main
+from tattention_cli.main import main
 
 REPO, results = "someone/tales", {}
 AUTO = {"lm": "CausalLM", "translation": "Seq2SeqLM", "classifier": "SequenceClassification"}

@@ -9,7 +9,7 @@ import pytest
 from torch.testing import assert_close
 from transformers import ByT5Tokenizer, MixtralConfig, MixtralForCausalLM
 
-from modeling_tattention.cli.arguments import duration
+from tattention_cli.arguments import duration
 from tests.support.command import TINY, assert_refused, run, train, weights
 
 OVERFIT = "training.learning_rate=0.02", "training.eval_steps=4", "training.save_steps=30", "--json"

@@ -8,8 +8,8 @@ import pytest
 from matplotlib.figure import Figure
 from transformers import Trainer
 
-from modeling_tattention.data.text.corpus import read_corpus
 from modeling_tattention.training.folder import RunFolder
+from tattention_runtime.data.text.corpus import read_corpus
 from tests.support.command import assert_refused, contents, run, train
 from tests.support.exports import language_model, reservoir
 

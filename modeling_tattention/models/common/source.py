@@ -20,7 +20,7 @@ REQUIREMENT = (
     "from transformers.utils.versions import require_version\n\n"
     'require_version("transformers>=5.27", "This checkpoint needs it: pip install --upgrade transformers")\n\n'
 )
-RELATIVE_IMPORT = re.compile(r"^( *from )(\.[\w.]+)(?= import )", re.MULTILINE)
+OWN_IMPORT = re.compile(r"^( *from )((?:tattention_runtime)?\.[\w.]+)(?= import )", re.MULTILINE)
 # The first release saved its source without the mark. These are the CRCs of its files.
 UNMARKED = (
     "0729abd4 0ba27fc9 0bce20a6 10d8efd4 172dd121 175d5292 1af8417d 1f8b08a7 2827187f 2b4c5a03 2f6582a5 30e7caf9 "
@@ -85,9 +85,11 @@ def flat_source(family: str) -> dict[str, str]:
     pending = [HERE.parents[1] / family / "modeling.py" if IS_PACKAGED else HERE.with_stem(entry_module(family))]
 
     def flattened(statement: re.Match) -> str:
-        steps = statement[2][1:].replace(".", "/")  # "/common/norm" leaves the folder, and "scores" does not
-        start = path.parents[1] if steps.startswith("/") else path.parent
-        pending.append(start / f"{steps.lstrip('/')}.py")
+        steps = statement[2].replace(".", "/")
+        if not steps.startswith("/"):  # tattention_runtime lies beside this package
+            pending.append(HERE.parents[3] / f"{steps}.py")
+        else:  # "//common/norm" leaves the folder, and "/scores" does not
+            pending.append(path.parents[steps.startswith("//")] / f"{steps.lstrip('/')}.py")
         return f"{statement[1]}.{_flat_name(pending[-1])}"
 
     while pending:
@@ -95,9 +97,9 @@ def flat_source(family: str) -> dict[str, str]:
         if (name := f"{_flat_name(path)}.py") not in files:
             opening = MARK if files else MARK + REQUIREMENT
             text = path.read_text(encoding="utf-8").removeprefix(opening)
-            files[name] = opening + RELATIVE_IMPORT.sub(flattened, text)
+            files[name] = opening + OWN_IMPORT.sub(flattened, text)
     return files
 
 
 def _flat_name(path: Path) -> str:
-    return f"{path.parent.name}_{path.stem}" if IS_PACKAGED else path.stem
+    return f"{path.parent.name.removeprefix('tattention_')}_{path.stem}" if IS_PACKAGED else path.stem

@@ -9,9 +9,10 @@ from typing import Any, Self
 import numpy as np
 from transformers import BatchFeature, SequenceFeatureExtractor
 
+from tattention_runtime.arrays import as_steps, channel_names_of, has_levels, unnested, without_padding
+
 from ..common.configuration import without_numpy
 from ..common.source import SavesOwnSource, entry_module, save_source
-from .arrays import as_steps, channel_names_of, has_levels, unnested, without_padding
 
 FORMAT_VERSION = 1
 _FLOAT32_MAX = float(np.finfo(np.float32).max)

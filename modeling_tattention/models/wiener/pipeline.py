@@ -7,8 +7,9 @@ import torch
 from transformers.pipelines.base import ChunkPipeline
 from transformers.utils import logging
 
+from tattention_runtime.sentences import TooLongError, encode_line, join_sentences, output_limit
+
 from ..common.configuration import without_numpy
-from .sentences import TooLongError, encode_line, join_sentences, output_limit
 
 logger = logging.get_logger(__name__)
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from modeling_tattention.data.series.examples import label_key
-from modeling_tattention.data.series.labels import SINGLE_LABEL, LabelSet
-from modeling_tattention.data.tables.table import list_names
-from modeling_tattention.errors import InputError
+from tattention_runtime.data.series.examples import label_key
+from tattention_runtime.data.series.labels import SINGLE_LABEL, LabelSet
+from tattention_runtime.data.tables.table import list_names
+from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
 

@@ -9,17 +9,18 @@ import numpy as np
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from modeling_tattention.data.series.examples import Examples, Layout
-from modeling_tattention.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSet
-from modeling_tattention.data.text.encoding import encode_texts
-from modeling_tattention.data.text.tokenizer import load_tokenizer
-from modeling_tattention.errors import InputError, one_line
+from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
 from modeling_tattention.tasks.classification.batches import predict_logits
-from modeling_tattention.tasks.classification.labeller import NEW_LAYOUT, Labeller, reads_text
 from modeling_tattention.tasks.classification.texts import text_logits
+from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import load_model
+from tattention_runtime.classification.labeller import NEW_LAYOUT, Labeller, reads_text
+from tattention_runtime.data.series.examples import Examples, Layout
+from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSet
+from tattention_runtime.data.text.encoding import encode_texts
+from tattention_runtime.errors import InputError, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -90,3 +91,9 @@ def encode_inputs(preprocessor: Any, examples: Examples) -> list[np.ndarray]:
     if isinstance(preprocessor, ReservoirAttentionFeatureExtractor):
         return [preprocessor.standardize(series) for series in examples.inputs]
     return encode_texts(preprocessor, examples)
+
+
+def load_labeller(source: str, device: str) -> Classifier:
+    chosen, classifier = choose_device(device), Classifier.load(source)
+    classifier.model.to(chosen)
+    return classifier

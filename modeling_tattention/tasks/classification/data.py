@@ -4,10 +4,10 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from modeling_tattention.data.series.examples import Examples, Expected, Layout
-from modeling_tattention.data.series.labelled import read_examples
-from modeling_tattention.errors import InputError
-from modeling_tattention.tasks.classification.windows import Windows
+from tattention_runtime.classification.windows import Windows
+from tattention_runtime.data.series.examples import Examples, Expected, Layout
+from tattention_runtime.data.series.labelled import read_examples
+from tattention_runtime.errors import InputError
 
 METHODS = ("ridge", "gradient")
 MAX_HELD_OUT = 2000

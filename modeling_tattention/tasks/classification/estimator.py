@@ -14,15 +14,15 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from modeling_tattention.data.series.labels import REGRESSION, SINGLE_LABEL
 from modeling_tattention.models.common.configuration import without_numpy
-from modeling_tattention.models.reservoir.arrays import as_steps, channel_names_of, has_levels, unnested
 from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
 from modeling_tattention.tasks.classification.batches import feature_batches, predict_logits
 from modeling_tattention.tasks.classification.classifier import Classifier
 from modeling_tattention.tasks.classification.sizing import fit_reservoir, is_grouped, label_fields
 from modeling_tattention.training.options import checked_options
+from tattention_runtime.arrays import as_steps, channel_names_of, has_levels, unnested
+from tattention_runtime.data.series.labels import REGRESSION, SINGLE_LABEL
 
 SIZES = ("num_units", "unit_size", "context_length")
 

@@ -10,24 +10,24 @@ import numpy as np
 import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig, Trainer
 
-from modeling_tattention.data.series.examples import Examples, Expected
-from modeling_tattention.data.series.labels import REGRESSION, SINGLE_LABEL
-from modeling_tattention.data.text.encoding import encode_texts, separator_id
-from modeling_tattention.data.text.tokenizer import load_tokenizer
-from modeling_tattention.data.text.windows import dealt_by_length
-from modeling_tattention.errors import InputError
+from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.models.t_attention.configuration import TAttentionConfig
-from modeling_tattention.runtime.folder import TEXT_CLASSIFIER
 from modeling_tattention.tasks.classification.balance import class_weights, weighted_loss
 from modeling_tattention.tasks.classification.classifier import Classifier, label_set_for
 from modeling_tattention.tasks.classification.data import ClassificationData
-from modeling_tattention.tasks.classification.labeller import labels_of, score_logits
 from modeling_tattention.tasks.classification.sizing import label_fields
 from modeling_tattention.tasks.classification.texts import padded, text_limit
 from modeling_tattention.training.callbacks import OnEpochBegin
 from modeling_tattention.training.loading import load_model, model_kind
 from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.run import Run
+from tattention_runtime.classification.labeller import labels_of, score_logits
+from tattention_runtime.data.series.examples import Examples, Expected
+from tattention_runtime.data.series.labels import REGRESSION, SINGLE_LABEL
+from tattention_runtime.data.text.encoding import encode_texts, separator_id
+from tattention_runtime.data.text.windows import dealt_by_length
+from tattention_runtime.errors import InputError
+from tattention_runtime.exported.folder import TEXT_CLASSIFIER
 
 logger = logging.getLogger(__name__)
 

@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from modeling_tattention.data.series.examples import Layout
-from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs
 from modeling_tattention.tasks.classification.evidence import evidence_for
-from modeling_tattention.tasks.classification.labeller import reads_text
-from modeling_tattention.tasks.classification.windows import chosen_windowing
 from modeling_tattention.training.devices import choose_device
-from modeling_tattention.training.plot import picture_path, save_picture
+from tattention_runtime.classification.labeller import reads_text
+from tattention_runtime.classification.windows import chosen_windowing
+from tattention_runtime.data.series.examples import Layout
+from tattention_runtime.errors import InputError, one_line
+from tattention_runtime.plot import picture_path, save_picture
 
 MAX_CHANNELS = 12
 

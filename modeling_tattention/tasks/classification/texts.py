@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling_tattention.data.series.examples import Examples
-from modeling_tattention.data.text.encoding import encode_texts
 from modeling_tattention.models.wiener.pipeline import source_limit
+from tattention_runtime.data.series.examples import Examples
+from tattention_runtime.data.text.encoding import encode_texts
 
 TOKENS_PER_BATCH = 4096
 

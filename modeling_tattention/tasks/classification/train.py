@@ -13,10 +13,6 @@ import torch
 from transformers import Trainer
 
 from modeling_tattention.configuration.recipe import Recipe
-from modeling_tattention.data.series.examples import Examples, Expected
-from modeling_tattention.data.series.labels import REGRESSION, SINGLE_LABEL, LabelSet
-from modeling_tattention.data.text.corpus import Corpus
-from modeling_tattention.errors import InputError
 from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor, pad_sequences
 from modeling_tattention.models.reservoir.modeling import ReservoirAttentionClassifier
@@ -30,16 +26,20 @@ from modeling_tattention.tasks.classification.classifier import (
 )
 from modeling_tattention.tasks.classification.data import ClassificationData
 from modeling_tattention.tasks.classification.finetune import finetune_on_texts
-from modeling_tattention.tasks.classification.labeller import reads_text, score_logits
 from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_readout
 from modeling_tattention.tasks.classification.sizing import fit_reservoir, gradient_config, label_fields
 from modeling_tattention.tasks.classification.statistics import fit_input_statistics
-from modeling_tattention.tasks.classification.windows import Windows, chosen_windowing, cut_windows
 from modeling_tattention.training.folder import Preprocessor
 from modeling_tattention.training.loading import load_config, model_kind
 from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.run import Run, open_run
 from modeling_tattention.training.starting_point import new_tokenizer, tokenizer_fields
+from tattention_runtime.classification.labeller import reads_text, score_logits
+from tattention_runtime.classification.windows import Windows, chosen_windowing, cut_windows
+from tattention_runtime.data.series.examples import Examples, Expected
+from tattention_runtime.data.series.labels import REGRESSION, SINGLE_LABEL, LabelSet
+from tattention_runtime.data.text.corpus import Corpus
+from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
 

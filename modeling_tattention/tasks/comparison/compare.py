@@ -13,22 +13,22 @@ import transformers
 from transformers import set_seed
 
 from modeling_tattention.configuration.recipe import Recipe
-from modeling_tattention.data.text.corpus import Corpus
-from modeling_tattention.data.text.encoding import opening_id, separator_id
-from modeling_tattention.data.text.windows import TrainingWindows
-from modeling_tattention.errors import InputError
 from modeling_tattention.tasks.comparison import ladder, report
 from modeling_tattention.tasks.comparison.contenders import OURS, REFERENCE, contenders, llama
 from modeling_tattention.tasks.lm import setup
 from modeling_tattention.tasks.lm.data import TextData, fingerprint
 from modeling_tattention.tasks.lm.evaluate import check_context_fits
-from modeling_tattention.tasks.lm.scoring import encode_enough
 from modeling_tattention.tasks.lm.trial import HeldOut, timed_run
 from modeling_tattention.training.arguments import training_arguments
 from modeling_tattention.training.devices import choose_device, clock, describe_device
 from modeling_tattention.training.folder import RunFolder
 from modeling_tattention.training.options import checked_options
 from modeling_tattention.training.starting_point import new_tokenizer, tokenizer_fields
+from tattention_runtime.data.text.corpus import Corpus
+from tattention_runtime.data.text.encoding import opening_id, separator_id
+from tattention_runtime.data.text.windows import TrainingWindows
+from tattention_runtime.errors import InputError
+from tattention_runtime.lm_scoring import encode_enough
 
 logger = logging.getLogger(__name__)
 

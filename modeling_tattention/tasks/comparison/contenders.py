@@ -7,10 +7,10 @@ from pathlib import Path
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
 
 from modeling_tattention.configuration.recipe import Recipe, load_recipe
-from modeling_tattention.errors import InputError
 from modeling_tattention.models.mixers.registry import MIXERS
 from modeling_tattention.models.t_attention.configuration import TAttentionConfig
 from modeling_tattention.training.run import complete_recipe
+from tattention_runtime.errors import InputError
 
 REFERENCE, OURS, CONTROL = "llama", "tattention", "dot_product"
 # Llama at these sizes ends equally well at the rates 1.5e-3 and 3e-3.

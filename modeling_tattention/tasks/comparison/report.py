@@ -9,7 +9,7 @@ from scipy import stats
 
 from modeling_tattention.tasks.comparison.contenders import OURS, REFERENCE
 from modeling_tattention.tasks.comparison.ladder import Point, arrival
-from modeling_tattention.training.plot import save_picture
+from tattention_runtime.plot import save_picture
 
 Run = dict[str, Any]
 SIGNIFICANCE = 0.05

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from modeling_tattention.configuration.recipe import SECTIONS, Recipe
-from modeling_tattention.data.files import find_local
-from modeling_tattention.data.text.tokenizer import load_tokenizer
-from modeling_tattention.errors import InputError
+from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.models.common.configuration import without_numpy
 from modeling_tattention.tasks.conversion.llama import load_llama, read_llama_config
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.folder import RunFolder
 from modeling_tattention.training.options import checked_options
+from tattention_runtime.data.files import find_local
+from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
 

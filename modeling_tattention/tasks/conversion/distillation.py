@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, default_data_collator
 
-from modeling_tattention.data.text.encoding import opening_id, separator_id
-from modeling_tattention.data.text.windows import IGNORED, EvaluationWindows
 from modeling_tattention.tasks.conversion.layers import divergence
+from tattention_runtime.data.text.encoding import opening_id, separator_id
+from tattention_runtime.data.text.windows import IGNORED, EvaluationWindows
 
 
 @dataclass

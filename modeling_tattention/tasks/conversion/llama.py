@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, PreTrainedConfig
 from transformers.utils import GENERATION_CONFIG_NAME, find_adapter_config_file
 
-from modeling_tattention.errors import InputError, one_line
 from modeling_tattention.models.t_attention.configuration import TAttentionConfig
 from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
 from modeling_tattention.training.loading import no_load_report, reading_model
+from tattention_runtime.errors import InputError, one_line
 
 # Fields with the same name and meaning in both configs.
 SHARED_FIELDS = (

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modeling_tattention.errors import InputError
 from modeling_tattention.models.mixers.dot_product import DotProductMixer, ProjectingMixer
 from modeling_tattention.models.t_attention.configuration import TAttentionConfig
 from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
 from modeling_tattention.tasks.conversion.llama import SHARED_FIELDS, assemble
 from modeling_tattention.training.options import checked_options, reported_as
+from tattention_runtime.errors import InputError
 
 INHERITED_FIELDS = (*SHARED_FIELDS, "rope_theta", "attention_dropout")
 # Fields that would change what is kept of the model, or that the conversion sets.

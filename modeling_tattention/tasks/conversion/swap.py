@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from transformers import TrainingArguments, set_seed
 
-from modeling_tattention.data.text.tokenizer import load_tokenizer
-from modeling_tattention.data.text.windows import TrainingWindows
-from modeling_tattention.errors import InputError
+from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.models.mixers.t_attention import TAttentionMixer
 from modeling_tattention.models.t_attention.configuration import TAttentionConfig
 from modeling_tattention.tasks.conversion.distillation import DistillationTrainer, WindowBatches, compare
@@ -20,12 +18,14 @@ from modeling_tattention.tasks.conversion.selection import cheapest_layers
 from modeling_tattention.tasks.conversion.student import build_student, swapped_config
 from modeling_tattention.tasks.lm.data import TextData, fingerprint
 from modeling_tattention.tasks.lm.opening import with_opener
-from modeling_tattention.tasks.lm.scoring import encode_enough
 from modeling_tattention.tasks.lm.train import MAX_DEFAULT_EPOCHS
 from modeling_tattention.training.callbacks import OnEpochBegin
 from modeling_tattention.training.compilation import compiled_if_worthwhile
 from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.run import Run
+from tattention_runtime.data.text.windows import TrainingWindows
+from tattention_runtime.errors import InputError
+from tattention_runtime.lm_scoring import encode_enough
 
 logger = logging.getLogger(__name__)
 

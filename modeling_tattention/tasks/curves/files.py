@@ -11,14 +11,14 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from modeling_tattention.data.files import find_local
-from modeling_tattention.data.text.tokenizer import load_tokenizer
-from modeling_tattention.data.text.vocabulary import TokenList, Vocabulary, WordList
-from modeling_tattention.data.text.word_vectors import read_word_vectors
-from modeling_tattention.errors import InputError, one_line
+from modeling_tattention.data.tokenizer import load_tokenizer
+from modeling_tattention.data.vocabulary import TokenList, Vocabulary, WordList
 from modeling_tattention.models.curves.embedding import CURVES_FILE, TimeAwareEmbedding
 from modeling_tattention.training.folder import DRAFT, MODEL_FILE
 from modeling_tattention.training.loading import no_load_report, reading_model
+from tattention_runtime.data.files import find_local
+from tattention_runtime.data.text.word_vectors import read_word_vectors
+from tattention_runtime.errors import InputError, one_line
 
 WORDS_FILE, TOKENIZER_FOLDER = "words.json", "tokenizer"
 SAVED_NAMES = (CURVES_FILE, WORDS_FILE, TOKENIZER_FOLDER)

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from scipy.stats import spearmanr
 from torch import Tensor
 
-from modeling_tattention.data.files import find_local
-from modeling_tattention.data.text.vocabulary import Vocabulary, read_groups
-from modeling_tattention.data.text.word_pairs import RatedPair, read_word_pairs
-from modeling_tattention.errors import InputError
+from modeling_tattention.data.vocabulary import Vocabulary, read_groups
 from modeling_tattention.models.curves.embedding import TimeAwareEmbedding
 from modeling_tattention.tasks.curves.files import check_output, load_embeddings, save_curves
 from modeling_tattention.training.folder import RunFolder
+from tattention_runtime.data.files import find_local
+from tattention_runtime.data.text.word_pairs import RatedPair, read_word_pairs
+from tattention_runtime.errors import InputError
 
 
 def fit_curves(

@@ -11,14 +11,14 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from transformers import AutoModel, PreTrainedTokenizerBase
 
-from modeling_tattention.data.text.tokenizer import load_tokenizer
-from modeling_tattention.data.text.vocabulary import TokenList, Vocabulary, only_id
-from modeling_tattention.errors import InputError, one_line
+from modeling_tattention.data.tokenizer import load_tokenizer
+from modeling_tattention.data.vocabulary import TokenList, Vocabulary, only_id
 from modeling_tattention.models.curves.embedding import TimeAwareEmbedding
 from modeling_tattention.tasks.curves.files import load_embeddings
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_config, load_model
-from modeling_tattention.training.plot import picture_path, save_picture
+from tattention_runtime.errors import InputError, one_line
+from tattention_runtime.plot import picture_path, save_picture
 
 SAMPLES = 360
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from modeling_tattention.errors import InputError
-from modeling_tattention.runtime import ExportedModel
-from modeling_tattention.runtime.decoding import log_softmax
-from modeling_tattention.runtime.folder import LANGUAGE, RESERVOIR, TRANSLATION
-from modeling_tattention.runtime.graph import TokenStream
+from tattention_runtime import ExportedModel
+from tattention_runtime.errors import InputError
+from tattention_runtime.exported.decoding import log_softmax
+from tattention_runtime.exported.folder import LANGUAGE, RESERVOIR, TRANSLATION
+from tattention_runtime.exported.graph import TokenStream
 
 SAMPLE = "The old ferry left at 7:45, and two children on the quay waved until it was out of sight. “Is it far?”"
 OWN_TOKENS = 24  # of the model's own, which are typical of it whatever its language

@@ -6,15 +6,15 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from modeling_tattention.data.text.encoding import separator_id
-from modeling_tattention.errors import InputError
-from modeling_tattention.runtime.folder import FIELDS, LANGUAGE, RESERVOIR, TOKENIZER_FILE, TRANSLATION
-from modeling_tattention.tasks.classification.labeller import labels_of
 from modeling_tattention.tasks.lm.evaluate import hard_limit
 from modeling_tattention.tasks.lm.generate import declared_stops
 from modeling_tattention.tasks.lm.opening import trained_opener
 from modeling_tattention.training.folder import MODEL_TYPES
 from modeling_tattention.training.loading import context_length_of
+from tattention_runtime.classification.labeller import labels_of
+from tattention_runtime.data.text.encoding import separator_id
+from tattention_runtime.errors import InputError
+from tattention_runtime.exported.folder import FIELDS, LANGUAGE, RESERVOIR, TOKENIZER_FILE, TRANSLATION
 
 READING_FIELDS = ("vocab_size", "input_size", "data_layout", "series_length", "window_length", "window_stride")
 # Settings of `generate` that the runtime does not have, each with the value that does nothing.

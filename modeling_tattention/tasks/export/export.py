@@ -11,10 +11,19 @@ import torch
 from torch.onnx import OnnxExporterError
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from modeling_tattention.data.text.tokenizer import load_tokenizer
-from modeling_tattention.errors import InputError, one_line
-from modeling_tattention.runtime import ExportedModel
-from modeling_tattention.runtime.folder import (
+from modeling_tattention.data.tokenizer import load_tokenizer
+from modeling_tattention.tasks.classification.classifier import Classifier
+from modeling_tattention.tasks.export.checks import both_logits, float_error, int8_divergence
+from modeling_tattention.tasks.export.decoders import backbone_graphs, translation_graphs
+from modeling_tattention.tasks.export.description import describe, refuse_config, save_tokenizer
+from modeling_tattention.tasks.export.int8 import quantize
+from modeling_tattention.tasks.export.reservoir import reservoir_graphs
+from modeling_tattention.tasks.export.tracing import TracedGraph
+from modeling_tattention.training.folder import DRAFT, RunFolder
+from modeling_tattention.training.loading import load_config, load_model, model_kind
+from tattention_runtime import ExportedModel
+from tattention_runtime.errors import InputError, one_line
+from tattention_runtime.exported.folder import (
     DESCRIPTION_FILE,
     FORMAT_VERSION,
     LANGUAGE,
@@ -23,16 +32,7 @@ from modeling_tattention.runtime.folder import (
     is_exported,
     read_description,
 )
-from modeling_tattention.tasks.classification.classifier import Classifier
-from modeling_tattention.tasks.export.checks import both_logits, float_error, int8_divergence
-from modeling_tattention.tasks.export.decoders import backbone_graphs, translation_graphs
-from modeling_tattention.tasks.export.description import describe, refuse_config, save_tokenizer
-from modeling_tattention.tasks.export.int8 import quantize
-from modeling_tattention.tasks.export.reservoir import reservoir_graphs
-from modeling_tattention.tasks.export.tracing import TracedGraph
-from modeling_tattention.training import CONFUSION_FILE, holds_our_confusion_plot
-from modeling_tattention.training.folder import DRAFT, RunFolder
-from modeling_tattention.training.loading import load_config, load_model, model_kind
+from tattention_runtime.plot import CONFUSION_FILE, holds_our_confusion_plot
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ import torch
 from onnxscript.optimizer import optimize_ir
 from torch import Tensor, nn
 
-from modeling_tattention.runtime.graph import NEXT
 from modeling_tattention.tasks.export.fusion import fuse
+from tattention_runtime.exported.graph import NEXT
 
 OPSET = 23
 FOLDED_SIZE = 1 << 17  # numbers: all per-channel weights. A larger tied embedding is stored once, and not transposed.

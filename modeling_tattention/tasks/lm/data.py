@@ -4,8 +4,8 @@ import logging
 from dataclasses import dataclass
 from functools import partial
 
-from modeling_tattention.data.text.corpus import Conversations, Corpus, read_corpus
-from modeling_tattention.errors import InputError
+from tattention_runtime.data.text.corpus import Conversations, Corpus, read_corpus
+from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
 

@@ -12,15 +12,15 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from modeling_tattention.data.text.corpus import read_corpus
-from modeling_tattention.data.text.tokenizer import load_tokenizer
-from modeling_tattention.data.text.windows import IGNORED, ConversationWindows, EvaluationWindows, stacked
-from modeling_tattention.errors import InputError
+from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.models.wiener.pipeline import source_limit
 from modeling_tattention.tasks.lm.opening import trained_opener
-from modeling_tattention.tasks.lm.scoring import held_out_windows, lm_scores
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_model
+from tattention_runtime.data.text.corpus import read_corpus
+from tattention_runtime.data.text.windows import IGNORED, ConversationWindows, EvaluationWindows, stacked
+from tattention_runtime.errors import InputError
+from tattention_runtime.lm_scoring import held_out_windows, lm_scores
 
 logger = logging.getLogger(__name__)
 

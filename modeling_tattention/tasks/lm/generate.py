@@ -9,15 +9,15 @@ from tokenizers.decoders import DecodeStream
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
 from transformers.generation import BaseStreamer
 
-from modeling_tattention.data.text.chat import ChatTemplate, Dialogue
-from modeling_tattention.data.text.encoding import opening_id, separator_id
-from modeling_tattention.data.text.tokenizer import load_tokenizer
-from modeling_tattention.errors import InputError
+from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.models.t_attention.configuration import TAttentionConfig
 from modeling_tattention.tasks.lm.opening import trained_opener
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_model
 from modeling_tattention.training.options import reported_as
+from tattention_runtime.data.text.chat import ChatTemplate, Dialogue
+from tattention_runtime.data.text.encoding import opening_id, separator_id
+from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
 

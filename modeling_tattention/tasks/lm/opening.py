@@ -9,10 +9,10 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from modeling_tattention.configuration.recipe import load_recipe
-from modeling_tattention.data.text.encoding import opening_id
-from modeling_tattention.errors import InputError
 from modeling_tattention.training.folder import RECIPE_FILE
 from modeling_tattention.training.run import Run
+from tattention_runtime.data.text.encoding import opening_id
+from tattention_runtime.errors import InputError
 
 
 def with_opener(run: Run, tokenizer: PreTrainedTokenizerBase) -> tuple[Run, int | None]:

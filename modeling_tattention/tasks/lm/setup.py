@@ -10,7 +10,6 @@ import torch
 from transformers import PreTrainedModel, Trainer, TrainingArguments, set_seed
 
 from modeling_tattention.configuration.recipe import Recipe
-from modeling_tattention.data.text.windows import TrainingConversations, TrainingWindows, stacked
 from modeling_tattention.models.t_attention.configuration import TAttentionConfig
 from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
 from modeling_tattention.models.t_attention.ngrams import ngram_keys
@@ -19,6 +18,7 @@ from modeling_tattention.training import optimizer, precision
 from modeling_tattention.training.callbacks import OnEpochBegin, SparseRows
 from modeling_tattention.training.options import reported_as
 from modeling_tattention.training.starting_point import new_config
+from tattention_runtime.data.text.windows import TrainingConversations, TrainingWindows, stacked
 
 DEFAULT_CONTEXT_LENGTH, DEFAULT_CHAT_LENGTH = 128, 512
 DEFAULT_VOCAB_SIZE = 1024

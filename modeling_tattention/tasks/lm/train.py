@@ -10,15 +10,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from modeling_tattention.configuration.recipe import Recipe
-from modeling_tattention.data.text.chat import ChatTemplate
-from modeling_tattention.data.text.corpus import Conversations
-from modeling_tattention.data.text.encoding import encode_conversations, ensure_chat_template, separator_id
-from modeling_tattention.data.text.windows import (
-    ConversationWindows,
-    EvaluationWindows,
-    TrainingConversations,
-    TrainingWindows,
-)
 from modeling_tattention.models.t_attention.configuration import TAttentionConfig
 from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
 from modeling_tattention.models.wiener.pipeline import source_limit
@@ -27,13 +18,22 @@ from modeling_tattention.tasks.lm.data import TextData, fingerprint
 from modeling_tattention.tasks.lm.evaluate import check_context_fits, hard_limit, score_windows
 from modeling_tattention.tasks.lm.generate import declared_stops
 from modeling_tattention.tasks.lm.opening import with_opener
-from modeling_tattention.tasks.lm.scoring import encode_enough
 from modeling_tattention.training.compilation import compiled_if_worthwhile
 from modeling_tattention.training.loading import context_length_of
 from modeling_tattention.training.options import checked_options
 from modeling_tattention.training.precision import try_step
 from modeling_tattention.training.run import Run, open_run
 from modeling_tattention.training.starting_point import new_tokenizer, starting_model, tokenizer_fields
+from tattention_runtime.data.text.chat import ChatTemplate
+from tattention_runtime.data.text.corpus import Conversations
+from tattention_runtime.data.text.encoding import encode_conversations, ensure_chat_template, separator_id
+from tattention_runtime.data.text.windows import (
+    ConversationWindows,
+    EvaluationWindows,
+    TrainingConversations,
+    TrainingWindows,
+)
+from tattention_runtime.lm_scoring import encode_enough
 
 logger = logging.getLogger(__name__)
 

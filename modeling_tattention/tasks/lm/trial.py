@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, TrainerCallback
 
-from modeling_tattention.data.text.windows import IGNORED, EvaluationWindows, TrainingWindows
 from modeling_tattention.tasks.lm import setup
 from modeling_tattention.training.arguments import optimizer_of, training_arguments
 from modeling_tattention.training.callbacks import Progress, StopOnDivergence
 from modeling_tattention.training.devices import clock
 from modeling_tattention.training.folder import RunFolder
 from modeling_tattention.training.precision import try_step
+from tattention_runtime.data.text.windows import IGNORED, EvaluationWindows, TrainingWindows
 
 UNOBSERVED = {
     "eval_strategy": "no",

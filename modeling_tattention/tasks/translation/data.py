@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from modeling_tattention.data.parallel.pairs import Pair, ParallelText, read_parallel
-from modeling_tattention.errors import InputError
+from tattention_runtime.data.parallel.pairs import Pair, ParallelText, read_parallel
+from tattention_runtime.errors import InputError
 
 MAX_HELD_OUT = 1000
 STREAM_SAMPLE = 300_000  # pairs of a stream that the tokenizer is trained on, and that vouch for it on resuming

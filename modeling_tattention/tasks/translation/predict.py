@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from transformers import AutoModelForSeq2SeqLM, PreTrainedTokenizerBase
 
-from modeling_tattention.data.parallel.pairs import Pair, read_lines, read_parallel
-from modeling_tattention.data.parallel.scores import translation_scores
-from modeling_tattention.data.parallel.translating import translate_lines
-from modeling_tattention.data.text.tokenizer import load_tokenizer
+from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.models.wiener.pipeline import max_output_length
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_model
 from modeling_tattention.training.options import reported_as
+from tattention_runtime.data.parallel.pairs import Pair, read_lines, read_parallel
+from tattention_runtime.data.parallel.scores import translation_scores
+from tattention_runtime.data.parallel.translating import translate_lines
 
 TOKENS_PER_BATCH = 4096  # source tokens times beams
 

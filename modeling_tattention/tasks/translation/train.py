@@ -16,10 +16,8 @@ from transformers import (
 )
 
 from modeling_tattention.configuration.recipe import Recipe
-from modeling_tattention.data.parallel.batches import BatchedPairs, StreamedPairs, encode_pairs
-from modeling_tattention.data.text.corpus import Corpus
-from modeling_tattention.data.text.tokenizer import end_every_text
-from modeling_tattention.errors import InputError
+from modeling_tattention.data.pair_batches import BatchedPairs, StreamedPairs, encode_pairs
+from modeling_tattention.data.tokenizer import end_every_text
 from modeling_tattention.models.wiener.configuration import WienerConfig
 from modeling_tattention.models.wiener.modeling import WienerSeq2Seq
 from modeling_tattention.models.wiener.pipeline import target_limit
@@ -31,6 +29,8 @@ from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.run import Run, open_run
 from modeling_tattention.training.starting_point import new_config, new_tokenizer, starting_model, tokenizer_fields
 from modeling_tattention.training.stopping import UNLIMITED_STEPS
+from tattention_runtime.data.text.corpus import Corpus
+from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from modeling_tattention.data.parallel.batches import batch_order
+from modeling_tattention.data.pair_batches import batch_order
 
 
 @pytest.mark.parametrize(("count", "batch_size"), [(1, 4), (7, 1), (64, 8), (1003, 8)])

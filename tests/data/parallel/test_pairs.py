@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from modeling_tattention.data.parallel.pairs import Pair, read_lines, read_parallel
-from modeling_tattention.errors import InputError
+from tattention_runtime.data.parallel.pairs import Pair, read_lines, read_parallel
+from tattention_runtime.errors import InputError
 from tests.data.helpers import random_text, write
 
 TWO = [("Hello", "Bonjour"), ("Yes, tea.", "Oui, du thé.")]

@@ -2,7 +2,7 @@ import pytest
 import sacrebleu
 
 from modeling_tattention import load_metric
-from modeling_tattention.data.parallel.scores import translation_scores
+from tattention_runtime.data.parallel.scores import translation_scores
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from modeling_tattention.data.series.examples import Expected
-from modeling_tattention.errors import InputError
+from tattention_runtime.data.series.examples import Expected
+from tattention_runtime.errors import InputError
 from tests.data.helpers import read
 from tests.support.command import run
 

@@ -6,10 +6,10 @@ import datasets
 import pandas as pd
 import pytest
 
-from modeling_tattention.data.parallel.pairs import read_parallel
-from modeling_tattention.data.series.examples import Expected
-from modeling_tattention.data.text.word_pairs import read_word_pairs
-from modeling_tattention.errors import InputError
+from tattention_runtime.data.parallel.pairs import read_parallel
+from tattention_runtime.data.series.examples import Expected
+from tattention_runtime.data.text.word_pairs import read_word_pairs
+from tattention_runtime.errors import InputError
 from tests.data.helpers import documents, read, write
 
 ARFF = "% a comment\n@RELATION 'a b'\n\n@attribute 't 1' numeric\n@attribute\t\"t 2\"\treal\n"

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from modeling_tattention.data.series.examples import Expected, Layout
-from modeling_tattention.data.series.labels import LabelSet
-from modeling_tattention.errors import InputError
+from tattention_runtime.data.series.examples import Expected, Layout
+from tattention_runtime.data.series.labels import LabelSet
+from tattention_runtime.errors import InputError
 from tests.data.helpers import read
 
 LABELS = ["007", "Walk", "=1+1", "茶 $x$", "NA"]

@@ -3,7 +3,7 @@
 import datasets
 import pytest
 
-from modeling_tattention.data.series.examples import Expected
+from tattention_runtime.data.series.examples import Expected
 from tests.data.helpers import read
 
 TEXTS = ['a 5" disk is fine', "not\u2028good at all, no", "yes"]

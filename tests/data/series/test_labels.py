@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from modeling_tattention.data.series.labels import LabelSet
+from tattention_runtime.data.series.labels import LabelSet
 from tests.data.helpers import read
 
 

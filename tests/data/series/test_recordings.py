@@ -5,8 +5,8 @@ import math
 import pytest
 from numpy.testing import assert_array_equal
 
-from modeling_tattention.data.series.examples import Expected
-from modeling_tattention.errors import InputError
+from tattention_runtime.data.series.examples import Expected
+from tattention_runtime.errors import InputError
 from tests.data.helpers import read
 
 PER_STEP = Expected(per_step=True)

@@ -7,9 +7,9 @@ import tracemalloc
 import pytest
 from numpy.testing import assert_array_equal
 
-from modeling_tattention.data.series.examples import Expected, Layout
-from modeling_tattention.data.series.stream import read_steps
-from modeling_tattention.errors import InputError
+from tattention_runtime.data.series.examples import Expected, Layout
+from tattention_runtime.data.series.stream import read_steps
+from tattention_runtime.errors import InputError
 
 MODEL = Expected(channels=2, channel_names=["x", "y"])
 

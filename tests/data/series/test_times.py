@@ -2,8 +2,8 @@
 
 import pytest
 
-from modeling_tattention.data.series.examples import Expected
-from modeling_tattention.errors import InputError
+from tattention_runtime.data.series.examples import Expected
+from tattention_runtime.errors import InputError
 from tests.data.helpers import read
 
 

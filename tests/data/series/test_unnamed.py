@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from modeling_tattention.data.series.examples import Expected
-from modeling_tattention.errors import InputError
+from tattention_runtime.data.series.examples import Expected
+from tattention_runtime.errors import InputError
 from tests.data.helpers import read
 
 SERIES, STEP = np.divmod(np.arange(48), 6)

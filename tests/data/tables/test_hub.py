@@ -5,8 +5,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from modeling_tattention.data.text.corpus import Corpus
-from modeling_tattention.data.text.tokenizer import train_tokenizer
+from modeling_tattention.data.tokenizer import train_tokenizer
+from tattention_runtime.data.text.corpus import Corpus
 from tests.support.mock_hub import run_client
 
 CARD = b"""---
@@ -22,9 +22,9 @@ configs:
 
 
 CLIENT = """
-from modeling_tattention.data.text.corpus import read_corpus
-from modeling_tattention.data.text.tokenizer import load_tokenizer
-from modeling_tattention.errors import InputError
+from tattention_runtime.data.text.corpus import read_corpus
+from modeling_tattention.data.tokenizer import load_tokenizer
+from tattention_runtime.errors import InputError
 
 def read(source, **options):
     try:
@@ -55,8 +55,8 @@ configs:
 """
 
 PARALLEL_CLIENT = """
-from modeling_tattention.data.parallel.pairs import read_parallel
-from modeling_tattention.errors import InputError
+from tattention_runtime.data.parallel.pairs import read_parallel
+from tattention_runtime.errors import InputError
 
 def read(config_name, seed=None, **options):
     try:

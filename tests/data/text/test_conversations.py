@@ -11,12 +11,12 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import TokenizersBackend
 
-from modeling_tattention.data.text.chat import ChatTemplate, Dialogue
-from modeling_tattention.data.text.corpus import Conversations, read_corpus
-from modeling_tattention.data.text.encoding import EncodedConversations, encode_conversations, ensure_chat_template
-from modeling_tattention.data.text.tokenizer import END_OF_TEXT, END_OF_TURN, train_tokenizer
-from modeling_tattention.data.text.windows import ConversationWindows, TrainingConversations, stacked
-from modeling_tattention.errors import InputError
+from modeling_tattention.data.tokenizer import END_OF_TEXT, END_OF_TURN, train_tokenizer
+from tattention_runtime.data.text.chat import ChatTemplate, Dialogue
+from tattention_runtime.data.text.corpus import Conversations, read_corpus
+from tattention_runtime.data.text.encoding import EncodedConversations, encode_conversations, ensure_chat_template
+from tattention_runtime.data.text.windows import ConversationWindows, TrainingConversations, stacked
+from tattention_runtime.errors import InputError
 from tests.data.helpers import documents, refusal, write
 from tests.support.llamas import new_tokenizer
 

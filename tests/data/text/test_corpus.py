@@ -5,9 +5,9 @@ from pydoc_data.topics import topics
 
 import pytest
 
-from modeling_tattention.data.text import corpus as corpus_module
-from modeling_tattention.data.text.corpus import Corpus, read_corpus
-from modeling_tattention.errors import InputError
+from tattention_runtime.data.text import corpus as corpus_module
+from tattention_runtime.data.text.corpus import Corpus, read_corpus
+from tattention_runtime.errors import InputError
 from tests.data.helpers import random_text, write
 
 

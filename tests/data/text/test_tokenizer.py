@@ -6,11 +6,11 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, GPT2Config, TokenizersBackend
 
-from modeling_tattention.data.text import corpus as corpus_module
-from modeling_tattention.data.text.corpus import Corpus
-from modeling_tattention.data.text.encoding import encode_corpus, separator_id
-from modeling_tattention.data.text.tokenizer import end_every_text, load_tokenizer, train_tokenizer
-from modeling_tattention.errors import InputError
+from modeling_tattention.data.tokenizer import end_every_text, load_tokenizer, train_tokenizer
+from tattention_runtime.data.text import corpus as corpus_module
+from tattention_runtime.data.text.corpus import Corpus
+from tattention_runtime.data.text.encoding import encode_corpus, separator_id
+from tattention_runtime.errors import InputError
 from tests.data.helpers import random_text, write
 
 TEXTS = [random_text(random.Random(seed), 600) for seed in range(4)]

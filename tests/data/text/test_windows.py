@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from modeling_tattention.data.text.windows import EvaluationWindows, TrainingWindows
+from tattention_runtime.data.text.windows import EvaluationWindows, TrainingWindows
 
 
 def stream(num_tokens):

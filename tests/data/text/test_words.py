@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from transformers import LlamaTokenizer
 
-from modeling_tattention.data.text.vocabulary import TokenList, WordList, read_groups
-from modeling_tattention.data.text.word_pairs import read_word_pairs
-from modeling_tattention.data.text.word_vectors import read_word_vectors
-from modeling_tattention.errors import InputError
+from modeling_tattention.data.vocabulary import TokenList, WordList, read_groups
+from tattention_runtime.data.text.word_pairs import read_word_pairs
+from tattention_runtime.data.text.word_vectors import read_word_vectors
+from tattention_runtime.errors import InputError
 
 WORDS = ["the", '"', "#", "nan", "7", "\u00a0", ".\u00a0.", "\u0085", "a\u2028b", "茶", "=1+1"]
 PAIRS = [("tiger", "cat", 7.35), ("café", "null", 10.0), ("NA", "tea", -0.5)]

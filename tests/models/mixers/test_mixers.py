@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from scripts.studies.recall_task import associative_recall, recall_accuracy
 from torch.testing import assert_close
 from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
 from modeling_tattention.models.t_attention.bases import BASES
-from scripts.studies.recall_task import associative_recall, recall_accuracy
 from tests.contract.models import SIZES, build, tokens
 from tests.models.t_attention.reference import assert_mixer_matches_reference
 

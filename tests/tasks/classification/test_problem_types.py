@@ -5,9 +5,9 @@ import json
 import pytest
 
 from modeling_tattention import TAttentionForSequenceClassification
-from modeling_tattention.data.series.examples import Examples
-from modeling_tattention.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSet
 from modeling_tattention.tasks.classification.classifier import label_set_for
+from tattention_runtime.data.series.examples import Examples
+from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSet
 from tests.support.command import run
 from tests.support.exports import language_model
 

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from modeling_tattention import ReservoirAttentionEstimator
-from modeling_tattention.data.series.examples import Examples, Layout
-from modeling_tattention.tasks.classification.predict import classify_stream
-from modeling_tattention.tasks.classification.windows import Windowing, cut_windows
+from modeling_tattention.tasks.classification.classifier import load_labeller
+from tattention_runtime.classification.predict import classify_stream
+from tattention_runtime.classification.windows import Windowing, cut_windows
+from tattention_runtime.data.series.examples import Examples, Layout
 from tests.support.command import assert_refused, run
 from tests.tasks.classification.test_classifier import QUIET, train
 
@@ -128,7 +129,7 @@ def test_a_stream_answers_when_a_window_is_due_and_keeps_no_more(fitted):
             read += 1
             yield f"{np.sin(read):.3f},{np.cos(read):.3f}\n"
 
-    results = classify_stream(str(fitted[0]), lines(), Layout(), "cpu", 20, 500)
+    results = classify_stream(load_labeller(str(fitted[0]), "cpu"), lines(), Layout(), 20, 500)
     assert [(result["end"], read) for result in islice(results, 2)] == [(20, 20), (520, 520)]
     tracemalloc.start()
     sizes = [tracemalloc.get_traced_memory()[0] for _ in islice(results, 8)]

@@ -15,8 +15,8 @@ from transformers import AutoFeatureExtractor, LlamaConfig
 from modeling_tattention import TAttentionForSequenceClassification, TAttentionForTokenClassification
 from modeling_tattention.models.common import stream_cache
 from modeling_tattention.models.t_attention.bases import BASES
-from modeling_tattention.runtime import ExportedModel, graph, series
-from modeling_tattention.runtime.decoding import beam_search
+from tattention_runtime import ExportedModel, graph, series
+from tattention_runtime.exported.decoding import beam_search
 from tests.support.command import assert_refused, contents, run
 from tests.support.exports import EXPORTS, GROUPED, export, language_model, reservoir, tokenizer, translation_model
 

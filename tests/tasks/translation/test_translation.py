@@ -23,7 +23,7 @@ from transformers import (
 
 from modeling_tattention import WienerConfig, WienerSeq2Seq
 from modeling_tattention.configuration.recipe import load_preset
-from modeling_tattention.models.wiener.sentences import join_sentences, split_sentences
+from tattention_runtime.sentences import join_sentences, split_sentences
 from tests.support.command import assert_refused, run, weights
 from tests.support.jobs import script
 from tests.support.pairs import PAIRS, SMALL, write_lines, write_pairs

@@ -1,0 +1,80 @@
+"""`tattention classify`."""
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from .arguments import add_dataset_config, add_device, add_text_column
+from .exported import task_module
+from .table_flags import add_layout, add_windows, layout_of
+
+LONGEST_LINE = 1 << 22
+ABOUT = """Prints a line for each example, in order: its label, or its labels or numbers with tabs between them. Labels
+in the file are ignored. A window's line starts with its recording's id and the times of its first and last row, or
+without times, its start and end in rows from 0, as in a slice. With --json, the keys are `label` or `labels` with
+`probabilities`, or `values`; and where they apply `id`, `start`, `end`, `start_time` and `end_time`. Rows on standard
+input are separated by commas, tabs, semicolons or spaces; without a header, they are the channels in the model's order.
+A new id starts a new recording. For a model of whole series, the window is their median length. For a model of text,
+each line that is not blank is a text."""
+
+
+def add_command(commands: Any) -> None:
+    summary = "label each series, text or window of a file or a live stream"
+    parser = commands.add_parser("classify", help=summary, description=ABOUT)
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("model", metavar="DIR|HUB_ID")
+    add(
+        "file",
+        metavar="SOURCE",
+        help="a file or a Hub data set, with or without labels; or - for rows or texts on standard input",
+    )
+    add_text_column(parser)
+    add_layout(parser)
+    add_windows(parser)
+    add_dataset_config(parser)
+    add("--split", metavar="NAME", help="the split of a Hub data set")
+    add_device(parser)
+    add("--json", action="store_true", help="print a JSON object for each example, with its id and probabilities")
+
+
+def run(args: Namespace) -> None:
+    from tattention_runtime.classification import predict
+    from tattention_runtime.errors import InputError
+
+    hub, how = {"config_name": args.dataset_config, "split": args.split}, (args.window, args.stride)
+    classifier = task_module(args, "classification.classifier").load_labeller(args.model, args.device)
+    if args.file != "-":
+        results: Iterable[dict[str, Any]] = predict.classify(classifier, args.file, layout_of(args), *how, **hub)
+    elif args.dataset_config or args.split or args.column or args.channels_first is not None:
+        raise InputError(
+            "a stream has a row for each step: leave out --dataset-config, --split, --column and --channels-*"
+        )
+    else:
+        results = predict.classify_stream(classifier, _lines(), layout_of(args), *how)
+    for result in results:
+        print(json.dumps(result, ensure_ascii=False) if args.json else _line(result), flush=args.file == "-")
+
+
+def _lines() -> Iterator[str]:
+    from tattention_runtime.errors import InputError
+
+    stream = getattr(sys.stdin, "buffer", sys.stdin)
+    for number, line in enumerate(iter(lambda: stream.readline(LONGEST_LINE) or None, None) if stream else (), 1):
+        if len(line) == LONGEST_LINE:
+            raise InputError(f"standard input, line {number}: no end after {LONGEST_LINE:,} bytes")
+        try:
+            yield line.decode() if isinstance(line, bytes) else line
+        except UnicodeDecodeError as error:
+            raise InputError(f"standard input, line {number}: not UTF-8") from error
+
+
+def _line(result: dict[str, Any]) -> str:
+    """A window's line starts with where it lies."""
+    span = ("start_time", "end_time") if "start_time" in result else ("start", "end")
+    place = [" ".join(str(result[name]).split()) for name in ("id", *span) if name in result and "start" in result]
+    if "values" in result:
+        return "\t".join(place + [f"{value:.7g}" for value in result["values"]])
+    return "\t".join(place + (result["labels"] if "labels" in result else [result["label"]]))

@@ -1,0 +1,83 @@
+"""`tattention evaluate`."""
+
+from argparse import Namespace
+from typing import Any
+
+from .arguments import add_beams, add_dataset_config, add_device, add_pair_columns, add_text_column, given, number
+from .exported import runs_exported, task_module
+from .printing import print_metrics
+from .table_flags import LAYOUT_FLAGS, WINDOW_FLAGS, add_layout, add_windows, layout_of
+
+PAIR_FLAGS = ("data_target", "source_column", "target_column", "num_beams")
+ABOUT = """For a language model, prints `loss` in nats a token, `perplexity`, `bits_per_byte`, `tokens` and `bytes`.
+Every token but the separators of documents is scored once, in windows that do not overlap. To bound the memory, the
+default window is at most 2^24 divided by the model's width, or 8,192 tokens under a sliding window or eager attention,
+with a warning. Of conversations, only the assistant's words and the tokens that end its turns are scored.
+For a translation model, prints sacreBLEU's `bleu` and `chrf` with their signatures, and translates each line whole;
+BLEU splits Chinese references by `zh`, and those in other scripts without spaces by `char`.
+For a classifier, prints `accuracy` (with several labels, all must be right), `macro_f1`, `loss`,
+`examples`, and each class's `precision` and `recall` under `classes`; or for regression `rmse`, `mae` and `r2`.
+Without --plot, a confusion_matrix.png of your own in the model's folder is kept."""
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("evaluate", help="score a model on held-out data", description=ABOUT)
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("model", metavar="DIR|HUB_ID")
+    add("--data", metavar="SOURCE", required=True, help="a file, folder or Hub data set")
+    add("--data-target", metavar="FILE", help="the reference translations of --data, line by line")
+    add_text_column(parser)
+    add_pair_columns(parser)
+    add_layout(parser)
+    add_windows(parser)
+    add("--plot", metavar="FILE", help="for a classifier's confusion matrix (default: DIR/confusion_matrix.png)")
+    add_dataset_config(parser)
+    add_beams(parser)
+    add("--split", metavar="NAME", help="the split of a Hub data set")
+    add("--context-length", metavar="N", type=number(int, 1), help="tokens in a window (default: the model's context)")
+    add_device(parser)
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: Namespace) -> None:
+    hub = {"config_name": args.dataset_config, "split": args.split}
+    common = {"device": args.device, **hub}
+    kind = _kind(args)
+    if kind in ("reservoir", "text classification"):
+        from tattention_runtime.classification.predict import evaluate_classifier
+
+        _refuse_flags(args, kind, "context_length", *PAIR_FLAGS)
+        classifier = task_module(args, "classification.classifier").load_labeller(args.model, args.device)
+        metrics = evaluate_classifier(
+            classifier, args.model, args.data, layout_of(args), args.plot, **given(args, *WINDOW_FLAGS), **hub
+        )
+    elif kind == "translation":
+        _refuse_flags(args, kind, "column", "context_length", "plot", *WINDOW_FLAGS, *LAYOUT_FLAGS)
+        columns = {"source_column": args.source_column, "target_column": args.target_column}
+        evaluate_translation = task_module(args, "translation.predict").evaluate_translation
+        metrics = evaluate_translation(args.model, args.data, args.data_target, args.num_beams, **columns, **common)
+    else:
+        _refuse_flags(args, kind, "plot", *PAIR_FLAGS, *WINDOW_FLAGS, *LAYOUT_FLAGS)
+        evaluate_lm = task_module(args, "lm.evaluate").evaluate_lm
+        metrics = evaluate_lm(args.model, args.data, args.context_length, column=args.column, **common)
+    print_metrics(metrics, args.json)
+
+
+def _kind(args: Namespace) -> str:
+    if runs_exported(args):
+        from tattention_runtime.exported.folder import read_description
+
+        return read_description(args.model)["kind"]
+    from modeling_tattention.training.loading import load_config, model_kind
+
+    return model_kind(load_config(args.model))
+
+
+def _refuse_flags(args: Namespace, kind: str, *names: str) -> None:
+    from tattention_runtime.errors import InputError
+
+    for name in names:
+        if getattr(args, name) is not None:
+            flag = {"ignored_columns": "ignore-column", "kept_columns": "keep-column"}.get(name, name.replace("_", "-"))
+            raise InputError(f"--{flag} does not apply to {args.model}, a {kind} model")

@@ -1,0 +1,136 @@
+"""`tattention train`."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import redirect_stdout
+from typing import Any
+
+from .arguments import (
+    DATA_FLAGS,
+    add_assignments,
+    add_device,
+    add_pair_columns,
+    add_splits,
+    add_texts,
+    add_tokenizer,
+    duration,
+    given,
+    number,
+)
+from .printing import is_first_rank, print_metrics
+from .train_classifier import CLASSIFIER_FLAGS, add_classifier_flags
+
+TASK_FLAGS = ("train_target", "eval_target", "source_column", "target_column", *CLASSIFIER_FLAGS)
+ABOUT = """Trains with the stock Trainer, and prints the validation scores. Ctrl-C or SIGTERM finishes the step, saves a
+checkpoint and exits with 130 or 143; a second one stops at once. --resume goes on from the last whole checkpoint, also
+after a kill, a full disk or a damaged file, and on any device. Only --max-steps, --max-time and --patience may change
+then: to change more, start a new run with --model DIR/checkpoint-N. --overwrite removes the old checkpoints after the
+first step, and replaces the model once the new one is complete. It removes only what a run wrote: if a file of yours is
+in the way, or another run is working there, it does not start. A checkpoint that you copy, rename or add a file to is
+never cleared to keep training.save_total_limit."""
+ABOUT_LM = """A new model trains for at most 6 passes over the text, but at least 50 steps, unless --max-steps or
+--max-time is given. --max-time counts training and validation, and the schedule follows the clock, so the weights
+differ from run to run. The run gives its best model by validation loss; if that beats the last by 0.005, the scores
+have `step` and `scored_on`. training.keep_best=false keeps the last. The best is kept as a checkpoint, so saving must
+be on; training.save_total_limit spares it. bf16 is used on a GPU that has it, and on a CPU if a trial finds it
+a tenth faster; training.bf16 overrides that. On a GPU, the blocks are compiled if that would save 20 s, unless
+training.torch_compile says otherwise; naming a backend or mode leaves compilation to Trainer.
+Conversations come as `messages`, or as `prompt` and `completion`, and only the assistant's words are learned, except in
+a message with `weight` 0. Their windows hold up to 512 tokens and vary in length, so compiling must be asked for."""
+ABOUT_TRANSLATION = """Trains for at most 20 passes over the pairs, unless a length is given, and ends by translating
+and scoring the validation pairs. Without --eval those are evenly spaced, and their repeats are held out too."""
+ABOUT_CLASSIFIER = """The method ridge sizes a reservoir to the data, fits only its readout, and has no steps to resume.
+Without --eval it fits all examples and reports leave-one-out scores; `scored_on` says what the scores are from. The
+method gradient trains every weight, of 16 units of 16 or of --model, for at most 60 passes, and holds out a tenth, at
+most 2,000, evenly from all classes. With --model, other labels get a new readout. Labels may be one-hot rows, lists or
+rows of 0 and 1. For cells like a;b, set model.problem_type=multi_label_classification; for numbers,
+model.problem_type=regression, and for gradient descent scale them to a spread near 1.
+If --model is a language model, it is fine-tuned on labelled text for at most 4 passes, at a rate of 0.128 divided by
+its width; a table of n-grams stays as it is. Its context grows to fit the texts, up to 512 tokens, and a longer text
+is cut with a warning."""
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("train", help="train a model", description=ABOUT)
+    parser.set_defaults(run=run)
+    tasks = parser.add_subparsers(dest="task", required=True)
+    _add_train_lm(
+        tasks.add_parser("lm", help="a causal language model, on text or conversations", description=ABOUT_LM)
+    )
+    summary = "a translation model with Wiener attention"
+    _add_train_translation(tasks.add_parser("translation", help=summary, description=ABOUT_TRANSLATION))
+    classifier = tasks.add_parser("classifier", help="a classifier of series or text", description=ABOUT_CLASSIFIER)
+    add_classifier_flags(classifier)
+    _add_training(classifier, "classifier", presets=None, steps=2000)
+
+
+def _add_train_lm(parser: ArgumentParser) -> None:
+    add_texts(parser)
+    _add_training(parser, "lm", presets="quick (default), tiny, paper, base, hybrid-tiny and others", steps=2000)
+
+
+def _add_train_translation(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--train", metavar="SOURCE", help="a file of source sentences, a table of pairs or a Hub data set")
+    add("--train-target", metavar="FILE", help="the translations of --train, line by line")
+    add("--eval", metavar="SOURCE", help="validation pairs (default: a tenth of --train, at most 1,000)")
+    add("--eval-target", metavar="FILE", help="the translations of --eval, line by line")
+    add_pair_columns(parser)
+    _add_training(parser, "translation", presets="wiener-quick (default), wiener-tiny and others", steps=5000)
+
+
+def _add_training(parser: ArgumentParser, task: str, presets: str | None, steps: int) -> None:
+    add = parser.add_argument
+    add_splits(parser)
+    add("--output", metavar="DIR", default=f"runs/{task}", help="for model and checkpoints (default: %(default)s)")
+    add("--recipe", metavar="NAME|FILE", help="settings for the run, from the package or a YAML file")
+    if presets:
+        add("--preset", metavar="NAME", help=f"the size of a new model: {presets}")
+    add("--model", metavar="DIR|HUB_ID", help="fine-tune this checkpoint instead of starting a new model")
+    add_tokenizer(parser)
+    add("--max-steps", metavar="N", type=number(int, 1), help=f"default: {steps}, or fewer for little data")
+    if presets:
+        add("--max-time", metavar="TIME", type=duration, help="train for this long, such as 90s, 10m or 1h30m")
+        add("--patience", metavar="N", type=number(int, 1), help="stop after N validations that beat no earlier one")
+    add_assignments(parser)
+    add_device(parser)
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --output")
+    existing.add_argument("--overwrite", action="store_true", help="replace the model and checkpoints in --output")
+    add("--json", action="store_true", help="print the validation scores as one JSON object")
+    add("--push-to-hub", metavar="OWNER/NAME", help="upload the finished model and its card to this repository")
+    add("--private", action="store_true", help="if that repository is new, make it private")
+
+
+def run(args: Namespace) -> None:
+    from modeling_tattention.configuration.recipe import Recipe, load_recipe
+    from tattention_runtime.errors import InputError
+
+    data, training = given(args, *DATA_FLAGS, *TASK_FLAGS), given(args, "max_steps", "max_time", "patience")
+    flags = Recipe(None, getattr(args, "preset", None), args.model, data, training=training).with_assignments(args.set)
+
+    from modeling_tattention.training.hub import check_access, push_folder
+    from modeling_tattention.training.run import with_flags
+
+    requested = with_flags(load_recipe(args.recipe), flags) if args.recipe else flags
+    if args.task == "lm":
+        from modeling_tattention.tasks.lm.train import train_lm as train_task
+    elif args.task == "classifier":
+        from modeling_tattention.tasks.classification.train import train_classifier as train_task
+    else:
+        from modeling_tattention.tasks.translation.train import train_translation as train_task
+
+    if args.private and not args.push_to_hub:
+        raise InputError("--private needs --push-to-hub")
+    if args.push_to_hub and (ignored := [name for name in requested.training if str(name).startswith("hub_")]):
+        raise InputError(f"training.{ignored[0]} does not reach --push-to-hub, which uses --private and your login")
+    if is_first_rank() and args.push_to_hub is not None:
+        check_access(args.push_to_hub, args.private)
+    with redirect_stdout(sys.stderr):  # what a tracker prints is no result, and a run must outlive its reader
+        metrics = train_task(requested, args.output, resume=args.resume, overwrite=args.overwrite, device=args.device)
+    if is_first_rank():
+        try:
+            print_metrics(metrics, args.json)
+        finally:  # also when nobody reads the scores
+            if args.push_to_hub:
+                push_folder(args.output, args.push_to_hub, args.private)

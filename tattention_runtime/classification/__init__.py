@@ -1,0 +1,1 @@
+"""Labels and scores examples, with a checkpoint or an exported model alike."""

@@ -1,0 +1,123 @@
+"""Turns what the user names (a file, a folder or a Hub id) into text files and tables."""
+
+import logging
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from tattention_runtime.data.tables.delimited import CSV_SUFFIXES, EXCEL_SUFFIXES, excel_as_csv, read_csv
+from tattention_runtime.data.tables.records import read_json
+from tattention_runtime.data.tables.table import Table, list_names
+from tattention_runtime.errors import InputError
+
+from .files import BinaryFileError, TextFile, detect_text, find_local, format_suffix
+from .tables import arrow
+
+logger = logging.getLogger(__name__)
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_PARQUET_SUFFIXES = (".parquet", ".pq")
+TABLE_SUFFIXES = (*CSV_SUFFIXES, *_JSON_SUFFIXES, *_PARQUET_SUFFIXES)
+# What marks the output folder of a run, which is never data.
+RUN_RECIPE, RUN_LIST = "training_recipe.yaml", ".tattention-files"
+_CONFIG_FLAGS = "--dataset-config or --eval-config"
+_SYSTEM_FILES = ("desktop.ini", "thumbs.db")  # Windows hides these by an attribute, not by a leading dot
+
+
+def open_source(
+    source: str, names: Collection[str], config_name: str | None, split: str | None, streaming: bool = False
+) -> Table | TextFile | Path:
+    """A path is a folder of files. `names` are columns that a table may have, which help to find its header."""
+    path = find_local(source)
+    if path is None:
+        return arrow.read_hub_dataset(source, config_name, split, streaming)
+    if arrow.is_saved_dataset(path):
+        refuse_hub_options(source, config_name, None)
+        return arrow.read_saved_dataset(path, split)
+    refuse_hub_options(source, config_name, split)
+    if path.is_dir():
+        return path
+    return excel_as_csv(path) if format_suffix(path) in EXCEL_SUFFIXES else _open_file(path, names)
+
+
+def open_parts(
+    source: str, names: Collection[str], config_name: str | None, split: str | None
+) -> Iterator[Table | TextFile]:
+    """The source, or each file of a folder, as a table with a header or as plain text."""
+    opened = open_source(source, names, config_name, split)
+    for part in _open_folder(opened, names) if isinstance(opened, Path) else [opened]:
+        yield read_csv(part, names) if isinstance(part, TextFile) and is_delimited(part) else part
+
+
+def is_delimited(file: TextFile) -> bool:
+    return format_suffix(file.path) in (*CSV_SUFFIXES, *EXCEL_SUFFIXES)
+
+
+def holds_output(folder: Path) -> bool:
+    """Whether one of the commands, or `save_pretrained`, has written there."""
+    marks = (RUN_RECIPE, RUN_LIST, "model.safetensors", "model.safetensors.index.json", "curves.safetensors")
+    with suppress(OSError), (folder / "comparison.json").open("rb") as file:  # the name alone may be that of data
+        if re.match(rb'{"format_version": \d+, "conditions"', file.read(64)):
+            return True
+    return any((folder / name).is_file() for name in marks) or holds_export(folder)
+
+
+def holds_export(folder: Path) -> bool:
+    """The name export.json alone may as well be that of data."""
+    return (folder / "export.json").is_file() and any(folder.glob("*.onnx"))
+
+
+def refuse_hub_options(name: str, config_name: str | None, split: str | None) -> None:
+    if config_name is not None:
+        raise InputError(f"{name}: only a Hub data set has configs; leave out {config_name!r} ({_CONFIG_FLAGS})")
+    if split is not None:
+        raise InputError(f"{name}: only a Hub or saved data set has splits; leave out {split!r} ({arrow.SPLIT_FLAGS})")
+
+
+def _open_file(path: Path, names: Collection[str]) -> Table | TextFile:
+    if format_suffix(path) in _PARQUET_SUFFIXES or arrow.is_parquet(path):
+        return arrow.read_parquet(path)
+    file = detect_text(path)
+    return read_json(file, names) if format_suffix(path) in _JSON_SUFFIXES else file
+
+
+def _open_folder(folder: Path, names: Collection[str]) -> Iterator[Table | TextFile]:
+    paths = list(_walk(folder, set()))
+    words = {word for path in paths for word in re.findall("[a-z]+", str(path.relative_to(folder)).lower())}
+    if "train" in words and words & {"test", "valid", "validation", "val", "dev"}:
+        logger.warning("%s seems to hold both training and test files; all of them are read", folder)
+    skipped = []
+    for path in paths:
+        try:
+            yield arrow.read_saved_dataset(path) if path.is_dir() else _open_file(path, names)
+        except BinaryFileError:
+            # A picture among the texts is no mistake, but a binary file that claims to be data is.
+            if format_suffix(path) in (".txt", *TABLE_SUFFIXES):
+                raise
+            skipped.append(str(path.relative_to(folder)))
+    if skipped and len(skipped) == len(paths):
+        raise InputError(f"{folder}: holds only binary files, not text: {list_names(skipped)}")
+    if skipped:
+        logger.warning("%s: skipped %d binary file(s): %s", folder, len(skipped), list_names(skipped))
+
+
+def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """Files and saved data sets in the order of their names. `visited` ends loops of symbolic links."""
+    if folder.resolve() in visited:
+        return
+    visited.add(folder.resolve())
+    try:
+        for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+            if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FILES:
+                continue
+            if entry.is_file() or arrow.is_saved_dataset(entry):
+                yield entry
+            elif holds_output(entry):
+                logger.warning("%s is the output of a run, and is not read as data", entry)
+            elif entry.is_dir():
+                yield from _walk(entry, visited)
+            else:
+                raise InputError(f"{entry}: a broken link, a pipe or a device; move it out of the folder")
+    except OSError as error:
+        raise InputError(f"{error.filename or folder}: cannot be read ({error.strerror})") from error

@@ -1,0 +1,164 @@
+"""A conversation as token ids, by a tokenizer's chat template. Exported models use it too, so it needs no torch."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from itertools import accumulate, takewhile
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import Tokenizer
+
+from tattention_runtime.errors import InputError, one_line
+
+from .conversations import Message, is_learned
+
+# Marks that pass through a template with the text. No valid text holds half of a surrogate pair.
+_START, _END, _BREAK = "\ud800", "\ud801", "\ud802"
+_PROBE = [{"role": role, "content": "Lorem\t"} for role in ("user", "assistant") * 2]
+_TEMPLATE = r"""{{- OPENING }}
+{%- for message in messages %}
+    {%- set text = message.content if message.content is string else message.content | map(attribute="text") | join %}
+    {{- message.role + "\n" }}
+    {%- if message.role == "assistant" %}
+        {%- generation %}{{ text + END_OF_TURN }}{% endgeneration %}
+    {%- else %}
+        {{- text + END_OF_TURN }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- "assistant\n" }}
+{%- endif %}
+"""
+REPLY_SHARE = 0.25  # of the context, which a long history leaves free
+
+
+def new_template(end_of_turn: str, opening: str = "") -> str:
+    """Each turn is its role, a line break, its text and one token. So any tokenizer can take it as it is."""
+    tokens = {"OPENING": opening, "END_OF_TURN": end_of_turn}
+    return re.sub("|".join(tokens), lambda name: json.dumps(tokens[name[0]], ensure_ascii=False), _TEMPLATE)
+
+
+class ChatTemplate:
+    """Gives the ids that `apply_chat_template` gives, but that a special token within a message stays text.
+
+    The assistant's words are found by marking them, since few templates have generation marks of their own.
+    """
+
+    def __init__(self, source: str, tokenizer: Tokenizer, special_tokens: Mapping[str, Any]) -> None:
+        """`special_tokens` has "eos_token" and the like, for the template to use."""
+        self.tokenizer = Tokenizer.from_str(tokenizer.to_str())  # free of the options of its owner's last call
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        self._render = _renderer(source, special_tokens)
+        added = self.tokenizer.get_added_tokens_decoder()
+        markers = [token.content for token in added.values() if token.special or token.content in source]
+        markers = sorted((marker for marker in markers if len(marker.strip()) > 1), key=len, reverse=True)
+        any_marker = "|".join(map(re.escape, markers)) or "(?!)"
+        self._typed_marker, self._closing = re.compile(f"(?={any_marker})(.)"), re.compile(rf"\s*({any_marker})")
+        after_words = self._render(_PROBE, False).split("Lorem")[2::2]
+        self._trims = not all(text.startswith("\t") for text in after_words)
+        ids = {token.content: token_id for token_id, token in added.items()}
+        self.stops = {ids[end[1]] for end in map(self._closing.match, after_words) if end}
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> "ChatTemplate":
+        """From a tokenizer of transformers."""
+        if not tokenizer.is_fast:
+            raise InputError(f"{tokenizer.name_or_path}: conversations need a tokenizer with a tokenizer.json")
+        return cls(tokenizer.get_chat_template(), tokenizer.backend_tokenizer, tokenizer.special_tokens_map)
+
+    def prompt(self, messages: Sequence[Message]) -> list[int]:
+        """Up to where the assistant's next words begin."""
+        return self._tokens(self._render([self._as_text(message) for message in messages], True))[0]
+
+    def example(self, messages: Sequence[Message]) -> tuple[list[int], list[bool]]:
+        """The ids, and which of them are the assistant's words or end its turn."""
+        marked = self._render([self._marked(message) for message in messages], False)
+        if re.findall(f"[{_START}{_END}]", marked) != [_START, _END] * sum(map(is_learned, messages)):
+            raise InputError("the chat template drops or rewrites the assistant's words, so they cannot be told apart")
+        marked = re.sub(f"{_END}({self._closing.pattern})", rf"\1{_END}", marked)
+        pieces = re.split(f"[{_START}{_END}]", marked)
+        edges = list(accumulate(len(piece) - piece.count(_BREAK) for piece in pieces))
+        is_learned_at = bytearray(edges[-1])
+        for start, end in zip(edges[::2], edges[1::2], strict=False):
+            is_learned_at[start:end] = b"\1" * (end - start)
+        ids, places = self._tokens("".join(pieces))
+        # A tokenizer may leave white space out of a token's place, which can leave that empty.
+        return ids, [1 in is_learned_at[max(0, min(start, end - 1)) : end] for start, end in places]
+
+    def _as_text(self, message: Message) -> Message:
+        return {"role": message["role"], "content": self._typed_marker.sub(rf"\1{_BREAK}", message["content"])}
+
+    def _marked(self, message: Message) -> Message:
+        plain = self._as_text(message)
+        words = plain["content"].strip() if self._trims else plain["content"]
+        return plain | {"content": _START + words + _END} if is_learned(message) else plain
+
+    def _tokens(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """With their places in the text. None spans a break."""
+        ids, places, position = [], [], 0
+        for piece in text.split(_BREAK):
+            lead = "\n" if position else ""  # takes the space that some tokenizers put before a text
+            encoding = self.tokenizer.encode(lead + piece, add_special_tokens=False)
+            skipped = len(list(takewhile(lambda place: place[1] <= 1, encoding.offsets))) if lead else 0
+            ids += encoding.ids[skipped:]
+            shift = position - len(lead)
+            places += [(start + shift, end + shift) for start, end in encoding.offsets[skipped:]]
+            position += len(piece)
+        return ids, places
+
+
+class Dialogue:
+    """A conversation with a model, which forgets the oldest exchanges when they no longer fit its context.
+
+    `answer(ids, write)` continues the ids up to one of the template's stops, and calls `write` with each piece of text.
+    """
+
+    def __init__(
+        self, template: ChatTemplate, context: int, answer: Callable[[list[int], Callable[[str], object]], object]
+    ) -> None:
+        self.template, self.room, self.answer = template, context * (1 - REPLY_SHARE), answer
+        self.messages: list[Message] = []
+
+    def reply(self, text: str, write: Callable[[str], object]) -> None:
+        self.messages.append({"role": "user", "content": text})
+        first = int(self.messages[0]["role"] == "system")
+        while len(ids := self.template.prompt(self.messages)) > self.room and len(self.messages) > first + 1:
+            del self.messages[first : first + 2]
+        pieces: list[str] = []
+
+        def keep(piece: str) -> None:
+            pieces.append(piece)
+            write(piece)
+
+        self.answer(ids, keep)
+        self.messages.append({"role": "assistant", "content": "".join(pieces)})
+
+
+def _renderer(source: str, variables: Mapping[str, Any]) -> Callable[[Sequence[Message], bool], str]:
+    """With what transformers offers to a template. A template is a stranger's code, hence the sandbox."""
+
+    def refuse(cause: object) -> NoReturn:
+        raise InputError(f"the chat template fails: {one_line(cause)}")
+
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.globals |= {"raise_exception": refuse, "strftime_now": datetime.now().strftime, **variables}
+    sandbox.globals |= {"tools": None, "documents": None}
+    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+    try:  # a generation mark becomes a block that does nothing
+        template = sandbox.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", source))
+    except TemplateError as error:
+        refuse(error)
+
+    def render(messages: Sequence[Message], awaits_reply: bool) -> str:
+        try:
+            return template.render(messages=messages, add_generation_prompt=awaits_reply)
+        except (TemplateError, TypeError) as error:
+            refuse(error)
+
+    return render

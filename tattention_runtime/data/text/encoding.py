@@ -1,0 +1,163 @@
+"""Turns a corpus into token ids. A `tokenizer` is one of transformers, or whatever stands in for it without torch."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tattention_runtime.data.series.examples import Examples
+from tattention_runtime.errors import InputError
+
+from .chat import ChatTemplate, new_template
+from .conversations import is_learned
+from .corpus import Conversations, Corpus, Passage, spill_to_disk
+
+logger = logging.getLogger(__name__)
+
+_BATCH_CHARACTERS = 1 << 18
+_BATCH_PASSAGES = 2048
+_CONTEXT_CHARACTERS = 64
+
+
+class EncodedConversations(NamedTuple):
+    tokens: np.ndarray  # one conversation after another
+    is_target: np.ndarray  # for each token
+    ends: list[int]  # of each conversation
+    num_bytes: int  # of the assistant's words
+
+
+def encode_conversations(conversations: Conversations, template: ChatTemplate, separator: int) -> EncodedConversations:
+    """If the template has no token that ends a reply, the `separator` ends the last one."""
+    ends, num_bytes = [0], 0
+
+    def chunks() -> Iterator[bytes]:
+        nonlocal num_bytes
+        for number, messages in enumerate(conversations, 1):
+            try:
+                ids, is_target = template.example(messages)
+            except InputError as error:
+                raise InputError(f"{conversations.name}, conversation {number}: {error}") from error
+            if is_learned(messages[-1]) and template.stops.isdisjoint(np.compress(is_target, ids)[-1:]):
+                ids, is_target = [*ids, separator], [*is_target, True]
+            ends.append(ends[-1] + len(ids))
+            num_bytes += sum(len(message["content"].encode()) for message in messages if is_learned(message))
+            yield np.array([ids, is_target], np.uint32).T.tobytes()
+
+    tokens, is_target = spill_to_disk(chunks(), np.uint32, conversations.name).reshape(-1, 2).T
+    return EncodedConversations(tokens, is_target, ends[1:], num_bytes)
+
+
+def separator_id(tokenizer: Any) -> int:
+    """The token that stands between documents."""
+    for token_id in (tokenizer.eos_token_id, tokenizer.sep_token_id, tokenizer.bos_token_id):
+        if token_id is not None:
+            return int(token_id)
+    raise InputError(
+        f"{tokenizer.name_or_path or 'the tokenizer'}: has no eos, sep or bos token to put between documents; "
+        "name an eos_token in its tokenizer_config.json"
+    )
+
+
+def opening_id(tokenizer: Any) -> int | None:
+    """The token, such as BOS, that the tokenizer puts before every text."""
+    first = tokenizer.encode("a")[:1]
+    return first[0] if first != tokenizer.encode("a", add_special_tokens=False)[:1] else None
+
+
+def ensure_chat_template(tokenizer: Any, opener: int | None) -> None:
+    """Gives one to a tokenizer that has none. Its separator ends each turn, so the vocabulary stays as it is."""
+    if not tokenizer.chat_template:
+        ids = [separator_id(tokenizer), *([] if opener is None else [opener])]
+        tokenizer.chat_template = new_template(*tokenizer.convert_ids_to_tokens(ids))
+        tokenizer.sanitize_control_tokens = True  # so that a typed token stays text in pipelines and servers too
+
+
+def encode_texts(tokenizer: Any, examples: Examples, limit: int | None = None) -> list[np.ndarray]:
+    """Of a text with more than `limit` tokens, only the start."""
+    options = {"split_special_tokens": True, "return_attention_mask": False, "verbose": False}
+    encoded = tokenizer(examples.inputs, **options)["input_ids"]
+    if [] in encoded:
+        raise InputError(f"{examples.where(encoded.index([]))}: the tokenizer leaves nothing of the text")
+    if limit and (long := [index for index, ids in enumerate(encoded) if len(ids) > limit]):
+        message = "%s: too long, so the model reads only its first %d tokens; %d text(s) in all are cut"
+        logger.warning(message, examples.where(long[0]), limit, len(long))
+        for index in long:  # anew, since the tokenizer may close a text with a token
+            encoded[index] = tokenizer.encode(examples.inputs[index], truncation=True, max_length=limit, **options)
+    return [np.array(ids, np.int64) for ids in encoded]
+
+
+def encode_corpus(corpus: Corpus, tokenizer: Any, opener: int | None = None) -> np.ndarray:
+    """Separator, document, separator, ..., separator, as uint16, or as uint32 if the vocabulary needs it.
+
+    An `opener` stands before each document, and in place of the first separator.
+    """
+    separator = separator_id(tokenizer)
+    dtype = np.uint16 if max(tokenizer.get_vocab().values()) <= np.iinfo(np.uint16).max else np.uint32
+    unknown_id = tokenizer.unk_token_id
+    num_tokens = num_unknown = 0
+
+    def chunks() -> Iterator[bytes]:
+        nonlocal num_tokens, num_unknown
+        before = [separator if opener is None else opener]
+        for ids, ends_document in _encode_passages(corpus, tokenizer):
+            num_tokens += len(ids)
+            num_unknown += 0 if unknown_id is None else ids.count(unknown_id)
+            yield np.array([*before, *ids, *[separator] * ends_document], dtype).tobytes()
+            before = [opener] if ends_document and opener is not None and opener != separator else []
+
+    tokens = spill_to_disk(chunks(), dtype, corpus.name)
+    if num_unknown:
+        logger.warning(
+            "%s: %.3g%% of the tokens (%d of %d) are unknown to the tokenizer, and their text is lost",
+            corpus.name,
+            100 * num_unknown / num_tokens,
+            num_unknown,
+            num_tokens,
+        )
+    return tokens
+
+
+def _encode_passages(corpus: Corpus, tokenizer: Any) -> Iterator[tuple[list[int], bool]]:
+    # A Unigram model finds "</s>" in its vocabulary even when special tokens are split, so such a find is spelled out.
+    spellings: dict[int, Any] = {
+        token_id: tokenizer.convert_tokens_to_ids(list(token))
+        for token, token_id in zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True)
+        if token_id != tokenizer.unk_token_id
+    }
+    context = ""
+    for batch in _batches(corpus):
+        # A passage that continues a document is encoded behind the end of the one before, whose tokens are then
+        # dropped. Otherwise a tokenizer that adds a space at the start of a text would add one at every cut.
+        contexts = []
+        for passage in batch:
+            contexts.append(context)
+            context = "" if passage.ends_document else passage.text[-_CONTEXT_CHARACTERS:]
+        encoded = _encode(tokenizer, [before + passage.text for before, passage in zip(contexts, batch, strict=True)])
+        for before, passage, ids in zip(contexts, batch, encoded, strict=True):
+            if before:
+                (prefix,) = _encode(tokenizer, [before])
+                # If a token spans the cut after all, the passage is encoded alone, which loses no text.
+                ids = ids[len(prefix) :] if ids[: len(prefix)] == prefix else _encode(tokenizer, [passage.text])[0]
+            if not spellings.keys().isdisjoint(ids):
+                ids = [part for token_id in ids for part in spellings.get(token_id, [token_id]) if part is not None]
+            yield ids, passage.ends_document
+
+
+def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    return tokenizer(
+        texts, add_special_tokens=False, split_special_tokens=True, return_attention_mask=False, verbose=False
+    )["input_ids"]
+
+
+def _batches(corpus: Corpus) -> Iterator[list[Passage]]:
+    batch: list[Passage] = []
+    size = 0
+    for passage in corpus.passages():
+        batch.append(passage)
+        size += len(passage.text)
+        if size >= _BATCH_CHARACTERS or len(batch) >= _BATCH_PASSAGES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,1 @@
+"""Runs exported models on ONNX Runtime."""

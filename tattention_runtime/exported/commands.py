@@ -1,0 +1,90 @@
+"""The commands on an exported folder, without torch. Each function is named and called as that for a checkpoint."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tattention_runtime import ExportedModel
+from tattention_runtime.errors import InputError
+from tattention_runtime.exported.decoding import Sampler, log_softmax
+from tattention_runtime.exported.folder import LANGUAGE, RESERVOIR, TEXT_CLASSIFIER, TRANSLATION
+from tattention_runtime.exported.graph import LONGEST_PIECE, TokenStream
+
+if TYPE_CHECKING:  # each function imports its own part of `data`, so that `generate` starts at once
+    from tattention_runtime.data.text.chat import Dialogue
+
+    from .labeller import ExportedLabeller
+
+
+def load(source: str, device: str, *kinds: str) -> ExportedModel:
+    if device not in ("auto", "cpu"):
+        raise InputError(f"--device {device}: an exported model runs on the CPU; give the checkpoint instead")
+    model = ExportedModel(source)
+    model._require(*kinds)
+    return model
+
+
+def generate_text(source: str, prompt: str, write: Callable[[str], object], device: str, **sampling: Any) -> None:
+    pieces = load(source, device, LANGUAGE).stream(prompt, **sampling)
+    write(prompt)
+    for piece in pieces:
+        write(piece)
+
+
+def open_dialogue(source: str, max_new_tokens: int, device: str, **sampling: Any) -> "Dialogue":
+    from tattention_runtime.data.text.chat import Dialogue
+
+    model, choose = load(source, device, LANGUAGE), Sampler(**sampling)
+
+    def answer(ids: list[int], write: Callable[[str], object]) -> None:
+        for piece in model._reply(ids, max_new_tokens, choose):
+            write(piece)
+
+    return Dialogue(model._template, model.description["context_length"], answer)
+
+
+def evaluate_lm(source: str, data: str, context_length: int | None, device: str, **options: Any) -> dict[str, float]:
+    from tqdm import tqdm
+
+    from tattention_runtime.data.text.corpus import read_corpus
+    from tattention_runtime.data.text.windows import IGNORED
+    from tattention_runtime.lm_scoring import held_out_windows, lm_scores
+
+    model, corpus = load(source, device, LANGUAGE), read_corpus(data, takes_conversations=True, **options)
+    length, opener = context_length or model.description["context_length"], [*model.description["opening_ids"], None][0]
+    model._check_fits(length)
+    windows, num_bytes = held_out_windows(corpus, model._tokenizer, opener, lambda _: length)
+    nats, count = 0.0, 0
+    for index in tqdm(range(len(windows)), desc="evaluating", unit="window", leave=False, delay=2):
+        window = windows[index]
+        stream = TokenStream(model._graphs["model"], len(window["input_ids"]))
+        for start in range(0, stream.capacity, LONGEST_PIECE):
+            ids, targets = (window[name][start : start + LONGEST_PIECE] for name in ("input_ids", "shift_labels"))
+            scored = np.flatnonzero(targets != IGNORED)
+            nats -= float(log_softmax(stream.feed(ids, every_token=True))[scored, targets[scored]].sum(dtype=float))
+            count += len(scored)
+    return lm_scores(nats, count, num_bytes)
+
+
+def translate_file(source: str, path: str | None, num_beams: int | None, device: str, whole_lines: bool) -> list[str]:
+    from tattention_runtime.data.parallel.pairs import read_lines
+
+    return load(source, device, TRANSLATION).translate(read_lines(path), num_beams, whole_lines)
+
+
+def evaluate_translation(
+    source: str, data: str, target: str | None, num_beams: int | None, device: str, **options: Any
+) -> dict[str, Any]:
+    from tattention_runtime.data.parallel.pairs import read_parallel
+    from tattention_runtime.data.parallel.scores import translation_scores
+
+    model, pairs = load(source, device, TRANSLATION), list(read_parallel(data, target, **options))
+    translations = model.translate([pair.source for pair in pairs], num_beams, whole_lines=True)
+    return translation_scores(translations, [pair.target for pair in pairs])
+
+
+def load_labeller(source: str, device: str) -> "ExportedLabeller":
+    from .labeller import ExportedLabeller
+
+    return ExportedLabeller(load(source, device, RESERVOIR, TEXT_CLASSIFIER))

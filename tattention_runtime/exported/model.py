@@ -1,0 +1,169 @@
+"""An exported folder, for programs."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tattention_runtime.errors import InputError
+
+from .decoding import Sampler, beam_search, continuation, whole_number
+from .folder import LANGUAGE, RESERVOIR, TEXT_CLASSIFIER, TRANSLATION, read_description
+from .graph import Graph, TokenStream
+from .tokenizer import PlainTokenizer
+
+if TYPE_CHECKING:  # each task imports its own part of `data`, so that `generate` starts at once
+    from tattention_runtime.data.series.examples import Examples
+    from tattention_runtime.data.text.chat import ChatTemplate
+
+Messages = Sequence[dict[str, str]]
+
+
+class ExportedModel:
+    """Runs a folder that `tattention export` wrote, on a CPU. One object may serve several Python threads.
+
+    Its `description` is the content of export.json. Imported from `tattention_runtime`, it loads no torch.
+
+    Args:
+        folder: The exported folder.
+        threads: For each call. None: OMP_NUM_THREADS, or else one for each core.
+    """
+
+    def __init__(self, folder: str | PathLike, threads: int | None = None) -> None:
+        self.description = description = read_description(folder)
+        self._folder, threads = Path(folder).expanduser(), threads and whole_number("threads", threads)
+        self._graphs = {name: Graph(self._folder, entry, threads) for name, entry in description["graphs"].items()}
+        self._tokenizer: Any = description["tokenizer"] and PlainTokenizer(self._folder, description["tokenizer"])
+
+    def generate(self, prompt: str | Messages = "", max_new_tokens: int = 200, **sampling: Any) -> str:
+        """All that `stream` gives."""
+        return "".join(self.stream(prompt, max_new_tokens, **sampling))
+
+    def stream(
+        self,
+        prompt: str | Messages = "",
+        max_new_tokens: int = 200,
+        temperature: float = 0.8,
+        top_k: int = 40,
+        top_p: float = 1.0,
+        seed: int | None = None,
+    ) -> Iterator[str]:
+        """Continues a text, or replies to messages of "role" and "content", piece by piece. Temperature 0 is greedy."""
+        self._require(LANGUAGE)
+        choose, count = Sampler(temperature, top_k, top_p, seed), whole_number("max_new_tokens", max_new_tokens)
+        if not isinstance(prompt, str):
+            return self._reply(self._template.prompt(_messages(prompt)), count, choose)
+        opening = self.description["opening_ids"] if self.description["context_length"] > 1 else []
+        ids = self._tokenizer.encode(*_texts([prompt]), add_special_tokens=False)
+        return self._continue(opening, ids if ids or opening else [self.description["separator_id"]], count, choose)
+
+    def translate(self, lines: Sequence[str], num_beams: int | None = None, whole_lines: bool = False) -> list[str]:
+        """A translation for each line, made sentence by sentence unless `whole_lines`."""
+        from tattention_runtime.data.parallel.translating import translate_lines
+        from tattention_runtime.sentences import output_limit
+
+        self._require(TRANSLATION)
+        settings, graphs = self.description, (self._graphs["encoder"], self._graphs["decoder"])
+        if (beams := settings["num_beams"] if num_beams is None else whole_number("num_beams", num_beams)) < 1:
+            raise InputError(f"num_beams must be at least 1, not {beams}")
+
+        def search(sources: list[list[int]]) -> Iterator[tuple[int, list[int]]]:
+            for index, ids in enumerate(sources):
+                yield index, [settings["start_id"], *beam_search(*graphs, ids, output_limit(len(ids)), beams, settings)]
+
+        limits = settings["context_length"], settings["stop_ids"]
+        return translate_lines(search, self._tokenizer, _texts(lines), *limits, False, not whole_lines)
+
+    def classify(self, inputs: Sequence[Any]) -> list[dict[str, Any]]:
+        """For each text, or each series of [time, channels]: "label" or "labels" with "probabilities", or "values"."""
+        from tattention_runtime.data.series.examples import Examples
+        from tattention_runtime.data.series.labels import LabelSet
+        from tattention_runtime.data.series.results import results_of
+
+        self._require(RESERVOIR, TEXT_CLASSIFIER)
+        if not self._tokenizer and getattr(inputs, "shape", ())[1:] == (1,):  # each step would pass for a series
+            raise InputError("expected a list of series, but this is one series: put it in a list")
+        inputs = [text.strip() for text in _texts(inputs)] if self._tokenizer else list(inputs)
+        logits = self._label_logits(Examples("the input", [f"item {i}" for i in range(len(inputs))], inputs))
+        return results_of(logits, LabelSet(self.description["problem_type"], self.description["labels"]))
+
+    def logits(self, input_ids: Sequence[int] | np.ndarray) -> np.ndarray:
+        """A language model's scores for the token after each of `input_ids`: [tokens, vocabulary]."""
+        self._require(LANGUAGE)
+        graph, ids = self._graphs["model"], np.asarray(input_ids)
+        size = graph.outputs["logits"]["shape"][-1]
+        if ids.ndim != 1 or ids.dtype.kind not in "iu" or not len(ids) or not 0 <= ids.min() <= ids.max() < size:
+            raise InputError(f"input_ids must be one row of whole numbers from 0 to {size - 1}")
+        self._check_fits(len(ids))
+        return TokenStream(graph, len(ids)).feed(ids, every_token=True)
+
+    def _require(self, *kinds: str) -> None:
+        if (kind := self.description["kind"]) not in kinds:
+            raise InputError(f"{self._folder}: a {kind} model, but this needs a {' or '.join(kinds)} model")
+
+    def _check_fits(self, length: int) -> None:
+        if length > (limit := self.description["max_length"] or length):
+            raise InputError(f"a context of {length} tokens does not fit the model's {limit} positions")
+
+    @cached_property
+    def _template(self) -> "ChatTemplate":
+        from tattention_runtime.data.text.chat import ChatTemplate
+
+        if not self._tokenizer.chat_template:
+            raise InputError(
+                f"{self._folder}: has no chat template; fine-tune it on conversations, and export it again"
+            )
+        return ChatTemplate.of(self._tokenizer)
+
+    def _reply(self, ids: list[int], count: int, choose: Sampler) -> Iterator[str]:
+        from tattention_runtime.data.text.encoding import opening_id
+
+        opening = ids[: ids[0] == opening_id(self._tokenizer)]
+        return self._continue(opening, ids[len(opening) :], count, choose, *self._template.stops)
+
+    def _continue(self, opening: list[int], ids: list[int], count: int, choose: Sampler, *stops: int) -> Iterator[str]:
+        context, ends = self.description["context_length"], {*stops, *self.description["stop_ids"]}
+        made = continuation(self._graphs["model"], opening, ids, context, count, ends, choose)
+        return self._tokenizer.pieces(opening + ids, made)
+
+    def _label_logits(self, examples: "Examples") -> np.ndarray:
+        from tattention_runtime.data.text.encoding import encode_texts
+
+        from .series import checked_series, reservoir_logits
+
+        graph, settings = self._graphs["model"], self.description
+        if not examples.inputs:
+            return np.empty((0, len(settings["labels"])))
+        if not self._tokenizer:
+            channels, names = graph.inputs["input_values"]["shape"][-1], settings["channel_names"]
+            inputs = [checked_series(one, channels, names, examples.where(i)) for i, one in enumerate(examples.inputs)]
+        else:
+            inputs = encode_texts(self._tokenizer, examples, settings["context_length"])
+        if settings["kind"] == RESERVOIR:
+            return reservoir_logits(graph, inputs)
+        return np.stack([TokenStream(graph, len(ids)).feed(ids) for ids in inputs])
+
+
+def _messages(prompt: Any) -> Messages:
+    from tattention_runtime.data.text.conversations import ROLES
+
+    if not prompt or not all(isinstance(one, dict) and isinstance(one.get("content"), str) for one in prompt):
+        raise InputError(f'expected a text, or messages like {{"role": ..., "content": ...}}, not {prompt!r:.60}')
+    if unknown := [one.get("role") for one in prompt if one.get("role") not in (*ROLES, "tool")]:
+        raise InputError(f"unknown role {unknown[0]!r:.60}; the roles are {', '.join(ROLES)} and tool")
+    _texts([one["content"] for one in prompt])
+    return prompt
+
+
+def _texts(inputs: Sequence[Any]) -> list[str]:
+    texts = list(inputs)
+    is_table = isinstance(inputs, Mapping) or hasattr(inputs, "columns")  # its items would be the columns' names
+    if isinstance(inputs, str) or is_table or not all(isinstance(text, str) for text in texts):
+        raise InputError(f"expected a list of texts, not {inputs!r:.60}")
+    for text in filter(re.compile("[\ud800-\udfff]").search, texts):  # as Python passes on undecodable bytes
+        raise InputError(f"not valid text, since it holds half of a surrogate pair: {text!r:.60}")
+    return texts
