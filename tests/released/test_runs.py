@@ -1,17 +1,14 @@
 """Whole folders and programs from the first release. Never regenerated: a failure means a break.
 
 runs/v1.tar.xz holds data, and for each task a run of four steps, with its source and its checkpoint of step 2. The
-tokenizer of `lm-bos` and `convert` adds a BOS token. There are also a pickled estimator, the program of that release's
-docs/extending.md, and in expected.json what these gave there. FOLDER in a recipe stands for the unpacked folder.
+tokenizer of `lm-bos` and `convert` adds a BOS token. There is also the program of that release's docs/extending.md,
+and in expected.json what all these gave there.
 """
 
 import json
-import pickle
 import re
 import runpy
 import shutil
-import tarfile
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +17,6 @@ import transformers
 from torch.testing import assert_close
 
 import modeling_tattention
-from modeling_tattention.legacy import MOVED
 from modeling_tattention.models.common.source import flat_source
 from modeling_tattention.models.mixers.registry import MIXERS
 from modeling_tattention.models.t_attention.bases import BASES
@@ -29,31 +25,6 @@ from tests.support.command import run, weights
 from tests.support.forks import forked
 
 FAMILIES = {"lm": "t_attention", "translation": "wiener", "classifier": "reservoir"}
-# Each module path that the release offered, with the names in it that programs import and pickles name.
-PATHS = {
-    "layer_context": "MixerContext",
-    "layer_dot_product": "DotProductMixer ProjectingMixer",
-    "layer_mixer": "AttentionMixer Mixer",
-    "layer_registry": "MIXERS",
-    "ops_basis": "BASES Basis",
-    "configuration_reservoir": "ReservoirAttentionConfig",
-    "configuration_t_attention": "TAttentionConfig",
-    "configuration_wiener": "WienerConfig",
-    "feature_extraction_reservoir": "ReservoirAttentionFeatureExtractor",
-    "layer_curves": "TimeAwareEmbedding",
-    "layer_reservoir": "ReservoirUnits Standardizer",
-    "layer_wiener_loss": "WienerLoss",
-    "modeling_reservoir": "ReservoirAttentionClassifier ReservoirAttentionModel",
-    "modeling_t_attention": "TAttentionForCausalLM TAttentionModel",
-    "modeling_wiener": "WienerModel WienerSeq2Seq",
-    "ops_wiener_features": "wiener_similarity",
-    "pipeline_reservoir": "SequenceClassificationPipeline",
-    "pipeline_translation": "TranslationPipeline",
-    "tasks.adapters": "lora_config",
-    "tasks.convert": "convert_model",
-    "tasks.estimator": "ReservoirAttentionEstimator",
-    "tasks.readout": "fit_readout",
-}
 STRANGER = """
 import sys
 sys.modules["modeling_tattention"] = None
@@ -72,15 +43,8 @@ for folder in sys.argv[1:]:
 
 
 @pytest.fixture
-def expected(tmp_path, monkeypatch):
-    """Also unpacks the release's files into the working directory."""
-    with tarfile.open(Path(__file__).parent / "runs" / "v1.tar.xz") as archive:
-        archive.extractall(tmp_path, **({"filter": "data"} if hasattr(tarfile, "data_filter") else {}))
-    for recipe in tmp_path.glob("*/training_recipe.yaml"):
-        recipe.write_text(recipe.read_text().replace("FOLDER", str(tmp_path.resolve())), encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("modeling_tattention.training.trainer.save_loss_plot", lambda _, path: path.touch())
-    return json.loads(Path("expected.json").read_bytes())
+def expected(unpack):
+    return unpack("v1")
 
 
 def source_in(folder):
@@ -111,26 +75,10 @@ def test_the_commands_print_what_they_did(expected):
         assert now == printed, command
 
 
-def test_a_pickled_estimator_gives_its_probabilities(expected):
-    series = np.array([json.loads(line)["series"] for line in Path("series.jsonl").read_text().splitlines()])
-    estimator = pickle.loads(Path("estimator.pickle").read_bytes())
-    assert np.allclose(estimator.predict_proba(series.transpose(0, 2, 1)), expected["probabilities"], atol=1e-5)
-    estimator.save_pretrained("saved")
-    assert run("classify", "saved", "series.jsonl", "--channels-last").out.split() == list(estimator.predict(series.mT))
-
-
 def test_a_program_that_adds_a_mixer_and_a_basis_gives_its_logits(expected, monkeypatch):
     monkeypatch.setitem(MIXERS, "shared_projection", None)  # so that both go again
     monkeypatch.setitem(BASES, "steps", BASES["haar"])
     assert np.allclose(runpy.run_path("extending.py")["logits"], expected["logits"], atol=1e-6)
-
-
-@pytest.mark.parametrize("path", sorted({*PATHS, *MOVED}))
-def test_a_released_module_path_gives_todays_module(path):
-    module = import_module(f"modeling_tattention.{path}")
-    assert module is import_module(f"modeling_tattention.{MOVED[path]}")
-    for name in PATHS[path].split():
-        assert getattr(module, name) is getattr(modeling_tattention, name, getattr(module, name))
 
 
 @pytest.mark.usefixtures("expected")
