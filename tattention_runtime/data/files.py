@@ -43,6 +43,15 @@ class BinaryFileError(InputError):
     """The file is not text in any encoding."""
 
 
+class InMemory(str):
+    """A data set of the `datasets` library, which goes wherever a path goes. As text, it is its name: "<train data>".
+
+    Messages and recipes hold only that name, which can be neither a Hub id nor, by accident, a file.
+    """
+
+    dataset: Any
+
+
 @dataclass(frozen=True)
 class TextFile:
     """A text file, perhaps gzipped. With `content`, it is in memory, and `path` only names it."""
@@ -180,11 +189,15 @@ def user_path(name: str | os.PathLike) -> Path:
 
 
 def find_local(source: str, *, allow_bare_name: bool = False) -> Path | None:
-    """The file or folder that `source` names, or None if it is to be looked up on the Hub.
+    """The file or folder that `source` names, or None if it is in memory or is to be looked up on the Hub.
 
     A missing path that cannot be a Hub id fails here, before anything waits for the network.
     `allow_bare_name` admits Hub ids without an owner, such as "gpt2".
     """
+    if isinstance(source, InMemory):
+        return None
+    if re.fullmatch(r"<\w+ data>", source):
+        raise InputError(f"{source} was a data set in memory, which no recipe holds; pass it again, or name a file")
     if not source.strip():
         raise InputError("the path is empty; give a file, a folder or a Hub id")
     path = user_path(source)

@@ -1,6 +1,7 @@
-"""Turns what the user names (a file, a folder or a Hub id) into text files and tables."""
+"""Turns what the user names (a file, a folder, a Hub id or a data set in memory) into text files and tables."""
 
 import logging
+import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -11,7 +12,7 @@ from tattention_runtime.data.tables.records import read_json
 from tattention_runtime.data.tables.table import Table, list_names
 from tattention_runtime.errors import InputError
 
-from .files import BinaryFileError, TextFile, detect_text, find_local, format_suffix
+from .files import BinaryFileError, InMemory, TextFile, detect_text, find_local, format_suffix
 from .tables import arrow
 
 logger = logging.getLogger(__name__)
@@ -25,10 +26,29 @@ _CONFIG_FLAGS = "--dataset-config or --eval-config"
 _SYSTEM_FILES = ("desktop.ini", "thumbs.db")  # Windows hides these by an attribute, not by a leading dot
 
 
+def as_source(data: object, role: str) -> str:
+    """Returns what the readers take for a path, a Hub id or a data set of `datasets`. `role` is "train" or the like."""
+    if isinstance(data, str):
+        return data
+    if isinstance(data, os.PathLike):
+        return os.fspath(data)
+    import datasets
+
+    kinds = datasets.Dataset, datasets.DatasetDict, datasets.IterableDataset, datasets.IterableDatasetDict
+    if not isinstance(data, kinds):
+        raise InputError(f"{role} must be a path, a Hub id or a datasets.Dataset, not a {type(data).__name__}")
+    source = InMemory(f"<{role} data>")
+    source.dataset = data
+    return source
+
+
 def open_source(
     source: str, names: Collection[str], config_name: str | None, split: str | None, streaming: bool = False
 ) -> Table | TextFile | Path:
-    """A path is a folder of files. `names` are columns that a table may have, which help to find its header."""
+    """Returns a table, a text file, or a folder of files. `names` are likely columns, which help to find a header."""
+    if isinstance(source, InMemory):
+        refuse_hub_options(source, config_name, None)
+        return arrow.read_dataset(source, source.dataset, split)
     path = find_local(source)
     if path is None:
         return arrow.read_hub_dataset(source, config_name, split, streaming)

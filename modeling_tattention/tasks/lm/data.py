@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 from tattention_runtime.data.text.corpus import Conversations, Corpus, read_corpus
 from tattention_runtime.errors import InputError
@@ -18,6 +19,8 @@ class TextData:
 
     Args:
         holdout: The share of the text to validate on. None: a tenth, at most 2 MB.
+        holdout_from: `everywhere` holds out pieces from all over the text, and `end` its last part.
+        default_corpus: What is read without `train`: Python's standard `library`, or its language `reference`.
         context_length: The tokens in a window. None: 128 for a new model, or 512 for conversations.
         bos: Whether each document and window opens with the tokenizer's BOS token, as a model that rests its attention
             there needs. None: if the tokenizer adds one. With false, the saved tokenizer adds none.
@@ -31,6 +34,8 @@ class TextData:
     train_split: str | None = None
     eval_split: str | None = None
     holdout: float | None = None
+    holdout_from: Literal["everywhere", "end"] = "everywhere"
+    default_corpus: Literal["library", "reference"] = "library"
     tokenizer: str | None = None
     context_length: int | None = None
     bos: bool | None = None  # see opening.py
@@ -43,13 +48,12 @@ class TextData:
 
     def read(self, recipe_version: int | None = 1, takes_conversations: bool = False) -> tuple[Corpus, Corpus]:
         """The training and the validation text."""
-        read = partial(
-            read_corpus, column=self.column, recipe_version=recipe_version, takes_conversations=takes_conversations
-        )
+        default = "reference" if recipe_version == 1 else self.default_corpus
+        read = partial(read_corpus, column=self.column, default=default, takes_conversations=takes_conversations)
         corpus = read(self.train, config_name=self.dataset_config, split=self.train_split)
         if self.eval is None and self.eval_split is None and self.eval_config is None:
-            default = min(DEFAULT_HOLDOUT, MAX_DEFAULT_HOLDOUT_BYTES / corpus.num_bytes)
-            return corpus.split(default if self.holdout is None else self.holdout)
+            share = min(DEFAULT_HOLDOUT, MAX_DEFAULT_HOLDOUT_BYTES / corpus.num_bytes)
+            return corpus.split(share if self.holdout is None else self.holdout)
         source = self.eval or self.train
         config_name = self.eval_config or (self.dataset_config if source == self.train else None)
         validation = read(source, config_name=config_name, split=self.eval_split)

@@ -1,4 +1,4 @@
-"""Reads Arrow data a batch at a time: Parquet files, Hub data sets and `save_to_disk` folders.
+"""Reads Arrow data a batch at a time: Parquet files, Hub data sets, `save_to_disk` folders and `datasets` objects.
 
 The libraries are imported on use, because that takes seconds and text files do not need them.
 """
@@ -50,12 +50,24 @@ def _open_parquet(path: Path) -> Iterator[Any]:
 
 
 def _records(batches: Iterable[Any]) -> Iterator[Record]:
-    records = (record for batch in batches for record in batch.to_pylist())
+    records = (record for batch in batches for record in _rows(batch))
     return ((f"row {number}", record) for number, record in enumerate(records, 1))
 
 
+def _rows(batch: Any) -> list[dict[str, Any]]:
+    """Returns Python values. `datasets` stores unlike values, such as messages with other keys, as JSON text."""
+    rows = batch.to_pylist()
+    for column in batch.schema:
+        if "arrow.json" in str(column.type):
+            from datasets import Features
+
+            features = Features.from_arrow_schema(batch.select([column.name]).schema.remove_metadata())
+            rows = [row | features.decode_example(row) for row in rows]
+    return rows
+
+
 def _class_names(schema: Any) -> dict[str, list[str]]:
-    """Of each `ClassLabel` or list of them, as `datasets` notes it in the schema."""
+    """Returns the names of each `ClassLabel` column or list of them, as `datasets` notes it in the schema."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     kinds = {name: kind.get("feature", kind) for name, kind in features.items() if isinstance(kind, dict)}
     return {name: one["names"] for name, one in kinds.items() if "names" in one and one.get("_type") == "ClassLabel"}
@@ -71,13 +83,26 @@ def read_saved_dataset(path: Path, split: str | None = None) -> Table:
 
     with library_errors(f"{path}: cannot load the saved data set"):
         dataset = datasets.load_from_disk(str(path.resolve()))
-    if not isinstance(dataset, datasets.DatasetDict):
-        if split is not None:
-            raise InputError(f"{path}: the saved data set has no splits, so {split!r} cannot be chosen ({SPLIT_FLAGS})")
-        return _as_table(str(path), dataset)
-    if (split := split or DEFAULT_SPLIT) not in dataset:
-        raise InputError(f"{path}: no split {split!r}; choose from {list_names(dataset)} with {SPLIT_FLAGS}")
-    return _as_table(f"{path} ({split})", dataset[split])
+    return read_dataset(str(path), dataset, split)
+
+
+def read_dataset(name: str, dataset: Any, split: str | None = None) -> Table:
+    """Reads a `Dataset`, an `IterableDataset`, or a split of a dictionary of them."""
+    import datasets
+
+    if isinstance(dataset, dict):
+        if (split := split or DEFAULT_SPLIT) not in dataset:
+            raise InputError(f"{name}: no split {split!r}; choose from {list_names(dataset)} with {SPLIT_FLAGS}")
+        name, dataset = f"{name} ({split})", dataset[split]
+    elif split is not None:
+        raise InputError(f"{name}: the data set has no splits, so {split!r} cannot be chosen ({SPLIT_FLAGS})")
+    if isinstance(dataset, datasets.IterableDataset):
+        with library_errors(f"{name}: cannot read the stream"):  # it may not know its columns before it has been read
+            stream = dataset.with_format(None)
+            return _as_stream(name, stream, list(stream.column_names or next(iter(stream), ())))
+    if dataset.format["type"] == "custom":
+        raise InputError(f"{name}: its rows are read as they are stored; apply its transform with .map() instead")
+    return _as_table(name, dataset)
 
 
 def read_hub_dataset(dataset_id: str, config_name: str | None, split: str | None, streaming: bool) -> Table:
@@ -86,15 +111,13 @@ def read_hub_dataset(dataset_id: str, config_name: str | None, split: str | None
     split = split or DEFAULT_SPLIT
     try:
         dataset = datasets.load_dataset(dataset_id, config_name, split=split, streaming=streaming)
-        if streaming:  # a stream of JSON or CSV files does not know its columns before it has been read
-            return _as_stream(f"{dataset_id} ({split})", dataset, list(dataset.column_names or next(iter(dataset), ())))
     except datasets.exceptions.DatasetNotFoundError as error:
         gated = "a gated data set; ask for access on its Hub page, then run `hf auth login`"
         unknown = "no such file or folder, and no such data set on the Hub (a private one needs `hf auth login`)"
         raise InputError(f"{dataset_id}: {gated if 'gated' in str(error) else unknown}") from error
     except Exception as error:  # the library lets through the errors of its HTTP client and of every file parser
         raise InputError(f"{dataset_id}: {_explain(error)}") from error
-    return _as_table(f"{dataset_id} ({split})", dataset)
+    return read_dataset(f"{dataset_id} ({split})", dataset)
 
 
 def _explain(error: Exception) -> str:
@@ -122,4 +145,5 @@ def _as_stream(name: str, dataset: Any, columns: list[str], seed: int | None = N
 
     if seed is not None:
         name, dataset = f"{name}, shuffled", dataset.shuffle(seed=seed, buffer_size=SHUFFLE_BUFFER_ROWS)
-    return Table(name, columns, records, shuffled=partial(_as_stream, name, dataset, columns))
+    classes = _class_names(dataset.features.arrow_schema) if dataset.features else {}
+    return Table(name, columns, records, classes, partial(_as_stream, name, dataset, columns))

@@ -140,12 +140,12 @@ def read_corpus(
     column: str | None = None,
     config_name: str | None = None,
     split: str | None = None,
-    recipe_version: int | None = 1,
+    default: str = "reference",
     takes_conversations: bool = False,
 ) -> Corpus:
-    """Reads a file, a folder or a Hub data set; None is the default corpus."""
+    """Reads a file, a folder or a data set. Without a source, it reads the `default` corpus."""
     if source is None:
-        name, texts = default_corpus(recipe_version)
+        name, texts = default_corpus(default)
         refuse_hub_options(f"the default corpus ({name})", config_name, split)
         return Corpus.from_texts(name, texts)
 

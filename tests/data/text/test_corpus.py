@@ -72,7 +72,7 @@ def phrases(texts):
 
 
 def test_the_standard_library_is_too_large_to_learn_by_heart():
-    assert read_corpus(None, recipe_version=2).num_bytes > 3_000_000
+    assert read_corpus(None, default="library").num_bytes > 3_000_000
 
 
 def test_default_corpus_loses_only_repeats():
