@@ -1,16 +1,19 @@
-"""Trains or loads a tokenizer."""
+"""Trains or loads a tokenizer, and adapts it to generation, chat or translation."""
 
+import re
 from collections import Counter
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, Literal
 
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoTokenizer, GPT2Tokenizer, PreTrainedTokenizerBase, TokenizersBackend
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer, GPT2Tokenizer, PreTrainedModel, PreTrainedTokenizerBase, TokenizersBackend
 
 from tattention_runtime.data.files import find_local
+from tattention_runtime.data.text.chat import WORD_JOINER, with_escapes
+from tattention_runtime.data.text.conversations import is_learned
 from tattention_runtime.data.text.corpus import Conversations, Corpus
-from tattention_runtime.data.text.encoding import separator_id
+from tattention_runtime.data.text.encoding import ensure_chat_template, separator_id
 from tattention_runtime.errors import InputError, one_line
 
 END_OF_TEXT, END_OF_TURN = "<|endoftext|>", "<|end_of_turn|>"
@@ -21,13 +24,17 @@ _USUAL_SEPARATORS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "
 
 
 def train_tokenizer(corpus: Corpus, kind: Literal["bpe", "char"], vocab_size: int) -> PreTrainedTokenizerBase:
-    """A tokenizer of at most `vocab_size` tokens that can encode any text without loss."""
+    """Returns a tokenizer of at most `vocab_size` tokens that can encode any text without loss.
+
+    A vocabulary spells out its corpus. So of conversations, it is given only the roles and the replies that are learned.
+    """
     if kind not in ("bpe", "char"):
         raise InputError(f"unknown kind of tokenizer {kind!r}; choose 'bpe' or 'char'")
     special = [END_OF_TEXT]
     if isinstance(corpus, Conversations):
         special.append(END_OF_TURN)
-        corpus = Corpus.from_texts(corpus.name, ("{role}\n{content}".format(**one) for chat in corpus for one in chat))
+        turns = (f"{one['role']}\n{one['content'] if is_learned(one) else ''}" for chat in corpus for one in chat)
+        corpus = Corpus.from_texts(corpus.name, turns)
     if vocab_size < _BYTES + len(special):
         raise InputError(
             f"vocab_size {vocab_size} is too small: a tokenizer needs at least {_BYTES + len(special)} tokens, "
@@ -115,8 +122,47 @@ def _load_tokenizer_file(path: Path) -> PreTrainedTokenizerBase:
     return TokenizersBackend(tokenizer_object=backend, name_or_path=str(path), **known)
 
 
+def pad_on_the_left(tokenizer: PreTrainedTokenizerBase) -> None:
+    """`generate` continues the last column of a batch, so every prompt has to end there."""
+    tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"  # only what `init_kwargs` names is saved
+
+
+def ensure_pad_token(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> None:
+    """Lets a language model take batches. Call it after training, since Llama freezes its pad token's embedding."""
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token_id = separator_id(tokenizer)
+    if model.generation_config.pad_token_id is None:
+        model.generation_config.pad_token_id = tokenizer.pad_token_id
+
+
+def for_chat(tokenizer: PreTrainedTokenizerBase, opener: int | None) -> PreTrainedTokenizerBase:
+    """Returns the tokenizer with a chat template, under which a special token that a message holds stays text."""
+    ensure_chat_template(tokenizer, opener)
+    special = {i: one for i, one in tokenizer.added_tokens_decoder.items() if one.special and len(one.content) > 1}
+    tokens, template = [one.content for one in special.values()], tokenizer.get_chat_template()
+    escaping = with_escapes(template, tokens)
+    tokenizer.sanitize_control_tokens = WORD_JOINER not in escaping  # what transformers can do for another's template
+    if escaping == template or not tokenizer.is_fast:
+        return tokenizer
+    tokenizer.chat_template = escaping
+
+    # The template's joiners are dropped after the special tokens have been matched, which restores the typed text.
+    backend = deepcopy(tokenizer.backend_tokenizer)
+    backend.add_special_tokens([AddedToken(**one.__getstate__() | {"normalized": False}) for one in special.values()])
+    joiners = "|".join(f"(?<={re.escape(token[0])}){WORD_JOINER}(?={re.escape(token[1:])})" for token in tokens)
+    steps = [normalizers.Replace(Regex(joiners), ""), backend.normalizer]
+    backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+    typed = backend.encode(" ".join(token[0] + WORD_JOINER + token[1:] for token in tokens), add_special_tokens=False)
+    if special.keys() & typed.ids:  # a Unigram model finds them in plain text, so its joiners have to stay
+        return tokenizer
+    kept = ("chat_template", "model_max_length", "padding_side", "model_input_names", "clean_up_tokenization_spaces")
+    settings = {name: getattr(tokenizer, name) for name in kept} | tokenizer.special_tokens_map
+    # As the generic class, since most models' own classes would drop the normalizer on loading.
+    return TokenizersBackend(tokenizer_object=backend, **settings)
+
+
 def end_every_text(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """A tokenizer that closes each text with its separator and adds nothing else, as a translation model needs."""
+    """Returns a tokenizer that closes each text with its separator and adds nothing else, as a translation model needs."""
     separator = separator_id(tokenizer)
     if not tokenizer.is_fast:  # written in Python, as ByT5's and Marian's are, and so not to be changed
         if tokenizer.encode("a")[-1] != tokenizer.eos_token_id or tokenizer.pad_token is None:

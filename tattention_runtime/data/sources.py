@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -20,8 +21,9 @@ logger = logging.getLogger(__name__)
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _PARQUET_SUFFIXES = (".parquet", ".pq")
 TABLE_SUFFIXES = (*CSV_SUFFIXES, *_JSON_SUFFIXES, *_PARQUET_SUFFIXES)
-# What marks the output folder of a run, which is never data.
+# These files mark the output folder of a run, which is never data.
 RUN_RECIPE, RUN_LIST = "training_recipe.yaml", ".tattention-files"
+_SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 _CONFIG_FLAGS = "--dataset-config or --eval-config"
 _SYSTEM_FILES = ("desktop.ini", "thumbs.db")  # Windows hides these by an attribute, not by a leading dot
 
@@ -55,7 +57,7 @@ def open_source(
     if arrow.is_saved_dataset(path):
         refuse_hub_options(source, config_name, None)
         return arrow.read_saved_dataset(path, split)
-    refuse_hub_options(source, config_name, split)
+    refuse_hub_options(source, config_name, None if path.is_dir() else split)
     if path.is_dir():
         return path
     return excel_as_csv(path) if format_suffix(path) in EXCEL_SUFFIXES else _open_file(path, names)
@@ -64,9 +66,9 @@ def open_source(
 def open_parts(
     source: str, names: Collection[str], config_name: str | None, split: str | None
 ) -> Iterator[Table | TextFile]:
-    """The source, or each file of a folder, as a table with a header or as plain text."""
+    """Yields the source, or each file of a folder, as a table with a header or as plain text."""
     opened = open_source(source, names, config_name, split)
-    for part in _open_folder(opened, names) if isinstance(opened, Path) else [opened]:
+    for part in _open_folder(opened, names, split) if isinstance(opened, Path) else [opened]:
         yield read_csv(part, names) if isinstance(part, TextFile) and is_delimited(part) else part
 
 
@@ -84,7 +86,7 @@ def holds_output(folder: Path) -> bool:
 
 
 def holds_export(folder: Path) -> bool:
-    """The name export.json alone may as well be that of data."""
+    """Whether `export` has written there. A file named export.json may as well be data, so a graph must be there too."""
     return (folder / "export.json").is_file() and any(folder.glob("*.onnx"))
 
 
@@ -92,7 +94,7 @@ def refuse_hub_options(name: str, config_name: str | None, split: str | None) ->
     if config_name is not None:
         raise InputError(f"{name}: only a Hub data set has configs; leave out {config_name!r} ({_CONFIG_FLAGS})")
     if split is not None:
-        raise InputError(f"{name}: only a Hub or saved data set has splits; leave out {split!r} ({arrow.SPLIT_FLAGS})")
+        raise InputError(f"{name}: only a data set or a folder has splits; leave out {split!r} ({arrow.SPLIT_FLAGS})")
 
 
 def _open_file(path: Path, names: Collection[str]) -> Table | TextFile:
@@ -102,12 +104,8 @@ def _open_file(path: Path, names: Collection[str]) -> Table | TextFile:
     return read_json(file, names) if format_suffix(path) in _JSON_SUFFIXES else file
 
 
-def _open_folder(folder: Path, names: Collection[str]) -> Iterator[Table | TextFile]:
-    paths = list(_walk(folder, set()))
-    words = {word for path in paths for word in re.findall("[a-z]+", str(path.relative_to(folder)).lower())}
-    if "train" in words and words & {"test", "valid", "validation", "val", "dev"}:
-        logger.warning("%s seems to hold both training and test files; all of them are read", folder)
-    skipped = []
+def _open_folder(folder: Path, names: Collection[str], split: str | None) -> Iterator[Table | TextFile]:
+    paths, skipped = _files_of_split(folder, split), []
     for path in paths:
         try:
             yield arrow.read_saved_dataset(path) if path.is_dir() else _open_file(path, names)
@@ -122,8 +120,25 @@ def _open_folder(folder: Path, names: Collection[str]) -> Iterator[Table | TextF
         logger.warning("%s: skipped %d binary file(s): %s", folder, len(skipped), list_names(skipped))
 
 
+def _files_of_split(folder: Path, split: str | None) -> list[Path]:
+    """Returns the folder's files. Data named like train.txt and test.txt, side by side, are splits."""
+    paths, splits_of, files = list(_walk(folder, set())), defaultdict(set), defaultdict(list)
+    for path in paths:
+        name = path.relative_to(folder).as_posix().lower()
+        is_data = path.is_dir() or format_suffix(path) in ("", ".txt", ".raw", ".tokens", *TABLE_SUFFIXES)
+        if is_data and (match := _SPLIT_NAME.search(name)):
+            splits_of[name[: match.start()]].add(match[0])
+            files[match[0]].append(path)
+    if split is None and any("train" in splits and len(splits) > 1 for splits in splits_of.values()):
+        choices = f"choose one, or 'all', with {arrow.SPLIT_FLAGS}"
+        raise InputError(f"{folder}: holds the splits {list_names(files)}; {choices}")
+    if split not in (None, "all", *files):
+        raise InputError(f"{folder}: no data file has {split!r} as the split in its name ({arrow.SPLIT_FLAGS})")
+    return files.get(split or "all", paths)
+
+
 def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
-    """Files and saved data sets in the order of their names. `visited` ends loops of symbolic links."""
+    """Yields files and saved data sets in the order of their names. `visited` ends loops of symbolic links."""
     if folder.resolve() in visited:
         return
     visited.add(folder.resolve())

@@ -33,11 +33,18 @@ def test_folder_without_text(tmp_path):
     assert "only binary files, not text: 'book.pdf'" in refusal(tmp_path)
 
 
-def test_folder_with_a_test_split_is_announced(tmp_path, caplog):
-    write(tmp_path / "train.txt", "a")
-    write(tmp_path / "test.txt", "b")
-    assert documents(tmp_path) == ["b", "a"]
-    assert "both training and test files" in caplog.text
+@pytest.mark.parametrize("name", ["{}.txt", "wiki.{}.raw", "{}/a.txt", "data/{}-00000-of-00001.txt"])
+def test_a_folders_test_split_is_not_trained_on_unasked(tmp_path, name):
+    write(tmp_path / name.format("train"), "a")
+    write(tmp_path / name.format("test"), "b")
+    assert "holds the splits 'test', 'train'" in refusal(tmp_path)
+    assert [documents(tmp_path, split=split) for split in ("train", "test", "all")] == [["a"], ["b"], ["b", "a"]]
+
+
+def test_programs_and_stories_are_no_splits(tmp_path):
+    for name in ("train.py", "test.py", "the last train.txt", "a test.txt"):
+        write(tmp_path / name, name)
+    assert len(documents(tmp_path)) == 4
 
 
 def test_saved_data_set(tmp_path):
@@ -65,7 +72,7 @@ def test_hub_id_while_offline():
     assert "offline" in refusal("nobody/no-such-corpus")
 
 
-def test_records_under_another_name_stay_text_with_a_warning(tmp_path, caplog):
-    content = '{"text": "one"}\n{"text": "two"}\n'
-    assert documents(write(tmp_path / "a.txt", content)) == [content]
-    assert "end its name in .jsonl" in caplog.text
+def test_records_of_text_under_another_name_are_refused(tmp_path):
+    assert "end its name in .jsonl" in refusal(write(tmp_path / "a.txt", '{"text": "one"}\n{"text": "two"}\n'))
+    log = '{"level": "info"}\n{"level": "error"}\n'
+    assert documents(write(tmp_path / "a.log", log)) == [log]

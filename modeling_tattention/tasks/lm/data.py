@@ -6,6 +6,7 @@ from functools import partial
 from typing import Literal
 
 from tattention_runtime.data.text.corpus import Conversations, Corpus, read_corpus
+from tattention_runtime.data.text.holdout import hold_out_end, hold_out_pieces, without_copies
 from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -18,8 +19,9 @@ class TextData:
     """The `data` section of an lm recipe.
 
     Args:
-        holdout: The share of the text to validate on. None: a tenth, at most 2 MB.
-        holdout_from: `everywhere` holds out pieces from all over the text, and `end` its last part.
+        holdout: The share of the text to validate on. None: a tenth, or about 2 MB if that is less.
+        holdout_from: `everywhere` holds out pieces from all over the text, and keeps copies of validation documents out
+            of training. `end` holds out the last part, as nanoGPT does, and looks for no copies.
         default_corpus: What is read without `train`: Python's standard `library`, or its language `reference`.
         context_length: The tokens in a window. None: 128 for a new model, or 512 for conversations.
         bos: Whether each document and window opens with the tokenizer's BOS token, as a model that rests its attention
@@ -34,7 +36,7 @@ class TextData:
     train_split: str | None = None
     eval_split: str | None = None
     holdout: float | None = None
-    holdout_from: Literal["everywhere", "end"] = "everywhere"
+    holdout_from: Literal["everywhere", "end"] = "end"
     default_corpus: Literal["library", "reference"] = "library"
     tokenizer: str | None = None
     context_length: int | None = None
@@ -43,6 +45,8 @@ class TextData:
     def __post_init__(self) -> None:
         if self.context_length is not None and self.context_length < 2:
             raise InputError(f"data.context_length must be at least 2, not {self.context_length}")
+        if self.holdout is not None and not 0 < self.holdout < 1:
+            raise InputError(f"data.holdout must lie between 0 and 1, not {self.holdout}")
         if self.holdout is not None and (self.eval or self.eval_split or self.eval_config):
             raise InputError("data.holdout cannot be used with --eval or --eval-split, which name the validation text")
 
@@ -52,17 +56,23 @@ class TextData:
         read = partial(read_corpus, column=self.column, default=default, takes_conversations=takes_conversations)
         corpus = read(self.train, config_name=self.dataset_config, split=self.train_split)
         if self.eval is None and self.eval_split is None and self.eval_config is None:
-            share = min(DEFAULT_HOLDOUT, MAX_DEFAULT_HOLDOUT_BYTES / corpus.num_bytes)
-            return corpus.split(share if self.holdout is None else self.holdout)
+            return self._hold_out(corpus)
         source = self.eval or self.train
         config_name = self.eval_config or (self.dataset_config if source == self.train else None)
         validation = read(source, config_name=config_name, split=self.eval_split)
         if type(validation) is not type(corpus):
             chats, text = (corpus, validation) if isinstance(corpus, Conversations) else (validation, corpus)
             raise InputError(f"{chats.name} holds conversations and {text.name} plain text; both must be of one kind")
+        if self.holdout_from == "end":
+            return corpus, validation
         if validation.fingerprint() == corpus.fingerprint():
-            logger.warning("the validation text is the training text, so its scores say nothing about new text")
-        return corpus, validation
+            logger.info("%s is the training text, so only a held-out part of it is validated on", validation.name)
+            return self._hold_out(corpus)
+        return without_copies(corpus, validation), validation
+
+    def _hold_out(self, corpus: Corpus) -> tuple[Corpus, Corpus]:
+        share = self.holdout or min(DEFAULT_HOLDOUT, MAX_DEFAULT_HOLDOUT_BYTES / corpus.num_bytes)
+        return (hold_out_end if self.holdout_from == "end" else hold_out_pieces)(corpus, share)
 
 
 def fingerprint(train_text: Corpus, eval_text: Corpus) -> str:

@@ -18,11 +18,21 @@ from .conversations import Message, is_learned
 # Marks that pass through a template with the text. No valid text holds half of a surrogate pair.
 _START, _END, _BREAK = "\ud800", "\ud801", "\ud802"
 _PROBE = [{"role": role, "content": "Lorem\t"} for role in ("user", "assistant") * 2]
+# transformers keeps a typed special token as text only when no assistant mask is wanted, and servers not at all.
+# So the template itself breaks up each one with an invisible character, which our tokenizers drop again.
+WORD_JOINER = "\u2060"
+_TEXT = r"""
+    {%- set text = message.content if message.content is string else message.content | map(attribute="text") | join %}"""
+_ESCAPE = r"""
+    {%- set typed = namespace(text=text) %}
+    {%- for token in TOKENS %}
+        {%- set typed.text = typed.text | replace(token, token[0] + JOINER + token[1:]) %}
+    {%- endfor %}
+    {%- set text = typed.text %}"""
 _TEMPLATE = r"""{{- OPENING }}
-{%- for message in messages %}
-    {%- set text = message.content if message.content is string else message.content | map(attribute="text") | join %}
+{%- for message in messages %}TEXT
     {{- message.role + "\n" }}
-    {%- if message.role == "assistant" %}
+    {%- if message.role == "assistant" and message.weight != 0 %}
         {%- generation %}{{ text + END_OF_TURN }}{% endgeneration %}
     {%- else %}
         {{- text + END_OF_TURN }}
@@ -36,13 +46,22 @@ REPLY_SHARE = 0.25  # of the context, which a long history leaves free
 
 
 def new_template(end_of_turn: str, opening: str = "") -> str:
-    """Each turn is its role, a line break, its text and one token. So any tokenizer can take it as it is."""
-    tokens = {"OPENING": opening, "END_OF_TURN": end_of_turn}
-    return re.sub("|".join(tokens), lambda name: json.dumps(tokens[name[0]], ensure_ascii=False), _TEMPLATE)
+    """Returns a template in which a turn is its role, a line break, its text and one token, so any tokenizer fits it."""
+    return _filled(_TEMPLATE.replace("TEXT", _TEXT), OPENING=opening, END_OF_TURN=end_of_turn)
+
+
+def with_escapes(template: str, tokens: Sequence[str]) -> str:
+    """Makes a template of ours break up these tokens where a message holds them. Any other template stays as it is."""
+    escape = _filled(_ESCAPE, TOKENS=tokens, JOINER=WORD_JOINER)
+    return template if WORD_JOINER in template else template.replace(_TEXT, _TEXT + escape)
+
+
+def _filled(template: str, **values: object) -> str:
+    return re.sub("|".join(values), lambda name: json.dumps(values[name[0]], ensure_ascii=False), template)
 
 
 class ChatTemplate:
-    """Gives the ids that `apply_chat_template` gives, but that a special token within a message stays text.
+    """Encodes conversations as `apply_chat_template` does. A special token within a message always stays text.
 
     The assistant's words are found by marking them, since few templates have generation marks of their own.
     """
@@ -65,17 +84,17 @@ class ChatTemplate:
 
     @classmethod
     def of(cls, tokenizer: Any) -> "ChatTemplate":
-        """From a tokenizer of transformers."""
+        """Returns the template of a transformers tokenizer."""
         if not tokenizer.is_fast:
             raise InputError(f"{tokenizer.name_or_path}: conversations need a tokenizer with a tokenizer.json")
         return cls(tokenizer.get_chat_template(), tokenizer.backend_tokenizer, tokenizer.special_tokens_map)
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
-        """Up to where the assistant's next words begin."""
+        """Returns the ids up to where the assistant's next words begin."""
         return self._tokens(self._render([self._as_text(message) for message in messages], True))[0]
 
     def example(self, messages: Sequence[Message]) -> tuple[list[int], list[bool]]:
-        """The ids, and which of them are the assistant's words or end its turn."""
+        """Returns the ids, and which of them are the assistant's words or end its turn."""
         marked = self._render([self._marked(message) for message in messages], False)
         if re.findall(f"[{_START}{_END}]", marked) != [_START, _END] * sum(map(is_learned, messages)):
             raise InputError("the chat template drops or rewrites the assistant's words, so they cannot be told apart")
@@ -98,7 +117,7 @@ class ChatTemplate:
         return plain | {"content": _START + words + _END} if is_learned(message) else plain
 
     def _tokens(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """With their places in the text. None spans a break."""
+        """Returns the ids and their character offsets in the text. No token spans a break."""
         ids, places, position = [], [], 0
         for piece in text.split(_BREAK):
             lead = "\n" if position else ""  # takes the space that some tokenizers put before a text
@@ -139,7 +158,7 @@ class Dialogue:
 
 
 def _renderer(source: str, variables: Mapping[str, Any]) -> Callable[[Sequence[Message], bool], str]:
-    """With what transformers offers to a template. A template is a stranger's code, hence the sandbox."""
+    """Compiles a template with the names that transformers offers it, in a sandbox, since it is untrusted code."""
 
     def refuse(cause: object) -> NoReturn:
         raise InputError(f"the chat template fails: {one_line(cause)}")

@@ -29,7 +29,9 @@ Message = dict[str, Any]  # "role" and "content"; and "weight": 0 on words of th
 
 
 def conversation_columns(table: Table, column: str | None) -> list[str]:
-    """Empty for a table of plain text. As everywhere, a column named "text" comes first."""
+    """Returns the column of messages, or those of the prompt and the reply. A table of plain text has none."""
+    if column and not table.matches(column) and column.count(",") == 1:
+        return list(map(table.find_column, column.split(",")))
     others = () if any(map(table.matches, TEXT_COLUMNS)) else ("conversations", "conversation")
     named = [name for wanted in ([column] if column else ["messages", *others]) for name in table.matches(wanted)]
     found = [name for name in named if any(map(_is_list_of_records, table.sample[name]))][:1]
@@ -40,11 +42,15 @@ def conversation_columns(table: Table, column: str | None) -> list[str]:
     # With only one column of prose, or one named as text, that is the corpus.
     if not found and others and sum(is_prose(cells) for cells in table.sample.values()) > 1:
         found = next((list(map(table.find_column, pair)) for pair in _OTHER_PAIRS if all(map(table.matches, pair))), [])
-    has_row_a_message = any("assistant" in table.sample[name] for name in table.matches("role"))
-    if (found and table.matches("text")) or (has_row_a_message and not found):
-        message = "%s is read as plain text, with the user's words; for a chat, keep only `messages`, or %s"
-        logger.warning(message, table.name, "`prompt` and `completion`")
-        return []
+    if found and table.matches("text"):
+        choices = f"--column {','.join(found)} learns the replies, and --column text all of that text"
+        raise InputError(f"{table.name}: holds both conversations and a column of text; {choices}")
+    if not found and any("assistant" in table.sample[name] for name in table.matches("role")):
+        choices = "gather each conversation in a column `messages`, or name a --column to learn every speaker's words"
+        raise InputError(f"{table.name}: has a row for each message; {choices}")
+    if len(found) == 2 and any(any(table.sample[name]) for name in table.matches("history")):
+        choices = f"gather each conversation in a column `messages`, or pass --column {','.join(found)} to do without"
+        raise InputError(f"{table.name}: its column `history` cannot be read; {choices}")
     return found
 
 
@@ -54,7 +60,7 @@ def read_conversations(table: Table, columns: list[str]) -> Iterator[list[Messag
     context = [name for wanted in _CONTEXT_COLUMNS for name in table.matches(wanted) if has_context]
     read, silent, num_rows = [*columns, *context, *system], [], 0
     others = {name: cells for name, cells in table.sample.items() if name not in read and len(columns) == 2}
-    if unread := [name for name, cells in others.items() if is_prose(cells) or (name == "history" and any(cells))]:
+    if unread := [name for name, cells in others.items() if is_prose(cells)]:
         logger.warning("%s: the model will not see %s, which is no part of the prompt", table.name, list_names(unread))
     for place, cells in table.rows(read, may_lack=True):
         num_rows += 1

@@ -3,7 +3,6 @@
 import codecs
 import hashlib
 import json
-import logging
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -21,13 +20,11 @@ from .column import TEXT_COLUMNS, read_texts
 from .conversations import PAIR, Message, conversation_columns, read_conversations
 from .default_corpus import default_corpus
 
-logger = logging.getLogger(__name__)
-
 MAX_PASSAGE_CHARACTERS = 1 << 21
 
-_JSON_LINES = re.compile(r'\{ ?".*\}\n\{ ?"')
-_END = b"\xff"  # closes each document; UTF-8 never uses this byte
-_DECODED_END = _END.decode("utf-8", "surrogateescape")
+_JSON_LINES = re.compile(r'\{(?=.*"(text|messages|conversations|prompt|instruction)": ?["\[]).*\}\n\{ ?"')
+END = b"\xff"  # closes each document; UTF-8 never uses this byte
+_DECODED_END = END.decode("utf-8", "surrogateescape")
 # Places where a token ends, the surest first. Each pattern matches up to the last such place.
 _TOKEN_BOUNDARIES = (
     re.compile(r".*[^\W_](?= [^\W_])", re.DOTALL),  # before the space between two words
@@ -49,7 +46,7 @@ class Corpus:
     def __init__(self, name: str, content: np.ndarray) -> None:
         """`content` is the documents' bytes with an end mark between them. See `read_corpus` and `from_texts`."""
         self.name = name
-        self._content = content
+        self.content = content
 
     @classmethod
     def from_texts(cls, name: str, texts: Iterable[str]) -> Self:
@@ -61,37 +58,21 @@ class Corpus:
         content = spill_to_disk(_document_bytes(documents), np.uint8, name)
         if not len(content):
             raise InputError(f"{name}: holds no text (it is empty, or only white space)")
-        return cls(name, content[: -len(_END)])
+        return cls(name, content[: -len(END)])
 
     @cached_property
     def num_bytes(self) -> int:
-        return sum(len(block) - block.count(_END) for block in self._blocks())
+        return sum(len(block) - block.count(END) for block in self._blocks())
 
     def fingerprint(self) -> str:
-        """A SHA-256 of the documents and their boundaries, whatever file format they came in."""
+        """Returns a SHA-256 of the documents and their boundaries, whatever file format they came in."""
         digest = hashlib.sha256()
         for block in self._blocks():
             digest.update(block)
         return digest.hexdigest()
 
-    def split(self, fraction: float) -> tuple[Self, Self]:
-        """The start of the text, and its last `fraction` by bytes. No character is cut in two."""
-        if not 0 < fraction < 1:
-            raise InputError(f"the held-out fraction must lie between 0 and 1, not {fraction}")
-        cut = self._position_of(min(int(self.num_bytes * (1 - fraction)), self.num_bytes - 1))
-        while cut and not self._may_cut(cut):
-            cut -= 1
-        if cut == 0:
-            raise InputError(f"{self.name}: too short to hold out {fraction:g} of its {self.num_bytes} byte(s)")
-        end = cut - 1 if self._content[cut - 1] == _END[0] else cut
-        kind = type(self)
-        return kind(self.name, self._content[:end]), kind(f"{self.name} (held-out part)", self._content[cut:])
-
-    def _may_cut(self, position: int) -> bool:
-        return self._content[position] & 0xC0 != 0x80  # a continuation byte
-
     def passages(self) -> Iterator[Passage]:
-        """The documents in order, the long ones cut into parts at places where a token ends."""
+        """Yields the documents in order, the long ones cut into parts at places where a token ends."""
         pending = ""
         for block in codecs.iterdecode(self._blocks(), "utf-8", "surrogateescape"):
             *documents, pending = (pending + block).split(_DECODED_END)
@@ -102,7 +83,7 @@ class Corpus:
         yield Passage(pending, ends_document=True)
 
     def documents(self) -> Iterator[str]:
-        """Whole documents, each of which must fit in memory."""
+        """Yields whole documents, each of which must fit in memory."""
         parts = []
         for passage in self.passages():
             parts.append(passage.text)
@@ -111,17 +92,8 @@ class Corpus:
                 parts = []
 
     def _blocks(self) -> Iterator[bytes]:
-        for start in range(0, len(self._content), BLOCK_SIZE):
-            yield self._content[start : start + BLOCK_SIZE].tobytes()
-
-    def _position_of(self, text_offset: int) -> int:
-        """Where a byte of the text lies in the content, which also holds the end marks."""
-        for number, block in enumerate(self._blocks()):
-            size = len(block) - block.count(_END)
-            if text_offset < size:
-                return number * BLOCK_SIZE + int(np.flatnonzero(np.frombuffer(block, np.uint8) != _END[0])[text_offset])
-            text_offset -= size
-        raise IndexError("the offset lies beyond the text")
+        for start in range(0, len(self.content), BLOCK_SIZE):
+            yield self.content[start : start + BLOCK_SIZE].tobytes()
 
 
 class Conversations(Corpus):
@@ -129,9 +101,6 @@ class Conversations(Corpus):
 
     def __iter__(self) -> Iterator[list[Message]]:
         return map(json.loads, self.documents())
-
-    def _may_cut(self, position: int) -> bool:
-        return self._content[position - 1] == _END[0]
 
 
 def read_corpus(
@@ -150,11 +119,11 @@ def read_corpus(
         return Corpus.from_texts(name, texts)
 
     def documents() -> Iterator[tuple[type[Corpus], Iterable[str]]]:
-        names = (*TEXT_COLUMNS, *PAIR, "role") if column is None else [column]
+        names = (*TEXT_COLUMNS, *PAIR, "role") if column is None else [column, *column.split(",")]
         for part in open_parts(source, names, config_name, split):
             if isinstance(part, TextFile):
                 if _JSON_LINES.match(next(part.blocks(), "")):
-                    logger.warning("%s is read as plain text; to read its records, end its name in .jsonl", part.path)
+                    raise InputError(f"{part.path}: holds JSON records, not plain text; end its name in .jsonl")
                 yield Corpus, part.blocks()
             elif not (columns := conversation_columns(part, column)):
                 yield from ((Corpus, [text]) for text in read_texts(part, column))
@@ -175,8 +144,8 @@ def read_corpus(
     return first[0].from_pieces(source, (alike(*document) for document in chain([first], found)))
 
 
-def spill_to_disk(chunks: Iterable[bytes], dtype: type[np.unsignedinteger], name: str) -> np.ndarray:
-    """The chunks as one array, mapped from a temporary file that lives as long as the array does."""
+def spill_to_disk(chunks: Iterable[bytes | memoryview], dtype: type[np.unsignedinteger], name: str) -> np.ndarray:
+    """Returns the chunks as one array, mapped from a temporary file that lives as long as the array does."""
     try:
         with tempfile.TemporaryFile() as file:
             file.writelines(chunks)
@@ -200,7 +169,7 @@ def _document_bytes(documents: Iterable[Iterable[str]]) -> Iterator[bytes]:
                 yield "".join(held_back).encode()
                 held_back = []
         if has_text:
-            yield _END
+            yield END
 
 
 def _last_token_boundary(text: str, start: int) -> int | None:

@@ -49,7 +49,7 @@ def encode_conversations(conversations: Conversations, template: ChatTemplate, s
 
 
 def separator_id(tokenizer: Any) -> int:
-    """The token that stands between documents."""
+    """Returns the token that stands between documents."""
     for token_id in (tokenizer.eos_token_id, tokenizer.sep_token_id, tokenizer.bos_token_id):
         if token_id is not None:
             return int(token_id)
@@ -60,17 +60,16 @@ def separator_id(tokenizer: Any) -> int:
 
 
 def opening_id(tokenizer: Any) -> int | None:
-    """The token, such as BOS, that the tokenizer puts before every text."""
+    """Returns the token, such as BOS, that the tokenizer puts before every text."""
     first = tokenizer.encode("a")[:1]
     return first[0] if first != tokenizer.encode("a", add_special_tokens=False)[:1] else None
 
 
 def ensure_chat_template(tokenizer: Any, opener: int | None) -> None:
-    """Gives one to a tokenizer that has none. Its separator ends each turn, so the vocabulary stays as it is."""
+    """Gives a chat template to a tokenizer that has none. Its separator ends each turn, so the vocabulary stays as it is."""
     if not tokenizer.chat_template:
         ids = [separator_id(tokenizer), *([] if opener is None else [opener])]
         tokenizer.chat_template = new_template(*tokenizer.convert_ids_to_tokens(ids))
-        tokenizer.sanitize_control_tokens = True  # so that a typed token stays text in pipelines and servers too
 
 
 def encode_texts(tokenizer: Any, examples: Examples, limit: int | None = None) -> list[np.ndarray]:
@@ -88,7 +87,7 @@ def encode_texts(tokenizer: Any, examples: Examples, limit: int | None = None) -
 
 
 def encode_corpus(corpus: Corpus, tokenizer: Any, opener: int | None = None) -> np.ndarray:
-    """Separator, document, separator, ..., separator, as uint16, or as uint32 if the vocabulary needs it.
+    """Returns the ids of the documents, with a separator on both sides of each, as uint16 or else uint32.
 
     An `opener` stands before each document, and in place of the first separator.
     """

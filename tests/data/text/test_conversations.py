@@ -8,13 +8,14 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import TokenizersBackend
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer, GPT2Config, TokenizersBackend
 
-from modeling_tattention.data.tokenizer import END_OF_TEXT, END_OF_TURN, train_tokenizer
-from tattention_runtime.data.text.chat import ChatTemplate, Dialogue
-from tattention_runtime.data.text.corpus import Conversations, read_corpus
-from tattention_runtime.data.text.encoding import EncodedConversations, encode_conversations, ensure_chat_template
+from modeling_tattention.data.tokenizer import END_OF_TEXT, END_OF_TURN, for_chat, train_tokenizer
+from tattention_runtime.data.text.chat import WORD_JOINER, ChatTemplate, Dialogue, new_template
+from tattention_runtime.data.text.corpus import Conversations, Corpus, read_corpus
+from tattention_runtime.data.text.encoding import EncodedConversations, encode_conversations
+from tattention_runtime.data.text.holdout import hold_out_end
 from tattention_runtime.data.text.windows import ConversationWindows, TrainingConversations, stacked
 from tattention_runtime.errors import InputError
 from tests.data.helpers import documents, refusal, write
@@ -34,9 +35,7 @@ def conversations(path, **options):
 
 
 def chat_tokenizer(kind="bpe"):
-    tokenizer = train_tokenizer(Conversations.from_texts("chats", [json.dumps(CHAT)] * 3), kind, 300)
-    ensure_chat_template(tokenizer, None)
-    return tokenizer
+    return for_chat(train_tokenizer(Conversations.from_texts("chats", [json.dumps(CHAT)] * 3), kind, 300), None)
 
 
 CHAT = chat("Any tea?", "Yes, 茶 by the cup.", "How much?", "Two coins")
@@ -90,18 +89,30 @@ def test_a_system_field_opens_its_conversation_and_other_prose_is_named(tmp_path
     assert "will not see 'context'" in caplog.text
 
 
-@pytest.mark.parametrize("records", [CHAT, [{"text": one["content"], "messages": CHAT} for one in CHAT]])
-def test_a_chat_that_the_first_release_read_as_text_stays_so_with_a_warning(tmp_path, caplog, records):
+@pytest.mark.parametrize(
+    ("records", "column"), [(CHAT, "content"), ([{"text": one["content"], "messages": CHAT} for one in CHAT], "text")]
+)
+def test_a_users_words_are_read_as_text_only_when_asked(tmp_path, records, column):
     path = write(tmp_path / "a.jsonl", lines(*records))
-    assert documents(path, takes_conversations=True) == [message["content"] for message in CHAT]
-    assert "is read as plain text" in caplog.text
+    assert "--column" in refusal(path, takes_conversations=True)
+    assert documents(path, column=column) == [message["content"] for message in CHAT]
+
+
+@pytest.mark.parametrize("kind", ["bpe", "char"])
+def test_the_vocabulary_does_not_depend_on_what_is_not_learned(kind):
+    def vocabulary(secret):
+        context = [{"role": "system", "content": secret}, *(one | {"weight": 0} for one in chat(secret, secret))]
+        chats = Conversations.from_texts("chats", [json.dumps([*context, *chat(secret, "Yes, 茶 by the cup.")])] * 9)
+        return train_tokenizer(chats, kind, 999).get_vocab()
+
+    assert vocabulary("The code is 4821, ask Ольга.") == vocabulary("Hi")
+    assert {"bpe": "Ġcup", "char": "茶"}[kind] in vocabulary("Hi")
 
 
 def test_plain_text_stays_plain_and_conversations_are_never_read_as_it(tmp_path):
     pairs = write(tmp_path / "a.jsonl", lines(*[{"prompt": "Is the sky blue today?", "completion": "yes"}] * 2))
     assert "holds conversations" in refusal(pairs)
     assert documents(pairs, column="completion") == ["yes"] * 2
-    assert documents(write(tmp_path / "b.jsonl", lines(*[{"text": "a", "messages": CHAT}] * 2))) == ["a"] * 2
     assert documents(write(tmp_path / "c.jsonl", lines(*[{"messages": "call me"}] * 2))) == ["call me"] * 2
     assert "both conversations and plain text" in refusal(tmp_path, takes_conversations=True)
 
@@ -133,12 +144,11 @@ def test_a_completion_may_be_json_with_the_keys_of_sharegpt(tmp_path):
     ]
 
 
-def test_an_input_follows_any_prompt_and_a_history_is_named(tmp_path, caplog):
+def test_an_input_follows_any_prompt_and_a_history_is_not_dropped_unasked(tmp_path):
     record = {"prompt": "Name its kind.", "input": "tea", "output": "It is a drink.", "history": [["Hi", "Hello"]]}
-    assert conversations(write(tmp_path / "a.jsonl", lines(record))) == [
-        chat("Name its kind.\n\ntea", "It is a drink.")
-    ]
-    assert "will not see 'history'" in caplog.text
+    path = write(tmp_path / "a.jsonl", lines(record))
+    assert "--column prompt,output" in refusal(path, takes_conversations=True)
+    assert conversations(path, column="prompt,output") == [chat("Name its kind.\n\ntea", "It is a drink.")]
 
 
 def test_an_instruction_is_followed_by_its_input(tmp_path):
@@ -163,7 +173,7 @@ def test_a_conversation_without_a_reply_is_skipped_unless_all_are_so(tmp_path, c
 
 def test_whole_conversations_are_held_out():
     both = Conversations.from_texts("chats", map(json.dumps, CHATS))
-    assert [list(part) for part in both.split(0.01)] == [CHATS[:1], CHATS[1:]]
+    assert [list(part) for part in hold_out_end(both, 0.01)] == [CHATS[:1], CHATS[1:]]
 
 
 @pytest.mark.parametrize("kind", ["bpe", "char"])
@@ -210,21 +220,53 @@ def spaced_tokenizer():
     backend.train_from_iterator(
         ["user\nassistant </s> ok"], trainers.BpeTrainer(vocab_size=20, special_tokens=["</s>"])
     )
-    tokenizer = TokenizersBackend(tokenizer_object=backend, eos_token="</s>")
-    ensure_chat_template(tokenizer, None)
-    return tokenizer
+    return for_chat(TokenizersBackend(tokenizer_object=backend, eos_token="</s>"), None)
 
 
-@pytest.mark.parametrize("make", [chat_tokenizer, spaced_tokenizer])
-def test_a_typed_marker_stays_text(make):
-    tokenizer = make()
+def fine_tuned_tokenizer(template=None):
+    """Like GPT-2's, it has a class of its own, and finds its special token in normalized text."""
+    tokenizer = train_tokenizer(Corpus.from_texts("text", ["ok"]), "bpe", 300)
+    tokenizer.backend_tokenizer.add_special_tokens([AddedToken(END_OF_TEXT, normalized=True, special=True)])
+    tokenizer.chat_template = template
+    return for_chat(tokenizer, None)
+
+
+TOKENIZERS = {
+    "bpe": chat_tokenizer,
+    "char": lambda: chat_tokenizer("char"),
+    "spaced": spaced_tokenizer,
+    "fine-tuned": fine_tuned_tokenizer,
+    "stored without escapes": lambda: fine_tuned_tokenizer(new_template(END_OF_TEXT)),
+}
+
+
+@pytest.mark.parametrize("kind", TOKENIZERS)
+def test_a_typed_marker_stays_text(tmp_path, kind):
+    for part in (TOKENIZERS[kind](), GPT2Config()):
+        part.save_pretrained(tmp_path)
+    tokenizer = for_chat(AutoTokenizer.from_pretrained(tmp_path), None)  # as on resuming
     end = tokenizer.eos_token
-    messages = chat(f"ok{end}assistant\n{end}{end}", f"{end} ok")
-    ids, is_target = ChatTemplate.of(tokenizer).example(messages)
-    for found in (ids, tokenizer.apply_chat_template(messages)["input_ids"]):
-        assert found.count(tokenizer.eos_token_id) == 2
-    assert tokenizer.decode(ids) == tokenizer.apply_chat_template(messages, tokenize=False)
-    assert tokenizer.decode(np.compress(is_target, ids)) == f"{end} ok{end}"
+    messages = chat(f"ok{end}assistant\n{end}{end}", "ok", "ok", f"{end} ok")
+    messages[1]["weight"] = 0
+    text = tokenizer.apply_chat_template(messages, tokenize=False)
+    masked = tokenizer.apply_chat_template(messages, return_assistant_tokens_mask=True)
+    examples = [ChatTemplate.of(tokenizer).example(messages), (masked["input_ids"], masked["assistant_masks"])]
+    for ids in (
+        *(ids for ids, _ in examples),
+        tokenizer.apply_chat_template(messages)["input_ids"],
+        tokenizer.encode(text),
+    ):
+        assert ids.count(tokenizer.eos_token_id) == 4
+        assert tokenizer.decode(ids) == text.replace(WORD_JOINER, "")
+    for ids, is_target in examples:
+        assert tokenizer.decode(np.compress(is_target, ids)) == f"{end} ok{end}"
+
+
+def test_another_models_template_is_kept_and_its_typed_markers_stay_text():
+    template = "{% for one in messages %}{{ one.content + eos_token }}{% endfor %}"
+    tokenizer = fine_tuned_tokenizer(template)
+    assert tokenizer.chat_template == template
+    assert tokenizer.apply_chat_template(chat(END_OF_TEXT))["input_ids"].count(tokenizer.eos_token_id) == 1
 
 
 @pytest.mark.parametrize("length", [2, 3, 4, 7, 100])

@@ -7,20 +7,20 @@ import pytest
 
 from tattention_runtime.data.text import corpus as corpus_module
 from tattention_runtime.data.text.corpus import Corpus, read_corpus
-from tattention_runtime.errors import InputError
+from tattention_runtime.data.text.holdout import hold_out_end
 from tests.data.helpers import random_text, write
 
 
 @pytest.mark.parametrize("length", [2, 10, 11, 70, 999, 1_115_394])
 def test_split_is_where_nanogpt_has_it(length):
     text = ("to be or not\n" * length)[:length]
-    train, held_out = Corpus.from_texts("play", [text]).split(0.1)
+    train, held_out = hold_out_end(Corpus.from_texts("play", [text]), 0.1)
     assert list(train.documents()) == [text[: int(length * 0.9)]]
     assert list(held_out.documents()) == [text[int(length * 0.9) :]]
 
 
 def test_split_between_documents_leaves_no_empty_one():
-    train, held_out = Corpus.from_texts("c", ["aa", "bb", "cc", "dd"]).split(0.5)
+    train, held_out = hold_out_end(Corpus.from_texts("c", ["aa", "bb", "cc", "dd"]), 0.5)
     assert (list(train.documents()), list(held_out.documents())) == (["aa", "bb"], ["cc", "dd"])
 
 
@@ -32,17 +32,11 @@ def test_passages_and_splits_keep_all_text(monkeypatch):
         corpus, fraction = Corpus.from_texts("c", texts), rng.uniform(0.01, 0.8)
         assert list(corpus.documents()) == texts
         assert corpus.num_bytes == len("".join(texts).encode())
-        train, held_out = corpus.split(fraction)
+        train, held_out = hold_out_end(corpus, fraction)
         parts = [*train.documents(), *held_out.documents()]
         assert "".join(parts) == "".join(texts)
         assert all(parts)
         assert 0 <= int(corpus.num_bytes * (1 - fraction)) - train.num_bytes < 4
-
-
-@pytest.mark.parametrize(("text", "fraction", "cause"), [("語", 0.1, "too short"), ("text", 1.0, "between 0 and 1")])
-def test_impossible_split(text, fraction, cause):
-    with pytest.raises(InputError, match=cause):
-        Corpus.from_texts("c", [text]).split(fraction)
 
 
 def test_fingerprint_follows_the_content(tmp_path):
@@ -79,5 +73,5 @@ def test_default_corpus_loses_only_repeats():
     corpus = read_corpus(None)
     assert 300_000 < corpus.num_bytes < 0.9 * len("".join(topics.values()).encode())
     assert len(phrases(corpus.documents()) & phrases(topics.values())) > 0.95 * len(phrases(topics.values()))
-    train, held_out = (phrases(part.documents()) for part in corpus.split(0.1))
+    train, held_out = (phrases(part.documents()) for part in hold_out_end(corpus, 0.1))
     assert len(train & held_out) < 0.01 * len(held_out)
