@@ -123,8 +123,9 @@ def _load_tokenizer_file(path: Path) -> PreTrainedTokenizerBase:
 
 
 def pad_on_the_left(tokenizer: PreTrainedTokenizerBase) -> None:
-    """`generate` continues the last column of a batch, so every prompt has to end there."""
+    """Makes a batch of prompts fit for `generate`, which continues the last column and takes no token types."""
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"  # only what `init_kwargs` names is saved
+    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
 
 
 def ensure_pad_token(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> None:
