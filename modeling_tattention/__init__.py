@@ -19,8 +19,10 @@ from transformers import (
 )
 from transformers.pipelines import PIPELINE_REGISTRY
 
+from .configuration.recipe import load_preset
 from .kernels.choice import use_kernels
 from .legacy import MOVED, serve_released_paths
+from .models.common.configuration import VersionedConfig
 from .models.common.private_tables import declare_built_in
 from .models.curves.embedding import TimeAwareEmbedding
 from .models.reservoir.configuration import ReservoirAttentionConfig
@@ -96,6 +98,7 @@ declare_built_in(SequenceClassificationPipeline)
 
 serve_released_paths()
 use_kernels()
+VersionedConfig.load_preset = staticmethod(load_preset)
 
 
 def __getattr__(name: str) -> Any:

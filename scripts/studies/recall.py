@@ -18,6 +18,7 @@ from sweep import CONTENDERS, Trial, sweep, sweep_parser
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 from modeling_tattention import Shampoo, TAttentionConfig, TAttentionForCausalLM
+from modeling_tattention.models.t_attention.ngrams import ANY
 
 SEARCH_SEED, TEST_SEED = 1000, 1001
 CHECK_EVERY = 50
@@ -55,7 +56,9 @@ class _StopOnceSolved(TrainerCallback):
 def learn_recall(fields: dict[str, Any], task: Task, steps: int, rate: float, seed: int, scored_seed: int) -> Result:
     set_seed(seed)
     config = TAttentionConfig(vocab_size=task.vocab_size, hidden_size=64, num_hidden_layers=2, **fields)
-    model = TAttentionForCausalLM(config)
+    model: Any = TAttentionForCausalLM(config)
+    if config.ngram_length > 1:
+        model.model.embed_ngrams.owners.fill_(ANY)
     with tempfile.TemporaryDirectory() as folder:
         args = TrainingArguments(
             folder,

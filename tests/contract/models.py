@@ -6,6 +6,7 @@ import torch
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM, WienerConfig, WienerSeq2Seq
 from modeling_tattention.models.mixers.registry import MIXERS
 from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.models.t_attention.ngrams import ANY
 
 VOCAB = 41
 SIZES = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -107,6 +108,8 @@ def _perturbed(head, config, seed, dtype):
     """A tiny model in eval mode with every weight perturbed: a new mixer is nearly silent, and hides its faults."""
     torch.manual_seed(seed)
     model = head(config)
+    if table := getattr(model.base_model, "embed_ngrams", None):
+        table.owners.fill_(ANY)  # so that random tokens find rows
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(0.08 * torch.randn_like(weight))

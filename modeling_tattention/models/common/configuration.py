@@ -4,12 +4,12 @@ import copy
 import math
 import operator
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import fields
 from difflib import get_close_matches
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from huggingface_hub.dataclasses import strict
@@ -49,6 +49,7 @@ class VersionedConfig(SavesOwnSource, PreTrainedConfig):
     auto_classes: ClassVar[dict[str, str]]
     pipelines: ClassVar[dict[str, tuple[str, str]]] = {}
     lora_targets: ClassVar[list[str]] = []
+    load_preset: ClassVar[Callable[[str, str], dict[str, Any]] | None] = None  # set by the package
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache"]
 
     def __post_init__(self, **kwargs: Any) -> None:
@@ -62,6 +63,20 @@ class VersionedConfig(SavesOwnSource, PreTrainedConfig):
         # Strict validation would call this too, but it wraps the message in a second line and another exception type.
         self.validate_architecture()
         super().__post_init__(**kwargs)
+
+    @classmethod
+    def from_preset(cls, name: str, **fields: Any) -> Self:
+        """Returns the config of one of the command's presets, with `fields` in place of the preset's own.
+
+        The family's name may be left out, so "quick" is what the command trains by default in each family.
+        """
+        if VersionedConfig.load_preset is None:
+            raise ImportError("a checkpoint's source has no presets: import the config from modeling_tattention")
+        try:
+            preset = VersionedConfig.load_preset(f"{cls.family}-{name}", cls.model_type)
+        except ValueError:
+            preset = None
+        return cls(**(preset or VersionedConfig.load_preset(name, cls.model_type)) | fields)
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:

@@ -32,6 +32,7 @@ from ..wiener.scores import DotScores
 from .block import TAttentionBlock
 from .channel_weights import FunctionProjection, GateAndPath, TemporalKernel
 from .configuration import TAttentionConfig
+from .ngram_counts import epochs_of, frequent_ngrams
 from .ngrams import NgramEmbedding
 
 accept_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
@@ -48,6 +49,27 @@ class TAttentionPreTrainedModel(PreTrainedModelWithCurves):
     _can_record_outputs = {"hidden_states": TAttentionBlock, "attentions": Mixer}
     # A scan's time scales: their rounding errors add up over the tokens that the state remembers.
     _keep_in_fp32_modules_strict = ["step_bias", "log_rate_bias", "frequency_bias"]
+
+    def count_ngrams(self, examples: Any, epochs: Any, overlap: float | None = None) -> None:
+        """Gives the frequent n-grams of the training text their rows in the table. A new model needs this to train.
+
+        It does nothing for a model without a table, or with one that has been counted already.
+
+        Args:
+            examples: The tokenized training data, such as a `Dataset`. Each is a row of ids, or has `input_ids`. Tokens
+                whose `labels` are -100 are left out, since the table spells out the n-grams that it holds.
+            epochs: The `TrainingArguments`, or the number of passes over `examples`. More passes leave out more of the
+                rare n-grams, by which a model would learn its text by heart.
+            overlap: In how many of the examples each token stands, if they are overlapping windows. None: estimated.
+        """
+        table: Any = getattr(self.base_model, "embed_ngrams", None)
+        if table is None or table.is_counted():
+            return
+        if not (hasattr(examples, "__len__") and len(examples)):
+            raise ValueError("count_ngrams needs a list of examples: of a stream, give list(stream.take(30_000))")
+        keys = frequent_ngrams(examples, table.length, epochs_of(epochs, len(examples)), overlap)
+        table.reserve(keys, self.config.ngram_rows)
+        self.config.ngram_rows = table.num_embeddings
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
@@ -82,7 +104,7 @@ class TAttentionModel(TAttentionPreTrainedModel):
         super().__init__(config)
         self.embed_tokens = build_embedding(config)
         if config.ngram_length > 1:
-            self.embed_ngrams = NgramEmbedding(config.ngram_length, config.ngram_rows, config.hidden_size)
+            self.embed_ngrams = NgramEmbedding(config.ngram_length, config.ngram_rows or 1, config.hidden_size)
         if config.position_embedding == "learned":
             self.embed_positions = nn.Embedding(config.max_position_embeddings, config.hidden_size)
         with started_by_the_model():

@@ -29,8 +29,9 @@ class TAttentionConfig(WienerScoresConfig):
             1 is the T-Attention paper's form.
         gate_and_path: Gates the output of each attention mixer by its input, and adds the tokens that its temporal
             kernel spans.
-        ngram_length: Adds embeddings of the last 2, 3, … up to this many tokens to each token's own. 1: none.
-        ngram_rows: The size of the table that those are hashed into.
+        ngram_length: Adds embeddings of the last 2, 3, … up to this many tokens to each token's own. 1: none. A new
+            model then needs `count_ngrams` before it trains.
+        ngram_rows: The size of the table that those are hashed into. None: `count_ngrams` sizes it to the text.
         position_embedding: "rotary", "sinusoidal" or "learned".
         max_position_embeddings: The context that the model is trained for; a hard limit only for learned positions.
         rope_theta: The base of the rotary frequencies.
@@ -88,7 +89,7 @@ class TAttentionConfig(WienerScoresConfig):
     temporal_kernel: int | dict[str, int] | None = None
     gate_and_path: bool = False
     ngram_length: int = 1
-    ngram_rows: int = 32_768
+    ngram_rows: int | None = None
     position_embedding: str = "rotary"
     max_position_embeddings: int = 2048
     rope_theta: float | int = 10_000.0

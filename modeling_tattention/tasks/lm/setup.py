@@ -12,7 +12,6 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments, set_seed
 from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.models.t_attention.configuration import TAttentionConfig
 from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
-from modeling_tattention.models.t_attention.ngrams import ngram_keys
 from modeling_tattention.tasks.lm.data import TextData
 from modeling_tattention.training import optimizer, precision
 from modeling_tattention.training.callbacks import OnEpochBegin, SparseRows
@@ -23,9 +22,7 @@ from tattention_runtime.data.text.windows import TrainingConversations, Training
 DEFAULT_CONTEXT_LENGTH, DEFAULT_CHAT_LENGTH = 128, 512
 DEFAULT_VOCAB_SIZE = 1024
 MAX_CHARACTERS = 16_384
-COUNTED_TOKENS, MOST_NGRAM_ROWS = 4_000_000, 65_536
-# On a later pass, the row of a rare n-gram gives away the token that follows it. So only frequent ones get a row.
-LEAST_COUNT, LEAST_COUNT_PER_PASS = 3, 4.5
+COUNTED_PIECE = 65_536  # tokens
 
 Windows = TrainingWindows | TrainingConversations
 
@@ -46,29 +43,15 @@ def new_model(
     windows: Windows,
     steps: int,
 ) -> PreTrainedModel:
-    """Its table of n-grams, if it has one, is reserved for the text's frequent ones, and sized to them."""
-    config = lm_config(recipe, data, **fields)
-    if config.ngram_length > 1:
-        passes = steps * args.train_batch_size * args.world_size * args.gradient_accumulation_steps / len(windows)
-        keys = _frequent_ngrams(windows.tokens, config.ngram_length, max(LEAST_COUNT, LEAST_COUNT_PER_PASS * passes))
-        config.ngram_rows = (
-            config.ngram_rows if "ngram_rows" in recipe.model else min(MOST_NGRAM_ROWS, 1 + 3 * len(keys))
-        )
+    """Returns a new model, whose table of n-grams, if it has one, is counted on the windows."""
     set_seed(args.seed)
-    model = TAttentionForCausalLM(config)
-    if config.ngram_length > 1:
-        model.model.embed_ngrams.reserve(keys)
+    model = TAttentionForCausalLM(lm_config(recipe, data, **fields))
+    epochs = steps * args.train_batch_size * args.world_size * args.gradient_accumulation_steps / len(windows)
+    examples: Any = windows
+    if isinstance(windows, TrainingWindows):  # they are cut anew in each epoch, so n-grams across their ends count too
+        examples = np.array_split(windows.tokens, math.ceil(len(windows.tokens) / COUNTED_PIECE))
+    model.count_ngrams(examples, epochs, overlap=1)
     return model
-
-
-def _frequent_ngrams(tokens: np.ndarray, length: int, least_count: float) -> torch.Tensor:
-    """Their keys, the most frequent first. Of a long text, evenly spaced pieces are counted."""
-    pieces = np.array_split(tokens, math.ceil(len(tokens) / 65_536))
-    chosen = np.linspace(0, len(pieces) - 1, min(len(pieces), COUNTED_TOKENS // 65_536)).round().astype(int)
-    found = [ngram_keys(torch.tensor(pieces[i].astype(np.int64))[None, :, None] + 1, length).int() for i in chosen]
-    keys, counts = np.unique(torch.cat(found, dim=1).numpy(), return_counts=True)
-    keys, counts = keys[counts >= least_count], counts[counts >= least_count]
-    return torch.tensor(keys[np.argsort(-counts, kind="stable")]).long()
 
 
 def collate(model: PreTrainedModel) -> Any:

@@ -5,7 +5,7 @@ import pytest
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from modeling_tattention import TAttentionConfig
+from modeling_tattention import TAttentionConfig, WienerConfig
 from tests.contract.models import build
 
 
@@ -105,3 +105,13 @@ def test_update_is_both_our_field_and_transformers_method():
     config.update({"num_basis": 5})
     assert (config.num_basis, original.num_basis) == (5, 3)
     assert config.update == json.loads(config.to_json_string())["update"] == "function"
+
+
+def test_a_preset_gives_its_fields_and_takes_others():
+    config = TAttentionConfig.from_preset("paper", num_hidden_layers=1, vocab_size=7)
+    assert (config.hidden_size, config.num_attention_heads) == (256, 2)
+    assert (config.num_hidden_layers, config.vocab_size) == (1, 7)
+    assert WienerConfig.from_preset("quick") == WienerConfig.from_preset("wiener-quick")
+    for name, cause in (("papers", "no such preset"), ("wiener-quick", "for wiener models")):
+        with pytest.raises(ValueError, match=cause):
+            TAttentionConfig.from_preset(name)

@@ -1,7 +1,10 @@
 """Embeddings of the last few tokens."""
 
+import pytest
 import torch
+from datasets import Dataset
 from torch.testing import assert_close
+from transformers import TrainingArguments
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
 from modeling_tattention.models.t_attention.ngrams import ngram_keys
@@ -34,9 +37,73 @@ def test_the_rows_are_used_evenly():
 
 def test_a_reserved_row_serves_the_first_ngram_that_asks_for_it_also_after_saving(tmp_path):
     model, pairs = build(ADDITIONS, ngram_length=2, ngram_rows=1), torch.tensor([[1, 2], [3, 4], [5, 6]])[..., None]
-    model.model.embed_ngrams.reserve(ngram_keys(pairs[:2], 2)[:, 1, 0])
+    model.model.embed_ngrams.reserve(ngram_keys(pairs[:2], 2)[:, 1, 0], 1)
     model.save_pretrained(tmp_path)
     table = TAttentionForCausalLM.from_pretrained(tmp_path).model.embed_ngrams
     assert_close(table(pairs)[:, 1], torch.tensor([[1], [0], [0]]) * table.weight)
-    table.reserve(torch.zeros(0, dtype=torch.long))
+    table.reserve(torch.zeros(0, dtype=torch.long), 1)
     assert not table(pairs).any()
+
+
+def new_model():
+    return TAttentionForCausalLM(TAttentionConfig(**SIZES, ngram_length=3))
+
+
+def owners_after_counting(examples, epochs, **options):
+    model = new_model()
+    model.count_ngrams(examples, epochs, **options)
+    return set(model.model.embed_ngrams.owners.tolist()) - {-2}
+
+
+def keys_of(*ngrams):
+    return {int(ngram_keys(torch.tensor(ids)[None, :, None] + 1, len(ids))[0, -1, -1]) for ids in ngrams}
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_table_trains_only_once_it_is_counted(is_saved, tmp_path):
+    def reloaded(model):
+        model.save_pretrained(tmp_path)
+        return TAttentionForCausalLM.from_pretrained(tmp_path).train() if is_saved else model
+
+    model, ids = reloaded(new_model()), torch.tensor([[1, 2] * 8])
+    with pytest.raises(RuntimeError, match=r"n-grams .*count_ngrams"):
+        model(ids).logits.sum().backward()
+    model.count_ngrams(ids, 1, overlap=1)
+    model = reloaded(model)
+    model(ids, labels=ids).loss.backward()
+    assert model.model.embed_ngrams.weight.grad.any()
+    before = model.model.embed_ngrams.owners.clone()
+    model.count_ngrams(ids + 5, 1)  # as a script that also fine-tunes would
+    assert torch.equal(model.model.embed_ngrams.owners, before)
+
+
+@pytest.mark.parametrize("field", ["labels", "attention_mask", "completion_mask", "assistant_masks"])
+def test_no_row_spells_out_a_token_that_is_not_learned(field):
+    ids, is_learned = [5, 6, 7, 1, 2, 8, 9], [0, 0, 0, 1, 1, 0, 0]
+    marks = [token if learned else -100 for token, learned in zip(ids, is_learned, strict=True)]
+    examples = Dataset.from_list([{"input_ids": ids, field: marks if field == "labels" else is_learned}] * 9)
+    assert owners_after_counting(examples, 1) == keys_of([1, 2])
+
+
+def test_more_passes_need_more_frequent_ngrams(tmp_path):
+    examples = [[0, 1]] * 10 + [[2, 3]] * 5 + [[4, 5]] * 2
+    by_steps = TrainingArguments(tmp_path, max_steps=17, per_device_train_batch_size=2, use_cpu=True)
+    for epochs, count in ((1, 2), (2, 1), (by_steps, 1), (TrainingArguments(tmp_path, use_cpu=True), 0)):
+        model = TAttentionForCausalLM(TAttentionConfig(**SIZES, ngram_length=2, ngram_rows=1000))
+        model.count_ngrams(examples, epochs)
+        assert set(model.model.embed_ngrams.owners.tolist()) & keys_of([0, 1], [2, 3], [4, 5]) == keys_of(
+            *[[0, 1], [2, 3]][:count]
+        )
+
+
+def test_overlapping_windows_do_not_make_rare_ngrams_frequent():
+    text = tokens(1, 3000)[0]
+    assert len(owners_after_counting(text.unfold(0, 64, 8), 1, overlap=1)) > 1000
+    assert not owners_after_counting(text.unfold(0, 64, 8), 1)
+    assert not owners_after_counting(text.unfold(0, 64, 64), 8)  # the same training, without the overlap
+
+
+@pytest.mark.parametrize("examples", [[], iter([[1]]), ["some text"], [{"text": "a"}]])
+def test_counting_needs_tokenized_examples(examples):
+    with pytest.raises(ValueError, match="count_ngrams"):
+        new_model().count_ngrams(examples, 1)

@@ -1,0 +1,81 @@
+"""Chooses the n-grams that get a row in a language model's table, by counting them in its training examples."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..common.loss import IGNORED
+from .ngrams import ngram_keys
+
+COUNTED_TOKENS = 4_000_000
+# On a later pass over the text, the row of a rare n-gram gives away the token that follows it, and the model learns the
+# text by heart. So an n-gram must be the more frequent, the more passes there are.
+LEAST_COUNT, LEAST_COUNT_PER_PASS = 3, 4.5
+PHRASE = 16  # tokens; ordinary text seldom repeats so many, so their repeats show how far the examples overlap
+MASKS = "attention_mask", "completion_mask", "assistant_masks"  # the last two are TRL's
+
+
+def epochs_of(training: Any, num_examples: int) -> float:
+    """Returns the passes over the examples, given their number or the `TrainingArguments`."""
+    if not hasattr(training, "max_steps"):
+        return float(training)
+    if training.max_steps <= 0:
+        return training.num_train_epochs
+    per_step = training.train_batch_size * training.world_size * training.gradient_accumulation_steps
+    return training.max_steps * per_step / num_examples
+
+
+def frequent_ngrams(examples: Any, length: int, epochs: float, overlap: float | None) -> Tensor:
+    """Returns the keys of the n-grams of up to `length` tokens that deserve a row, the most frequent first.
+
+    A key spells out its tokens to anyone who has the weights, so only n-grams of learned tokens are counted.
+    """
+    rows = [_learned_tokens(examples[index]) for index in _sample(examples)]
+    tokens = torch.from_numpy(np.concatenate(rows))[None, :, None]
+    reach = torch.from_numpy(np.concatenate([np.arange(len(row)) for row in rows]))[None]
+    # How many learned tokens end at each place, without a break. Before an example's start there is nothing to hide.
+    places, is_hidden = torch.arange(tokens.shape[1]), tokens.flatten() == 0
+    run = places - torch.where(is_hidden, places, -1).cummax(0).values
+    is_counted = (run[:, None] >= torch.arange(2, length + 1)) | (run > reach[0])[:, None]
+    keys, counts = np.unique(ngram_keys(tokens, length, None, None, reach)[0][is_counted].int(), return_counts=True)
+    if overlap is None:
+        overlap = _overlap(tokens.flatten().numpy(), (torch.minimum(run, reach[0] + 1) >= PHRASE).numpy())
+    is_frequent = counts >= overlap * max(LEAST_COUNT, LEAST_COUNT_PER_PASS * epochs * overlap)
+    return torch.tensor(keys[is_frequent][np.argsort(-counts[is_frequent], kind="stable")]).long()
+
+
+def _sample(examples: Any) -> list[int]:
+    """Returns the indices of all examples or, if they are too many to count, of evenly spaced ones."""
+
+    def spaced(count: int) -> list[int]:
+        return np.linspace(0, len(examples) - 1, min(len(examples), count)).round().astype(int).tolist()
+
+    mean_length = np.mean([len(_learned_tokens(examples[index])) for index in spaced(64)])
+    return spaced(max(1, COUNTED_TOKENS >> math.ceil(math.log2(max(1, mean_length)))))
+
+
+def _learned_tokens(example: Any) -> np.ndarray:
+    """Returns an example's ids plus one, with 0 for each token that is not learned."""
+    fields = example if isinstance(example, Mapping) else {"input_ids": example}
+    ids = np.asarray(fields.get("input_ids", ()))
+    if "input_ids" not in fields or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise ValueError("count_ngrams takes tokenized examples: each is a row of ids, or has one as `input_ids`")
+    tokens = (ids.astype(np.int64) + 1) * (np.asarray(fields.get("labels", 0)) != IGNORED)
+    for name in MASKS:
+        tokens *= np.asarray(fields.get(name, 1), bool)
+    return tokens
+
+
+def _overlap(tokens: np.ndarray, ends_phrase: np.ndarray) -> float:
+    """Estimates in how many examples a place of the text stands, as the median number of copies of a phrase."""
+    if not ends_phrase.any():
+        return 1
+    phrases = np.zeros_like(tokens)
+    for lag in range(PHRASE):
+        phrases = phrases * 1_000_003 + np.roll(tokens, lag)  # this hash wraps around
+    counts = np.unique(phrases[ends_phrase], return_counts=True)[1]
+    return float(np.median(counts.repeat(counts)))
