@@ -18,7 +18,7 @@ def add_command(commands: Any) -> None:
     add = parser.add_argument
     add("model", metavar="DIR|HUB_ID")
     add("--output", metavar="DIR", required=True, help="a new or empty folder")
-    add("--int8", action="store_true", help="store matrices and embeddings in 8 bits: about 30%% of the size")
+    add("--int8", action="store_true", help="8-bit weights, at about 28%% of the size and at most 1%% more loss")
     add("--overwrite", action="store_true", help="replace an exported model that the output holds")
     add("--json", action="store_true", help="print one JSON object")
 
@@ -27,5 +27,6 @@ def run(args: Namespace) -> None:
     from modeling_tattention.tasks.export.export import export_model
 
     metrics = export_model(args.model, args.output, args.int8, args.overwrite)
-    small = {name: f"{value:.1e}" for name, value in metrics.items() if name in ("logit_error", "int8_nats")}
-    print_metrics(metrics if args.json else metrics | small, args.json)
+    forms = {"logit_error": ".1e", "int8_loss_increase": ".2%"}
+    shown = {name: format(metrics[name], form) for name, form in forms.items() if name in metrics}
+    print_metrics(metrics if args.json else metrics | shown, args.json)

@@ -9,6 +9,8 @@ import numpy as np
 
 from tattention_runtime.errors import InputError, one_line
 
+from .folder import damaged
+
 NEXT = "next_"  # before the name of a state, as an output
 LONGEST_PIECE = 512  # tokens in one call, which bounds attention's scores
 FATAL_ONLY = 4  # an error is raised as well
@@ -28,6 +30,11 @@ class Graph:
             raise InputError(f"{path}: ONNX Runtime cannot load it ({one_line(error)})") from error
         self.inputs, self.outputs, self.state = (description[part] for part in ("inputs", "outputs", "state"))
         self.names = [*self.outputs, *(entry["output"] for entry in self.state.values())]
+        described = {name: entry["shape"] for name, entry in (self.inputs | self.state).items()}, set(self.names)
+        inputs, outputs = self.session.get_inputs(), self.session.get_outputs()
+        if described != ({value.name: value.shape for value in inputs}, {value.name for value in outputs}):
+            raise damaged(path, "its inputs and outputs are not those described")
+        self.first_state()  # This fails now if a type is unknown.
 
     def first_state(self, batch: int = 1, past: int = 0) -> dict[str, np.ndarray]:
         sizes = {"batch": batch, "past": past}

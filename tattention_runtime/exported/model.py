@@ -12,7 +12,16 @@ import numpy as np
 from tattention_runtime.errors import InputError
 
 from .decoding import Sampler, beam_search, continuation, whole_number
-from .folder import LANGUAGE, RESERVOIR, TEXT_CLASSIFIER, TRANSLATION, read_description
+from .folder import (
+    DESCRIPTION_FILE,
+    LANGUAGE,
+    RESERVOIR,
+    TEXT_CLASSIFIER,
+    TOKENIZER_FILE,
+    TRANSLATION,
+    damaged,
+    read_description,
+)
 from .graph import Graph, TokenStream
 from .tokenizer import PlainTokenizer
 
@@ -26,7 +35,8 @@ Messages = Sequence[dict[str, str]]
 class ExportedModel:
     """Runs a folder that `tattention export` wrote, on a CPU. One object may serve several Python threads.
 
-    Its `description` is the content of export.json. Imported from `tattention_runtime`, it loads no torch.
+    Its `description` is the content of export.json. It loads no torch, and refuses a damaged folder. A pickle of it
+    holds the folder's path, and loads the model again from there.
 
     Args:
         folder: The exported folder.
@@ -34,10 +44,23 @@ class ExportedModel:
     """
 
     def __init__(self, folder: str | PathLike, threads: int | None = None) -> None:
-        self.description = description = read_description(folder)
-        self._folder, threads = Path(folder).expanduser(), threads and whole_number("threads", threads)
-        self._graphs = {name: Graph(self._folder, entry, threads) for name, entry in description["graphs"].items()}
-        self._tokenizer: Any = description["tokenizer"] and PlainTokenizer(self._folder, description["tokenizer"])
+        self.description = description = read_description(folder, verify=True)
+        self._folder, self._threads = Path(folder).expanduser().resolve(), threads and whole_number("threads", threads)
+        try:
+            names = ("encoder", "decoder") if description["kind"] == TRANSLATION else ("model",)
+            self._graphs = {name: Graph(self._folder, description["graphs"][name], self._threads) for name in names}
+            self._tokenizer: Any = description["tokenizer"] and PlainTokenizer(self._folder, description["tokenizer"])
+            self._check_sizes()
+        except (KeyError, IndexError, TypeError, AttributeError) as error:
+            raise damaged(self._folder / DESCRIPTION_FILE, repr(error)) from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._folder, self._threads), self.description
+
+    def __setstate__(self, description: dict[str, Any]) -> None:
+        if description["checksums"] != self.description["checksums"]:
+            raise InputError(f"{self._folder} holds another export than when this model was pickled")
+        self.description = description
 
     def generate(self, prompt: str | Messages = "", max_new_tokens: int = 200, **sampling: Any) -> str:
         """All that `stream` gives."""
@@ -100,6 +123,16 @@ class ExportedModel:
             raise InputError(f"input_ids must be one row of whole numbers from 0 to {size - 1}")
         self._check_fits(len(ids))
         return TokenStream(graph, len(ids)).feed(ids, every_token=True)
+
+    def _check_sizes(self) -> None:
+        """Finds the parts that cannot belong together, which is all that shows in an export without checksums."""
+        settings = self.description
+        width = self._graphs["decoder" if settings["kind"] == TRANSLATION else "model"].outputs["logits"]["shape"][-1]
+        if "labels" in settings and len(settings["labels"]) != width:
+            raise damaged(self._folder / DESCRIPTION_FILE, f"the model has {width} labels")
+        vocabulary = settings["reading"]["vocab_size"] if "labels" in settings else width
+        if vocabulary and self._tokenizer.backend_tokenizer.get_vocab_size() > vocabulary:
+            raise damaged(self._folder / TOKENIZER_FILE, f"the model has only {vocabulary:,} tokens")
 
     def _require(self, *kinds: str) -> None:
         if (kind := self.description["kind"]) not in kinds:

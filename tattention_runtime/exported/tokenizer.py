@@ -9,6 +9,8 @@ from tokenizers.decoders import DecodeStream
 
 from tattention_runtime.errors import InputError, one_line
 
+from .folder import damaged
+
 
 class PlainTokenizer:
     """The name of a special token in a text always stays text."""
@@ -29,6 +31,11 @@ class PlainTokenizer:
         )
         self.all_special_ids = description["special_ids"]
         self.all_special_tokens = self.convert_ids_to_tokens(self.all_special_ids)
+        if None in map(backend.id_to_token, self.all_special_ids) or any(
+            isinstance(token, str) and backend.token_to_id(token) not in self.all_special_ids
+            for token in self.special_tokens_map.values()
+        ):
+            raise damaged(folder / description["file"], "its special tokens are not those described")
         self.get_vocab = backend.get_vocab
 
     def __call__(self, texts: list[str], add_special_tokens: bool = True, **_: Any) -> dict[str, list[list[int]]]:

@@ -1,20 +1,23 @@
 """The folders in released/exports are never regenerated: a failure means a break. What they must give is torch's."""
 
 import json
+import multiprocessing
+import pickle
 import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from tokenizers import Tokenizer
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tattention_runtime import ExportedModel
 from tattention_runtime.exported.decoding import Sampler
-from tattention_runtime.exported.folder import is_exported
+from tattention_runtime.exported.folder import is_exported, write_description
 from tests.support.command import assert_refused, run
 from tests.support.exports import EXPORTS
 from tests.support.jobs import ROOT, python
@@ -37,14 +40,6 @@ def test_format_1_gives_what_its_models_gave():
     assert ExportedModel(TRANSLATION).translate(["cat", ""], 3) == [expected(TRANSLATION)["translation"][:-1], ""]
     (result,) = ExportedModel(RESERVOIR).classify([expected(RESERVOIR)["series"]])
     assert_allclose(list(result["probabilities"].values()), expected(RESERVOIR)["probabilities"], atol=1e-4)
-
-
-@pytest.mark.parametrize("folder", [LANGUAGE, TRANSLATION, RESERVOIR], ids=lambda folder: folder.name)
-def test_the_description_names_every_input_and_output(folder):
-    for graph in ExportedModel(folder)._graphs.values():
-        declared = {name: entry["shape"] for name, entry in (graph.inputs | graph.state).items()}
-        assert declared == {value.name: value.shape for value in graph.session.get_inputs()}
-        assert graph.names == [value.name for value in graph.session.get_outputs()]
 
 
 def test_the_commands_import_neither_torch_nor_transformers(tmp_path):
@@ -116,6 +111,74 @@ def test_sampling_draws_as_transformers_does(temperature, top_k, top_p):
 def test_a_damaged_or_newer_folder_gets_one_line(file, content, cause, tmp_path):
     (shutil.copytree(LANGUAGE, tmp_path / "copy") / file).write_text(content)
     assert_refused(run("generate", tmp_path / "copy"), cause)
+
+
+@pytest.fixture
+def sealed(tmp_path):
+    """A copy of the language model with checksums, as it would be exported today."""
+    folder = shutil.copytree(LANGUAGE, tmp_path / "sealed", ignore=shutil.ignore_patterns("ex*.json"))
+    write_description(folder, json.loads((LANGUAGE / "export.json").read_text(encoding="utf-8")))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("model.onnx", lambda data: data[:-3000] + bytes(64) + data[-2936:]),
+        ("model.onnx", None),
+        ("tokenizer.json", lambda data: data.replace(b'"a":', b'"\\u8336":')),
+        ("export.json", lambda data: data.replace(b'"separator_id": 0', b'"separator_id": 1')),
+    ],
+)
+def test_a_file_that_changed_is_named(file, damage, sealed):
+    path = sealed / file
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    assert_refused(run("generate", sealed), f"{file}: damaged")
+
+
+def test_the_line_endings_that_git_gives_are_no_damage(sealed):
+    for path in sealed.glob("*.json"):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    assert run("generate", sealed, *GREEDY).out == expected(LANGUAGE)["greedy"]
+
+
+@pytest.mark.parametrize(
+    ("folder", "damage"),
+    [
+        (LANGUAGE, lambda about: about["graphs"]["model"].pop("state")),
+        (LANGUAGE, lambda about: about["graphs"]["model"]["state"].popitem()),
+        (LANGUAGE, lambda about: about["tokenizer"].update(special_ids=[7])),
+        (LANGUAGE, lambda about: about.update(context_length=None)),
+        (TRANSLATION, lambda about: about["graphs"].pop("encoder")),
+        (TRANSLATION, lambda about: about["graphs"]["encoder"].update(file="decoder.onnx")),
+        (RESERVOIR, lambda about: about["labels"].pop()),
+    ],
+)
+def test_without_checksums_parts_that_do_not_fit_are_refused(folder, damage, tmp_path):
+    path = shutil.copytree(folder, tmp_path / "copy") / "export.json"
+    damage(about := json.loads(path.read_text(encoding="utf-8")))
+    path.write_text(json.dumps(about))
+    with pytest.raises(ValueError, match="damaged"):
+        ExportedModel(path.parent)
+
+
+def test_without_checksums_a_larger_tokenizer_is_refused(tmp_path):
+    tokenizer = Tokenizer.from_file(path := str(shutil.copytree(LANGUAGE, tmp_path / "copy") / "tokenizer.json"))
+    tokenizer.add_tokens(["another"])
+    tokenizer.save(path)
+    assert_refused(run("generate", tmp_path / "copy"), "only 264 tokens")
+
+
+def test_a_model_pickles_for_a_process_in_another_folder(sealed, monkeypatch):
+    monkeypatch.chdir(sealed.parent)
+    model = ExportedModel(sealed.name, threads=1)
+    text = model.generate([{"role": "user", "content": "a"}], 9, seed=0)
+    monkeypatch.chdir(ROOT)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(model.generate, [{"role": "user", "content": "a"}], 9, seed=0).result() == text
+    shutil.copy(LANGUAGE / "export.json", sealed)
+    with pytest.raises(ValueError, match="another export"):
+        pickle.loads(pickle.dumps(model))
 
 
 def test_a_users_own_export_json_leaves_a_checkpoint_a_checkpoint(trained, tmp_path):

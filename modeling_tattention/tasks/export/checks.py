@@ -8,7 +8,6 @@ import torch
 
 from tattention_runtime import ExportedModel
 from tattention_runtime.errors import InputError
-from tattention_runtime.exported.decoding import log_softmax
 from tattention_runtime.exported.folder import LANGUAGE, RESERVOIR, TRANSLATION
 from tattention_runtime.exported.graph import TokenStream
 
@@ -16,7 +15,6 @@ SAMPLE = "The old ferry left at 7:45, and two children on the quay waved until i
 OWN_TOKENS = 24  # of the model's own, which are typical of it whatever its language
 SERIES, STEPS = 9, 40
 TOLERANCE = 1e-4  # of the largest logit, or of 1
-INT8_LIMIT = 0.1  # nats of divergence; about a hundred times the usual
 
 Pair = tuple[np.ndarray, np.ndarray]  # the model's logits and the folder's, [cases, scores] each
 
@@ -54,14 +52,6 @@ def float_error(config: Any, expected: np.ndarray, actual: np.ndarray) -> float:
     if not (error := np.median(errors) if has_thresholds else errors.max()) <= TOLERANCE * max(1, abs(expected).max()):
         raise InputError(f"cannot export this model: the result's logits are off by {error:.2g}")
     return float(errors.max())
-
-
-def int8_divergence(expected: np.ndarray, actual: np.ndarray) -> float:
-    """Kullback and Leibler's, on average. One score alone is set against zero."""
-    p, q = (log_softmax(np.pad(x, ((0, 0), (0, int(x.shape[1] == 1)))).astype(float)) for x in (expected, actual))
-    if not (nats := (np.exp(p) * (p - q)).sum(1).mean()) <= INT8_LIMIT:
-        raise InputError(f"--int8 would change this model too much, by {nats:.2g} nats a prediction: leave it out")
-    return float(nats)
 
 
 def _parts(length: int) -> list[slice]:

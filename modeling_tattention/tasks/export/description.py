@@ -73,6 +73,7 @@ def _describe_generation(source: str, kind: str, model: Any, tokenizer: Any) -> 
         return {"opening_ids": opening, "separator_id": separator, "stop_ids": sorted({separator, *stops})}
     start = settings.decoder_start_token_id
     return {
+        "prefix": getattr(model.config, "prefix", None) or "",
         "start_id": model.config.decoder_start_token_id if start is None else start,
         "stop_ids": sorted(stops),
         "num_beams": settings.num_beams or 1,

@@ -1,9 +1,9 @@
 """`tattention export`: traces a checkpoint, checks the result, and only then puts it in place."""
 
-import json
 import logging
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.tasks.classification.classifier import Classifier
-from modeling_tattention.tasks.export.checks import both_logits, float_error, int8_divergence
+from modeling_tattention.tasks.export.checks import both_logits, float_error
 from modeling_tattention.tasks.export.decoders import backbone_graphs, translation_graphs
 from modeling_tattention.tasks.export.description import describe, refuse_config, save_tokenizer
-from modeling_tattention.tasks.export.int8 import quantize
+from modeling_tattention.tasks.export.int8 import BLOCKS, quantize
+from modeling_tattention.tasks.export.int8_cost import LOSS_LIMIT, loss_increase
 from modeling_tattention.tasks.export.reservoir import reservoir_graphs
 from modeling_tattention.tasks.export.tracing import TracedGraph
 from modeling_tattention.training.folder import DRAFT, RunFolder
@@ -31,6 +32,7 @@ from tattention_runtime.exported.folder import (
     TRANSLATION,
     is_exported,
     read_description,
+    write_description,
 )
 from tattention_runtime.plot import CONFUSION_FILE, holds_our_confusion_plot
 
@@ -44,7 +46,7 @@ USAGE = (
 
 
 def export_model(source: str, output: str, int8: bool = False, overwrite: bool = False) -> dict[str, Any]:
-    """Gives the folder's size, the largest error of a logit in fp32, and what int8 changes."""
+    """Returns the folder's size, the largest error of a logit in fp32, and the share by which int8 raises the loss."""
     config, folder = load_config(source), RunFolder(output)
     refuse_config(source, config, kind := model_kind(config), int8)
     with folder.locked():
@@ -56,24 +58,18 @@ def export_model(source: str, output: str, int8: bool = False, overwrite: bool =
         graphs = _trace(source, kind, model, preprocessor)
         for left_by_a_kill in folder.path.glob(f"{DRAFT}*"):
             shutil.rmtree(left_by_a_kill, ignore_errors=True)
-        with tempfile.TemporaryDirectory(prefix=DRAFT, dir=folder.path) as name:
-            draft = Path(name)
-            exported = _save(draft, description, graphs, preprocessor)
-            checks = {"logit_error": float_error(model.config, *both_logits(model, preprocessor, exported))}
+        with tempfile.TemporaryDirectory(prefix=DRAFT, dir=folder.path, ignore_cleanup_errors=True) as name:
+            draft = Path(name, "float32")
+            exact = _save(draft, description, graphs, preprocessor)
+            checks = {"logit_error": float_error(model.config, *both_logits(model, preprocessor, exact))}
             if int8:
-                del exported  # its weights take memory, and on Windows hold their file
-                for graph in graphs.values():
-                    quantize(graph.model, model)
-                exported = _save(draft, description | {"precision": "int8"}, graphs, preprocessor)
-                checks["int8_nats"] = int8_divergence(*both_logits(model, preprocessor, exported))
-            files = _files_of(exported.description)
-            del exported
-            for file in sorted(replaced, key=DESCRIPTION_FILE.__ne__):  # no description ever stands beside other graphs
-                (folder.path / file).unlink(missing_ok=True)
-            for file in sorted(files, key=DESCRIPTION_FILE.__eq__):
-                (draft / file).replace(folder.path / file)
+                draft = Path(name, "int8")
+                checks["int8_loss_increase"] = _save_int8(draft, description, graphs, model, preprocessor, exact)
+            del exact  # On Windows it holds its files.
+            size = sum(path.stat().st_size for path in draft.iterdir())
+            _put_in_place(draft, folder.path, replaced, aside=Path(name))
     logger.info("saved the exported model in %s", folder.path)
-    return {"kind": kind, "bytes": sum((folder.path / file).stat().st_size for file in files)} | checks
+    return {"kind": kind, "bytes": size} | checks
 
 
 def _load(source: str, kind: str) -> tuple[Any, Any]:
@@ -94,11 +90,43 @@ def _trace(source: str, kind: str, model: Any, preprocessor: Any) -> dict[str, T
 
 
 def _save(folder: Path, description: dict[str, Any], graphs: dict[str, TracedGraph], tokenizer: Any) -> ExportedModel:
+    folder.mkdir(exist_ok=True)
     if description["tokenizer"]:
         save_tokenizer(tokenizer, folder)
-    whole = description | {"graphs": {name: graph.save(folder / f"{name}.onnx") for name, graph in graphs.items()}}
-    (folder / DESCRIPTION_FILE).write_text(json.dumps(whole, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    entries = {name: graph.save(folder / f"{name}.onnx") for name, graph in graphs.items()}
+    write_description(folder, description | {"graphs": entries})
     return ExportedModel(folder)
+
+
+def _save_int8(
+    folder: Path, description: dict[str, Any], graphs: dict[str, TracedGraph], model: Any, tokenizer: Any, exact: Any
+) -> float:
+    """Takes the largest blocks that leave a margin below the limit, since they are the quickest. Returns their cost."""
+    logger.info("measuring what int8 costs")
+    for block in [size for size in BLOCKS if model.config.hidden_size % size == 0] or BLOCKS[-1:]:
+        rounded = {name: replace(graph, model=quantize(graph.model, model, block)) for name, graph in graphs.items()}
+        shutil.rmtree(folder, ignore_errors=True)
+        cost = loss_increase(exact, _save(folder, description | {"precision": "int8"}, rounded, tokenizer))
+        if cost <= LOSS_LIMIT / 2:
+            break
+    if not cost <= LOSS_LIMIT:
+        raise InputError(f"--int8 would raise this model's loss by {cost:.1%}, over {LOSS_LIMIT:.0%}: leave it out")
+    return cost
+
+
+def _put_in_place(draft: Path, folder: Path, replaced: set[str], aside: Path) -> None:
+    """Moves the old files aside and the new ones in, or else undoes it. No description stands beside other graphs."""
+    old = [name for name in sorted(replaced, key=DESCRIPTION_FILE.__ne__) if (folder / name).exists()]
+    new = sorted((path.name for path in draft.iterdir()), key=DESCRIPTION_FILE.__eq__)
+    moves = [(folder / name, aside / name) for name in old] + [(draft / name, folder / name) for name in new]
+    try:
+        for source, target in moves:
+            source.replace(target)
+    except BaseException:
+        for source, target in reversed(moves):
+            if target.exists() and not source.exists():
+                target.replace(source)
+        raise
 
 
 def _files_of(description: dict[str, Any]) -> set[str]:

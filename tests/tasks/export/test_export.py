@@ -1,8 +1,10 @@
 """An exported folder against the checkpoint that it was made from. Tracing takes seconds, so most forms are slow."""
 
 import io
+import itertools
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx_ir
@@ -15,7 +17,10 @@ from transformers import AutoFeatureExtractor, LlamaConfig
 from modeling_tattention import TAttentionForSequenceClassification, TAttentionForTokenClassification
 from modeling_tattention.models.common import stream_cache
 from modeling_tattention.models.t_attention.bases import BASES
-from tattention_runtime import ExportedModel, graph, series
+from modeling_tattention.tasks.export import int8, int8_cost
+from modeling_tattention.tasks.export.export import _put_in_place
+from tattention_runtime import ExportedModel
+from tattention_runtime.exported import graph, series
 from tattention_runtime.exported.decoding import beam_search
 from tests.support.command import assert_refused, contents, run
 from tests.support.exports import EXPORTS, GROUPED, export, language_model, reservoir, tokenizer, translation_model
@@ -81,13 +86,59 @@ def test_a_language_model(fields, corpus, tmp_path, monkeypatch):
         assert_same_scores(both("evaluate", source, output, "--data", data, "--json"))
 
 
-def test_int8_holds_every_matrix_and_costs_under_one_percent(trained, corpus, tmp_path):
+def test_int8_holds_every_matrix_costs_under_one_percent_and_is_causal(trained, corpus, tmp_path):
     result = export(trained[0], tmp_path, "--int8")
     stored = [value.const_value.numpy() for value in onnx_ir.load(tmp_path / "model.onnx").graph.initializers.values()]
-    assert {x.dtype.name for x in stored if x.ndim == 2 and min(x.shape) >= 32} == {"int8", "uint8"}
-    assert 0 < result["int8_nats"] < 0.01
+    assert {x.dtype.name for x in stored if x.ndim > 1 and min(len(x), x[0].size) >= 32} == {"uint8"}
+    assert sum(x.shape == (262, 1, 32) for x in stored) == 1  # the embedding, which is also the head
+    assert 0 < result["int8_loss_increase"] < 0.01
     expected, actual = (json.loads(text) for text in both("evaluate", trained[0], tmp_path, "--data", corpus, "--json"))
     assert actual["bits_per_byte"] == pytest.approx(expected["bits_per_byte"], rel=0.01)
+    model, ids = ExportedModel(tmp_path), list(range(40, 56))
+    assert_allclose(model.logits(ids[:5] + [0] * 11)[:5], model.logits(ids)[:5], atol=1e-6)
+
+
+def test_an_outlier_spoils_only_its_own_block():
+    rows = np.random.default_rng(0).normal(size=(3, 40)).astype(np.float32)
+    rows[0, 0], rows[2] = 1e4, 0
+    blocks, scales = int8._rounded(rows, 16)
+    restored = ((blocks - 128.0) * scales[..., None]).reshape(3, -1)
+    assert_allclose(restored[:, 16:40], rows[:, 16:], atol=abs(rows[:, 16:]).max() / 254)
+    assert not restored[:, 40:].any()
+
+
+def test_int8_is_judged_by_loss_and_causality(monkeypatch):
+    monkeypatch.setattr(int8_cost, "REAL_TOKENS", 100)
+    exact, rounded = (ExportedModel(EXPORTS / "v1-language") for _ in range(2))
+    assert abs(int8_cost.loss_increase(exact, rounded)) < 1e-6
+    rounded.logits = lambda ids: exact.logits(ids) + np.arange(264) % 2  # which costs about log cosh 0.5 nats
+    assert int8_cost.loss_increase(exact, rounded) == pytest.approx(np.log(np.cosh(0.5)) / np.log(264), rel=0.5)
+    rounded.logits = lambda ids: exact.logits(ids) + exact.logits(ids).mean(0) / 100
+    with pytest.raises(ValueError, match="later tokens would move earlier logits"):
+        int8_cost.loss_increase(exact, rounded)
+
+
+@pytest.mark.slow
+def test_int8_that_costs_too_much_is_refused(trained, tmp_path, monkeypatch):
+    rounded = int8._rounded
+    monkeypatch.setattr(int8, "_rounded", lambda *given: ((parts := rounded(*given))[0] & 0xC0, parts[1]))
+    outcome = run("export", trained[0], "--output", tmp_path / "exported", "--int8")
+    assert (outcome.status, list(tmp_path.iterdir())) == (1, [])
+    assert "would raise this model's loss" in outcome.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["hybrid", "translation", "single_label_classification", "regression"])
+def test_int8_of_other_models_with_widths_that_end_within_a_block(kind, tmp_path):
+    source, sizes = tmp_path / "model", {"hidden_size": 24, "intermediate_size": 40}
+    if kind == "translation":
+        translation_model(source, **sizes)
+    elif kind == "hybrid":
+        mixers = ["ssm", "selective_ssm", "wiener", "dot_product"]
+        language_model(source, mixers=mixers, num_hidden_layers=4, ngram_length=3, ngram_rows=64, **sizes)
+    else:
+        language_model(source, TAttentionForSequenceClassification, problem_type=kind, pad_token_id=0, **sizes)
+    assert 0 < export(source, tmp_path / "exported", "--int8")["int8_loss_increase"] < 0.01
 
 
 @cases(
@@ -208,6 +259,23 @@ def test_a_graph_that_is_wrong_replaces_nothing(tmp_path, monkeypatch):
     assert contents(output) == before
     export(source, output, "--overwrite")
     assert {path.name for path in output.iterdir()} == {"export.json", "model.onnx", "tokenizer.json", "expected.json"}
+
+
+@pytest.mark.parametrize("failing_move", range(7))
+def test_an_overwrite_that_fails_at_any_file_leaves_the_old_export(failing_move, tmp_path, monkeypatch):
+    output = shutil.copytree(EXPORTS / "v1-translation", tmp_path / "exported")
+    draft = shutil.copytree(EXPORTS / "v1-language", tmp_path / "draft", ignore=shutil.ignore_patterns("expected.*"))
+    before, moves, replace = contents(output), itertools.count(), Path.replace
+
+    def move(source, target):
+        if next(moves) == failing_move:
+            raise KeyboardInterrupt
+        replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", move)
+    with pytest.raises(KeyboardInterrupt):
+        _put_in_place(draft, output, {"export.json", "tokenizer.json", "encoder.onnx", "decoder.onnx"}, tmp_path)
+    assert contents(output) == before
 
 
 def test_no_file_is_replaced_unasked(tmp_path):
