@@ -14,7 +14,9 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from tattention_runtime.data.files import user_path
+from tattention_runtime.data.sources import holds_output
 from tattention_runtime.errors import InputError, one_line
+from tattention_runtime.file_list import add_to_list, listed_in
 
 logger = logging.getLogger(__name__)
 
@@ -54,16 +56,13 @@ def save_confusion_plot(labels: np.ndarray, predicted: np.ndarray, names: Sequen
             colour = "white" if shares[row, column] > 0.6 else "black"
             axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, size="small")
     save_picture(figure, path)
+    if path.name == CONFUSION_FILE and holds_output(path.parent):
+        add_to_list(path.parent, [CONFUSION_FILE])
 
 
 def holds_our_confusion_plot(folder: Path) -> bool:
-    """`evaluate` draws it after the run, and users' own pictures often have its name. Ours are square, at 120 dpi."""
-    try:
-        with (folder / CONFUSION_FILE).open("rb") as file:
-            header = file.read(256)
-    except OSError:
-        return False
-    return not header or (header[16:20] == header[20:24] and b"pHYs" + round(120 / 0.0254).to_bytes(4) in header)
+    """Users' own pictures often have its name."""
+    return CONFUSION_FILE in listed_in(folder)
 
 
 def save_picture(figure: Figure, path: Path, dpi: int = 120) -> None:

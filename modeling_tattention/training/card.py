@@ -17,7 +17,7 @@ PIPELINES = {"lm": "text-generation", "translation": "text-translation", "classi
 
 def write_card(folder: RunFolder, recipe: Recipe, metrics: dict[str, Any]) -> None:
     config = json.loads((folder.path / "config.json").read_bytes())
-    folder.save_card(_card(folder.path.resolve().name, config, recipe, metrics))
+    folder.save_card(_card(folder.output.path.resolve().name, config, recipe, metrics))
 
 
 def _card(name: str, config: dict[str, Any], recipe: Recipe, metrics: dict[str, Any]) -> str:

@@ -9,7 +9,7 @@ from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-MPS_IS_RIGHT_FROM = "2.13"  # earlier releases of torch give wrong results on Apple's GPUs
+MPS_IS_RIGHT_FROM = "2.13"
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -23,12 +23,13 @@ def choose_device(name: str = "auto") -> torch.device:
     if name not in ("auto", *present):
         choices = ", ".join(["auto", "cpu", *present])
         raise InputError(f"--device {name}: torch {torch.__version__} finds no such device here; choose from {choices}")
-    if not is_sound:
-        outcome = "running on the CPU" if name == "auto" else "do not trust these results"
-        logger.warning("torch before %s computes wrongly on Apple's MPS, so %s", MPS_IS_RIGHT_FROM, outcome)
-    if name == "auto":
-        return torch.device(present[0]) if is_sound else cpu
-    return torch.device(name)
+    if is_sound:
+        return torch.device(present[0] if name == "auto" else name)
+    cause = f"torch before {MPS_IS_RIGHT_FROM} computes wrongly on Apple's MPS"
+    if name != "auto":
+        raise InputError(f"--device {name}: {cause}; upgrade torch, or pass --device cpu")
+    logger.info("running on the CPU, since %s", cause)
+    return cpu
 
 
 def clock(device: torch.device | None = None) -> float:

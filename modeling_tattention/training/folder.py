@@ -24,28 +24,27 @@ from modeling_tattention.training.options import reported_as
 from tattention_runtime.data.files import user_path
 from tattention_runtime.data.sources import RUN_LIST, RUN_RECIPE, holds_export, holds_output
 from tattention_runtime.errors import InputError, one_line
-from tattention_runtime.plot import CONFUSION_FILE, holds_our_confusion_plot
+from tattention_runtime.file_list import DRAFT, add_to_list, listed_in
 
 logger = logging.getLogger(__name__)
 
-RECIPE_FILE = RUN_RECIPE
-LOCK_FILE = ".tattention-lock"
-CARD_FILE = "README.md"
+RECIPE_FILE, METRICS_FILE, PLOT_FILE = RECORDS = RUN_RECIPE, "metrics.json", "loss.png"
+CONFIG_FILE, CARD_FILE, LOCK_FILE = "config.json", "README.md", ".tattention-lock"
+NEW_RUN = ".tattention-new-run"  # where a run works until it can replace an earlier one
+INCOMING = ".tattention-incoming"  # a complete model whose files are being moved into place
 SEAL = "<!-- Written by tattention, which replaces this card only while it is unedited: {} -->\n"
-DRAFT = ".saving-"
 FAILED_WRITE = re.compile("No space left|not enough space|quota exceeded|File too large|failed writing|unexpected pos")
-METRICS_FILE = "metrics.json"
-PLOT_FILE = "loss.png"
-# The usual parts of a saved model. Left behind by an earlier one, any of them would be loaded along with the new one.
+WEIGHTS = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+# `from_pretrained` loads any of these that it finds, so one of an earlier model would change the new model.
 MODEL_FILE = re.compile(
-    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|preprocessor_config)\.json"
-    r"|model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|chat_template\.jinja"
+    r"((generation_|tokenizer_|processor_|preprocessor_|adapter_)?config|tokenizer|special_tokens_map|added_tokens)\.json"
+    rf"|chat_template\.(jinja|json)|additional_chat_templates|custom_generate|{WEIGHTS}"
 )
+# What Trainer saves in a checkpoint besides the listed files.
 TRAINER_FILE = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|training_args|pytorch_model_fsdp)(_\d+)?(\.pth?|\.bin)?"
-    r"|trainer_state\.json|global_step\d+|latest|zero_to_fp32\.py|\..*"
+    rf"|trainer_state\.json|global_step\d+|latest|zero_to_fp32\.py|\..*|{WEIGHTS}"
 )
-RECORDS = (RECIPE_FILE, METRICS_FILE, PLOT_FILE)
 FAMILIES = ("t_attention", "wiener", "reservoir")
 MODEL_TYPES = ("t_attention", "wiener", "reservoir_attention")
 
@@ -53,48 +52,93 @@ Preprocessor = PreTrainedTokenizerBase | FeatureExtractionMixin
 
 
 class RunFolder:
-    """A run lists the files that it writes, and a later one replaces or removes no others."""
+    """A run lists the files that it writes, and a later one replaces or removes no others.
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = user_path(path)
+    `output` is the folder that the user named. If that holds an earlier run, the new one works in a folder inside it.
+    """
+
+    def __init__(self, path: str | Path, output: "RunFolder | None" = None) -> None:
+        self.path, self.output, self.has_begun = user_path(path), output or self, False
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path}: the output must be a folder, but this is a file")
 
+    def for_run(self, resume: bool) -> "RunFolder":
+        """Returns the folder that a run works in."""
+        inside = RunFolder(self.path / NEW_RUN, self)
+        for folder in (inside, self):
+            if (folder.path / INCOMING).exists():  # a kill came while the files were being moved
+                with self.locked():
+                    folder._take_over(folder.path / INCOMING)
+        is_inside = (inside.path / RECIPE_FILE).is_file() if resume else self._taken()
+        folder = inside if is_inside else self
+        folder.has_begun = resume
+        return folder
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other runs out until this process leaves or dies. A folder made for the lock alone is removed again."""
-        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        nearest = made[-1].parent if made else self.path
+        """Keeps other runs out, and names a failed write. Work that succeeds replaces the earlier run at the end."""
+        output = self.output.path
+        made = [path for path in (output, *output.parents) if not path.exists()]
+        nearest = made[-1].parent if made else output
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise InputError(f"{self.path}: cannot be written, since {nearest} is not a writable folder")
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / LOCK_FILE)
+            raise InputError(f"{output}: cannot be written, since {nearest} is not a writable folder")
+        output.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(output / LOCK_FILE)
         try:
             lock.acquire(timeout=0)
         except Timeout:
-            raise InputError(f"{self.path} is in use by another run: wait for it, or use another --output") from None
+            raise InputError(f"{output} is in use by another run: wait for it, or use another --output") from None
         except (NotImplementedError, OSError) as error:  # as on some clusters' file systems
-            logger.warning("%s cannot be locked against a second run (%s)", self.path, one_line(error))
+            logger.warning("%s cannot be locked against a second run (%s)", output, one_line(error))
         try:
             yield
+            if self.output is not self:
+                self.output.refuse_others(listed_in(self.path), after_step=-1)
+                self.output._take_over(self.path)
+        except Exception as error:  # each library reports a failed write as a type of its own
+            if isinstance(error, InputError) or not FAILED_WRITE.search(str(error)):
+                raise
+            raise InputError(
+                f"{output}: cannot save; is the disk full? What was saved before is unharmed: make room, and "
+                f"{self.how_to_go_on()} ({one_line(error, 200)})"
+            ) from error
         finally:
+            _remove(*self.path.glob(f"{DRAFT}*"))
+            if self.output is not self and not self._steps_saved():
+                _remove(self.path)
             with suppress(OSError):  # Windows removes no open file, but there the release does
-                (self.path / LOCK_FILE).unlink()
+                (output / LOCK_FILE).unlink()
             lock.release()
             with suppress(OSError):
                 for path in made:
                     path.rmdir()
 
+    def how_to_go_on(self) -> str:
+        if self.has_begun and self._steps_saved():
+            return "run again with --resume" + " in place of --overwrite" * (self.output is not self)
+        return "run again with --overwrite" if self.has_begun and self.output._taken() else "run the command again"
+
     def check_new_run(self, overwrite: bool) -> None:
         if holds_export(self.path):
             raise InputError(f"{self.path} holds an exported model: use another --output")
-        loaded_along = (path.name for path in self._entries() if MODEL_FILE.fullmatch(path.name))
-        self._refuse_others({*RECORDS, *loaded_along, "adapter_config.json"}.union(*map(flat_source, FAMILIES)), -1)
-        taken = [*self._model_files(), *self._checkpoints()]
-        if taken and not overwrite:
+        self.refuse_others(set(RECORDS).union(*map(flat_source, FAMILIES)), after_step=-1)
+        if (taken := self._taken()) and not overwrite:
             raise InputError(
                 f"{self.path} already holds {taken[0].name}: "
                 "pass --resume to go on training, --overwrite to replace it, or another --output"
+            )
+
+    def refuse_others(self, names: Collection[str], after_step: float) -> None:
+        """Refuses a file that no run wrote, if it has one of `names`, would be loaded with the model, or lies in a
+        checkpoint after that step."""
+        unlisted = {*names, *filter(MODEL_FILE.fullmatch, self._names())} - self._written()
+        # The file system is asked, since on macOS and Windows it takes Metrics.json for metrics.json.
+        others = [self.path / name for name in sorted(unlisted) if os.path.lexists(self.path / name)]
+        others += [path for checkpoint in self._checkpoints(after_step) for path in self._others_in(checkpoint)]
+        if others:
+            raise InputError(
+                f"{self.path} already holds {others[0].relative_to(self.path)}, which no run wrote by its list in "
+                f"{RUN_LIST}, so none may replace it: move it, or use another --output"
             )
 
     def refuse_among_data(self, source: str) -> None:
@@ -103,28 +147,32 @@ class RunFolder:
         if own.is_relative_to(data) and (own == data or not holds_output(own)) and any(own.glob("[!.]*")):
             raise InputError(f"{self.path} holds some of the data in {source}: use another --output")
 
-    def rehearse(self, model: PreTrainedModel, preprocessor: Preprocessor, after_step: int) -> set[str]:
+    def refuse_own_checkpoint(self, model: str) -> None:
+        checkpoints = [*self._checkpoints(), *RunFolder(self.path / NEW_RUN)._checkpoints()]
+        if Path(model).resolve() in [checkpoint.resolve() for checkpoint in checkpoints]:
+            raise InputError(f"--model {model} would be deleted with the run that it belongs to: use another --output")
+
+    def rehearse(self, model: PreTrainedModel, preprocessor: Preprocessor) -> set[str]:
         """Saves all but the weights elsewhere, to find now what would fail at the end. Returns the files' names."""
         with tempfile.TemporaryDirectory() as trial, reported_as("the model could not be saved"):
             for part in (model.config, getattr(model, "generation_config", None), preprocessor):
                 if part is not None:
                     part.save_pretrained(trial)
             names = {path.name for path in Path(trial).iterdir()}
-        self._refuse_others(names | {METRICS_FILE}, after_step)
+        if self.has_begun and RECIPE_FILE not in listed_in(self.path):  # the first release's runs kept no list
+            add_to_list(self.path, {*names, *RECORDS, "model.safetensors"})
+        self.output.refuse_others(names | {METRICS_FILE}, after_step=float("inf"))
         return names
 
-    def refuse_own_checkpoint(self, model: str) -> None:
-        if Path(model).resolve() in [checkpoint.resolve() for checkpoint in self._checkpoints()]:
-            raise InputError(f"--model {model} would be deleted with the run that it belongs to: use another --output")
+    def saved_recipe(self) -> Recipe:
+        if not (self.path / RECIPE_FILE).is_file():
+            raise self._nothing_to_resume(f" (it has no {RECIPE_FILE})")
+        return load_recipe(self.path / RECIPE_FILE)
 
     def last_checkpoint(self) -> tuple[Path | None, int]:
-        """The newest whole checkpoint and its step; or none, if the run was cut off before it had saved anything."""
+        """Returns the newest whole checkpoint and its step; or none, if the run was cut off before it saved one."""
         damaged: list[Path] = []
-        for checkpoint in reversed(self._checkpoints()):
-            try:  # Trainer writes its state last
-                step = json.loads((checkpoint / "trainer_state.json").read_bytes())["global_step"]
-            except (OSError, ValueError):
-                continue
+        for checkpoint, step in reversed(self._steps_saved().items()):
             if (file := _damaged_file(checkpoint)) is None:
                 if damaged:
                     logger.warning("%s is missing, damaged or cut short; going on from step %d", damaged[0], step)
@@ -132,78 +180,89 @@ class RunFolder:
             damaged.append(file)
         if damaged:
             raise InputError(f"{damaged[0]} is missing, damaged or cut short, and there is no earlier checkpoint")
-        if self._model_files():
+        if self.output is self and (self.path / CONFIG_FILE).exists():
             raise self._nothing_to_resume()
         return None, 0
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Names a failed write, which each library reports as an exception type of its own."""
-        try:
-            yield
-        except Exception as error:
-            if isinstance(error, InputError) or not FAILED_WRITE.search(str(error)):
-                raise
-            raise InputError(
-                f"{self.path}: cannot save; is the disk full? Earlier checkpoints are unharmed: make room, and run "
-                f"again with --resume ({one_line(error, 200)})"
-            ) from error
-
-    def saved_recipe(self) -> Recipe:
-        if not (self.path / RECIPE_FILE).is_file():
-            raise self._nothing_to_resume(f" (it has no {RECIPE_FILE})")
-        return load_recipe(self.path / RECIPE_FILE)
-
     def begin(self, recipe: Recipe, after_step: int, names: Collection[str]) -> None:
-        """Records the run and the files that it will write, and clears later checkpoints. An earlier model stays until
-        the new one is complete."""
-        self._list({*self._written(), *names, RECIPE_FILE})
-        for checkpoint in self._checkpoints(after_step):
-            shutil.rmtree(checkpoint)
+        """Records the run and the files that it will write, and clears what an abandoned attempt has left."""
+        self.path.mkdir(exist_ok=True)
+        _remove(*self._own_checkpoints(after_step), self.path / NEW_RUN)
+        if after_step == 0:
+            _remove(*(self.path / name for name in self._written() - {RECIPE_FILE}))
+        add_to_list(self.path, {*names, RECIPE_FILE})
         recipe.save(self.path / f"{DRAFT}{RECIPE_FILE}")
         (self.path / f"{DRAFT}{RECIPE_FILE}").replace(self.path / RECIPE_FILE)
+        self.has_begun = True
 
     def thin_checkpoints(self, limit: int, newest: int, best: int | None) -> None:
         """Removes the oldest beyond `limit`. One that a user has added a file to is theirs, and does not count."""
-        saved = {path.name for path in (self.path / f"checkpoint-{newest}").iterdir()}
-        own = [path for path in self._checkpoints() if not (path.is_symlink() or _others_in(path, saved))]
-        for checkpoint in [path for path in own if _step_of(path) not in (newest, best)][: max(0, len(own) - limit)]:
-            shutil.rmtree(checkpoint, ignore_errors=True)
+        own = self._own_checkpoints()
+        _remove(*[path for path in own if _step_of(path) not in (newest, best)][: max(0, len(own) - limit)])
 
-    def save_model(self, model: PreTrainedModel, preprocessor: Preprocessor, records: Collection[str] = ()) -> None:
-        """Writes everything beside the old model first, so that a failed save does not cost it. Then removes what
-        belongs to the old one, but for the `records` of this run."""
-        for left_by_a_kill in self.path.glob(f"{DRAFT}*"):
-            shutil.rmtree(left_by_a_kill, ignore_errors=True)
-        with self.writing(), tempfile.TemporaryDirectory(dir=self.path, prefix=DRAFT) as draft:
-            model.save_pretrained(draft)
-            preprocessor.save_pretrained(draft)
-            share_weights(draft)
-            old, new = self._written(), {path.name for path in Path(draft).iterdir()}
-            self._list(old | new)
-            for name in new:
-                shutil.rmtree(self.path / name, ignore_errors=True)  # only a folder cannot be replaced
-                Path(draft, name).replace(self.path / name)
-        if RECIPE_FILE not in records:  # no run goes with this model, and so no checkpoints
-            for checkpoint in self._checkpoints():
-                shutil.rmtree(checkpoint)
-        for path in self._entries():
-            if path.name in old - new - set(records):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
-        if not self._has_users_card():  # its scores are the old model's
-            (self.path / CARD_FILE).unlink(missing_ok=True)
-        self._list({*new, *records})
+    def save_model(self, model: PreTrainedModel, preprocessor: Preprocessor) -> None:
+        """Writes everything beside the old model first, so that a failed save does not cost it."""
+        self.path.mkdir(exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=self.path, prefix=DRAFT))
+        model.save_pretrained(draft)
+        preprocessor.save_pretrained(draft)
+        share_weights(draft)
+        add_to_list(draft, RunFolder(draft)._names() | (listed_in(self.path) if self.has_begun else set()))
+        self._take_over(draft)
 
     def save_metrics(self, metrics: dict[str, Any]) -> None:
-        self._list({*self._written(), METRICS_FILE})
-        (self.path / METRICS_FILE).write_text(json.dumps(metrics, indent=2) + "\n")
+        add_to_list(self.path, [METRICS_FILE])
+        self._write(METRICS_FILE, json.dumps(metrics, indent=2) + "\n")
 
     def save_card(self, text: str) -> None:
-        path = self.path / CARD_FILE
-        if self._has_users_card():
-            logger.warning("%s was written or edited by someone else, so it is kept without new results", path)
+        if self.output._has_users_card():
+            logger.warning("%s is someone else's, so it is kept without new results", self.output.path / CARD_FILE)
         else:
-            path.write_bytes((text + _seal(text)).encode(errors="replace"))
+            self._write(CARD_FILE, text + _seal(text))
+
+    def shareable_files(self) -> list[str]:
+        """The model and what describes it. Not the recipe, which names local paths, nor anything of the user's."""
+        paths = [self.path / name for name in sorted({*self._written(), CARD_FILE} - {RECIPE_FILE})]
+        files = [file for path in paths for file in (path, *path.rglob("*")) if file.is_file()]
+        return [file.relative_to(self.path).as_posix() for file in files]
+
+    def _take_over(self, draft: Path) -> None:
+        """Replaces the folder's own files by those of `draft`, by renaming alone. A failure undoes it all, and after a
+        kill, `for_run` completes it. In between, the folder has no config, so that nobody loads a mixture."""
+        incoming, moved = self.path / INCOMING, []
+
+        def move(source: Path, target: Path) -> None:
+            if source.is_dir() and target.is_dir():  # such as a tracker's logs
+                for path in list(source.iterdir()):
+                    move(path, target / path.name)
+            elif os.path.lexists(source):
+                moved.append((source, target))
+                source.replace(target)
+
+        try:
+            if draft != incoming:
+                move(draft, incoming)
+            if (incoming / RUN_LIST).exists():  # it is the first to move in, once all that is old has moved out
+                old = [*sorted(self._written()), *[CARD_FILE] * (not self._has_users_card())]
+                if RECIPE_FILE in listed_in(incoming) and not (incoming / RECIPE_FILE).exists():  # the run goes on
+                    old = [name for name in old if name not in (RECIPE_FILE, PLOT_FILE)]
+                else:
+                    old += [NEW_RUN, *(path.name for path in self._own_checkpoints())]
+                for name in [CONFIG_FILE, *old, RUN_LIST]:
+                    move(self.path / name, incoming / f"{DRAFT}old-{name}")
+            new = [path.name for path in incoming.iterdir() if not path.name.startswith(DRAFT)]
+            for name in sorted(new, key=lambda name: (name != RUN_LIST, name == CONFIG_FILE)):
+                move(incoming / name, self.path / name)
+        except BaseException:
+            for source, target in reversed(moved):
+                if not os.path.lexists(source):
+                    target.replace(source)
+            raise
+        _remove(incoming)
+
+    def _write(self, name: str, text: str) -> None:
+        (draft := self.path / f"{DRAFT}{name}").write_bytes(text.encode(errors="replace"))
+        draft.replace(self.path / name)
 
     def _has_users_card(self) -> bool:
         path = self.path / CARD_FILE
@@ -211,84 +270,51 @@ class RunFolder:
         text = card[: -len(_seal(""))]
         return card not in ("", text + _seal(text))
 
-    def shareable_files(self) -> list[str]:
-        """The model and what describes it. Not the recipe, which names local paths, nor anything of the user's."""
-        names = {*self._written(), CARD_FILE} - {RECIPE_FILE}
-        paths = [path for path in self._entries() if path.name in names]
-        files = [file for path in paths for file in (path, *path.rglob("*")) if file.is_file()]
-        return [file.relative_to(self.path).as_posix() for file in files]
+    def _names(self) -> set[str]:
+        return {path.name for path in self.path.glob("*")}
 
     def _written(self) -> set[str]:
-        """The names in the folder that are a run's or a conversion's."""
-        config, present = self._config(), {path.name for path in self._entries()}
-        model_type = config.get("model_type")
-        if not (self._has_run() or model_type in MODEL_TYPES):
-            return set()
-        names = {path.name for path in self._entries() if is_saved_source(path)}
-        is_classifier = "ForSequenceClassification" in str(config.get("architectures"))
-        if (model_type == "reservoir_attention" or is_classifier) and holds_our_confusion_plot(self.path):
-            names.add(CONFUSION_FILE)
-        if (self.path / RUN_LIST).is_file():
-            return names | set((self.path / RUN_LIST).read_text(encoding="utf-8").splitlines())
-        # The first release kept no list, and nor does `save_pretrained`.
-        names |= set(filter(MODEL_FILE.fullmatch, present if model_type else ()))
-        return names | set(RECORDS if self._has_run() else ())
+        """The names of the files that are ours. Source says so itself, since any `save_pretrained` renews it."""
+        listed = listed_in(self.path)
+        return {name for name in self._names() if name in listed or is_saved_source(self.path / name)}
 
-    def _list(self, names: Collection[str]) -> None:
-        draft = self.path / f"{DRAFT}list"
-        draft.write_text("".join(f"{name}\n" for name in sorted(names)), encoding="utf-8")
-        draft.replace(self.path / RUN_LIST)
+    def _taken(self) -> list[Path]:
+        """The model and the checkpoints that a new run would replace."""
+        return [*(self.path / name for name in sorted(self._written() - set(RECORDS))), *self._checkpoints()]
 
-    def _has_run(self) -> bool:
-        """A recipe of the user's own has no fingerprint."""
-        return (self.path / RECIPE_FILE).is_file() and b"data_fingerprint" in (self.path / RECIPE_FILE).read_bytes()
-
-    def _config(self) -> dict[str, Any]:
-        with suppress(OSError, ValueError, TypeError):
-            return dict(json.loads((self.path / "config.json").read_bytes()))
-        return {}
-
-    def _refuse_others(self, names: set[str], after_step: int) -> None:
-        """Refuses a file that no run wrote, if it has one of `names` or lies in a checkpoint that would be cleared."""
-        written = self._written()
-        if after_step > 0 and not (self.path / RUN_LIST).exists() and self._model_files():
-            written |= names  # a run of the first release is saving its own tokenizer again
-        # The file system is asked, since on macOS and Windows it takes Metrics.json for metrics.json.
-        others = [self.path / name for name in sorted(names - written) if os.path.lexists(self.path / name)]
-        for checkpoint in self._checkpoints(after_step):
-            if checkpoint.is_symlink() or not self._has_run():
-                others.append(checkpoint)
-            others += _others_in(checkpoint, written | names)
-        if others:
-            raise InputError(
-                f"{self.path} already holds {others[0].relative_to(self.path)}, which no run wrote and none may "
-                "replace: move it, or use another --output"
-            )
-
-    def _nothing_to_resume(self, cause: str = "") -> InputError:
-        return InputError(f"{self.path} holds no checkpoint to resume from{cause}; to start anew, leave out --resume")
-
-    def _entries(self) -> list[Path]:
-        return sorted(self.path.glob("*"))
-
-    def _model_files(self) -> list[Path]:
-        names = self._written() - set(RECORDS)
-        return [path for path in self._entries() if path.name in names]
-
-    def _checkpoints(self, after_step: int = -1) -> list[Path]:
-        named = [path for path in self._entries() if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
+    def _checkpoints(self, after_step: float = -1) -> list[Path]:
+        named = [self.path / name for name in self._names() if re.fullmatch(r"checkpoint-[0-9]+", name)]
         return sorted((path for path in named if path.is_dir() and _step_of(path) > after_step), key=_step_of)
 
+    def _own_checkpoints(self, after_step: int = -1) -> list[Path]:
+        return [path for path in self._checkpoints(after_step) if not self._others_in(path)]
 
-def _others_in(checkpoint: Path, saved: set[str]) -> list[Path]:
-    """What is neither Trainer's nor among the names that are `saved` with the model."""
-    unknown = (path for path in checkpoint.iterdir() if path.name not in saved - set(RECORDS))
-    return [path for path in unknown if not _is_saved_by_trainer(path)]
+    def _others_in(self, checkpoint: Path) -> list[Path]:
+        listed = listed_in(self.path)
+        if checkpoint.is_symlink() or RECIPE_FILE not in listed:
+            return [checkpoint]
+        unlisted = (path for path in checkpoint.iterdir() if path.name not in listed - set(RECORDS))
+        return [path for path in unlisted if not TRAINER_FILE.fullmatch(path.name)]
+
+    def _steps_saved(self) -> dict[Path, int]:
+        """The checkpoints that Trainer finished, with their steps. It writes its state last."""
+        steps = {}
+        for checkpoint in self._checkpoints():
+            with suppress(OSError, ValueError):
+                steps[checkpoint] = json.loads((checkpoint / "trainer_state.json").read_bytes())["global_step"]
+        return steps
+
+    def _nothing_to_resume(self, cause: str = "") -> InputError:
+        advice = "pass --overwrite in place of --resume" if self._taken() else "leave out --resume"
+        return InputError(f"{self.path} holds no checkpoint to resume from{cause}; to start anew, {advice}")
 
 
-def _is_saved_by_trainer(path: Path) -> bool:
-    is_named_so = MODEL_FILE.fullmatch(path.name) or TRAINER_FILE.fullmatch(path.name)
-    return bool(is_named_so) or is_saved_source(path) or path.lstat().st_size == 0  # as a kill or a full disk leaves it
+def _remove(*paths: Path) -> None:
+    for path in paths:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
 
 
 def _seal(text: str) -> str:

@@ -19,7 +19,7 @@ from modeling_tattention.training.arguments import optimizer_of, training_argume
 from modeling_tattention.training.callbacks import accept_generation_settings
 from modeling_tattention.training.card import write_card
 from modeling_tattention.training.devices import choose_device
-from modeling_tattention.training.folder import PLOT_FILE, RECIPE_FILE, Preprocessor, RunFolder
+from modeling_tattention.training.folder import PLOT_FILE, Preprocessor, RunFolder
 from modeling_tattention.training.loading import reading_model
 from modeling_tattention.training.stopping import UNLIMITED_STEPS, Stopping, validation_losses
 from modeling_tattention.training.trainer import run_trainer
@@ -109,12 +109,13 @@ class Run:
             # As a model, since many are saved under other names and shapes than they have in memory.
             with reading_model(str(self.folder.path / f"checkpoint-{step}")) as best:
                 model.load_state_dict(type(model).from_pretrained(best, use_safetensors=True).state_dict())
+            trainer.accelerator.wait_for_everyone()  # the first rank is about to move that checkpoint
         self._tell_of_overfitting(trainer.state)
         model.config.use_cache = True  # Trainer switched it off
         if model.can_generate():
             model.generation_config.use_cache = True
         accept_generation_settings(model)
-        self._save_model(model, preprocessor, (RECIPE_FILE, PLOT_FILE))
+        self._save_model(model, preprocessor)
         return model
 
     def earlier_best(self, state: TrainerState) -> int | None:
@@ -144,7 +145,7 @@ class Run:
     def save_without_trainer(self, model: PreTrainedModel, preprocessor: Preprocessor) -> None:
         """For a model that was fitted in closed form."""
         self._rehearsed(model, preprocessor, ())()
-        self._save_model(model, preprocessor, (RECIPE_FILE,))
+        self._save_model(model, preprocessor)
 
     def report(self, metrics: dict[str, Any]) -> dict[str, Any]:
         """Saves the scores and the card, and returns the scores."""
@@ -153,14 +154,13 @@ class Run:
             write_card(self.folder, self.recipe, metrics)
         return metrics
 
-    def _save_model(self, model: PreTrainedModel, preprocessor: Preprocessor, records: tuple[str, ...]) -> None:
+    def _save_model(self, model: PreTrainedModel, preprocessor: Preprocessor) -> None:
         if self.args.should_save:
-            self.folder.save_model(model, preprocessor, records)
-            logger.info("saved the model in %s", self.folder.path)
+            self.folder.save_model(model, preprocessor)
 
     def _rehearsed(self, model: PreTrainedModel, preprocessor: Preprocessor, records: tuple[str, ...]) -> Callable:
         """Tries saving, and returns the function with which the run takes over its folder."""
-        names = self.folder.rehearse(model, preprocessor, self.done_steps) if self.args.should_save else set()
+        names = self.folder.rehearse(model, preprocessor) if self.args.should_save else set()
 
         def claim() -> None:
             with self.args.main_process_first():
@@ -181,7 +181,7 @@ def open_run(
     arguments_class: type[TrainingArguments] = TrainingArguments,
 ) -> Iterator[Run]:
     """The device is no part of the recipe, so a run may be resumed on another."""
-    folder = RunFolder(output)
+    folder = RunFolder(output).for_run(resume)
     resumed = folder.saved_recipe() if resume else None
     recipe = complete_recipe(task, requested, resumed)
     chosen = choose_device("cpu" if device == "auto" and recipe.training.get("use_cpu") else device)
@@ -191,13 +191,14 @@ def open_run(
         if resumed is not None:
             _check_same_run(recipe, resumed)
         else:
-            folder.check_new_run(overwrite)
+            folder.output.check_new_run(overwrite)
             if recipe.pretrained:
-                folder.refuse_own_checkpoint(recipe.pretrained)
+                folder.output.refuse_own_checkpoint(recipe.pretrained)
             for name in recipe.data.keys() & SOURCES:
-                folder.refuse_among_data(str(recipe.data[name]))
+                folder.output.refuse_among_data(str(recipe.data[name]))
         set_seed(args.seed)
         yield Run(recipe, requested, resumed, folder, checkpoint, done_steps, chosen, args)
+    logger.info("saved the model in %s", folder.output.path)
 
 
 def complete_recipe(task: str, requested: Recipe, resumed: Recipe | None) -> Recipe:

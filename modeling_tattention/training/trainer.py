@@ -16,10 +16,8 @@ from modeling_tattention.training.callbacks import (
 )
 from modeling_tattention.training.folder import PLOT_FILE, RunFolder
 from modeling_tattention.training.stopping import UNLIMITED_STEPS, Deadline, Stopping, WatchValidation
-from tattention_runtime.errors import Interrupted
+from tattention_runtime.errors import InputError, Interrupted
 from tattention_runtime.plot import save_loss_plot
-
-logger = logging.getLogger(__name__)
 
 
 def run_trainer(
@@ -35,11 +33,14 @@ def run_trainer(
     trainer.add_callback(ThinCheckpoints(folder, trainer.args))
     for callback in (progress, stop, SoundCheckpoints(), StopOnDivergence(), AfterFirstStep(on_first_step)):
         trainer.add_callback(callback)
-    if checkpoint and not any(checkpoint.glob("optimizer*")):  # Trainer would say nothing
-        logger.warning("%s has no optimizer state, so the optimizer and the schedule start anew", checkpoint)
+    if checkpoint and not [
+        *checkpoint.glob("optimizer*"),
+        *checkpoint.glob("global_step*"),
+    ]:  # the latter is DeepSpeed's
+        raise InputError(f"{checkpoint} has no optimizer state to go on with: start a new run from it with --model")
     logging.getLogger(Trainer.__module__).addFilter(_is_not_about_tied_weights)
     try:
-        with stop.listening(), folder.writing():
+        with stop.listening():
             trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
     finally:
         progress.close()
@@ -49,7 +50,7 @@ def run_trainer(
         save_loss_plot(state.log_history, folder.path / PLOT_FILE)
     if stop.received is not None:
         total = "" if state.max_steps == UNLIMITED_STEPS else f" of {state.max_steps}"
-        message = f"stopped at step {state.global_step}{total}; to go on, run again with --resume"
+        message = f"stopped at step {state.global_step}{total}; to go on, {folder.how_to_go_on()}"
         raise Interrupted(message, stop.received)
 
 

@@ -63,6 +63,8 @@ def mock_hub(repo_id, files):
                 self.reply(json.dumps({"url": f"http://{self.headers['Host']}/{repo_id}"}).encode())
             elif not found:
                 self.reply(b"{}", 404, "RepoNotFound")
+            elif action == "auth-check":
+                self.reply(b"{}", *(() if files or settings else (404, "RepoNotFound")))
             elif action == "preupload":
                 modes = [
                     entry | {"uploadMode": "regular", "shouldIgnore": False} for entry in json.loads(body)["files"]

@@ -29,13 +29,17 @@ def machine(monkeypatch):
         ("mps", "2.13.0", "auto", "mps"),
         ("mps", "2.12.1", "auto", "cpu"),
         ("mps", "2.9.0", "auto", "cpu"),
-        ("mps", "2.12.1", "mps", "mps"),
     ],
 )
-def test_the_choice(machine, caplog, kind, version, name, chosen):
+def test_the_choice(machine, kind, version, name, chosen):
     machine(kind, 2, version)
     assert choose_device(name) == torch.device(chosen)
-    assert ("computes wrongly" in caplog.text) == (kind == "mps" and version != "2.13.0")
+
+
+def test_a_device_that_computes_wrongly_is_refused(machine):
+    machine("mps", version="2.12.1")
+    with pytest.raises(InputError, match="upgrade torch, or pass --device cpu"):
+        choose_device("mps")
 
 
 @pytest.mark.parametrize("name", ["cuda:2", "mps", "gpu", "meta", ""])

@@ -111,9 +111,10 @@ def test_a_truncated_file_is_named_and_an_earlier_checkpoint_is_used(training, n
         assert_refused(run("evaluate", folder, "--data", training.arguments[5], *target), "cannot load the model")
 
 
-def test_resuming_without_the_optimizers_state_is_announced(tmp_path):
+def test_resuming_without_the_optimizers_state_is_refused_unless_no_step_is_left(tmp_path):
     arguments = *job("lm", tmp_path, steps=1), "--output", tmp_path / "run"
     run(*arguments)
-    assert "no optimizer state" not in run(*arguments, "--resume", "--max-steps", 2).err
-    (tmp_path / "run" / "checkpoint-2" / "optimizer.pt").unlink()
-    assert "checkpoint-2 has no optimizer state" in run(*arguments, "--resume", "--max-steps", 3).err
+    (tmp_path / "run" / "checkpoint-1" / "optimizer.pt").unlink()
+    assert run(*arguments, "--resume").status == 0
+    outcome = run(*arguments, "--resume", "--max-steps", 2)
+    assert (outcome.status, "checkpoint-1 has no optimizer state" in outcome.err) == (1, True)

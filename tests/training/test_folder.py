@@ -46,12 +46,16 @@ def test_a_users_file_is_not_replaced_even_with_overwrite(corpus, tmp_path, name
 
 
 @pytest.mark.parametrize(
-    "name", ["checkpoint-7/a.txt", "checkpoint-150/a.txt", "chat_template.jinja", "adapter_config.json"]
+    "name",
+    [
+        *("checkpoint-7/a.txt", "checkpoint-150/a.txt", "chat_template.jinja", "adapter_config.json"),
+        *("additional_chat_templates/a.jinja", "processor_config.json", "model.safetensors.index.json"),
+    ],
 )
 def test_nor_is_one_that_was_added_to_a_run(corpus, trained, tmp_path, name):
     put(folder := shutil.copytree(trained[0], tmp_path / "run"), name)
     before = contents(folder)
-    assert_refused(train(corpus, folder, "--overwrite"), f"already holds {name}")
+    assert_refused(train(corpus, folder, "--overwrite"), f"already holds {name.removesuffix('/a.jinja')}")
     assert contents(folder) == before
 
 

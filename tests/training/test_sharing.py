@@ -1,16 +1,26 @@
 """Pushing to a Hub on loopback, and model cards."""
 
 import json
+from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from huggingface_hub import ModelCard
+from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+from modeling_tattention.training.hub import check_access
+from tattention_runtime.errors import InputError
 from tests.support.command import assert_refused, run
 from tests.support.jobs import TASKS, TOKENIZER, job
 from tests.support.mock_hub import run_client
 
+STALE = {
+    *("chat_template.jinja", "additional_chat_templates/tools.jinja", "adapter_config.json", "merges.txt"),
+    *("adapter_model.safetensors", "model-00001-of-00002.safetensors", "model.safetensors.index.json"),
+}
+USERS = {"LICENSE", "demo.py", "onnx/config.json", "model.q4.gguf"}
 PUSHER = """
 import contextlib, io, os, pathlib
 os.environ["HF_TOKEN"] = "dummy"
@@ -31,7 +41,8 @@ for task, job in JOBS.items():
     pathlib.Path(task).mkdir()
     pathlib.Path(task, "my notes.txt").write_text("secret")
     if task == "translation":
-        HfApi().upload_file(path_or_fileobj=b"an earlier model's", path_in_repo="chat_template.jinja", repo_id=REPO)
+        for name in (*STALE, *USERS):
+            HfApi().upload_file(path_or_fileobj=b"earlier", path_in_repo=name, repo_id=REPO)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         assert main([*job, "--output", task, "--json", "--push-to-hub", REPO, "--private"]) == 0
     auto = getattr(transformers, f"AutoModelFor{AUTO[task]}")
@@ -65,12 +76,15 @@ print(json.dumps(results))
 
 def test_the_command_trainer_and_the_model_push(tmp_path):
     jobs = {task: job(task, tmp_path, steps=2) for task in TASKS}
-    results = run_client(f"JOBS = {jobs!r}" + PUSHER, {}, tmp_path)
+    results = run_client(f"JOBS, STALE, USERS = {jobs!r}, {STALE}, {USERS}" + PUSHER, {}, tmp_path)
     assert results["private"]
+    last = set(results["classifier"]["files"])
+    assert last >= USERS
+    assert not last & {"generation_config.json", "tokenizer.json", "t_attention_modeling.py", "wiener_modeling.py"}
     for task, preprocessor in zip(TASKS, ("tokenizer.json", "tokenizer.json", "preprocessor_config.json"), strict=True):
         result = results[task]
         assert {preprocessor, "common_pretrained.py", "metrics.json"} <= set(result["files"])
-        assert not {"my notes.txt", "training_recipe.yaml", "chat_template.jinja"} & set(result["files"])
+        assert not {"my notes.txt", "training_recipe.yaml", *STALE} & set(result["files"])
         assert not any("checkpoint" in name for name in result["files"])
         assert str(tmp_path) not in result["command"]
         measured = {name: value for name, value in result["metrics"].items() if isinstance(value, float)}
@@ -96,17 +110,39 @@ def test_a_push_that_cannot_work_is_refused_before_training(flags, cause, tmp_pa
     assert not (tmp_path / "run").exists()
 
 
+def scoped(owner, permission):
+    scopes = [{"entity": {"name": owner}, "permissions": [permission]}]
+    return {"role": "fineGrained", "fineGrained": {"scoped": scopes}}
+
+
 @pytest.mark.parametrize(
-    ("role", "repository", "cause"),
-    [("read", "me/new", "may only read"), ("write", "them/new", "no member of them"), ("write", "Ours/old", "public")],
+    ("token", "repository", "cause"),
+    [
+        ({"role": "read"}, "me/new", "may only read"),
+        ({"role": "write"}, "them/new", "may not create a repository for them"),
+        ({}, "them/new", "may not create"),
+        ({}, "read-only/new", "may not create"),
+        (scoped("me", "repo.content.read"), "new", "may not create"),
+        ({}, "me/forbidden", "403"),
+        (scoped("me", "repo.write"), "me/forbidden", "403"),
+        ({"role": "write"}, "ours/old", "public"),
+        *(({}, "Ours/new", None), ({"role": "write"}, "new", None), (scoped("them", "repo.write"), "them/new", None)),
+    ],
 )
-def test_a_push_that_the_hub_would_refuse_is_refused_before_training(role, repository, cause, tmp_path, monkeypatch):
-    user = {"name": "me", "orgs": [{"name": "ours"}], "auth": {"accessToken": {"role": role}}}
-    hub = SimpleNamespace(whoami=lambda: user, model_info=lambda _: SimpleNamespace(private=False))
+def test_the_right_to_write_is_checked(token, repository, cause, monkeypatch):
+    def auth_check(repo_id, write):
+        if repo_id.endswith("/new"):
+            raise RepositoryNotFoundError("404", response=Mock(headers={}))
+        if write and repo_id.endswith("/forbidden"):
+            raise HfHubHTTPError("403", response=Mock(headers={}))
+
+    orgs = [{"name": "ours"}, {"name": "read-only", "roleInOrg": "read"}]
+    user = {"name": "me", "orgs": orgs, "auth": {"accessToken": token}}
+    hub = SimpleNamespace(whoami=lambda: user, auth_check=auth_check, model_info=lambda _: Mock(private=False))
     monkeypatch.setattr("modeling_tattention.training.hub.get_token", lambda: "token")
     monkeypatch.setattr("modeling_tattention.training.hub.HfApi", lambda: hub)
-    flags = "--push-to-hub", repository, "--private", "--output", tmp_path / "run"
-    assert_refused(run(*job("lm", tmp_path), *flags), cause)
+    with pytest.raises(InputError, match=cause) if cause else nullcontext():
+        check_access(repository, private=True)
 
 
 def test_a_card_keeps_names_as_text_and_is_never_written_over_edits(tmp_path):

@@ -75,11 +75,17 @@ def test_only_our_own_confusion_matrix_is_replaced_uploaded_or_removed(scoring, 
         assert "saved the confusion matrix" in run(*scoring).err
     assert picture.name in folder.shareable_files()
 
+    again = "--train", tmp_path / "series.npz", "--output", folder.path, "--overwrite", "--set", "model.num_units=2"
+    assert_refused(run("train", "classifier", *again), "already holds config.json, which no run wrote")
+    for name in ("config.json", "preprocessor_config.json", "model.safetensors"):
+        (folder.path / name).unlink()
+    assert run("train", "classifier", *again).status == 0
+    assert not picture.exists()
+
     Figure().savefig(picture)
     mine, outcome = picture.read_bytes(), run(*scoring)
     assert (json.loads(outcome.out)["examples"], "someone else's picture" in outcome.err) == (6, True)
     assert picture.name not in folder.shareable_files()
-    again = "--train", tmp_path / "series.npz", "--output", folder.path, "--overwrite", "--set", "model.num_units=2"
     assert run("train", "classifier", *again).status == 0
     assert picture.read_bytes() == mine
 

@@ -28,6 +28,7 @@ from tattention_runtime.data.text.corpus import Corpus
 from tattention_runtime.data.text.encoding import opening_id, separator_id
 from tattention_runtime.data.text.windows import TrainingWindows
 from tattention_runtime.errors import InputError
+from tattention_runtime.file_list import DRAFT
 from tattention_runtime.lm_scoring import encode_enough
 
 logger = logging.getLogger(__name__)
@@ -69,11 +70,12 @@ def compare(plan: Plan, output: str | Path, device: str = "auto") -> dict[str, A
         trials = _Trials(recipes, data, train_text, eval_text, chosen, saved)
         steps = plan.max_steps or trials.default_steps()
         runs = [run for seed in range(plan.seeds) for run in _one_seed(trials, plan.lengths, steps, seed)]
-        saved.summary = report.summarise(runs, steps)
-        saved.write()
-        report.save_plot(runs, saved.summary, folder.path / PLOT_FILE)
+        summary = report.summarise(runs, steps)
+        report.save_plot(runs, summary, draft := folder.path / f"{DRAFT}{PLOT_FILE}")
+        saved.write(**summary)
+        draft.replace(folder.path / PLOT_FILE)
     logger.info("saved %s and %s in %s", RESULTS_FILE, PLOT_FILE, folder.path)
-    return {"conditions": conditions, **saved.summary, "runs": runs}
+    return {"conditions": conditions, **summary, "runs": runs}
 
 
 def _one_seed(trials: "_Trials", lengths: Sequence[float], steps: int, seed: int) -> list[dict[str, Any]]:
@@ -91,7 +93,7 @@ class _Saved:
     """The results file. A run in it counts only under the conditions and the recipe that it was made with."""
 
     def __init__(self, folder: Path, conditions: dict[str, Any], recipes: dict[str, Recipe]) -> None:
-        self.path, self.summary = folder / RESULTS_FILE, dict[str, Any]()
+        self.path = folder / RESULTS_FILE
         settings = {name: _settings(recipe) for name, recipe in recipes.items()}
         self.content = {"format_version": FORMAT_VERSION, "conditions": conditions, "recipes": settings, "runs": []}
         if not self.path.exists() and not (folder / PLOT_FILE).exists():
@@ -107,15 +109,16 @@ class _Saved:
             if known.get(name, value) != value:
                 what = f"other settings for {name}" if name in settings else f"another {name}"
                 raise InputError(f"{folder} holds a comparison with {what}: use another --output")
-        self.content |= {"recipes": before["recipes"] | settings, "runs": runs}
+        self.content = before | {"recipes": before["recipes"] | settings, "runs": runs}
 
     @property
     def runs(self) -> Any:
         return self.content["runs"]
 
-    def write(self) -> None:
-        head = json.dumps({name: value for name, value in self.content.items() if name != "runs"} | self.summary)
-        draft = self.path.with_name(f".saving-{RESULTS_FILE}")  # an interruption must not cost the finished runs
+    def write(self, **summary: Any) -> None:
+        """An earlier summary stays, as its plot does, until there is a new one."""
+        head = json.dumps({name: value for name, value in self.content.items() if name != "runs"} | summary)
+        draft = self.path.with_name(f"{DRAFT}{RESULTS_FILE}")  # an interruption must not cost the finished runs
         draft.write_text(f'{head[:-1]},\n"runs": [\n' + ",\n".join(map(json.dumps, self.runs)) + "\n]}\n")
         draft.replace(self.path)
 

@@ -106,15 +106,15 @@ def convert(
         return swap_layers(run)
 
 
-def _convert_exactly(source: str, folder: RunFolder, overwrite: bool) -> dict[str, Any]:
-    with folder.locked():
-        folder.check_new_run(overwrite)
+def _convert_exactly(source: str, output: RunFolder, overwrite: bool) -> dict[str, Any]:
+    with (folder := output.for_run(resume=False)).locked():
+        output.check_new_run(overwrite)
         config = read_llama_config(source)
         tokenizer = load_tokenizer(source)
         model = load_llama(source, config)
-        folder.rehearse(model, tokenizer, after_step=0)
+        folder.rehearse(model, tokenizer)
         folder.save_model(model, tokenizer)
-    logger.info("saved the model in %s", folder.path)
+    logger.info("saved the model in %s", output.path)
     return {"layers": [], "weights": model.num_parameters()}
 
 

@@ -106,7 +106,7 @@ def _train(run: Run) -> dict[str, Any]:
         *("about " * (steps < run.steps), f"{steps:,}", run.device.type),
     )
     if not run.starting_model and length < model.config.max_position_embeddings:
-        logger.warning("windows of %d tokens will not prepare the model for its max_position_embeddings", length)
+        logger.warning("the model learns %d of its max_position_embeddings; data.context_length sets how many", length)
     # By the whole run, not what is left of it, so that a resumed run computes as an unbroken one does.
     forced = run.recipe.training.get("torch_compile")
     varies = is_chat and forced is None  # in length, from batch to batch

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from modeling_tattention.tasks.comparison import ladder, report
-from tests.support.command import TINY, assert_refused, run
+from tests.support.command import TINY, assert_refused, contents, run
 from tests.support.pairs import PAIRS
 
 SMALL = "--max-steps", 10, "--reference-set", "model.hidden_size=16", "model.num_hidden_layers=1", *TINY
@@ -20,7 +20,12 @@ def compare(tmp_path):
     )
 
 
-def test_it_trains_what_train_lm_trains_and_resumes(compare, tmp_path):
+def full_disk(_, path):
+    path.write_bytes(b"half a picture")
+    raise OSError("No space left on device")
+
+
+def test_it_trains_what_train_lm_trains_and_resumes(compare, tmp_path, monkeypatch):
     first = json.loads(compare("--seeds", 1, "--json").out)
     assert list(first["models"]) == ["llama", "tattention", "dot_product"]
     assert first["models"]["tattention"]["share_of_reference_time"]["mean"] > 0
@@ -36,6 +41,11 @@ def test_it_trains_what_train_lm_trains_and_resumes(compare, tmp_path):
     saved = json.loads((tmp_path / "out" / "comparison.json").read_text())
     assert saved["runs"][:-2] == first["runs"]
     assert saved["recipes"]["dot_product"]["model"]["temporal_kernel"] == 3
+    before = contents(tmp_path / "out")
+    with monkeypatch.context() as patch:
+        patch.setattr(report, "save_picture", full_disk)
+        assert "run the command again" in compare("--seeds", 1, "--lengths", 1).err
+    assert contents(tmp_path / "out") == before
     assert_refused(compare("model.basis=haar"), "other settings for tattention")
     (tmp_path / "text.txt").write_text("another text " * 100)
     assert_refused(compare(), "another text")
