@@ -13,6 +13,7 @@ import torch
 from transformers import PreTrainedModel, Trainer, TrainerState, TrainingArguments, set_seed
 
 from modeling_tattention.configuration.recipe import Recipe, default_recipe, load_recipe
+from modeling_tattention.data.tokenizer import ensure_pad_token
 from modeling_tattention.models.common.private_tables import save_every_trained_weight
 from modeling_tattention.training import optimizer
 from modeling_tattention.training.arguments import optimizer_of, training_arguments
@@ -114,6 +115,7 @@ class Run:
         model.config.use_cache = True  # Trainer switched it off
         if model.can_generate():
             model.generation_config.use_cache = True
+            ensure_pad_token(preprocessor, model)
         accept_generation_settings(model)
         self._save_model(model, preprocessor)
         return model

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from modeling_tattention.configuration.recipe import SECTIONS, Recipe
-from modeling_tattention.data.tokenizer import load_tokenizer
+from modeling_tattention.data.tokenizer import ensure_pad_token, load_tokenizer, pad_on_the_left
 from modeling_tattention.models.common.configuration import without_numpy
 from modeling_tattention.tasks.conversion.llama import load_llama, read_llama_config
 from modeling_tattention.training.devices import choose_device
@@ -112,6 +112,8 @@ def _convert_exactly(source: str, output: RunFolder, overwrite: bool) -> dict[st
         config = read_llama_config(source)
         tokenizer = load_tokenizer(source)
         model = load_llama(source, config)
+        pad_on_the_left(tokenizer)
+        ensure_pad_token(tokenizer, model)
         folder.rehearse(model, tokenizer)
         folder.save_model(model, tokenizer)
     logger.info("saved the model in %s", output.path)

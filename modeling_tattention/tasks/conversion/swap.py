@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import TrainingArguments, set_seed
 
-from modeling_tattention.data.tokenizer import load_tokenizer
+from modeling_tattention.data.tokenizer import load_tokenizer, pad_on_the_left
 from modeling_tattention.models.mixers.t_attention import TAttentionMixer
 from modeling_tattention.models.t_attention.configuration import TAttentionConfig
 from modeling_tattention.tasks.conversion.distillation import DistillationTrainer, WindowBatches, compare
@@ -54,6 +54,7 @@ def swap_layers(run: Run) -> dict[str, Any]:
     train_text, eval_text = data.read()
     run = run.on_data(fingerprint(train_text, eval_text))
     tokenizer = load_tokenizer(data.original)
+    pad_on_the_left(tokenizer)
     length = data.context_length or min(DEFAULT_CONTEXT_LENGTH, original.max_position_embeddings)
     run, opener = with_opener(run, tokenizer)
     train_tokens = encode_enough(train_text, tokenizer, opener, at_least=length + 1)

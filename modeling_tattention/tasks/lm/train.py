@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from modeling_tattention.configuration.recipe import Recipe
+from modeling_tattention.data.tokenizer import for_chat, pad_on_the_left
 from modeling_tattention.models.t_attention.configuration import TAttentionConfig
 from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
 from modeling_tattention.models.wiener.pipeline import source_limit
@@ -26,7 +27,7 @@ from modeling_tattention.training.run import Run, open_run
 from modeling_tattention.training.starting_point import new_tokenizer, starting_model, tokenizer_fields
 from tattention_runtime.data.text.chat import ChatTemplate
 from tattention_runtime.data.text.corpus import Conversations
-from tattention_runtime.data.text.encoding import encode_conversations, ensure_chat_template, separator_id
+from tattention_runtime.data.text.encoding import encode_conversations, separator_id
 from tattention_runtime.data.text.windows import (
     ConversationWindows,
     EvaluationWindows,
@@ -78,6 +79,8 @@ def _train(run: Run) -> dict[str, Any]:
     check_context_fits(config, length)
 
     run, opener = with_opener(run, tokenizer)
+    tokenizer = for_chat(tokenizer, opener) if is_chat else tokenizer
+    pad_on_the_left(tokenizer)
     examples = (_conversations if is_chat else _text)(run.args, train_text, eval_text, tokenizer, length, opener)
     windows, options = examples.windows, {**TRAINER_OPTIONS, **examples.options}
     run = run.planned(len(windows), MAX_DEFAULT_EPOCHS, **options)
@@ -134,7 +137,6 @@ def _text(args: Any, train: Any, held_out: Any, tokenizer: Any, length: int, ope
 
 
 def _conversations(args: Any, train: Any, held_out: Any, tokenizer: Any, length: int, opener: int | None) -> _Examples:
-    ensure_chat_template(tokenizer, opener)
     template = ChatTemplate.of(tokenizer)
     if not template.stops:
         logger.warning("no special token ends a reply in this chat template, so the model may not learn when to stop")
