@@ -20,12 +20,16 @@ from transformers import (
 )
 
 from modeling_tattention import Shampoo, load_metric  # the import also registers the models with the Auto classes
+from modeling_tattention.models.wiener.pipeline import apply_prefix
+from modeling_tattention.training.starting_point import keep_positions
+from tattention_runtime.sentences import with_prefix
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("model", help="a folder or a Hub id")
 parser.add_argument("source", type=argparse.FileType(encoding="utf-8-sig"), help="a sentence on each line")
 parser.add_argument("target", type=argparse.FileType(encoding="utf-8-sig"), help="their translations")
 parser.add_argument("output", type=Path, help="a new folder")
+parser.add_argument("--prefix", help='goes before every sentence, as in "translate English to French: " for T5')
 parser.add_argument("--max-steps", type=int, default=300)
 parser.add_argument("--learning-rate", type=float, default=3e-4)
 parser.add_argument("--shampoo", action="store_true", help="in place of AdamW; for long runs on much new text")
@@ -38,7 +42,13 @@ if len(sources) != len(targets) or len(sources) < 2:
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 model = AutoModelForSeq2SeqLM.from_pretrained(args.model, dtype=torch.float32)
-model._keys_to_ignore_on_save = set()  # Marian would leave out its positions, which are trained too
+keep_positions(model)  # Trainer would train a Marian's positions, and then not save them
+try:
+    prefix = apply_prefix(model, tokenizer, args.prefix)
+except ValueError as error:
+    parser.exit(1, f"{error}\n")
+model.config.prefix = getattr(model.config, "prefix", "") if args.prefix is None else args.prefix
+sources = [with_prefix(prefix, source) for source in sources]
 pairs = Dataset.from_dict(dict(tokenizer(sources, text_target=targets, split_special_tokens=True)))
 limit = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", 1024)
 for number, pair in enumerate(zip(pairs["input_ids"], pairs["labels"], strict=True), 1):

@@ -3,17 +3,18 @@
 from argparse import Namespace
 from typing import Any
 
-from .arguments import add_beams, add_dataset_config, add_device, add_pair_columns, add_text_column, given, number
+from .arguments import add_dataset_config, add_device, add_pair_columns, add_text_column, given, number
 from .exported import runs_exported, task_module
 from .printing import print_metrics
 from .table_flags import LAYOUT_FLAGS, WINDOW_FLAGS, add_layout, add_windows, layout_of
+from .translate import add_search, search_options
 
-PAIR_FLAGS = ("data_target", "source_column", "target_column", "num_beams")
+PAIR_FLAGS = ("data_target", "source_column", "target_column", "num_beams", "prefix", "whole_lines")
 ABOUT = """For a language model, prints `loss` in nats a token, `perplexity`, `bits_per_byte`, `tokens` and `bytes`.
 Every token but the separators of documents is scored once, in windows that do not overlap. To bound the memory, the
 default window is at most 2^24 divided by the model's width, or 8,192 tokens under a sliding window or eager attention,
 with a warning. Of conversations, only the assistant's words and the tokens that end its turns are scored.
-For a translation model, prints sacreBLEU's `bleu` and `chrf` with their signatures, and translates each line whole;
+For a translation model, prints sacreBLEU's `bleu` and `chrf` with their signatures, of what `translate` prints;
 BLEU splits Chinese references by `zh`, and those in other scripts without spaces by `char`.
 For a classifier, prints `accuracy` (with several labels, all must be right), `macro_f1`, `loss`,
 `examples`, and each class's `precision` and `recall` under `classes`; or for regression `rmse`, `mae` and `r2`.
@@ -33,7 +34,7 @@ def add_command(commands: Any) -> None:
     add_windows(parser)
     add("--plot", metavar="FILE", help="for a classifier's confusion matrix (default: DIR/confusion_matrix.png)")
     add_dataset_config(parser)
-    add_beams(parser)
+    add_search(parser)
     add("--split", metavar="NAME", help="the split of a Hub data set")
     add("--context-length", metavar="N", type=number(int, 1), help="tokens in a window (default: the model's context)")
     add_device(parser)
@@ -54,9 +55,9 @@ def run(args: Namespace) -> None:
         )
     elif kind == "translation":
         _refuse_flags(args, kind, "column", "context_length", "plot", *WINDOW_FLAGS, *LAYOUT_FLAGS)
-        columns = {"source_column": args.source_column, "target_column": args.target_column}
+        options = given(args, "source_column", "target_column") | search_options(args)
         evaluate_translation = task_module(args, "translation.predict").evaluate_translation
-        metrics = evaluate_translation(args.model, args.data, args.data_target, args.num_beams, **columns, **common)
+        metrics = evaluate_translation(args.model, args.data, args.data_target, args.num_beams, **options, **common)
     else:
         _refuse_flags(args, kind, "plot", *PAIR_FLAGS, *WINDOW_FLAGS, *LAYOUT_FLAGS)
         evaluate_lm = task_module(args, "lm.evaluate").evaluate_lm

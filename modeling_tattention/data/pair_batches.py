@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from tattention_runtime.data.parallel.pairs import Pair, ParallelText
 from tattention_runtime.errors import InputError
-from tattention_runtime.sentences import MAX_CHARACTERS_PER_TOKEN
+from tattention_runtime.sentences import MAX_CHARACTERS_PER_TOKEN, with_prefix
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,9 @@ STREAM_POOL = 50_000
 ENCODING_CHUNK = 2048
 
 
-def encode_pairs(name: str, pairs: Iterable[Pair], tokenizer: PreTrainedTokenizerBase, limit: int) -> list[Example]:
+def encode_pairs(
+    name: str, pairs: Iterable[Pair], tokenizer: PreTrainedTokenizerBase, limit: int, prefix: str = ""
+) -> list[Example]:
     """Pairs with an empty side, or a side of over `limit` tokens, are left out with a warning; none is cut."""
     examples, num_pairs, num_empty, remaining = [], 0, 0, iter(pairs)
     while chunk := list(islice(remaining, ENCODING_CHUNK)):
@@ -28,7 +30,7 @@ def encode_pairs(name: str, pairs: Iterable[Pair], tokenizer: PreTrainedTokenize
         num_pairs, num_empty = num_pairs + len(chunk), num_empty + len(chunk) - len(whole)
         if not (short := [pair for pair in whole if max(map(len, pair)) <= limit * MAX_CHARACTERS_PER_TOKEN]):
             continue
-        sources, targets = map(list, zip(*short, strict=True))
+        sources, targets = [with_prefix(prefix, pair.source) for pair in short], [pair.target for pair in short]
         encoded = tokenizer(sources, text_target=targets, split_special_tokens=True, verbose=False)
         examples += [
             {"input_ids": source, "labels": target}
@@ -44,7 +46,7 @@ def encode_pairs(name: str, pairs: Iterable[Pair], tokenizer: PreTrainedTokenize
 
 
 def batch_order(examples: list[Example], batch_size: int, seed: Iterable[int]) -> np.ndarray:
-    """Indices of whole batches in random order. A few examples come twice, to fill the last batch."""
+    """Returns the indices of whole batches, in random order. A few examples come twice, to fill the last batch."""
     random = np.random.default_rng(list(seed))
     lengths = np.array([len(example["input_ids"]) + len(example["labels"]) for example in examples])
     order = np.resize(random.permutation(len(examples)), -(-len(examples) // batch_size) * batch_size)
@@ -54,7 +56,7 @@ def batch_order(examples: list[Example], batch_size: int, seed: Iterable[int]) -
 
 
 class BatchedPairs(Dataset):
-    """To be read in sequence. The order depends only on the seed and the epoch, so a resumed run repeats it."""
+    """Examples that Trainer reads in sequence. Seed and epoch fix their order, so a resumed run repeats it."""
 
     def __init__(self, examples: list[Example], batch_size: int, seed: int) -> None:
         self.examples, self.batch_size, self.seed = examples, batch_size, seed

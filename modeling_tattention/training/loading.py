@@ -45,7 +45,7 @@ def load_model(
     dtype: Any = "auto",
     new_head: bool = False,
 ) -> PreTrainedModel:
-    """Any model of `auto_class`, from a folder or the Hub. Code that comes with it is never run.
+    """Loads any model of `auto_class` from a folder or the Hub. Code that comes with it is never run.
 
     With `new_head`, only the body is taken from it.
     """
@@ -86,6 +86,7 @@ def load_config(source: str) -> PreTrainedConfig:
 
 @contextmanager
 def reading_model(source: str) -> Iterator[str]:
+    """Yields the path or Hub id to load from, and turns a failure to load into one line."""
     path = find_local(source, allow_bare_name=True)
     if path is not None and not (path / "config.json").is_file():
         if is_exported(path):
@@ -104,7 +105,7 @@ def reading_model(source: str) -> Iterator[str]:
 
 
 def context_length_of(model: PreTrainedModel) -> int:
-    """Of the text that it reads. A recurrent model has no limit of its own."""
+    """Returns the most tokens that the model reads at once, or 1,024 if its config names no limit."""
     return source_limit(model.config if model.config.is_encoder_decoder else model.config.get_text_config())
 
 

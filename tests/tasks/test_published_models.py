@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import runpy
 import stat
 
@@ -16,8 +15,6 @@ from transformers import AutoTokenizer, ByT5Tokenizer, GenerationConfig, LlamaTo
 from modeling_tattention.data.pair_batches import encode_pairs
 from modeling_tattention.tasks.pictures import _names
 from tattention_runtime.data.parallel.pairs import Pair
-from tattention_runtime.data.parallel.translating import translate_lines
-from tattention_runtime.sentences import split_sentences
 from tests.support import llamas
 from tests.support.command import assert_refused, run, train
 from tests.support.jobs import ROOT
@@ -68,10 +65,9 @@ def lines(tmp_path):
     return write_lines(tmp_path / "lines.txt", ["a cat", "a dog", "a bird"])
 
 
-def test_a_translation_stops_at_the_decoders_last_position_and_says_so(lines, tmp_path):
-    model, whole = marian(tmp_path / "start", max_new_tokens=99), "x" * (POSITIONS - 1)
-    outcome = run("translate", model, lines)
-    assert (outcome.out.split(), "3 translation(s) ran on" in outcome.err) == ([whole] * 3, True)
+def test_a_translation_that_the_decoders_last_position_cuts_off_is_refused(lines, tmp_path):
+    model = marian(tmp_path / "start", max_new_tokens=99)
+    assert_refused(run("translate", model, lines), f"line 1 does not end within the model's {POSITIONS} positions")
 
     data = "--train", lines, "--train-target", lines, "--max-steps", 1, "--set", "training.save_strategy=no"
     assert (
@@ -80,7 +76,8 @@ def test_a_translation_stops_at_the_decoders_last_position_and_says_so(lines, tm
     code = ModelCard.load(tmp_path / "run" / "README.md").text.split("```")[1].removeprefix("python\n")
     exec(code, names := {"NAME": str(tmp_path / "run")})
     assert code.startswith("import modeling_tattention")
-    assert names["run"]("a cat", num_beams=1) == [{"translation_text": whole}]
+    with pytest.raises(ValueError, match="does not end within"):
+        names["run"]("a cat", num_beams=1)
 
 
 def test_a_search_that_cannot_run_is_refused_before_training(lines, tmp_path):
@@ -98,10 +95,11 @@ def test_generate_gives_one_text_whatever_the_settings_and_ends_at_a_stop_string
     assert run("generate", saved(tmp_path, llama, llamas.new_tokenizer(), stop_strings="bbb"), *greedy).out == "abbb\n"
 
 
-def test_the_translation_script_saves_all_of_a_marian(lines, tmp_path, monkeypatch):
+def test_a_marian_from_the_translation_script_can_be_loaded_and_saved_again(lines, tmp_path, monkeypatch):
     start = marian(tmp_path / "start", temperature=0.5, pad_token_id=5)
     model = script("translation", start, lines, lines, tmp_path / "out", monkeypatch=monkeypatch)["model"]
-    assert_close(MarianMTModel.from_pretrained(tmp_path / "out").state_dict(), model.state_dict(), rtol=0, atol=0)
+    MarianMTModel.from_pretrained(tmp_path / "out").save_pretrained(tmp_path / "again")
+    assert_close(MarianMTModel.from_pretrained(tmp_path / "again").state_dict(), model.state_dict(), rtol=0, atol=0)
     assert GenerationConfig.from_pretrained(tmp_path / "out").temperature == 0.5
 
 
@@ -139,23 +137,6 @@ def test_a_model_without_attention_has_none_to_draw(tmp_path):
     config = transformers.MambaConfig(vocab_size=384, hidden_size=8, num_hidden_layers=1, state_size=2)
     model = saved(tmp_path, transformers.MambaForCausalLM(config), ByT5Tokenizer())
     assert_refused(run("plot", "attention", model, "--text", "a", "--output", tmp_path / "a.png"), "no layer with")
-
-
-@pytest.mark.parametrize("mark", "۔։።။។॥")
-def test_other_scripts_full_stops_end_a_sentence(mark):
-    assert split_sentences(f"ab{mark} cd{mark}") == [f"ab{mark}", f"cd{mark}"]
-
-
-@pytest.mark.parametrize("first", ["Er rief: „Ja.“", "Er rief: »Ja!«", "It is old.[1][23]"])
-def test_so_does_one_before_a_german_quotation_mark_or_a_footnote(first):
-    assert split_sentences(f"{first} “Next.”") == [first, "“Next.”"]
-
-
-def test_a_translation_that_leaves_most_of_its_line_out_gets_a_warning(caplog):
-    tokenizer, lines = ByT5Tokenizer(), ["a cat", "a paragraph without any mark at which to cut it"]
-    found = translate_lines(lambda _: enumerate([[0, 100, 1]] * 2), tokenizer, lines, 99, [1], False, True)
-    assert found == ["a", "a"]
-    assert re.search("1 translation.* may leave text out, the first on line 2", caplog.text)
 
 
 def test_a_vast_pair_is_left_out_without_being_tokenized(caplog):

@@ -31,7 +31,9 @@ class TranslationData:
     """The `data` section of a translation recipe.
 
     Args:
-        max_length: In tokens. Longer pairs, and pairs with an empty side, are left out and counted in a warning.
+        prefix: Text to put before every source sentence, as T5 needs. It is saved as `config.prefix`.
+        max_length: In tokens. Longer pairs, and pairs with an empty side, are not trained on and add nothing to the
+            validation loss; a warning counts them. BLEU and chrF are of all validation pairs.
         streaming: In place of holding all pairs in memory, shuffles them in pools of 50,000, and trains the tokenizer
             on 300,000. Resuming reads the stream again up to its step.
     """
@@ -47,6 +49,7 @@ class TranslationData:
     train_split: str | None = None
     eval_split: str | None = None
     tokenizer: str | None = None
+    prefix: str | None = None
     max_length: int = 256
     streaming: bool = False
 

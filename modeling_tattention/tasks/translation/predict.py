@@ -4,79 +4,75 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from tqdm import tqdm
 from transformers import AutoModelForSeq2SeqLM, PreTrainedTokenizerBase
 
 from modeling_tattention.data.tokenizer import load_tokenizer
-from modeling_tattention.models.wiener.pipeline import max_output_length
+from modeling_tattention.models.wiener.pipeline import max_output_length, translate_with
 from modeling_tattention.training.devices import choose_device
-from modeling_tattention.training.loading import context_length_of, load_model
+from modeling_tattention.training.loading import load_model
 from modeling_tattention.training.options import reported_as
 from tattention_runtime.data.parallel.pairs import Pair, read_lines, read_parallel
 from tattention_runtime.data.parallel.scores import translation_scores
-from tattention_runtime.data.parallel.translating import translate_lines
 
 TOKENS_PER_BATCH = 4096  # source tokens times beams
 
 
-def translate_file(
-    source: str, path: str | None, num_beams: int | None, device: str = "auto", whole_lines: bool = False
-) -> list[str]:
-    """`path` None is standard input."""
-    model, tokenizer = _load(source, choose_device(device))
-    return translate(model, tokenizer, read_lines(path), num_beams, by_sentence=not whole_lines)
+def translate_file(source: str, path: str | None, num_beams: int | None, device: str = "auto", **how: Any) -> list[str]:
+    """Translates the file at `path`, or standard input for None."""
+    return translate(*_load(source, choose_device(device)), read_lines(path), num_beams, **how)
 
 
 def evaluate_translation(
-    source: str, data: str, target: str | None, num_beams: int | None, device: str = "auto", **data_options: Any
+    source: str,
+    data: str,
+    target: str | None,
+    num_beams: int | None,
+    device: str = "auto",
+    whole_lines: bool = False,
+    prefix: str | None = None,
+    **data_options: Any,
 ) -> dict[str, Any]:
     chosen, pairs = choose_device(device), list(read_parallel(data, target, **data_options))
-    return score_translation(*_load(source, chosen), pairs, num_beams)
+    return score_translation(*_load(source, chosen), pairs, num_beams=num_beams, prefix=prefix, whole_lines=whole_lines)
 
 
 def _load(source: str, device: torch.device) -> tuple[Any, PreTrainedTokenizerBase]:
     return load_model(source, AutoModelForSeq2SeqLM).to(device), load_tokenizer(source)
 
 
-def score_translation(
-    model: Any,
-    tokenizer: PreTrainedTokenizerBase,
-    pairs: Sequence[Pair],
-    num_beams: int | None = None,
-    skip_long: bool = False,
-) -> dict[str, Any]:
-    translations = translate(model, tokenizer, [pair.source for pair in pairs], num_beams, skip_long)
+def score_translation(model: Any, tokenizer: Any, pairs: Sequence[Pair], **how: Any) -> dict[str, Any]:
+    translations = translate(model, tokenizer, [pair.source for pair in pairs], **how)
     return translation_scores(translations, [pair.target for pair in pairs])
 
 
 @torch.no_grad()
 def translate(
     model: Any,
-    tokenizer: PreTrainedTokenizerBase,
+    tokenizer: Any,
     lines: Sequence[str],
     num_beams: int | None = None,
-    skip_long: bool = False,
-    by_sentence: bool = False,
+    prefix: str | None = None,
+    **how: Any,
 ) -> list[str]:
-    """One line for each line, empty for an empty one. An over-long line is an error, or with `skip_long` left empty."""
+    """Returns a translation for each line. `how` holds options of `translate_lines`."""
     model.eval()
     num_beams = num_beams or model.generation_config.num_beams or 1
-    stops = np.ravel(model.generation_config.eos_token_id or tokenizer.eos_token_id).tolist()
 
     def search(sources: list[list[int]]) -> Iterator[tuple[int, list[int]]]:
-        for batch in _batches(sources, num_beams):
+        for batch in tqdm(_batches(sources, num_beams), "translating", unit="batch", leave=False, delay=2):
             inputs = torch.tensor([sources[index] for index in batch], device=model.device)
             outputs = search_batch(model, tokenizer, inputs, num_beams)
             yield from zip(batch, outputs.tolist(), strict=True)
 
-    return translate_lines(search, tokenizer, lines, context_length_of(model), stops, skip_long, by_sentence)
+    return translate_with(search, model, tokenizer, lines, prefix, **how)
 
 
 def search_batch(
     model: Any, tokenizer: Any, inputs: torch.Tensor, num_beams: int | None, most: int = sys.maxsize
 ) -> Any:
-    """The best translation of each row, in at `most` so many tokens with the start token."""
+    """Returns the best translation of each row, of at `most` so many tokens with the start token."""
     with reported_as("the model's generation settings"):
         return model.generate(
             inputs,
@@ -94,7 +90,7 @@ def search_batch(
 
 
 def _batches(sources: list[list[int]], num_beams: int) -> list[list[int]]:
-    """Texts of equal length, so that nothing is padded and one's translation does not depend on the others."""
+    """Groups sources of equal length, so that nothing is padded and no translation depends on another."""
     by_length: dict[int, list[int]] = {}
     for index, ids in enumerate(sources):
         by_length.setdefault(len(ids), []).append(index)

@@ -20,7 +20,7 @@ from modeling_tattention.data.pair_batches import BatchedPairs, StreamedPairs, e
 from modeling_tattention.data.tokenizer import end_every_text
 from modeling_tattention.models.wiener.configuration import WienerConfig
 from modeling_tattention.models.wiener.modeling import WienerSeq2Seq
-from modeling_tattention.models.wiener.pipeline import target_limit
+from modeling_tattention.models.wiener.pipeline import apply_prefix, target_limit
 from modeling_tattention.tasks.translation.data import TrainingPairs, TranslationData
 from modeling_tattention.tasks.translation.predict import score_translation, search_batch
 from modeling_tattention.training.callbacks import OnEpochBegin
@@ -57,6 +57,10 @@ def _train(run: Run) -> dict[str, Any]:
             raise InputError(f"training.label_smoothing_factor would replace the objective {model.config.objective!r}")
         run = run.amended(training={"label_smoothing_factor": 0.0})
 
+    prefix = apply_prefix(model, tokenizer, data.prefix)
+    if data.prefix is not None:
+        model.config.prefix = data.prefix
+
     args: Any = run.args
     generation = model.generation_config
     tokenizer.model_max_length = context_length_of(model)
@@ -66,14 +70,16 @@ def _train(run: Run) -> dict[str, Any]:
     if run.recipe.pretrained:  # a published model's settings may rule out the search that scores it at the end
         search_batch(model, tokenizer, torch.tensor([tokenizer.encode("a")]), generation.num_beams)
 
-    encode = partial(encode_pairs, pairs.text.name, tokenizer=tokenizer, limit=limit)
+    encode = partial(encode_pairs, pairs.text.name, tokenizer=tokenizer, limit=limit, prefix=prefix)
     seed = args.seed if args.data_seed is None else args.data_seed
     train_set: Any = StreamedPairs(data.open_train, pairs.held_out, encode, args.train_batch_size, seed)
     callbacks: list[Any] = []
     if not data.streaming:
         train_set = BatchedPairs(_not_empty(encode(pairs.train), "training", limit), args.train_batch_size, seed)
         callbacks.append(OnEpochBegin(train_set.order_for_epoch))
-    validation = _not_empty(encode_pairs("validation", pairs.validation, tokenizer, limit), "validation", limit)
+    validation = _not_empty(
+        encode_pairs("validation loss", pairs.validation, tokenizer, limit, prefix), "validation", limit
+    )
     run = run.planned(None if data.streaming else len(train_set), MAX_DEFAULT_EPOCHS, **options)
     with reported_as("training"):
         trainer = Seq2SeqTrainer(
@@ -95,14 +101,14 @@ def _train(run: Run) -> dict[str, Any]:
         f"{run.recipe.training['max_time']:g} s" if run.steps == UNLIMITED_STEPS else f"{run.steps:,} steps",
         run.device.type,
     )
-    scores = score_translation(run.train(trainer, tokenizer), tokenizer, pairs.validation, skip_long=True)
+    scores = score_translation(run.train(trainer, tokenizer), tokenizer, pairs.validation, refuse=False)
     return run.report(scores | run.choice_of_model(trainer.state))
 
 
 def _new_model(
     recipe: Recipe, config: WienerConfig, data: TranslationData, pairs: TrainingPairs
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """`config` is the recipe's, before the tokenizer has had its say."""
+    """Trains or loads the tokenizer, and builds the model around it. `config` gives the vocabulary size to aim at."""
     both_sides = Corpus.from_texts(pairs.text.name, (side for pair in pairs.train for side in pair))
     tokenizer = end_every_text(new_tokenizer(data.tokenizer, both_sides, config.vocab_size, recipe.model))
     start = {"decoder_start_token_id": tokenizer.pad_token_id}

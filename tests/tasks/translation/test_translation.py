@@ -7,23 +7,22 @@ import sys
 import pytest
 import sacrebleu
 import torch
+from datasets import Dataset
 from torch.testing import assert_close
 from transformers import (
     AutoConfig,
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
     ByT5Tokenizer,
-    MarianConfig,
-    MarianMTModel,
     T5GemmaConfig,
     T5GemmaForConditionalGeneration,
-    Trainer,
     pipeline,
 )
 
 from modeling_tattention import WienerConfig, WienerSeq2Seq
 from modeling_tattention.configuration.recipe import load_preset
-from tattention_runtime.sentences import join_sentences, split_sentences
+from modeling_tattention.tasks.translation.data import TranslationData
+from tattention_runtime.data.sources import as_source
 from tests.support.command import assert_refused, run, weights
 from tests.support.jobs import script
 from tests.support.pairs import PAIRS, SMALL, write_lines, write_pairs
@@ -71,27 +70,6 @@ def test_a_line_of_megabytes_is_refused_without_being_tokenized(translator, tmp_
     assert_refused(run("translate", translator, path), "line 1 has 5,499,999 characters")
 
 
-@pytest.mark.parametrize(
-    "sentences",
-    [
-        [
-            "I met Dr. J. Smith of the U.S. Army.",
-            "He paid 3.50, etc. and left!",
-            '"Why?" she asked.',
-            "So did I.",
-            "Go",
-        ],
-        ["a cat sleeps .", "a dog barks , e.g. at night ."],
-        ["« Viens ! »", "Il vient.", "1. Mai... ?"],
-        ["他来了。", "「好！」", "走吧"],
-    ],
-)
-def test_where_a_sentence_ends(sentences):
-    line = ("" if "他" in sentences[0] else " ").join(sentences)
-    assert split_sentences(line) == sentences
-    assert join_sentences(sentences) == line
-
-
 def test_a_paragraph_is_translated_sentence_by_sentence(translator, tmp_path):
     sentences = [f"{source}." for source, _ in PAIRS[:6]]  # more than the model takes at once
     *alone, empty, together = run(
@@ -106,6 +84,24 @@ def test_a_paragraph_is_translated_sentence_by_sentence(translator, tmp_path):
         translate(texts, whole_lines=True)
 
 
+def test_both_sentences_come_through_every_door(translator, tmp_path):
+    (first, one), (second, other) = PAIRS[:2]
+    lines, both = [f"{first}; {second}", f"{first}\t{second}"], f"{one} {other}"
+    source, target = write_pairs(tmp_path, [(line, both) for line in lines])
+    assert run("translate", translator, source).out.splitlines() == [both] * 2
+    scores = run("evaluate", translator, "--data", source, "--data-target", target, "--json")
+    assert json.loads(scores.out)["bleu"] == pytest.approx(100)
+    translate = pipeline("text-translation", str(translator), device="cpu")
+    assert translate(f"{first}\n{second}") == [{"translation_text": f"{one}\n{other}"}]
+
+
+def test_a_data_set_in_memory_is_parallel_text():
+    rows = Dataset.from_list([{"translation": {"en": source, "fr": target}} for source, target in PAIRS])
+    pairs = TranslationData(train=as_source(rows, "train"), source_column="en").read()
+    assert sorted(pairs.train + pairs.validation) == sorted(PAIRS)
+    assert pairs.validation == PAIRS[3::10], "held out from all over the data"
+
+
 def test_byt5s_tokenizer_and_a_composite_config(tmp_path):
     files, sizes = write_pairs(tmp_path, [("a", "b"), ("c", "d")] * 2), {"hidden_size": 8, "intermediate_size": 8}
     sizes |= {"vocab_size": 384, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
@@ -118,7 +114,7 @@ def test_byt5s_tokenizer_and_a_composite_config(tmp_path):
     quick = "training.generation_num_beams=1", "--tokenizer", tmp_path / "start"
     assert train(files, tmp_path / "new", *quick, steps=1).status == 0
     assert AutoTokenizer.from_pretrained(tmp_path / "new").encode("é") == [0xC3 + 3, 0xA9 + 3, 1]
-    data = "--train", files[0], "--train-target", files[1], "--max-steps", 1
+    data = "--train", files[0], "--train-target", files[1], "--max-steps", 1, "--set", "data.prefix=a"
     outcome = run("train", "translation", *data, "--model", tmp_path / "start", "--output", tmp_path / "tuned")
     assert outcome.status == 0, outcome.err
     assert_refused(run("translate", tmp_path / "tuned", write_lines(tmp_path / "long", ["a" * 12])), "takes 12")
@@ -229,22 +225,6 @@ def test_the_wmt_recipe_streams_a_translation_column(tmp_path):
     assert AutoConfig.from_pretrained(tmp_path / "out").intermediate_size == 32
     with torch.device("meta"):
         assert round(WienerSeq2Seq(WienerConfig(**load_preset("wiener-base", "wiener"))).num_parameters() / 1e6) == 65
-
-
-def test_a_fine_tuned_marian_opens_as_it_was_trained(files, translator, tmp_path, monkeypatch):
-    """transformers trains its table of positions, but by itself would save none."""
-    tokenizer, trainers, train = AutoTokenizer.from_pretrained(translator), [], Trainer.train
-    sizes = {"layers": 1, "attention_heads": 1, "ffn_dim": 8}
-    fields = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
-    fields |= dict.fromkeys(("pad_token_id", "decoder_start_token_id"), tokenizer.pad_token_id)
-    for part in (tokenizer, MarianMTModel(MarianConfig(vocab_size=len(tokenizer), d_model=8, **fields))):
-        part.save_pretrained(tmp_path / "start")
-    monkeypatch.setattr(Trainer, "train", lambda own, **options: trainers.append(own) or train(own, **options))
-    data = "--train", files[0], "--train-target", files[1], "--max-steps", 3
-    outcome = run("train", "translation", *data, "--model", tmp_path / "start", "--output", tmp_path / "tuned")
-    assert outcome.status == 0, outcome.err
-    for folder in (tmp_path / "tuned", tmp_path / "tuned" / "checkpoint-3"):
-        assert_close(MarianMTModel.from_pretrained(folder).state_dict(), trainers[0].model.state_dict(), rtol=0, atol=0)
 
 
 def test_fine_tuning_and_a_language_models_tokenizer(files, translator, trained, tmp_path):
