@@ -66,14 +66,16 @@ def compute_metrics(result: EvalPrediction) -> dict[str, float]:
     return {"bleu": metric.compute(predictions=translations, references=references)["bleu"]}
 
 
+# Label smoothing keeps the labels from the model, which needs them for a loss of its own, or as M2M100 to shift them.
+can_smooth = getattr(model.config, "objective", "cross_entropy") == "cross_entropy"
+can_smooth &= hasattr(model, "prepare_decoder_input_ids_from_labels")
 training = Seq2SeqTrainingArguments(
     str(args.output),
     max_steps=args.max_steps,
     per_device_train_batch_size=32,
     learning_rate=args.learning_rate,
     warmup_steps=0.1,
-    # Label smoothing would put cross-entropy in place of any other objective.
-    label_smoothing_factor=0.1 if getattr(model.config, "objective", "cross_entropy") == "cross_entropy" else 0.0,
+    label_smoothing_factor=0.1 if can_smooth else 0.0,
     predict_with_generate=True,
     generation_num_beams=4,
     generation_max_length=min(limit, 2 * max(map(len, pairs["labels"]))),

@@ -51,10 +51,12 @@ def _train(run: Run) -> dict[str, Any]:
     pairs = data.read()
     run = run.on_data(pairs.fingerprint())
     model, tokenizer = _existing_model(run, data) if config is None else _new_model(run.recipe, config, data, pairs)
-    if getattr(model.config, "objective", "cross_entropy") != "cross_entropy":
-        # With label smoothing, Trainer keeps the labels from the model and computes cross-entropy by itself.
+    # With label smoothing, Trainer keeps the labels from the model and computes cross-entropy by itself. M2M100 and
+    # NLLB need the labels to make their decoder's input.
+    objective = getattr(model.config, "objective", "cross_entropy")
+    if objective != "cross_entropy" or not hasattr(model, "prepare_decoder_input_ids_from_labels"):
         if run.requested.training.get("label_smoothing_factor"):
-            raise InputError(f"training.label_smoothing_factor would replace the objective {model.config.objective!r}")
+            raise InputError(f"training.label_smoothing_factor would replace the objective {objective!r} of this model")
         run = run.amended(training={"label_smoothing_factor": 0.0})
 
     prefix = apply_prefix(model, tokenizer, data.prefix)
