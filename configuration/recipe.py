@@ -1,8 +1,10 @@
 """A recipe: everything that defines a training run. It is read from and saved as YAML."""
 
+import json
+import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
@@ -10,11 +12,15 @@ from typing import Any
 
 import yaml
 
+from modeling_tattention.configuration.migration import FORMAT_VERSION, migrated
+from tattention_runtime.data.files import InMemory, user_path
 from tattention_runtime.errors import InputError, did_you_mean
 
-FORMAT_VERSION = 2
 SECTIONS = ("data", "model", "training")
 _FOLDER = Path(__file__).parent
+
+# {"model.basis": "fourier"}, {"model": {"basis": "fourier"}}, or as on the command line, ["model.basis=fourier"].
+Settings = Mapping[str, Any] | Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -22,13 +28,13 @@ class Recipe:
     """`model` holds config fields, `training` holds `TrainingArguments` fields, and `data` the task's own settings."""
 
     task: str | None = None
+    base: str | None = None  # the package's recipe that gives what this one leaves out; None: the task's defaults
     preset: str | None = None  # the sizes that `model` starts from
     pretrained: str | None = None  # a checkpoint to fine-tune, in place of a preset
     data: Mapping[str, Any] = field(default_factory=dict)
     model: Mapping[str, Any] = field(default_factory=dict)
     training: Mapping[str, Any] = field(default_factory=dict)
     data_fingerprint: str | None = None  # written by a run, so that resuming can tell whether the data changed
-    format_version: int | None = None  # says which defaults lie under the recipe; None, as for flags: the newest
 
     def __post_init__(self) -> None:
         for section in SECTIONS:
@@ -39,19 +45,19 @@ class Recipe:
 
     def overridden_by(self, other: "Recipe") -> "Recipe":
         sections: dict[str, Any] = {name: {**getattr(self, name), **getattr(other, name)} for name in SECTIONS}
+        if "num_train_epochs" in other.training and "max_steps" not in other.training:
+            sections["training"].pop("max_steps", None)  # Trainer would let it win
         return Recipe(**self._entries() | other._entries() | sections)
 
-    def with_assignments(self, assignments: list[str]) -> "Recipe":
-        """Overridden by each "section.field=value", whose value is YAML."""
+    def with_settings(self, *settings: Settings | None) -> "Recipe":
+        """Returns the recipe overridden by each of `settings` in turn."""
         sections: dict[str, Any] = {name: {} for name in SECTIONS}
-        for text in assignments:
-            match = re.fullmatch(r"(\w+)\.(\w+)=(.*)", text, re.DOTALL)
-            if not match:
-                raise InputError(f"--set {text!r} must have the form section.field=value, as in model.basis=fourier")
-            section, name, value = match.groups()
-            if section not in SECTIONS:
-                raise InputError(f"--set {text!r}: unknown section {section!r}; choose from {', '.join(SECTIONS)}")
-            sections[section][name] = _parse_yaml(value, f"--set {section}.{name}")
+        for key, value in (entry for each in settings for entry in _settings_in(each or {})):
+            section, _, name = str(key).partition(".")
+            if section not in SECTIONS or not name:
+                choices = ", ".join(SECTIONS)
+                raise InputError(f"{key}: unknown section {section!r}; a setting is section.field, from {choices}")
+            sections[section][name] = value
         return self.overridden_by(Recipe(**sections))
 
     def save(self, path: Path) -> None:
@@ -64,9 +70,9 @@ class Recipe:
         return given | {name: dict(given[name]) for name in SECTIONS}
 
 
-def load_recipe(name_or_path: str | Path) -> Recipe:
-    """A YAML or JSON file, or one of the recipes that come with the package."""
-    path = Path(name_or_path)
+def load_recipe(name_or_path: str | Path, task: str | None = None) -> Recipe:
+    """Reads a YAML or JSON file of any format so far, or a recipe of the package. `task` serves if it names none."""
+    path = user_path(name_or_path)
     content = _read_mapping(path if path.is_file() else _bundled("recipes", str(name_or_path)))
     version = content.pop("format_version", 1)
     if not isinstance(version, int) or version < 1:
@@ -84,16 +90,17 @@ def load_recipe(name_or_path: str | Path) -> Recipe:
         if not isinstance(value, dict if name in SECTIONS else str):
             expected = "a mapping of fields" if name in SECTIONS else "text"
             raise InputError(f"{name_or_path}: {name} must be {expected}, not {value!r}")
-    return Recipe(**content, format_version=version)
+    content = {name: {} for name in SECTIONS} | content
+    return Recipe(**migrated(content, version, content.get("task", task)))
 
 
-def default_recipe(task: str, version: int | None = None) -> Recipe:
-    """The task's defaults as they are in that format version, or in the newest."""
-    newest = load_recipe(_bundled("recipes", task))
-    if newest.format_version == 1:
-        return newest
-    first = load_recipe(_bundled("recipes", f"{task}-v1"))
-    return first if version == 1 else first.overridden_by(newest)
+def default_recipe(name: str) -> Recipe:
+    """Returns a recipe of the package on top of its base, without the settings that it leaves open by a null."""
+    recipe = load_recipe(_bundled("recipes", name))
+    if recipe.base not in (None, name):
+        recipe = default_recipe(recipe.base).overridden_by(recipe)
+    training = {option: value for option, value in recipe.training.items() if value is not None}
+    return replace(recipe, base=name, training=training)
 
 
 def load_preset(name: str, model_type: str) -> dict[str, Any]:
@@ -102,6 +109,29 @@ def load_preset(name: str, model_type: str) -> dict[str, Any]:
     if (found := preset.pop("model_type")) != model_type:
         raise InputError(f"the preset {name!r} is for {found} models, and this task trains {model_type} models")
     return preset
+
+
+def _settings_in(settings: Settings) -> Iterator[tuple[str, Any]]:
+    """Yields each "section.field" with a value that YAML can hold."""
+    if isinstance(settings, Mapping):
+        for key, value in settings.items():
+            if key in SECTIONS and isinstance(value, Mapping):
+                yield from _settings_in({f"{key}.{name}": one for name, one in value.items()})
+            else:
+                yield key, value if isinstance(value, InMemory) else _plain(key, value)
+        return
+    for text in [settings] if isinstance(settings, str) else settings:
+        if not (match := re.fullmatch(r"(\w+\.\w+)=(.*)", str(text), re.DOTALL)):
+            raise InputError(f"--set {text!r} must have the form section.field=value, as in model.basis=fourier")
+        yield match[1], _parse_yaml(match[2], f"--set {match[1]}")
+
+
+def _plain(key: str, value: Any) -> Any:
+    """Turns paths, tuples, enums and NumPy's values into Python's own."""
+    try:
+        return json.loads(json.dumps(value, default=lambda x: x.tolist() if hasattr(x, "tolist") else os.fspath(x)))
+    except TypeError:
+        raise InputError(f"{key} must be text, a number, a list or a mapping, not a {type(value).__name__}") from None
 
 
 def _bundled(kind: str, name: str) -> Path:
@@ -154,3 +184,6 @@ class _Loader(yaml.SafeLoader):
 
 class _Dumper(yaml.SafeDumper):
     yaml_implicit_resolvers = _Scalars.yaml_implicit_resolvers
+
+
+_Dumper.add_representer(InMemory, lambda dumper, name: dumper.represent_str(str(name)))

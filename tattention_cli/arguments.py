@@ -1,13 +1,9 @@
 """What the commands' grammars share."""
 
 import math
-import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from typing import Any, NoReturn
-
-# Each sets the field of that name in a recipe's data.
-DATA_FLAGS = ("train", "eval", "column", "dataset_config", "eval_config", "train_split", "eval_split", "tokenizer")
 
 
 class Parser(ArgumentParser):
@@ -31,15 +27,9 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], An
     return parse
 
 
-def duration(text: str) -> float:
-    """Seconds. A bare number is refused, since people mean different units by it."""
-    match = re.fullmatch("".join(rf"(?:(\d+\.?\d*|\.\d+){unit})?" for unit in ("h", "m(?:in)?", "s")), text.lower())
-    seconds = (
-        sum(float(part or 0) * unit for part, unit in zip(match.groups(), (3600, 60, 1), strict=True)) if match else 0
-    )
-    if not seconds:
-        raise ArgumentTypeError(f"must be a time with its unit, such as 90s, 10m or 1h30m, not {text}")
-    return seconds
+def keywords(args: Namespace) -> dict[str, Any]:
+    """Returns the flags that the user has set, as the keywords of a function of the library."""
+    return given(args, *vars(args).keys() - {"command", "run", "json"})
 
 
 def given(args: Namespace, *names: str) -> dict[str, Any]:
@@ -54,14 +44,15 @@ def check_text(flag: str, text: str) -> None:
         raise InputError(f"{flag} is not valid text in the terminal's encoding")
 
 
-def add_assignments(parser: ArgumentParser) -> None:
+def add_assignments(parser: Any, of_the_model: str = "any field of the config") -> None:
     parser.add_argument(
         "--set",
         metavar="SECTION.FIELD=VALUE",
+        dest="settings",
         action="extend",
         nargs="+",
         default=[],
-        help="any field of the config (model.), of TrainingArguments (training.) or of the data (data.), as YAML",
+        help=f"{of_the_model} (model.), of TrainingArguments (training.) or of the data (data.), as YAML",
     )
 
 
@@ -78,14 +69,18 @@ def add_splits(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add_dataset_config(parser)
     add("--eval-config", metavar="NAME", help="the config of the Hub data set to validate on")
-    add("--train-split", metavar="NAME", help="the split of a Hub data set to train on (default: train)")
+    add("--train-split", metavar="NAME", help="the split of a data set or folder to train on, or all (default: train)")
     add("--eval-split", metavar="NAME", help="the split of --eval, or else of --train, to validate on")
 
 
 def add_texts(parser: ArgumentParser, purpose: str = "(default: Python's standard library)") -> None:
     add = parser.add_argument
     add("--train", metavar="SOURCE", help=f"a file, folder or Hub data set {purpose}")
-    add("--eval", metavar="SOURCE", help="validation text (default: the last tenth of --train, at most 2 MB)")
+    add(
+        "--eval",
+        metavar="SOURCE",
+        help="validation text (default: pieces from all over --train: a tenth, or about 2 MB)",
+    )
     add_text_column(parser)
 
 
@@ -97,7 +92,7 @@ def add_tokenizer(parser: ArgumentParser) -> None:
 
 def add_text_column(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--column", help="the column of text or series in a table (default: guessed where that is safe)"
+        "--column", help="a column of text, messages or series, or PROMPT,REPLY (default: guessed where that is safe)"
     )
 
 

@@ -6,8 +6,9 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from typing import Any
 
-from .arguments import DATA_FLAGS, add_assignments, add_device, add_splits, add_texts, add_tokenizer, given, number
+from .arguments import add_assignments, add_device, add_splits, add_texts, add_tokenizer, given, number
 
+DATA_FLAGS = ("train", "eval", "column", "dataset_config", "eval_config", "train_split", "eval_split", "tokenizer")
 ABOUT = """Trains stock Llama (in fp32, with AdamW, on batches of 8 windows, for at most 3 passes), our default model,
 and our recipe with standard attention, and prints how soon each reaches Llama's final loss. Runs are eager, and the
 clock stops for validation. On one thread it counts the process's own time; otherwise, leave the machine alone. The
@@ -45,8 +46,8 @@ def run(args: Namespace) -> None:
     from modeling_tattention.tasks.comparison.report import table
 
     plan = Plan(
-        ours=Recipe(preset=args.preset, data=given(args, *DATA_FLAGS)).with_assignments(args.set),
-        reference=Recipe(preset=args.reference_preset).with_assignments(args.reference_set),
+        ours=Recipe(preset=args.preset, data=given(args, *DATA_FLAGS)).with_settings(args.settings),
+        reference=Recipe(preset=args.reference_preset).with_settings(args.reference_set),
         mixers=args.mixer,
         recipes=args.recipe,
         **given(args, "max_steps", "seeds", "lengths"),

@@ -3,10 +3,9 @@
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Any
 
-from .arguments import DATA_FLAGS, add_device, add_splits, add_texts, given, number
+from .arguments import add_assignments, add_device, add_splits, add_texts, keywords, number
 from .printing import is_first_rank, print_metrics
 
 ABOUT = """Without --layers or --cheapest, keeps the weights, their dtype, the tokenizer, the chat template and the
@@ -37,17 +36,13 @@ def add_command(commands: Any) -> None:
     add_texts(swapping, "to choose layers and distil on")
     add_splits(swapping)
     add("--max-steps", metavar="N", type=number(int, 1), help="default: 200, or fewer for little text")
-    sections = "a config field of the new mixer (model.), of TrainingArguments (training.) or of the data (data.)"
-    add("--set", metavar="SECTION.FIELD=VALUE", action="extend", nargs="+", default=[], help=sections)
+    add_assignments(swapping, "a config field of the new mixer")
 
 
 def run(args: Namespace) -> None:
-    from modeling_tattention.configuration.recipe import Recipe
-    from modeling_tattention.tasks.conversion.convert import convert
+    from modeling_tattention.tasks.conversion.convert import convert_model
 
-    flags = Recipe(data=given(args, *DATA_FLAGS), training=given(args, "max_steps"))
-    swap, how = (args.layers, args.cheapest, args.mixer), (args.resume, args.overwrite, args.device)
     with redirect_stdout(sys.stderr):  # as in training
-        result = convert(args.model, Path(args.output), flags.with_assignments(args.set), *swap, *how)
+        result = convert_model(**keywords(args))
     if is_first_rank():
         print_metrics(result, args.json)

@@ -6,27 +6,25 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from .arguments import (
-    DATA_FLAGS,
     add_assignments,
     add_device,
     add_pair_columns,
     add_splits,
+    add_text_column,
     add_texts,
     add_tokenizer,
-    duration,
-    given,
+    keywords,
     number,
 )
 from .printing import is_first_rank, print_metrics
-from .train_classifier import CLASSIFIER_FLAGS, add_classifier_flags
+from .table_flags import add_layout, add_windows
 
-TASK_FLAGS = ("train_target", "eval_target", "source_column", "target_column", *CLASSIFIER_FLAGS)
 ABOUT = """Trains with the stock Trainer, and prints the validation scores. Ctrl-C or SIGTERM finishes the step, saves a
 checkpoint and exits with 130 or 143; a second one stops at once. --resume goes on from the last whole checkpoint, also
 after a kill, a full disk or a damaged file, and on any device. Only --max-steps, --max-time and --patience may change
-then: to change more, start a new run with --model DIR/checkpoint-N. --overwrite removes the old checkpoints after the
-first step, and replaces the model once the new one is complete. It removes only what a run wrote: if a file of yours is
-in the way, or another run is working there, it does not start. A checkpoint that you copy, rename or add a file to is
+then: to change more, start a new run with --model DIR/checkpoint-N. --overwrite leaves the old model and its
+checkpoints as they are until the new one is complete. It removes only what a run wrote: if a file of yours is in the way,
+or another run is working there, it does not start. A checkpoint that you copy, rename or add a file to is
 never cleared to keep training.save_total_limit."""
 ABOUT_LM = """A new model trains for at most 6 passes over the text, but at least 50 steps, unless --max-steps or
 --max-time is given. --max-time counts training and validation, and the schedule follows the clock, so the weights
@@ -59,9 +57,8 @@ def add_command(commands: Any) -> None:
     )
     summary = "a translation model with Wiener attention"
     _add_train_translation(tasks.add_parser("translation", help=summary, description=ABOUT_TRANSLATION))
-    classifier = tasks.add_parser("classifier", help="a classifier of series or text", description=ABOUT_CLASSIFIER)
-    add_classifier_flags(classifier)
-    _add_training(classifier, "classifier", presets=None, steps=2000)
+    summary = "a classifier of series or text"
+    _add_train_classifier(tasks.add_parser("classifier", help=summary, description=ABOUT_CLASSIFIER))
 
 
 def _add_train_lm(parser: ArgumentParser) -> None:
@@ -79,18 +76,30 @@ def _add_train_translation(parser: ArgumentParser) -> None:
     _add_training(parser, "translation", presets="wiener-quick (default), wiener-tiny and others", steps=5000)
 
 
-def _add_training(parser: ArgumentParser, task: str, presets: str | None, steps: int) -> None:
+def _add_train_classifier(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--train", metavar="SOURCE", help="labelled series or texts: a file or a Hub data set")
+    add("--eval", metavar="SOURCE", help="validation data (default: leave-one-out, or a tenth for gradient descent)")
+    add("--method", choices=("ridge", "gradient"), help="default: ridge, unless --model or a Trainer option is given")
+    add("--class-weight", choices=("balanced",), help="make rare classes count as much as common ones")
+    add_windows(parser, "each series has one label")
+    add_text_column(parser)
+    add_layout(parser)
+    presets = "reservoir, reservoir-gradient or reservoir-poster (default: by the method)"
+    _add_training(parser, "classifier", presets, steps=2000)
+
+
+def _add_training(parser: ArgumentParser, task: str, presets: str, steps: int) -> None:
     add = parser.add_argument
     add_splits(parser)
     add("--output", metavar="DIR", default=f"runs/{task}", help="for model and checkpoints (default: %(default)s)")
     add("--recipe", metavar="NAME|FILE", help="settings for the run, from the package or a YAML file")
-    if presets:
-        add("--preset", metavar="NAME", help=f"the size of a new model: {presets}")
+    add("--preset", metavar="NAME", help=f"the size of a new model: {presets}")
     add("--model", metavar="DIR|HUB_ID", help="fine-tune this checkpoint instead of starting a new model")
     add_tokenizer(parser)
     add("--max-steps", metavar="N", type=number(int, 1), help=f"default: {steps}, or fewer for little data")
-    if presets:
-        add("--max-time", metavar="TIME", type=duration, help="train for this long, such as 90s, 10m or 1h30m")
+    if task != "classifier":
+        add("--max-time", metavar="TIME", help="train for this long, such as 90s, 10m or 1h30m")
         add("--patience", metavar="N", type=number(int, 1), help="stop after N validations that beat no earlier one")
     add_assignments(parser)
     add_device(parser)
@@ -103,34 +112,9 @@ def _add_training(parser: ArgumentParser, task: str, presets: str | None, steps:
 
 
 def run(args: Namespace) -> None:
-    from modeling_tattention.configuration.recipe import Recipe, load_recipe
-    from tattention_runtime.errors import InputError
+    from modeling_tattention.tasks.train import train
 
-    data, training = given(args, *DATA_FLAGS, *TASK_FLAGS), given(args, "max_steps", "max_time", "patience")
-    flags = Recipe(None, getattr(args, "preset", None), args.model, data, training=training).with_assignments(args.set)
-
-    from modeling_tattention.training.hub import check_access, push_folder
-    from modeling_tattention.training.run import with_flags
-
-    requested = with_flags(load_recipe(args.recipe), flags) if args.recipe else flags
-    if args.task == "lm":
-        from modeling_tattention.tasks.lm.train import train_lm as train_task
-    elif args.task == "classifier":
-        from modeling_tattention.tasks.classification.train import train_classifier as train_task
-    else:
-        from modeling_tattention.tasks.translation.train import train_translation as train_task
-
-    if args.private and not args.push_to_hub:
-        raise InputError("--private needs --push-to-hub")
-    if args.push_to_hub and (ignored := [name for name in requested.training if str(name).startswith("hub_")]):
-        raise InputError(f"training.{ignored[0]} does not reach --push-to-hub, which uses --private and your login")
-    if is_first_rank() and args.push_to_hub is not None:
-        check_access(args.push_to_hub, args.private)
     with redirect_stdout(sys.stderr):  # what a tracker prints is no result, and a run must outlive its reader
-        metrics = train_task(requested, args.output, resume=args.resume, overwrite=args.overwrite, device=args.device)
+        scores = train(**keywords(args))
     if is_first_rank():
-        try:
-            print_metrics(metrics, args.json)
-        finally:  # also when nobody reads the scores
-            if args.push_to_hub:
-                push_folder(args.output, args.push_to_hub, args.private)
+        print_metrics(scores, args.json)

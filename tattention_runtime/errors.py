@@ -8,7 +8,7 @@ class InputError(ValueError):
     """A mistake in the user's files or options. The message is one line that names the cause."""
 
 
-class Interrupted(Exception):
+class Interrupted(KeyboardInterrupt):
     """Training stopped on a signal, after saving a checkpoint."""
 
     def __init__(self, message: str, signal_number: int) -> None:

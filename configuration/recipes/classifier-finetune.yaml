@@ -1,6 +1,7 @@
-# What `tattention train classifier --model` changes in the defaults.
-format_version: 1
+# The defaults of `tattention train classifier --model`.
+format_version: 3
 task: classifier
+base: classifier
 data:
   method: gradient
 training:

@@ -1,10 +1,10 @@
 # The defaults of `tattention train classifier`. Of `training`, the ridge method uses only the seed.
-format_version: 1
+format_version: 3
 task: classifier
 data:
   method: ridge
 training:
-  max_steps: 2000  # fewer for few examples, unless the user names a number
+  default_steps: 2000  # or fewer for few examples
   per_device_train_batch_size: 32
   per_device_eval_batch_size: 64
   learning_rate: 3e-3
@@ -16,3 +16,4 @@ training:
   eval_steps: 0.1
   save_steps: 0.1
   save_total_limit: 2
+  keep_best: false

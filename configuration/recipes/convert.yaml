@@ -1,8 +1,8 @@
 # The defaults of the distillation in `tattention convert`.
-format_version: 1
-task: lm  # the options are those of a language model's run
+format_version: 3
+task: convert
 training:
-  max_steps: 200  # fewer for a small text, unless the user names a number
+  default_steps: 200  # or fewer for a small text
   per_device_train_batch_size: 1
   per_device_eval_batch_size: 1
   learning_rate: 3e-4
@@ -14,4 +14,5 @@ training:
   eval_steps: 0.25
   save_steps: 0.25
   save_total_limit: 1
+  keep_best: false
   torch_compile: false

@@ -1,5 +1,6 @@
-# What `tattention train lm --model` changes in the defaults.
-format_version: 1
+# The defaults of `tattention train lm --model`.
+format_version: 3
 task: lm
+base: lm-adamw
 training:
   learning_rate: 3e-4

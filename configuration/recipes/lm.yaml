@@ -1,8 +1,9 @@
-# What the defaults of `tattention train lm` change in lm-v1. Every other lm recipe lists only what it changes.
-format_version: 2
+# The defaults of `tattention train lm`.
+format_version: 3
 task: lm
+base: lm-adamw
 preset: quick
-model:
+model:  # for every preset
   gate_and_path: true
   ngram_length: 3
 training:

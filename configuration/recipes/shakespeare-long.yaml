@@ -1,9 +1,11 @@
 # nanoGPT's GPU benchmark, in about half an hour on one core. Pass tiny Shakespeare's input.txt as --train.
-format_version: 2
+format_version: 3
 task: lm
+base: lm
 data:
   tokenizer: char
   context_length: 256
+  holdout_from: end
 model:
   hidden_size: 192
   intermediate_size: 384

@@ -1,5 +1,6 @@
-# What `tattention train translation --model` changes in the defaults.
-format_version: 1
+# The defaults of `tattention train translation --model`.
+format_version: 3
 task: translation
+base: translation-adamw
 training:
   learning_rate: 3e-4

@@ -1,9 +1,10 @@
-# What the defaults of `tattention train translation` change in translation-v1. Other recipes list only what they change.
-format_version: 2
+# The defaults of `tattention train translation`.
+format_version: 3
 task: translation
+base: translation-adamw
 preset: wiener-quick
 training:
-  max_steps: 5000
+  default_steps: 5000
   per_device_train_batch_size: 32
   label_smoothing_factor: 0
   optim: shampoo

@@ -2,8 +2,9 @@
 # 100,000 steps of about 25,000 tokens a side, the base Transformer's budget, on one device. On N devices, divide
 # gradient_accumulation_steps by N. Score it on newstest2014 with:
 #   tattention evaluate DIR --data wmt/wmt14 --dataset-config fr-en --split test --source-column en --target-column fr
-format_version: 1
+format_version: 3
 task: translation
+base: translation-adamw
 preset: wiener-base
 data:
   train: wmt/wmt14

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_available_reporting_integrations, get_reporting_integration_callbacks
 
 from modeling_tattention.training import optimizer
-from modeling_tattention.training.folder import RunFolder
 from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.stopping import UNLIMITED_STEPS, Stopping
 from tattention_runtime.errors import InputError, one_line
@@ -34,14 +34,17 @@ BELOW_ONE = ("adam_beta1", "adam_beta2", "label_smoothing_factor")
 
 def training_arguments(
     options: Mapping[str, Any],
-    folder: RunFolder,
+    output: str | Path,
     device: torch.device,
     steps: int | None = None,
     kind: type[TrainingArguments] = TrainingArguments,
 ) -> TrainingArguments:
     """With the default schedule filled in, if the number of `steps` is known."""
     stopping = Stopping.among(options)
-    options = checked_options("training", {name: options[name] for name in options if name not in vars(stopping)}, kind)
+    options = {name: value for name, value in options.items() if name not in vars(stopping)}
+    if options.get("bf16", False) is None:  # the device's default, without a trial
+        del options["bf16"]
+    options = checked_options("training", options, kind)
     if options.get("optim") == optimizer.NAME:  # the task hands it to Trainer
         del options["optim"]
     _check_values(options)
@@ -64,7 +67,7 @@ def training_arguments(
         options |= {"torch_compile_backend": None, "torch_compile_mode": None}
     options["use_cpu"] = device.type == "cpu"  # without it, each CPU rank of torchrun would train alone
     with reported_as("training"):
-        args = kind(output_dir=str(folder.path), **(defaults | options))
+        args = kind(output_dir=str(output), **(defaults | options))
         _check_trackers(args.report_to)
         if stopping.patience and args.eval_strategy == "no":
             raise InputError("training.patience counts validations, but training.eval_strategy is no")

@@ -134,7 +134,8 @@ class StopOnSignal(TrainerCallback):
     @contextmanager
     def listening(self) -> Iterator[None]:
         in_main_thread = threading.current_thread() is threading.main_thread()
-        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
+        found = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
+        handlers = {number: handler for number, handler in found.items() if handler is not None}  # else not Python's
 
         def restore() -> None:
             for number, handler in handlers.items():

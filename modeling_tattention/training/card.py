@@ -25,7 +25,7 @@ def _card(name: str, config: dict[str, Any], recipe: Recipe, metrics: dict[str, 
     command, origin = f"train {task}", "fine-tuned"
     if task == "convert":
         task, base, command, origin = "lm", recipe.data["original"], "convert", "distilled"
-    data = _source_name(train) if train else default_corpus(recipe.format_version)[0]
+    data = _source_name(train) if train else default_corpus(recipe.data.get("default_corpus", "library"))[0]
     source = recipe.data.get("eval") or train
     scored = _source_name(source) if source else data
     how = metrics.get("scored_on", "validation data")
@@ -83,8 +83,8 @@ def _shown(value: object) -> str:
 
 
 def _is_hub_id(source: str | None) -> bool:
-    """A recipe holds local paths in absolute form."""
-    return source is not None and not Path(source).expanduser().is_absolute()
+    """A recipe holds local paths in absolute form, and data in memory as <train data>."""
+    return source is not None and source[0] != "<" and not Path(source).expanduser().is_absolute()
 
 
 def _dataset_id(source: str | None, name: str) -> str:

@@ -1,7 +1,9 @@
 """Checks a recipe's sections against the classes that they configure, so that a mistake gets one line."""
 
+import inspect
 import math
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
@@ -9,7 +11,10 @@ from typing import Any
 from huggingface_hub.dataclasses import type_validator
 from huggingface_hub.errors import StrictDataclassError
 
+from tattention_runtime.data.sources import as_source
 from tattention_runtime.errors import InputError, did_you_mean, one_line
+
+SOURCES = ("train", "eval", "train_target", "eval_target")  # the fields of `data` that say where it is
 
 
 def checked_options(section: str, options: Mapping[str, Any], target: type) -> dict[str, Any]:
@@ -25,6 +30,27 @@ def checked_options(section: str, options: Mapping[str, Any], target: type) -> d
             raise InputError(f"{section}.{name} must be of type {expected}, not {value!r}")
         checked[name] = fitting[0]
     return checked
+
+
+def data_settings(function: Callable, keywords: Mapping[str, Any], target: type) -> dict[str, Any]:
+    """Returns as settings the `**keywords` that `function` was given for the fields of the dataclass `target`."""
+    known = [field.name for field in fields(target)]
+    for name in keywords.keys() - known:
+        hint = did_you_mean(name, [*known, *inspect.signature(function).parameters])
+        raise TypeError(
+            f"{function.__name__}() got an unexpected keyword argument {name!r}{hint or '.'} Fields of the config and "
+            'of TrainingArguments go in `settings`, as in settings={"training.learning_rate": 1e-3}'
+        )
+    given = {name: value for name, value in keywords.items() if value is not None}
+    return {f"data.{name}": as_source(value, name) if name in SOURCES else value for name, value in given.items()}
+
+
+def path_or_name(keyword: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(
+            f"{keyword} must be a path or a name, not a {type(value).__name__}: save it, and pass that path"
+        )
+    return os.fspath(value)
 
 
 @contextmanager

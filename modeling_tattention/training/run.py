@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, Trainer, TrainerState, TrainingArguments, set_seed
 
-from modeling_tattention.configuration.recipe import Recipe, default_recipe, load_recipe
+from modeling_tattention.configuration.recipe import Recipe, default_recipe
 from modeling_tattention.data.tokenizer import ensure_pad_token
 from modeling_tattention.models.common.private_tables import save_every_trained_weight
 from modeling_tattention.training import optimizer
@@ -22,6 +22,7 @@ from modeling_tattention.training.card import write_card
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.folder import PLOT_FILE, Preprocessor, RunFolder
 from modeling_tattention.training.loading import reading_model
+from modeling_tattention.training.options import SOURCES
 from modeling_tattention.training.stopping import UNLIMITED_STEPS, Stopping, validation_losses
 from modeling_tattention.training.trainer import run_trainer
 from tattention_runtime.errors import InputError
@@ -33,9 +34,8 @@ LEAST_GAIN = 0.005  # in nats: an earlier model that is no better than this is n
 RUN_LENGTH = ("max_steps", "num_train_epochs", "max_time")
 # Trainer restores these from a checkpoint, whatever its arguments say.
 RESTORED = ("learning_rate", "weight_decay", "adam_", "optim", "logging_steps", "eval_steps", "save_steps")
-# Data options that say where the data is. On resuming they may change, since the fingerprint vouches for the content.
-SOURCES = ("train", "eval", "train_target", "eval_target")
-OF_THE_SOURCE = {"train": ("train_target", "dataset_config", "train_split", "eval_split"), "eval": ("eval_config",)}
+# On resuming, these options of the data may change, since the fingerprint vouches for what they select.
+SELECTING = (*SOURCES, "column", "train_split", "eval_split", "holdout_from", "default_corpus")
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,9 @@ class Run:
     """A task takes it from `open_run`, through `on_data` and `planned`, which return it with more of its recipe
     settled, to `train` and `report`. Nothing is written before the first step has succeeded."""
 
-    recipe: Recipe  # complete: the defaults or the resumed run's, under what was requested
+    recipe: Recipe
     requested: Recipe
-    resumed: Recipe | None
+    resumed: bool
     folder: RunFolder
     checkpoint: Path | None
     done_steps: int
@@ -61,30 +61,32 @@ class Run:
     def amended(self, **entries: Any) -> "Run":
         return replace(self, recipe=self.recipe.overridden_by(Recipe(**entries)))
 
+    def with_defaults(self, **training: Any) -> "Run":
+        """Settles those options that the recipe has left open, since they depend on the model or the data."""
+        return self.amended(training=training | dict(self.recipe.training))
+
     def on_data(self, fingerprint: str, content: str = "the text") -> "Run":
-        if self.resumed is not None and fingerprint != self.resumed.data_fingerprint:
+        if self.resumed and fingerprint != self.recipe.data_fingerprint:
             raise _cannot_resume(content)
         return self.amended(data_fingerprint=fingerprint)
 
     def planned(self, num_examples: int | None, max_default_epochs: int, **options: Any) -> "Run":
-        """With its number of steps and its schedule. `num_examples` is None for a stream. `options` are Trainer's
-        arguments that follow from the data, and so are not saved in the recipe."""
-        run, args, steps = self, self.args, self.args.max_steps
-        if num_examples is not None:
-            batches = math.ceil(num_examples / (args.train_batch_size * args.world_size))
-            steps_per_epoch = math.ceil(batches / args.gradient_accumulation_steps)
-            if self.resumed is None and self.requested.training.keys().isdisjoint(RUN_LENGTH):
-                # With more passes over little data, the model only learns it by heart.
-                steps = min(steps, max(MIN_DEFAULT_STEPS, max_default_epochs * steps_per_epoch))
-                run = self.amended(training={"max_steps": steps})
-            elif steps < 0:
-                steps = math.ceil(args.num_train_epochs * steps_per_epoch)
-        elif steps < 0:
-            raise InputError("a stream has no known length, so it needs --max-steps in place of a number of epochs")
-        if self.resumed is not None and self.done_steps >= steps and run.recipe.training != self.resumed.training:
+        """Returns the run with its number of steps and its schedule. `num_examples` is None for a stream. `options`
+        are Trainer's arguments that follow from the data, and so are not saved in the recipe."""
+        args, training = self.args, dict(self.recipe.training)
+        batches = math.ceil((num_examples or 0) / (args.train_batch_size * args.world_size))
+        steps_per_epoch = math.ceil(batches / args.gradient_accumulation_steps)
+        if most := training.pop("default_steps", None):
+            enough = max(MIN_DEFAULT_STEPS, max_default_epochs * steps_per_epoch)  # more would learn the data by heart
+            training["max_steps"] = most if num_examples is None else min(most, enough)
+        if (steps := int(training.get("max_steps", -1))) < 0:
+            if num_examples is None:
+                raise InputError("a stream has no known length, so it needs --max-steps in place of a number of epochs")
+            steps = math.ceil(args.num_train_epochs * steps_per_epoch)
+        if self.done_steps > steps:
             raise InputError(f"the run is already at step {self.done_steps}: raise --max-steps to train on")
-        args = training_arguments({**run.recipe.training, **options}, self.folder, self.device, steps, type(args))
-        return replace(run, args=args, steps=steps)
+        args = training_arguments(training | options, self.folder.path, self.device, steps, type(args))
+        return replace(self, recipe=replace(self.recipe, training=training), args=args, steps=steps)
 
     def train(
         self, trainer: Trainer, preprocessor: Preprocessor, around: AbstractContextManager | None = None
@@ -123,7 +125,7 @@ class Run:
     def earlier_best(self, state: TrainerState) -> int | None:
         """The step whose model the run keeps, if that is not the last."""
         step, losses = state.best_global_step, validation_losses(state)
-        if not (self.recipe.training.get("keep_best") and step in losses):
+        if not (Stopping.among(self.recipe.training).keep_best and step in losses):
             return None
         is_saved = any((self.folder.path / f"checkpoint-{step}").glob("*.safetensors"))
         return step if is_saved and losses[step] < losses[max(losses)] - LEAST_GAIN else None
@@ -183,11 +185,13 @@ def open_run(
     arguments_class: type[TrainingArguments] = TrainingArguments,
 ) -> Iterator[Run]:
     """The device is no part of the recipe, so a run may be resumed on another."""
+    if resume and overwrite:
+        raise InputError("--resume and --overwrite cannot be used together")
     folder = RunFolder(output).for_run(resume)
     resumed = folder.saved_recipe() if resume else None
     recipe = complete_recipe(task, requested, resumed)
     chosen = choose_device("cpu" if device == "auto" and recipe.training.get("use_cpu") else device)
-    args = training_arguments(recipe.training, folder, chosen, kind=arguments_class)
+    args = training_arguments(recipe.training, folder.path, chosen, kind=arguments_class)
     with folder.locked() if args.process_index == 0 else nullcontext():
         checkpoint, done_steps = folder.last_checkpoint() if resume else (None, 0)
         if resumed is not None:
@@ -199,52 +203,37 @@ def open_run(
             for name in recipe.data.keys() & SOURCES:
                 folder.output.refuse_among_data(str(recipe.data[name]))
         set_seed(args.seed)
-        yield Run(recipe, requested, resumed, folder, checkpoint, done_steps, chosen, args)
+        yield Run(recipe, requested, resume, folder, checkpoint, done_steps, chosen, args)
     logger.info("saved the model in %s", folder.output.path)
 
 
-def complete_recipe(task: str, requested: Recipe, resumed: Recipe | None) -> Recipe:
-    """What the user asked for, on top of the resumed run's recipe or else the task's defaults."""
-    for recipe in (requested, resumed):
-        if recipe is not None and recipe.task not in (None, task):
+def complete_recipe(task: str, requested: Recipe, resumed: Recipe | None = None) -> Recipe:
+    """Returns what the user asked for, on top of the resumed run's recipe or else the defaults."""
+    under = resumed or default_recipe(_base_of(task, requested))
+    for recipe in (requested, under):
+        if recipe.task not in (None, task):
             raise InputError(f"the recipe is for the task {recipe.task!r}, not {task!r}")
     if requested.pretrained and requested.preset:
         raise InputError(f"the preset {requested.preset!r} sizes a new model, so it cannot be used with --model")
-    base = resumed or _defaults(task, requested)
-    if "num_train_epochs" in requested.training:  # Trainer would let the default number of steps win
-        base = base.overridden_by(Recipe(training={"max_steps": -1}))
-    elif requested.training.get("max_time") and not resumed:
-        base = base.overridden_by(Recipe(training={"max_steps": UNLIMITED_STEPS}))
+    recipe = under.overridden_by(requested)
 
+    training = dict(recipe.training)
+    if lengths := [name for name in RUN_LENGTH if training.get(name) is not None]:
+        training.pop("default_steps", None)
+        training |= {"max_steps": UNLIMITED_STEPS} if lengths == ["max_time"] else {}
     # Absolute paths let the run be resumed from any working directory.
-    recipe = base.overridden_by(requested)
     paths = SOURCES if recipe.data.get("tokenizer") in ("bpe", "char") else (*SOURCES, "tokenizer")
     data = {name: _absolute(value) if name in paths else value for name, value in recipe.data.items()}
-    return replace(recipe, pretrained=_absolute(recipe.pretrained), data=data, format_version=base.format_version)
+    preset, pretrained = (None, _absolute(recipe.pretrained)) if recipe.pretrained else (recipe.preset, None)
+    return Recipe(task, under.base, preset, pretrained, data, recipe.model, training, under.data_fingerprint)
 
 
-def _defaults(task: str, requested: Recipe) -> Recipe:
-    """The newest defaults are made for a new model under our optimizer. Without those, the first version's stand."""
-    names_another = requested.format_version is None and requested.training.get("optim") not in (None, optimizer.NAME)
-    base = default_recipe(task, 1 if requested.pretrained or names_another else requested.format_version)
+def _base_of(task: str, requested: Recipe) -> str:
+    """A task's own defaults are tuned for a new model under our optimizer."""
     if requested.pretrained:
-        base = replace(base.overridden_by(load_recipe(f"{task}-finetune")), preset=None)
-    if "lr_scheduler_kwargs" in requested.training:  # they are options of the first version's schedule
-        first = default_recipe(task, 1).training
-        base = base.overridden_by(Recipe(training={name: first[name] for name in first.keys() & {"lr_scheduler_type"}}))
-    stops_early = task != "classifier" and requested.training.get("patience")
-    keeps_best = stops_early or (task == "lm" and requested.format_version != 1)
-    return base.overridden_by(Recipe(training={"keep_best": True})) if keeps_best else base
-
-
-def with_flags(recipe: Recipe, flags: Recipe) -> Recipe:
-    """Flags override a recipe. With another source, the config and splits of the recipe's own data set go too."""
-    dropped = set()
-    for source, options in OF_THE_SOURCE.items():
-        if source in recipe.data and flags.data.get(source, recipe.data[source]) != recipe.data[source]:
-            dropped |= {*options, *(("source_column", "target_column") if "train_target" in flags.data else ())}
-    kept = {name: value for name, value in recipe.data.items() if name not in dropped}
-    return replace(recipe, data=kept).overridden_by(flags)
+        return f"{task}-finetune"
+    has_another = task in ("lm", "translation") and requested.training.get("optim") not in (None, optimizer.NAME)
+    return requested.base or (f"{task}-adamw" if has_another else task)
 
 
 def _absolute(source: Any) -> Any:
@@ -257,7 +246,7 @@ def _check_same_run(recipe: Recipe, resumed: Recipe) -> None:
         return {
             "the preset": run.preset,
             "--model": run.pretrained,
-            **{f"data.{name}": run.data.get(name) for name in recipe.data if name not in SOURCES},
+            **{f"data.{name}": run.data.get(name) for name in recipe.data if name not in SELECTING},
             **{f"model.{name}": run.model.get(name) for name in recipe.model},
             **{f"training.{name}": run.training.get(name) for name in recipe.training if name.startswith(RESTORED)},
         }

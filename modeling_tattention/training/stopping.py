@@ -25,9 +25,10 @@ UNLIMITED_STEPS = 100_000_000  # the `max_steps` of a run that only its time lim
 class Stopping:
     """The fields of a recipe's `training` section that are ours, not Trainer's."""
 
+    default_steps: int | None = None  # the length of a run that names none, unless it has little data
     max_time: float | None = None  # seconds
     patience: int | None = None  # validations in a row that may be no better than the best
-    keep_best: bool = False
+    keep_best: bool | None = None  # None: if there is a `patience`
 
     @classmethod
     def among(cls, options: Mapping[str, Any]) -> "Stopping":
@@ -35,6 +36,8 @@ class Stopping:
         for name, value in (own := checked_options("training", own, cls)).items():
             if name != "keep_best" and value is not None and not value > 0:
                 raise InputError(f"training.{name} must be positive, not {value}")
+        if own.get("keep_best") is None:
+            own["keep_best"] = bool(own.get("patience"))
         return cls(**own)
 
     def limit_reached(self, state: TrainerState) -> str | None:

@@ -56,7 +56,7 @@ def train(
     def validate() -> float:
         return texts["valid"].bits_per_byte(texts["valid"].loss(model, budget.length, CURVE_TOKENS))
 
-    options = {**default_recipe("lm", 1).training, "max_steps": steps, "per_device_train_batch_size": budget.batch}
+    options = {**default_recipe("lm-adamw").training, "max_steps": steps, "per_device_train_batch_size": budget.batch}
     options |= {"learning_rate": rate, "seed": seed, "bf16": False, "disable_tqdm": True}
     timing = timed_run(model, options, windows, choose_device(), validate, points)
     loss = texts[split].loss(model, budget.length, budget.scored_tokens)

@@ -1,4 +1,4 @@
-"""Multi30k English to French with the command's defaults, against Marian and against the recipe `translation-v1`.
+"""Multi30k English to French with the command's defaults, against Marian and against the recipe `translation-adamw`.
 
     python scripts/studies/multi30k.py FOLDER [--contenders NAME ...] [--jobs N]
 
@@ -32,8 +32,8 @@ CONTENDERS = {
     "Dot product": Recipe(model={"similarity": "dot_product"}),
     "Marian": Recipe(training=DEFAULTS.training),
     "Marian, AdamW": Recipe(training={**DEFAULTS.training, "optim": "adamw_torch_fused", "max_grad_norm": 1}),
-    "Wiener, first recipe": Recipe(format_version=1),
-    "Dot product, first recipe": Recipe(format_version=1, model={"similarity": "dot_product"}),
+    "Wiener, first recipe": Recipe(base="translation-adamw"),
+    "Dot product, first recipe": Recipe(base="translation-adamw", model={"similarity": "dot_product"}),
 }
 
 

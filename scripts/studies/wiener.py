@@ -83,7 +83,7 @@ def recipe_for(contender: str, args: argparse.Namespace) -> Recipe:
     training = {"per_device_train_batch_size": args.batch_size, "generation_num_beams": args.beams}
     training["label_smoothing_factor"] = 0  # the Wiener loss cannot have any, so no row has
     model |= contenders(args.hidden_size // args.heads)[contender]
-    return Recipe(format_version=1, model=model, training=training)
+    return Recipe(base="translation-adamw", model=model, training=training)
 
 
 @torch.no_grad()

@@ -4,7 +4,6 @@ from torch.torch_version import TorchVersion
 
 from modeling_tattention.training.arguments import training_arguments
 from modeling_tattention.training.devices import choose_device
-from modeling_tattention.training.folder import RunFolder
 from tattention_runtime.errors import InputError
 from tests.support.command import assert_refused, run
 
@@ -52,13 +51,13 @@ def test_an_absent_device_is_refused_with_those_that_are_there(machine, name):
 def test_trainer_is_never_given_more_gpus_than_were_named(machine, tmp_path):
     machine("cuda", 2)
     with pytest.raises(InputError, match="CUDA_VISIBLE_DEVICES=1"):
-        training_arguments({}, RunFolder(tmp_path), torch.device("cuda:1"))
+        training_arguments({}, tmp_path, torch.device("cuda:1"))
 
 
 def test_trainer_does_not_compile_for_mps(tmp_path):
     options = {"torch_compile_backend": "eager"}
-    assert not training_arguments(options, RunFolder(tmp_path), torch.device("mps")).torch_compile
-    assert training_arguments(options, RunFolder(tmp_path), torch.device("cpu")).torch_compile
+    assert not training_arguments(options, tmp_path, torch.device("mps")).torch_compile
+    assert training_arguments(options, tmp_path, torch.device("cpu")).torch_compile
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from tests.support.jobs import job
         (True, 0.7, 1.01, [], False),
         (False, 0.7, 0.99, [], None),
         (True, 0.7, 0.99, ["training.bf16=false"], False),
-        (True, 0.7, 0.99, ["--recipe", "lm-v1"], None),
+        (True, 0.7, 0.99, ["training.bf16=null"], None),
     ],
 )
 def test_bf16_is_taken_only_where_it_is_faster_and_agrees(

@@ -9,7 +9,6 @@ import pytest
 from torch.testing import assert_close
 from transformers import ByT5Tokenizer, MixtralConfig, MixtralForCausalLM
 
-from tattention_cli.arguments import duration
 from tests.support.command import TINY, assert_refused, run, train, weights
 
 OVERFIT = "training.learning_rate=0.02", "training.eval_steps=4", "training.save_steps=30", "--json"
@@ -87,11 +86,6 @@ def test_a_time_limit_anneals_fully_and_counts_the_time_before_a_break(noise, tm
     rates = history(tmp_path / "run", "learning_rate")
     assert list(rates.values()) == pytest.approx([0, *[4e-3] * 10, *(4e-4 * left for left in range(9, 0, -1))])
     assert list(history(tmp_path / "run", "eval_loss")) == list(range(2, 21, 2))
-
-
-@pytest.mark.parametrize(("text", "seconds"), [("90s", 90), ("10m", 600), ("1h30min", 5400), ("1.5H", 5400)])
-def test_durations(text, seconds):
-    assert duration(text) == seconds
 
 
 def test_an_interrupted_step_is_validated_and_so_is_a_timed_run_that_goes_on_by_steps(noise, tmp_path, ctrl_c_in_step):

@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 RESULTS_FILE, PLOT_FILE, FORMAT_VERSION = "comparison.json", "comparison.png", 1
 CURVE_POINTS, CURVE_TOKENS = 8, 8192
+UNUSED = ("default_steps", "max_steps", "keep_best", "hub_token")  # of `training`
 MOST_DEFAULT_STEPS, LEAST_DEFAULT_STEPS, MOST_DEFAULT_PASSES = 4000, 50, 3
 
 
@@ -58,11 +59,11 @@ def compare(plan: Plan, output: str | Path, device: str = "auto") -> dict[str, A
     data = TextData(**checked_options("data", plan.ours.data, TextData))
     for recipe in recipes.values():  # a mistake is found before any work
         check_context_fits(setup.lm_config(recipe, data), data.context_length or setup.DEFAULT_CONTEXT_LENGTH)
-        training_arguments(recipe.training, folder, chosen, steps=1)
+        training_arguments(recipe.training, folder.path, chosen, steps=1)
     with folder.locked():
         for source in filter(None, (data.train, data.eval)):
             folder.refuse_among_data(source)
-        train_text, eval_text = data.read(recipes[OURS].format_version)
+        train_text, eval_text = data.read()
         conditions = {"text": fingerprint(train_text, eval_text), "hardware": describe_device(chosen)}
         conditions |= {"torch": torch.__version__, "transformers": transformers.__version__}
         conditions |= {name: str(getattr(data, name) or "default") for name in ("tokenizer", "context_length", "bos")}
@@ -94,14 +95,15 @@ class _Saved:
 
     def __init__(self, folder: Path, conditions: dict[str, Any], recipes: dict[str, Recipe]) -> None:
         self.path = folder / RESULTS_FILE
-        settings = {name: _settings(recipe) for name, recipe in recipes.items()}
+        settings = {name: _settings(vars(recipe)) for name, recipe in recipes.items()}
         self.content = {"format_version": FORMAT_VERSION, "conditions": conditions, "recipes": settings, "runs": []}
         if not self.path.exists() and not (folder / PLOT_FILE).exists():
             return
         try:
             before = json.loads(self.path.read_bytes())
-            known, runs = {**before["conditions"], **before["recipes"]}, before["runs"]
-        except (OSError, ValueError, KeyError, TypeError):
+            known = before["conditions"] | {name: _settings(entries) for name, entries in before["recipes"].items()}
+            runs = before["runs"]
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise InputError(
                 f"{folder} holds files of that name that no comparison wrote: use another --output"
             ) from None
@@ -123,8 +125,10 @@ class _Saved:
         draft.replace(self.path)
 
 
-def _settings(recipe: Recipe) -> dict[str, Any]:
-    return {"preset": recipe.preset, "model": {**recipe.model}, "training": {**recipe.training, "hub_token": None}}
+def _settings(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Returns those entries of a recipe on which a trial depends."""
+    training = {name: value for name, value in recipe["training"].items() if name not in UNUSED and value is not None}
+    return {"preset": recipe["preset"], "model": dict(recipe["model"]), "training": training}
 
 
 class _Trials:
@@ -177,7 +181,7 @@ class _Trials:
     def _train(self, name: str, steps: int, seed: int) -> dict[str, Any]:
         recipe, text, fields = self.recipes[name], self.validation, self.fields
         options = {**recipe.training, "max_steps": steps, "seed": seed}
-        args = training_arguments(options, RunFolder(self.saved.path.parent), self.device)
+        args = training_arguments(options, self.saved.path.parent, self.device)
         windows = TrainingWindows(self.tokens, self.length, args.train_batch_size, text.opener)
         set_seed(seed)
         started = clock(self.device)

@@ -14,7 +14,7 @@ from tattention_runtime.errors import InputError
 
 REFERENCE, OURS, CONTROL = "llama", "tattention", "dot_product"
 # Llama at these sizes ends equally well at the rates 1.5e-3 and 3e-3.
-REFERENCE_RECIPE = Recipe(format_version=1, training={"learning_rate": 2e-3, "bf16": False})
+REFERENCE_RECIPE = Recipe(base="lm-adamw", training={"learning_rate": 2e-3, "bf16": False})
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SHARED = ("vocab_size", "max_position_embeddings")
 SET_BY_THE_COMPARISON = ("max_steps", "num_train_epochs", "max_time", "patience", "seed", "torch_compile")
@@ -30,7 +30,7 @@ def contenders(ours: Recipe, reference: Recipe, mixers: Sequence[str], recipes: 
         kernel = {"temporal_kernel": 3} if mixer in MIXERS and MIXERS[mixer].default_temporal_kernel == 1 else {}
         requested[mixer] = Recipe(model=kernel).overridden_by(ours).overridden_by(Recipe(model={"mixers": mixer}))
     for source in recipes:
-        name, recipe = Path(source).stem, load_recipe(source)
+        name, recipe = Path(source).stem, load_recipe(source, "lm")
         if name in requested:
             raise InputError(f"--recipe {source}: there is already a model named {name}; rename the file")
         _check_shares_the_tokens(source, recipe, ours)
@@ -45,7 +45,7 @@ def contenders(ours: Recipe, reference: Recipe, mixers: Sequence[str], recipes: 
         raise InputError(f"--reference-set model.{field}: the reference takes only {', '.join(SIZES[1:])}")
     if reference.data:
         raise InputError("--reference-set cannot change the data, which all models share: use --set")
-    return {name: complete_recipe("lm", replace(recipe, data={}), None) for name, recipe in requested.items()}
+    return {name: complete_recipe("lm", replace(recipe, data={})) for name, recipe in requested.items()}
 
 
 def _check_shares_the_tokens(source: str, recipe: Recipe, ours: Recipe) -> None:

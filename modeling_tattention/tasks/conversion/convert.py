@@ -2,19 +2,19 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from modeling_tattention.configuration.recipe import SECTIONS, Recipe
+from modeling_tattention.configuration.recipe import Recipe, Settings
 from modeling_tattention.data.tokenizer import ensure_pad_token, load_tokenizer, pad_on_the_left
 from modeling_tattention.models.common.configuration import without_numpy
 from modeling_tattention.tasks.conversion.llama import load_llama, read_llama_config
+from modeling_tattention.tasks.lm.data import TextData
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.folder import RunFolder
-from modeling_tattention.training.options import checked_options
+from modeling_tattention.training.options import checked_options, data_settings, path_or_name
 from tattention_runtime.data.files import find_local
 from tattention_runtime.errors import InputError
 
@@ -28,12 +28,12 @@ def convert_model(
     layers: Iterable[int] | None = None,
     cheapest: int | None = None,
     mixer: str | None = None,
-    train: str | os.PathLike[str] | None = None,
     max_steps: int | None = None,
-    settings: Mapping[str, Any] | None = None,
+    settings: Settings | None = None,
     resume: bool = False,
     overwrite: bool = False,
     device: str = "auto",
+    **data: Any,
 ) -> dict[str, Any]:
     """Saves a Llama-architecture checkpoint as a `TAttentionForCausalLM`, with its tokenizer and generation config.
 
@@ -46,42 +46,23 @@ def convert_model(
         layers: The layers, counted from 0, whose attention is swapped for `mixer` and distilled from the original.
         cheapest: In place of `layers`: how many to swap. Those whose attention is missed least on `train` are chosen.
         mixer: The name of the new mixer. None: "t_attention".
-        train: The text to choose layers and distil on: a file, a folder or a Hub data set.
         max_steps: The length of the distillation.
         settings: As the command's `--set`, such as {"model.basis": "fourier", "data.eval": "valid.txt"}.
         resume: Go on distilling from the last checkpoint in `output`, with that run's own settings.
         overwrite: Replace a model that `output` holds.
         device: Where to choose layers and distil, such as "cpu" or "cuda". "auto" takes a GPU if there is one.
+        **data: As for `train("lm")`. `train` is the text to choose layers and distil on.
 
     Returns:
         The swapped `layers` and the number of `weights`. After a swap also, on a sample of the validation text:
         `perplexity`, `original_perplexity`, the `divergence` between the two in nats a token, and `tokens`.
     """
-    sections: dict[str, Any] = {name: {} for name in SECTIONS}
-    given = {"data.train": train, "training.max_steps": max_steps}
-    for key, value in {**(settings or {}), **{key: value for key, value in given.items() if value is not None}}.items():
-        section, _, name = key.partition(".")
-        if section not in SECTIONS or not name:
-            raise InputError(f"the setting {key!r} must be section.field, with a section from {', '.join(SECTIONS)}")
-        sections[section][name] = os.fspath(value) if isinstance(value, os.PathLike) else without_numpy(value)
-    requested, (layers, cheapest) = Recipe(**sections), without_numpy((layers, cheapest))
-    return convert(os.fspath(model), Path(output), requested, layers, cheapest, mixer, resume, overwrite, device)
-
-
-def convert(
-    source: str,
-    output: Path,
-    requested: Recipe,
-    layers: Iterable[int] | None,
-    cheapest: int | None,
-    mixer: str | None,
-    resume: bool,
-    overwrite: bool,
-    device: str,
-) -> dict[str, Any]:
+    steps = {} if max_steps is None else {"training.max_steps": max_steps}
+    requested = Recipe().with_settings(settings, data_settings(convert_model, data, TextData), steps)
+    source, (layers, cheapest) = path_or_name("model", model), without_numpy((layers, cheapest))
     if resume and overwrite:
         raise InputError("--resume and --overwrite cannot be used together")
-    folder = RunFolder(output)
+    folder = RunFolder(path_or_name("output", output))
     if (path := find_local(source, allow_bare_name=True)) is not None:
         source = str(path.resolve())
     if folder.path.resolve() == Path(source):
@@ -96,13 +77,12 @@ def convert(
 
     # Trainer and matplotlib take seconds to import.
     from modeling_tattention.tasks.conversion.swap import swap_layers
-    from modeling_tattention.tasks.lm.data import TextData
     from modeling_tattention.training.run import open_run
 
     swap = {"original": source, "mixer": mixer, "layers": _checked_layers(layers, cheapest), "cheapest": cheapest}
-    data = checked_options("data", requested.data, TextData)
-    data |= {name: value for name, value in swap.items() if value is not None}
-    with open_run("convert", replace(requested, task="convert", data=data), output, resume, overwrite, device) as run:
+    checked_options("data", requested.data, TextData)
+    requested = requested.with_settings({"data": {name: value for name, value in swap.items() if value is not None}})
+    with open_run("convert", requested, folder.path, resume, overwrite, device) as run:
         return swap_layers(run)
 
 

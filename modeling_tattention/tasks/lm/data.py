@@ -36,7 +36,7 @@ class TextData:
     train_split: str | None = None
     eval_split: str | None = None
     holdout: float | None = None
-    holdout_from: Literal["everywhere", "end"] = "end"
+    holdout_from: Literal["everywhere", "end"] = "everywhere"
     default_corpus: Literal["library", "reference"] = "library"
     tokenizer: str | None = None
     context_length: int | None = None
@@ -50,10 +50,11 @@ class TextData:
         if self.holdout is not None and (self.eval or self.eval_split or self.eval_config):
             raise InputError("data.holdout cannot be used with --eval or --eval-split, which name the validation text")
 
-    def read(self, recipe_version: int | None = 1, takes_conversations: bool = False) -> tuple[Corpus, Corpus]:
+    def read(self, takes_conversations: bool = False) -> tuple[Corpus, Corpus]:
         """The training and the validation text."""
-        default = "reference" if recipe_version == 1 else self.default_corpus
-        read = partial(read_corpus, column=self.column, default=default, takes_conversations=takes_conversations)
+        read = partial(
+            read_corpus, column=self.column, default=self.default_corpus, takes_conversations=takes_conversations
+        )
         corpus = read(self.train, config_name=self.dataset_config, split=self.train_split)
         if self.eval is None and self.eval_split is None and self.eval_config is None:
             return self._hold_out(corpus)

@@ -23,7 +23,7 @@ def with_opener(run: Run, tokenizer: PreTrainedTokenizerBase) -> tuple[Run, int 
     opener, wanted = opening_id(tokenizer), run.recipe.data.get("bos")
     if opener is not None and wanted is False and tokenizer.is_fast:  # an upload or a checkpoint has no recipe
         tokenizer.backend_tokenizer.post_processor = None
-    if opener is None or not (run.resumed is None if wanted is None else wanted):
+    if opener is None or (run.resumed if wanted is None else not wanted):
         return run, None
     return run.amended(data={"bos": True}), opener
 

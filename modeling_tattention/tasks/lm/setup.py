@@ -28,11 +28,11 @@ Windows = TrainingWindows | TrainingConversations
 
 
 def lm_config(recipe: Recipe, data: TextData, **fields: Any) -> TAttentionConfig:
-    defaults = {
-        "max_position_embeddings": data.context_length or DEFAULT_CONTEXT_LENGTH,
-        "vocab_size": MAX_CHARACTERS if data.tokenizer == "char" else DEFAULT_VOCAB_SIZE,
-    }
-    return new_config(TAttentionConfig, recipe, defaults, fields)
+    """The preset gives way to the data's context length and characters, and those to the recipe's `model` section."""
+    defaults = {"max_position_embeddings": DEFAULT_CONTEXT_LENGTH, "vocab_size": DEFAULT_VOCAB_SIZE}
+    of_the_data = {"vocab_size": MAX_CHARACTERS} if data.tokenizer == "char" else {}
+    of_the_data |= {"max_position_embeddings": data.context_length} if data.context_length else {}
+    return new_config(TAttentionConfig, Recipe(model=of_the_data).overridden_by(recipe), defaults, fields)
 
 
 def new_model(

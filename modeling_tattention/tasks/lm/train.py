@@ -63,7 +63,7 @@ class _Examples(NamedTuple):
 def _train(run: Run) -> dict[str, Any]:
     data = TextData(**checked_options("data", run.recipe.data, TextData))
     config: Any = None if run.starting_model else setup.lm_config(run.recipe, data)  # finds a mistake before reading
-    train_text, eval_text = data.read(run.recipe.format_version, takes_conversations=True)
+    train_text, eval_text = data.read(takes_conversations=True)
     run, is_chat = run.on_data(fingerprint(train_text, eval_text)), isinstance(train_text, Conversations)
     if run.starting_model:
         model, tokenizer = starting_model(run, AutoModelForCausalLM, data.tokenizer)
@@ -91,7 +91,7 @@ def _train(run: Run) -> dict[str, Any]:
         steps = _steps_in_time(run, model, windows)
     if not run.starting_model:
         model = setup.new_model(run.recipe, data, fields, run.args, windows, steps)
-    may_choose = run.resumed is None and run.requested.format_version != 1 and "bf16" not in run.recipe.training
+    may_choose = not run.resumed and "bf16" not in run.recipe.training
     if may_choose and (bf16 := setup.takes_bf16(model, run.args, windows, steps)) is not None:
         run = run.amended(training={"bf16": bf16}).planned(len(windows), MAX_DEFAULT_EPOCHS, **options)
     if isinstance(model.config, TAttentionConfig):  # `evaluate` and `generate` take the trained context from here
@@ -152,7 +152,7 @@ def _conversations(args: Any, train: Any, held_out: Any, tokenizer: Any, length:
 
 
 def _steps_in_time(run: Run, model: Any, windows: setup.Windows) -> int:
-    """By trying one."""
+    """Estimates how many steps fit in the time limit, by timing one."""
     limit = run.recipe.training["max_time"]
     seconds = try_step(model.to(run.args.device), setup.first_batch(model, run.args, windows))[0]
     if run.args.world_size > 1:  # the ranks must agree

@@ -13,7 +13,6 @@ from modeling_tattention.tasks.lm import setup
 from modeling_tattention.training.arguments import optimizer_of, training_arguments
 from modeling_tattention.training.callbacks import Progress, StopOnDivergence
 from modeling_tattention.training.devices import clock
-from modeling_tattention.training.folder import RunFolder
 from modeling_tattention.training.precision import try_step
 from tattention_runtime.data.text.windows import IGNORED, EvaluationWindows, TrainingWindows
 
@@ -67,9 +66,9 @@ def timed_run(
     """Trains eagerly by a recipe's `training` section, and validates `points` times with the clock stopped."""
     options, steps, curve = {**options, **UNOBSERVED}, options["max_steps"], _Curve(validate, points)
     with tempfile.TemporaryDirectory() as output:
-        args = training_arguments(options, RunFolder(output), device, steps)
+        args = training_arguments(options, output, device, steps)
         if "bf16" not in options and setup.takes_bf16(model, args, windows, steps):
-            args = training_arguments(options | {"bf16": True}, RunFolder(output), device, steps)
+            args = training_arguments(options | {"bf16": True}, output, device, steps)
         trainer, progress = setup.lm_trainer(model, options, args, windows), Progress(leave=False)
         trainer.optimizer_cls_and_kwargs = optimizer_of(options, args)
         try_step(model, setup.first_batch(model, args, windows), args.bf16)  # loads or compiles the kernels

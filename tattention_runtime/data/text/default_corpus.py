@@ -11,9 +11,9 @@ from pydoc_data.topics import topics
 _MIN_REPEAT_CHARACTERS = 30
 
 
-def default_corpus(choice: str | int | None) -> tuple[str, Iterable[str]]:
+def default_corpus(choice: str) -> tuple[str, Iterable[str]]:
     """Returns the name and documents of the "library" or the "reference". A module is read when its turn comes."""
-    modules = [] if choice in ("reference", 1) else sorted(Path(sysconfig.get_path("stdlib")).glob("[!_]*.py"))
+    modules = [] if choice == "reference" else sorted(Path(sysconfig.get_path("stdlib")).glob("[!_]*.py"))
     if not modules:  # some builds have no source
         return "Python's language reference", reference_documents()
     return "Python's standard library", map(_source_of, modules)

@@ -45,11 +45,12 @@ def test_the_output_works_with_the_stock_api(trained):
     assert second[0]["generated_text"].startswith("a café sells")
 
 
-@pytest.mark.parametrize(("recipe", "name"), [("demo", "standard library"), ("lm-v1", "language reference")])
-def test_the_default_corpus_needs_no_download(tmp_path, monkeypatch, recipe, name):
+@pytest.mark.parametrize(("choice", "name"), [("library", "standard library"), ("reference", "language reference")])
+def test_the_default_corpus_needs_no_download(tmp_path, monkeypatch, choice, name):
     (tmp_path / "one.py").write_bytes("# coding: latin-1\ncafé = 1\n".encode("latin-1") * 50)
     monkeypatch.setattr("tattention_runtime.data.text.default_corpus.sysconfig", Mock(get_path=lambda _: tmp_path))
-    outcome = run("train", "lm", "--recipe", recipe, "--output", tmp_path / "out", "--max-steps", 1, *TINY)
+    options = "--output", tmp_path / "out", "--max-steps", 1, *TINY, f"data.default_corpus={choice}"
+    outcome = run("train", "lm", "--recipe", "demo", *options)
     assert outcome.status == 0
     assert f"Python's {name}" in outcome.err
     assert f"Python's {name}" in (tmp_path / "out" / "README.md").read_text()

@@ -1,9 +1,10 @@
-# The defaults under an lm recipe of format version 1, for fine-tuning, and with one of Trainer's own optimizers.
-format_version: 1
+# A language model under AdamW. It lies under fine-tuning, Llama in `compare`, and any optimizer of Trainer's own.
+format_version: 3
 task: lm
+base: lm-adamw  # itself, since it is complete
 preset: tiny
 training:
-  max_steps: 2000  # fewer for a small text, unless the user names a number
+  default_steps: 2000  # or fewer for a small text; max_steps, num_train_epochs and max_time replace it
   per_device_train_batch_size: 8
   per_device_eval_batch_size: 16
   learning_rate: 3e-3
@@ -16,3 +17,4 @@ training:
   eval_steps: 0.1
   save_steps: 0.1
   save_total_limit: 2
+  keep_best: true

@@ -1,9 +1,10 @@
-# The defaults under a translation recipe of format version 1, for fine-tuning, and with one of Trainer's own optimizers.
-format_version: 1
+# A larger model with dropout, under AdamW. It lies under fine-tuning, and any optimizer of Trainer's own.
+format_version: 3
 task: translation
+base: translation-adamw  # itself, since it is complete
 preset: wiener-tiny
 training:
-  max_steps: 3000  # fewer for few pairs, unless the user names a number
+  default_steps: 3000  # or fewer for few pairs
   per_device_train_batch_size: 64
   per_device_eval_batch_size: 64
   train_sampling_strategy: sequential  # the pairs come shuffled, in batches of one length

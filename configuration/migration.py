@@ -1,0 +1,34 @@
+"""Brings a stored recipe to today's format, by writing out what its absent fields meant in its own."""
+
+from typing import Any
+
+FORMAT_VERSION = 3
+# Up to format 2, setting a field of the poster's reservoir selected that wiring, unless one of the grouped was set too.
+POSTER_FIELDS = {"num_scales", "min_leak", "max_leak", "input_fraction", "squash_features", "pooling"}
+POSTER_FIELDS |= {"working_memory", "num_attention_only_units", "num_memory_only_units", "num_memories"}
+GROUPED_FIELDS = {"max_gap", "updates_per_gap", "max_delay", "value_fraction", "num_thresholds"}
+
+
+def migrated(content: dict[str, Any], version: int, task: str | None) -> dict[str, Any]:
+    """Returns the entries of a recipe file, which must hold all three sections, as format 3 has them."""
+    if version >= 3 or task is None:
+        return content
+    data, model, training = content["data"], content["model"], content["training"]
+    entries = {"base": f"{task}-adamw" if version == 1 and task in ("lm", "translation") else task}
+    if task in ("lm", "convert"):
+        data.setdefault("holdout_from", "end")
+    if task == "lm" and (version == 1 or "pretrained" in content) and "train" not in data:
+        data.setdefault("default_corpus", "reference")
+    if task == "lm" and version == 1:
+        training = {"keep_best": None, "bf16": None} | training
+        if content.get("preset") == "quick":
+            model = {"gate_and_path": False, "ngram_length": 1} | model
+    if task == "translation" and "lr_scheduler_kwargs" in training:
+        training.setdefault("lr_scheduler_type", "warmup_stable_decay")
+    if task == "classifier" and "pretrained" not in content:
+        is_ridge = data.get("method", "gradient" if training.keys() - {"seed", "use_cpu"} else "ridge") == "ridge"
+        if model.get("pooling") == "shares":
+            entries |= {} if is_ridge else {"preset": "reservoir"}
+        elif is_ridge and model.keys() & POSTER_FIELDS and not model.keys() & GROUPED_FIELDS:
+            model.setdefault("group_size", None)
+    return entries | content | {"model": model, "training": training}
