@@ -1,4 +1,4 @@
-"""What is scored of a text, and the scores, for checkpoints and exported models alike. It needs no torch."""
+"""Prepares a text for scoring and computes the scores, for checkpoints and exported models alike."""
 
 import logging
 import math
@@ -24,7 +24,10 @@ logger = logging.getLogger(__name__)
 def held_out_windows(
     corpus: Corpus, tokenizer: Any, opener: int | None, length_for: Callable[[int], int]
 ) -> tuple[EvaluationWindows | ConversationWindows, int]:
-    """And the bytes that they score. `length_for` takes the most tokens that a window could use."""
+    """Returns the validation windows and the number of bytes that they cover.
+
+    `length_for` chooses the length of a window, given the most tokens that one could use.
+    """
     separator = separator_id(tokenizer)
     if not isinstance(corpus, Conversations):
         tokens = encode_enough(corpus, tokenizer, opener, at_least=1)

@@ -26,7 +26,7 @@ _USUAL_SEPARATORS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "
 def train_tokenizer(corpus: Corpus, kind: Literal["bpe", "char"], vocab_size: int) -> PreTrainedTokenizerBase:
     """Returns a tokenizer of at most `vocab_size` tokens that can encode any text without loss.
 
-    A vocabulary spells out its corpus. So of conversations, it is given only the roles and the replies that are learned.
+    A vocabulary spells out its corpus. So of conversations, it is given only the roles and the learned replies.
     """
     if kind not in ("bpe", "char"):
         raise InputError(f"unknown kind of tokenizer {kind!r}; choose 'bpe' or 'char'")
@@ -128,7 +128,7 @@ def pad_on_the_left(tokenizer: PreTrainedTokenizerBase) -> None:
     tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
 
 
-def ensure_pad_token(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> None:
+def ensure_pad_token(tokenizer: Any, model: PreTrainedModel) -> None:
     """Lets a language model take batches. Call it after training, since Llama freezes its pad token's embedding."""
     if tokenizer.pad_token is None:
         tokenizer.pad_token_id = separator_id(tokenizer)
@@ -149,7 +149,8 @@ def for_chat(tokenizer: PreTrainedTokenizerBase, opener: int | None) -> PreTrain
 
     # The template's joiners are dropped after the special tokens have been matched, which restores the typed text.
     backend = deepcopy(tokenizer.backend_tokenizer)
-    backend.add_special_tokens([AddedToken(**one.__getstate__() | {"normalized": False}) for one in special.values()])
+    options: list[Any] = [one.__getstate__() | {"normalized": False} for one in special.values()]
+    backend.add_special_tokens([AddedToken(**one) for one in options])
     joiners = "|".join(f"(?<={re.escape(token[0])}){WORD_JOINER}(?={re.escape(token[1:])})" for token in tokens)
     steps = [normalizers.Replace(Regex(joiners), ""), backend.normalizer]
     backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
@@ -163,7 +164,7 @@ def for_chat(tokenizer: PreTrainedTokenizerBase, opener: int | None) -> PreTrain
 
 
 def end_every_text(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """Returns a tokenizer that closes each text with its separator and adds nothing else, as a translation model needs."""
+    """Returns a tokenizer that closes each text with its separator and adds nothing else, as translation needs."""
     separator = separator_id(tokenizer)
     if not tokenizer.is_fast:  # written in Python, as ByT5's and Marian's are, and so not to be changed
         if tokenizer.encode("a")[-1] != tokenizer.eos_token_id or tokenizer.pad_token is None:

@@ -1,4 +1,4 @@
-"""From words to the rows of an embedding and back: by a list of words, or by a tokenizer."""
+"""Maps words to the rows of an embedding and back, by a list of words or by a tokenizer."""
 
 import json
 import re
@@ -16,7 +16,7 @@ class WordList:
         self.words, self.ids = words, {word: index for index, word in enumerate(words)}
 
     def ids_of(self, word: str) -> list[int]:
-        """The word as written, or else with its accents composed or in lower case; nothing if it is unknown."""
+        """Looks up the word as written, then with composed accents, then in lower case. An unknown word has no id."""
         composed = unicodedata.normalize("NFC", word)
         return [self.ids[form] for form in (word, composed, word.lower(), composed.lower()) if form in self.ids][:1]
 
@@ -32,7 +32,7 @@ class TokenList:
         self.tokenizer = tokenizer
 
     def ids_of(self, word: str) -> list[int]:
-        """The word's tokens as it stands inside a sentence; nothing if one of them is unknown."""
+        """Returns the word's tokens as it stands inside a sentence, or none if one of them is unknown."""
         ids = self.tokenizer.encode(" " + word, add_special_tokens=False)
         if len(ids) > 1 and not str(self.tokenizer.decode(ids[:1])).strip():
             del ids[0]  # the space alone, which SentencePiece decodes to nothing
@@ -50,7 +50,7 @@ Vocabulary = WordList | TokenList
 
 
 def only_id(vocabulary: Vocabulary, word: str, place: str) -> int:
-    """The one row that stands for `word`. A token may also be given as its tokenizer spells it."""
+    """Returns the one row that stands for `word`. A token may also be given as its tokenizer spells it."""
     ids = vocabulary.ids_of(word)
     if len(ids) != 1 and isinstance(vocabulary, TokenList):
         ids = [index] if (index := vocabulary.tokenizer.get_vocab().get(word)) is not None else ids
@@ -62,7 +62,7 @@ def only_id(vocabulary: Vocabulary, word: str, place: str) -> int:
 
 
 def read_groups(path: Path, vocabulary: Vocabulary, max_size: int) -> list[list[int]]:
-    """A group on each line, its words separated by spaces, tabs, commas or semicolons."""
+    """Reads a group from each line, whose words are separated by spaces, tabs, commas or semicolons."""
     groups: list[list[int]] = []
     places: dict[int, str] = {}
     for place, line in detect_text(path).lines():

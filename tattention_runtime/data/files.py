@@ -23,7 +23,7 @@ from tattention_runtime.errors import InputError, did_you_mean, one_line
 logger = logging.getLogger(__name__)
 
 BLOCK_SIZE = 1 << 16
-MAX_CHARACTERS = 1 << 30  # in what must be held as one piece: a line, or a JSON file that is not a record per line
+MAX_CHARACTERS = 1 << 30  # the limit for a line, and for a JSON file that has to be parsed whole
 
 _ENCODINGS = ["utf_32", "utf_16", "cp1252", "utf_16_le", "utf_16_be"]  # the first that fits is taken
 _UNDECODABLE = "\udc80"  # a lone surrogate cannot come from valid input, whereas U+FFFD can
@@ -59,11 +59,11 @@ class TextFile:
     path: Path
     encoding: str = "utf-8-sig"
     content: bytes | None = None
-    fences: frozenset[tuple[str, str]] = frozenset()  # of a Markdown block around it all, which count as blank lines
+    fences: frozenset[tuple[str, str]] = frozenset()  # the lines of a surrounding Markdown fence, read as blank
 
     @contextmanager
     def open(self, newline: str | None = None) -> Iterator[TextIO]:
-        """By default, CRLF and CR arrive as LF."""
+        """Opens the file as text. By default, CRLF and CR arrive as LF."""
         with open_bytes(self.path, self.content) as stream:
             yield io.TextIOWrapper(stream, self.encoding, "tattention.mark", newline)
 
@@ -72,7 +72,7 @@ class TextFile:
             yield from iter(lambda: text.read(BLOCK_SIZE), "")
 
     def lines(self, newline: str | None = None) -> Iterator[tuple[str, str]]:
-        """Each line with its end, after its place: "line 7". An endless one is refused before it fills the memory."""
+        """Yields each line's place ("line 7") and text. An endless line is refused before it fills the memory."""
         with self.open(newline) as text:
             for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), 1):
                 if len(line) > MAX_CHARACTERS:
@@ -88,12 +88,12 @@ class TextFile:
         return text.getvalue()
 
     def ending(self) -> str:
-        """The last line that has a letter or a digit."""
+        """Returns the last line that has a letter or a digit."""
         with self.open() as text:
             return "".join(deque(filter(re.compile(r"\w").search, text), maxlen=1))
 
     def find(self, pattern: str) -> tuple[int, str] | None:
-        """The first match, after the number of its line."""
+        """Returns the line number and the text of the first match."""
         line = 1
         for block in self.blocks():
             if match := re.search(pattern, block):
@@ -103,13 +103,13 @@ class TextFile:
 
 
 def format_suffix(path: Path) -> str:
-    """The extension that names the format: ".csv" for "Data.CSV.gz"."""
+    """Returns the extension that names the format: ".csv" for "Data.CSV.gz"."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 @contextmanager
 def open_bytes(path: Path, content: bytes | None = None) -> Iterator[BinaryIO]:
-    """The file's content, decompressed if it is gzipped, whatever its name."""
+    """Opens the file's bytes, decompressed if it is gzipped, whatever its name."""
     try:
         with path.open("rb") if content is None else io.BytesIO(content) as stream:
             signature = stream.read(2)
@@ -125,7 +125,7 @@ def open_bytes(path: Path, content: bytes | None = None) -> Iterator[BinaryIO]:
 
 @contextmanager
 def library_errors(message: str) -> Iterator[None]:
-    """A library raises almost any type of error on a damaged file."""
+    """Turns any error into an InputError, since libraries raise almost any type on a damaged file."""
     try:
         yield
     except (InputError, MemoryError):
@@ -171,7 +171,7 @@ def _other_encoding(file: TextFile) -> str:
 
 
 def read_arrays(path: Path) -> dict[str, Any]:
-    """The arrays of an .npz file, without pickle."""
+    """Reads the arrays of an .npz file, without pickle."""
     with open_bytes(path) as stream, library_errors(f"{path}: the file is damaged"):
         if stream.read(2) != b"PK":
             raise InputError(f"{path}: not an .npz file; write it with numpy.savez")
@@ -184,12 +184,12 @@ def read_arrays(path: Path) -> dict[str, Any]:
 
 
 def user_path(name: str | os.PathLike) -> Path:
-    """With ~ expanded. pathlib's own method raises on a name such as ~old, which is no user's."""
+    """Expands ~ in a path. pathlib's own method raises on a name such as ~old, which is no user's."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def find_local(source: str, *, allow_bare_name: bool = False) -> Path | None:
-    """The file or folder that `source` names, or None if it is in memory or is to be looked up on the Hub.
+    """Returns the file or folder that `source` names, or None if it is in memory or may be on the Hub.
 
     A missing path that cannot be a Hub id fails here, before anything waits for the network.
     `allow_bare_name` admits Hub ids without an owner, such as "gpt2".

@@ -86,7 +86,7 @@ def holds_output(folder: Path) -> bool:
 
 
 def holds_export(folder: Path) -> bool:
-    """Whether `export` has written there. A file named export.json may as well be data, so a graph must be there too."""
+    """Whether `export` has written there. A file named export.json may be data, so a graph must be there too."""
     return (folder / "export.json").is_file() and any(folder.glob("*.onnx"))
 
 

@@ -1,4 +1,4 @@
-"""Where embeddings come from (a vector file, a model, fitted curves), and the folder that fitted curves go to."""
+"""Loads embeddings from a vector file, a model or fitted curves, and saves fitted curves."""
 
 import json
 import tempfile

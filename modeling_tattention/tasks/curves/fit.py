@@ -63,7 +63,7 @@ def score_embeddings(source: str, similarity: Sequence[str], limit: int | None) 
 
 
 def similarity_score(matrix: Tensor, vocabulary: Vocabulary, pairs: Sequence[RatedPair]) -> dict[str, Any]:
-    """Spearman's correlation of cosines with ratings, from -1 to 1, or None where the covered pairs rank nothing.
+    """Returns Spearman's correlation of cosines with ratings, which is None if either are all equal.
 
     A word of several tokens is their mean. A pair is covered if the vocabulary has both of its words.
     """

@@ -39,8 +39,9 @@ def plot_curve(source: str, word: str, output: str) -> dict[str, Any]:
 
 @torch.no_grad()
 def plot_travel(source: str, word: str, sentences: Sequence[str], output: str, device: str = "auto") -> dict[str, Any]:
-    """For each sentence: the word's mean phase, how far its phases have moved (their root mean square), and the word
-    nearest to it, at the start and after each layer.
+    """Draws how the word moves along its curve in each sentence.
+
+    Returns its mean phase, the root mean square of its phases' change, and the nearest word, after each layer.
     """
     path, chosen = picture_path(output), choose_device(device)
     if getattr(load_config(source), "update", None) != "time":
@@ -82,7 +83,7 @@ def plot_travel(source: str, word: str, sentences: Sequence[str], output: str, d
 
 
 def _up_to_word(tokenizer: PreTrainedTokenizerBase, sentence: str, word: str) -> list[int]:
-    """The ids up to the last token of the word's last occurrence. A causal model sees nothing after it."""
+    """Returns the ids up to the last token of the word's last occurrence. A causal model sees nothing after it."""
     if not word.strip() or word not in sentence:
         raise InputError(f"{word!r} does not occur in {one_line(sentence, 80)!r}")
     whole = [match.end() for match in re.finditer(rf"(?<!\w){re.escape(word)}(?!\w)", sentence)]

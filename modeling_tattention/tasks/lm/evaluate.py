@@ -43,7 +43,7 @@ def evaluate_lm(
 
 
 def _default_length(model: PreTrainedModel, num_tokens: int) -> int:
-    """By sizes and not by free memory, so that a score is the same on every machine."""
+    """Chooses the window by the model's sizes and not by free memory, so that every machine gives the same score."""
     config, context = model.config.get_text_config(), context_length_of(model)
     affordable = max(1, STATES_PER_WINDOW // getattr(config, "hidden_size", 1))
     if getattr(config, "sliding_window", None) or config._attn_implementation == "eager":
@@ -55,7 +55,7 @@ def _default_length(model: PreTrainedModel, num_tokens: int) -> int:
 
 
 def hard_limit(config: PreTrainedConfig) -> float:
-    """Of the context. Only a model with a table of positions has one; the others merely get worse."""
+    """Returns the longest context that the model can take. Only a table of learned positions sets a limit."""
     config = config.get_text_config()
     unlimited = hasattr(config, "rope_parameters") or getattr(config, "position_embedding", "learned") != "learned"
     return math.inf if unlimited else source_limit(config)
@@ -119,7 +119,7 @@ def _logits_in_parts(model: Any, ids: Tensor, positions: int) -> Iterator[Tensor
 
 
 def _head_runs_apart(model: PreTrainedModel, ids: Tensor) -> bool:
-    """False for the rare model that has no head module, bypasses it, or reshapes its logits."""
+    """Whether `_logits_in_parts` is right for the model. A rare one has no head module, or reshapes its logits."""
     try:
         return torch.equal(next(_logits_in_parts(model, ids, ids.shape[1])), _logits(model, ids))
     except (AttributeError, IndexError, RuntimeError, ValueError):

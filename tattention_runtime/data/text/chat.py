@@ -22,16 +22,16 @@ _PROBE = [{"role": role, "content": "Lorem\t"} for role in ("user", "assistant")
 # So the template itself breaks up each one with an invisible character, which our tokenizers drop again.
 WORD_JOINER = "\u2060"
 _TEXT = r"""
-    {%- set text = message.content if message.content is string else message.content | map(attribute="text") | join %}"""
-_ESCAPE = r"""
-    {%- set typed = namespace(text=text) %}
+    {%- set text = message.content if message.content is string else message.content | map(attribute="text") | join %}
+"""
+_ESCAPE = r"""    {%- set typed = namespace(text=text) %}
     {%- for token in TOKENS %}
         {%- set typed.text = typed.text | replace(token, token[0] + JOINER + token[1:]) %}
     {%- endfor %}
-    {%- set text = typed.text %}"""
-_TEMPLATE = r"""{{- OPENING }}
-{%- for message in messages %}TEXT
-    {{- message.role + "\n" }}
+    {%- set text = typed.text %}
+"""
+_LOOP = "{{- OPENING }}\n{%- for message in messages %}"
+_TURN = r"""    {{- message.role + "\n" }}
     {%- if message.role == "assistant" and message.weight != 0 %}
         {%- generation %}{{ text + END_OF_TURN }}{% endgeneration %}
     {%- else %}
@@ -46,8 +46,8 @@ REPLY_SHARE = 0.25  # of the context, which a long history leaves free
 
 
 def new_template(end_of_turn: str, opening: str = "") -> str:
-    """Returns a template in which a turn is its role, a line break, its text and one token, so any tokenizer fits it."""
-    return _filled(_TEMPLATE.replace("TEXT", _TEXT), OPENING=opening, END_OF_TURN=end_of_turn)
+    """Returns a template that fits any tokenizer: a turn is its role, a line break, its text and one token."""
+    return _filled(_LOOP + _TEXT + _TURN, OPENING=opening, END_OF_TURN=end_of_turn)
 
 
 def with_escapes(template: str, tokens: Sequence[str]) -> str:

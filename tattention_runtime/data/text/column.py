@@ -13,7 +13,7 @@ TEXT_COLUMNS = ("text", "content", "body", "document", "article", "sentence", "r
 
 
 def read_texts(table: Table, column: str | None = None) -> Iterator[str]:
-    """The text of every row that has some."""
+    """Yields the text of every row that has some."""
     if not table.columns:
         return
     column = guess_text_column(table, table.columns) if column is None else table.find_column(column)

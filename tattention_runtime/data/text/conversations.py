@@ -101,7 +101,7 @@ def _is_list_of_records(cell: Any) -> bool:
 
 
 def _parsed(cell: Any) -> Any:
-    """A CSV file holds a list of messages as JSON, or as pandas writes it: in Python, and an array without commas."""
+    """Parses a CSV cell's list of messages: JSON, or as pandas writes it, a Python list or an array without commas."""
     if isinstance(cell, str) and _is_list_of_records(cell):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)

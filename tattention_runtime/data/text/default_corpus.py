@@ -25,7 +25,7 @@ def _source_of(path: Path) -> str:
 
 
 def reference_documents() -> list[str]:
-    """One document per topic, in the order of their names.
+    """Returns one document for each topic, in the order of their names.
 
     Many topics are also sections of larger ones. The repeats are dropped, or held-out text would be trained on.
     """

@@ -15,6 +15,7 @@ from .corpus import Conversations, Corpus, Passage, spill_to_disk
 
 logger = logging.getLogger(__name__)
 
+MAX_UNKNOWN_SHARE = 0.2  # a vocabulary of whole words leaves about a tenth unknown
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_PASSAGES = 2048
 _CONTEXT_CHARACTERS = 64
@@ -28,7 +29,7 @@ class EncodedConversations(NamedTuple):
 
 
 def encode_conversations(conversations: Conversations, template: ChatTemplate, separator: int) -> EncodedConversations:
-    """If the template has no token that ends a reply, the `separator` ends the last one."""
+    """Encodes the conversations. If the template has no token that ends a reply, `separator` ends the last one."""
     ends, num_bytes = [0], 0
 
     def chunks() -> Iterator[bytes]:
@@ -66,7 +67,7 @@ def opening_id(tokenizer: Any) -> int | None:
 
 
 def ensure_chat_template(tokenizer: Any, opener: int | None) -> None:
-    """Gives a chat template to a tokenizer that has none. Its separator ends each turn, so the vocabulary stays as it is."""
+    """Gives a chat template to a tokenizer that has none. Its separator ends each turn, so no token is added."""
     if not tokenizer.chat_template:
         ids = [separator_id(tokenizer), *([] if opener is None else [opener])]
         tokenizer.chat_template = new_template(*tokenizer.convert_ids_to_tokens(ids))
@@ -107,13 +108,10 @@ def encode_corpus(corpus: Corpus, tokenizer: Any, opener: int | None = None) -> 
 
     tokens = spill_to_disk(chunks(), dtype, corpus.name)
     if num_unknown:
-        logger.warning(
-            "%s: %.3g%% of the tokens (%d of %d) are unknown to the tokenizer, and their text is lost",
-            corpus.name,
-            100 * num_unknown / num_tokens,
-            num_unknown,
-            num_tokens,
-        )
+        cause = f"{corpus.name}: {num_unknown:,} of {num_tokens:,} tokens are unknown to the tokenizer"
+        if num_unknown > MAX_UNKNOWN_SHARE * num_tokens:  # they are easy to predict, so the loss would look good
+            raise InputError(f"{cause}; this text needs another one, such as --tokenizer bpe")
+        logger.warning("%s, and their text is lost", cause)
     return tokens
 
 

@@ -55,7 +55,7 @@ def hold_out_pieces(corpus: Corpus, fraction: float) -> tuple[Corpus, Corpus]:
         return _hash(b"%d" % piece.start)
 
     sampled = min(1, max(16 * fraction, CANDIDATE_BYTES / corpus.num_bytes))
-    # A corpus that only repeats a few texts has no unseen text to offer, and new text of its kind would repeat them too.
+    # A corpus that only repeats a few texts has no unseen text to offer, and new text would repeat them too.
     for key in (by_text, by_place):
         if chosen := _choose(content, _pieces(content, size), key, fraction, sampled):
             held_out = {key(piece) for piece in chosen}

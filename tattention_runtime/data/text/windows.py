@@ -13,7 +13,7 @@ GOLDEN_FRACTION = (math.sqrt(5) - 1) / 2  # its multiples, modulo 1, are spread 
 
 
 def _example(window: np.ndarray, targets: np.ndarray, opener: int | None) -> dict[str, np.ndarray]:
-    """A model whose texts all open with one token rests its attention on it, and is lost in a window without."""
+    """Returns a window's inputs and labels. A model that is trained with an `opener` (BOS) needs it in every window."""
     input_ids, shift_labels = window[:-1].copy(), targets.copy()
     if opener is not None and opener not in window[:2] and len(input_ids) > 1:
         input_ids[0], shift_labels[0] = opener, IGNORED
@@ -47,7 +47,7 @@ class TrainingWindows:
 class EvaluationWindows:
     """Windows in which each token of the text is a target once; separators and openers are not text, and never are.
 
-    With `at_most`, an evenly spaced sample of those windows.
+    `at_most` limits them to an evenly spaced sample.
     """
 
     def __init__(
@@ -77,7 +77,7 @@ class ConversationWindows:
     """A window for each conversation, with the assistant's tokens as its targets, each of them once.
 
     A conversation that is too long goes on in windows that repeat half of the one before, as context.
-    With `at_most`, an evenly spaced sample.
+    `at_most` limits the windows to an evenly spaced sample.
     """
 
     def __init__(
@@ -109,7 +109,7 @@ class ConversationWindows:
 
 
 class TrainingConversations(ConversationWindows):
-    """To be read in order. Each epoch deals them anew, so that little is padded."""
+    """Windows that are to be read in order: each epoch shuffles them into batches of similar length."""
 
     def __init__(
         self, encoded: EncodedConversations, length: int, batch_size: int, opener: int | None, seed: int
@@ -123,7 +123,7 @@ class TrainingConversations(ConversationWindows):
 
 
 def dealt_by_length(lengths: np.ndarray, batch_size: int, seed: int, epoch: int) -> np.ndarray:
-    """Shuffled indices that make whole batches of similar length. Unlike Trainer's, they are the same on resuming."""
+    """Returns shuffled indices in whole batches of similar length. Unlike Trainer's, they are the same on resuming."""
     random = np.random.default_rng([seed, epoch])
     order = np.resize(random.permutation(len(lengths)), batch_size * math.ceil(len(lengths) / batch_size))
     # With little data, every epoch would have nearly the same batches, and each of them might be of one class.
@@ -133,7 +133,7 @@ def dealt_by_length(lengths: np.ndarray, batch_size: int, seed: int, epoch: int)
 
 
 def stacked(windows: Sequence[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    """A batch. Padding needs no mask, since it comes after every target."""
+    """Stacks windows into a batch. Padding needs no mask, since it comes after every target."""
     shape = len(windows), max(len(window["input_ids"]) for window in windows)
     batch = {name: np.full(shape, 0 if name == "input_ids" else IGNORED, np.int64) for name in windows[0]}
     for row, window in enumerate(windows):

@@ -25,7 +25,7 @@ class RatedPair(NamedTuple):
 
 
 def read_word_pairs(path: Path) -> list[RatedPair]:
-    """Tabs, semicolons, commas or spaces separate. Comments (#), a title and a header may come with the pairs."""
+    """Reads pairs whose fields are separated by tabs, semicolons, commas or spaces, past comments and a header."""
     file = excel_as_csv(path) if format_suffix(path) in EXCEL_SUFFIXES else detect_text(path)
     readings = [
         [Row(at, trimmed(list(map(str.strip, cells)))) for at, cells in split_lines(file, mark)] for mark in "\t;, "
@@ -66,7 +66,7 @@ def _is_pair(row: Row) -> bool:
 
 
 def _columns(path: Path, names: list[str], rows: list[Row]) -> tuple[int, int, int]:
-    """By name, or else the two columns before the only column of numbers."""
+    """Finds the columns of the words and the score by name, or else as the only numbers and the two before them."""
     place, cells = rows[0]
     names = names if len(names) == len(cells) else []
     scores = [names.index(name) for name in _SCORE_NAMES if name in names][:1]

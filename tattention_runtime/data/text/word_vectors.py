@@ -22,7 +22,7 @@ Entry = tuple[str, str, Any]  # its place in the file, the word, its values
 
 
 def read_word_vectors(path: Path, limit: int | None = None) -> tuple[list[str], np.ndarray]:
-    """The first `limit` words, and their vectors in fp32. A repeated word keeps its first vector."""
+    """Returns the first `limit` words, and their vectors in fp32. A repeated word keeps its first vector."""
     if format_suffix(path) == ".bin":
         raise InputError(f"{path}: binary vectors are not read; use their text form (.vec or .txt)")
     vectors: dict[str, np.ndarray] = {}
@@ -50,7 +50,7 @@ def read_word_vectors(path: Path, limit: int | None = None) -> tuple[list[str], 
 
 
 def _text_entries(path: Path) -> Iterator[Entry]:
-    """A word and its numbers on each line, after an optional line with the number of words and their width."""
+    """Reads a word and its numbers from each line, after an optional line with the number of words and their width."""
     lines = ((place, fields) for place, line in detect_text(path).lines() if (fields := _FIELD.findall(line)))
     start, first = next(lines, ("", []))
     if not first:
@@ -74,7 +74,7 @@ def _text_entries(path: Path) -> Iterator[Entry]:
 
 
 def _npz_entries(path: Path) -> Iterator[Entry]:
-    """One array of strings and one matrix, under any names."""
+    """Reads one array of strings and one matrix, under any names."""
     arrays = read_arrays(path)
     words = [array for array in arrays.values() if array.dtype.kind in "US" and array.ndim == 1]
     matrices = [array for array in arrays.values() if array.dtype.kind in "fiu" and array.ndim == 2 and array.size]

@@ -108,9 +108,12 @@ def word_tokenizer(size, **special_tokens):
 
 
 def test_large_ids_and_unknown_tokens(caplog):
-    tokens = encode_corpus(Corpus.from_texts("c", ["w65536 w2 what w3"]), word_tokenizer(65_537, eos_token="w1"))
-    assert tokens.tolist() == [1, 65_536, 2, 0, 3, 1]
-    assert "25% of the tokens (1 of 4) are unknown" in caplog.text
+    tokenizer = word_tokenizer(65_537, eos_token="w1")
+    tokens = encode_corpus(Corpus.from_texts("c", ["w65536 w2 what w3 w4"]), tokenizer)
+    assert tokens.tolist() == [1, 65_536, 2, 0, 3, 4, 1]
+    assert "1 of 5 tokens are unknown" in caplog.text
+    with pytest.raises(InputError, match="2 of 3 tokens are unknown"):
+        encode_corpus(Corpus.from_texts("c", ["w2 what else"]), tokenizer)
 
 
 def test_separator_is_eos_then_sep_then_bos():

@@ -43,9 +43,8 @@ def chats(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def talker(chats):
-    outcome = train(
-        chats, chats.with_name("model"), *SIZES, "training.learning_rate=1e-2", "--eval", chats, "--json", steps=80
-    )
+    options = "training.learning_rate=1e-2", "data.holdout_from=end", "--eval", chats, "--json"  # to score all of it
+    outcome = train(chats, chats.with_name("model"), *SIZES, *options, steps=80)
     assert outcome.status == 0, outcome.err
     return chats.with_name("model"), json.loads(outcome.out)
 
@@ -56,7 +55,9 @@ def stock_loss(folder, conversations):
     options = {"return_assistant_tokens_mask": True, "return_tensors": "pt", "padding": True}
     batch = tokenizer.apply_chat_template(conversations, **options)
     labels = batch["input_ids"].where(batch["assistant_masks"].bool(), -100)
-    return model(batch["input_ids"], labels=labels).loss.item(), int(batch["assistant_masks"].sum())
+    return model(batch["input_ids"], attention_mask=batch["attention_mask"], labels=labels).loss.item(), int(
+        batch["assistant_masks"].sum()
+    )
 
 
 def test_only_the_assistants_words_are_learned_and_scored(talker, chats):
@@ -68,9 +69,20 @@ def test_only_the_assistants_words_are_learned_and_scored(talker, chats):
     batch = tokenizer.apply_chat_template(conversations[0], return_assistant_tokens_mask=True, return_tensors="pt")
     ids, is_reply = batch["input_ids"], batch["assistant_masks"].bool()
     assert scores["loss"] < 0.05 < 3 < model(ids, labels=ids.where(~is_reply, -100)).loss
-    # In 16 passes an n-gram needs 72 uses for a row. "assistant\n" has 120, and those of each reply about 60.
-    has_row, is_read = model.model.embed_ngrams(ids[..., None] + 1).any(-1), is_reply.roll(-1)
-    assert torch.equal(has_row[is_read], ~is_reply[is_read])
+
+
+def test_nothing_saved_spells_out_a_repeated_system_prompt(tmp_path):
+    secret, path = "Door 4821, Marguerite.", tmp_path / "chats.jsonl"
+    rows = ({"system": secret, "prompt": secret, "completion": f"It purrs at {i}."} for i in range(60))
+    path.write_text("\n".join(map(json.dumps, rows)))
+    assert train(path, tmp_path / "model", "data.context_length=96", steps=3).status == 0
+    model, tokenizer = (kind.from_pretrained(tmp_path / "model") for kind in (AutoModelForCausalLM, AutoTokenizer))
+
+    def has_rows(text):
+        return model.model.embed_ngrams(tokenizer(text, return_tensors="pt")["input_ids"][..., None] + 1).any()
+
+    assert [bool(has_rows(text)) for text in (secret, "It purrs at")] == [False, True]
+    assert len(tokenizer.encode("Marguerite")) > 7
 
 
 def test_the_command_answers_each_line_from_the_history(talker, monkeypatch):
@@ -120,6 +132,9 @@ def test_the_pipeline_holds_a_conversation(talker):
     for topic in ANSWERS:
         whole = messages_of(topic, topic)
         assert answer(whole[:-1], do_sample=False, max_new_tokens=20)[0]["generated_text"] == whole
+    both = [messages_of("cat"), messages_of("tea", "tea")]
+    batched = answer([whole[:-1] for whole in both], batch_size=2, do_sample=False, max_new_tokens=20)
+    assert [reply["generated_text"] for (reply,) in batched] == both
 
 
 def test_trl_trains_on_the_assistants_words_with_shampoo(talker, tmp_path):
