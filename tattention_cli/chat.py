@@ -13,7 +13,7 @@ from .generate import add_sampling, sampling_of
 
 ABOUT = """Streams a reply to each line of standard input, until that ends (Ctrl-D). The model needs a chat template,
 which `train lm` gives it on conversations. When the history fills three quarters of the context, the oldest exchanges
-are forgotten. A special token that you type stays text."""
+are forgotten, and a message that alone exceeds it is refused. A special token that you type stays text."""
 
 
 def add_command(commands: Any) -> None:
@@ -26,14 +26,18 @@ def add_command(commands: Any) -> None:
 
 
 def run(args: Namespace) -> None:
-    open_dialogue = task_module(args, "lm.generate").open_dialogue
     check_text("--system", args.system or "")
-    dialogue = open_dialogue(args.model, device=args.device, **sampling_of(args))
-    if args.system:
-        dialogue.messages.append({"role": "system", "content": args.system})
+    answer = task_module(args, "lm.generate").load_writer(args.model, args.device, True, **sampling_of(args))
+    messages = [{"role": "system", "content": args.system}] if args.system else []
+
+    def write(text: str) -> None:
+        print(text, end="", flush=True)
+        messages[-1]["content"] += text
+
     for line in filter(None, map(str.strip, _lines())):
         check_text("standard input", line)
-        dialogue.reply(line, lambda text: print(text, end="", flush=True))
+        messages += [{"role": "user", "content": line}, {"role": "assistant", "content": ""}]
+        answer(messages[:-1], write)
         print(flush=True)
 
 

@@ -7,7 +7,7 @@ from .arguments import add_device, check_text, number
 from .exported import task_module
 
 ABOUT = """Prints the prompt and streams its continuation, until --max-new-tokens or the end of a document. When the
-model's context is full, it goes on from the later half."""
+model's context is full, it goes on from the later half. A prompt longer than the context is continued from its end."""
 
 
 def add_command(commands: Any) -> None:
@@ -34,8 +34,8 @@ def sampling_of(args: Namespace) -> dict[str, Any]:
 
 
 def run(args: Namespace) -> None:
-    generate_text = task_module(args, "lm.generate").generate_text
     check_text("--prompt", args.prompt)
-    sampling = sampling_of(args)
-    generate_text(args.model, args.prompt, lambda text: print(text, end="", flush=True), device=args.device, **sampling)
+    answer = task_module(args, "lm.generate").load_writer(args.model, args.device, False, **sampling_of(args))
+    print(args.prompt, end="", flush=True)
+    answer(args.prompt, lambda text: print(text, end="", flush=True))
     print()

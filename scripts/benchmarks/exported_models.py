@@ -34,7 +34,8 @@ from transformers import TokenizersBackend
 
 from modeling_tattention.tasks.export.export import export_model
 from tattention_runtime import ExportedModel
-from tattention_runtime.exported.decoding import Sampler, beam_search, continuation
+from tattention_runtime.exported.decoding import Sampler, beam_search, pieces
+from tattention_runtime.generation import Continuation
 
 NEW, SENTENCE, BLOCK = 128, 20, 32
 CPU = torch.device("cpu")
@@ -65,7 +66,7 @@ def generating(folder: Path) -> Callable[[], object]:
 
     def call() -> str:
         ids = np.random.randint(graph.outputs["logits"]["shape"][-1], size=PROMPT).tolist()
-        return "".join(model._tokenizer.pieces(ids, continuation(graph, [], ids, PROMPT + NEW, NEW, (), choose)))
+        return "".join(pieces(graph, Continuation(model._tokenizer, [], ids, PROMPT + NEW, NEW, ()), choose))
 
     return call
 

@@ -7,13 +7,12 @@ import numpy as np
 
 from tattention_runtime import ExportedModel
 from tattention_runtime.errors import InputError
-from tattention_runtime.exported.decoding import Sampler, log_softmax
+from tattention_runtime.exported.decoding import Sampler, log_softmax, pieces
 from tattention_runtime.exported.folder import LANGUAGE, RESERVOIR, TEXT_CLASSIFIER, TRANSLATION
 from tattention_runtime.exported.graph import LONGEST_PIECE, TokenStream
+from tattention_runtime.generation import Messages, Writer
 
 if TYPE_CHECKING:  # each function imports its own part of `data`, so that `generate` starts at once
-    from tattention_runtime.data.text.chat import Dialogue
-
     from .labeller import ExportedLabeller
 
 
@@ -25,23 +24,16 @@ def load(source: str, device: str, *kinds: str) -> ExportedModel:
     return model
 
 
-def generate_text(source: str, prompt: str, write: Callable[[str], object], device: str, **sampling: Any) -> None:
-    pieces = load(source, device, LANGUAGE).stream(prompt, **sampling)
-    write(prompt)
-    for piece in pieces:
-        write(piece)
-
-
-def open_dialogue(source: str, max_new_tokens: int, device: str, **sampling: Any) -> "Dialogue":
-    from tattention_runtime.data.text.chat import Dialogue
-
+def load_writer(source: str, device: str, is_chat: bool, max_new_tokens: int, **sampling: Any) -> Writer:
     model, choose = load(source, device, LANGUAGE), Sampler(**sampling)
+    if is_chat:
+        model._prompter.require_template()
 
-    def answer(ids: list[int], write: Callable[[str], object]) -> None:
-        for piece in model._reply(ids, max_new_tokens, choose):
+    def answer(prompt: str | Messages, write: Callable[[str], object]) -> None:
+        for piece in pieces(model._graphs["model"], model._prompter.begin(prompt, max_new_tokens), choose):
             write(piece)
 
-    return Dialogue(model._template, model.description["context_length"], answer)
+    return answer
 
 
 def evaluate_lm(source: str, data: str, context_length: int | None, device: str, **options: Any) -> dict[str, float]:
@@ -67,10 +59,10 @@ def evaluate_lm(source: str, data: str, context_length: int | None, device: str,
     return lm_scores(nats, count, num_bytes)
 
 
-def translate_file(source: str, path: str | None, num_beams: int | None, device: str, whole_lines: bool) -> list[str]:
+def translate_file(source: str, path: str | None, num_beams: int | None, device: str, **how: Any) -> list[str]:
     from tattention_runtime.data.parallel.pairs import read_lines
 
-    return load(source, device, TRANSLATION).translate(read_lines(path), num_beams, whole_lines)
+    return load(source, device, TRANSLATION).translate(read_lines(path), num_beams, **how)
 
 
 def evaluate_translation(
@@ -79,8 +71,9 @@ def evaluate_translation(
     from tattention_runtime.data.parallel.pairs import read_parallel
     from tattention_runtime.data.parallel.scores import translation_scores
 
+    how = {name: options.pop(name) for name in ("whole_lines", "prefix") if name in options}
     model, pairs = load(source, device, TRANSLATION), list(read_parallel(data, target, **options))
-    translations = model.translate([pair.source for pair in pairs], num_beams, whole_lines=True)
+    translations = model.translate([pair.source for pair in pairs], num_beams, **how)
     return translation_scores(translations, [pair.target for pair in pairs])
 
 

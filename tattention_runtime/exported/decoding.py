@@ -1,19 +1,17 @@
 """Sampling and beam search, by the rules of transformers' `generate`."""
 
-import logging
 import math
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from tattention_runtime.errors import InputError
+from tattention_runtime.generation import Continuation
 
 from .graph import Graph, TokenStream
-
-logger = logging.getLogger(__name__)
 
 COLDEST = 1e-6  # a lower temperature is as good as greedy, and would overflow the logits
 
@@ -59,23 +57,16 @@ def _largest(scores: np.ndarray, count: int) -> np.ndarray:
     return indices[np.argsort(-scores[indices], kind="stable")]
 
 
-def continuation(
-    graph: Graph, opening: list[int], ids: list[int], context: int, count: int, stops: Collection[int], choose: Sampler
-) -> Iterator[int]:
-    """Up to `count` tokens. Whenever the context is full, starts again from its later half, behind the `opening`."""
-    room = context - len(opening)
-    if len(ids) > room:
-        logger.warning("the prompt has %d tokens, and the model sees only the last %d", len(ids), room)
-    window = ids[-room:]
-    while count > 0:
-        steps = min(count, room + 1 - len(window))  # the last token made is never an input
-        stream = TokenStream(graph, len(opening) + len(window) + steps)
+def pieces(graph: Graph, text: Continuation, choose: Sampler) -> Iterator[str]:
+    """Yields the continuation's text as it is made."""
+    for ids, steps in text.windows():
+        stream, token = TokenStream(graph, len(ids) + steps), 0
         for step in range(steps):
-            yield (token := choose(stream.step(window[-1]) if step else stream.feed(opening + window)))
-            if token in stops:
+            token = choose(stream.step(token) if step else stream.feed(ids))
+            if piece := text.add(token):
+                yield piece
+            if token in text.stops:
                 return
-            window.append(token)
-        count, window = count - steps, window[-max(1, room // 2) :]
 
 
 def beam_search(

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tattention_runtime.errors import InputError
+from tattention_runtime.generation import Messages, Prompter
 
-from .decoding import Sampler, beam_search, continuation, whole_number
+from .decoding import Sampler, beam_search, pieces, whole_number
 from .folder import (
     DESCRIPTION_FILE,
     LANGUAGE,
@@ -27,9 +28,6 @@ from .tokenizer import PlainTokenizer
 
 if TYPE_CHECKING:  # each task imports its own part of `data`, so that `generate` starts at once
     from tattention_runtime.data.series.examples import Examples
-    from tattention_runtime.data.text.chat import ChatTemplate
-
-Messages = Sequence[dict[str, str]]
 
 
 class ExportedModel:
@@ -78,16 +76,16 @@ class ExportedModel:
         """Continues a text, or replies to messages of "role" and "content", piece by piece. Temperature 0 is greedy."""
         self._require(LANGUAGE)
         choose, count = Sampler(temperature, top_k, top_p, seed), whole_number("max_new_tokens", max_new_tokens)
-        if not isinstance(prompt, str):
-            return self._reply(self._template.prompt(_messages(prompt)), count, choose)
-        opening = self.description["opening_ids"] if self.description["context_length"] > 1 else []
-        ids = self._tokenizer.encode(*_texts([prompt]), add_special_tokens=False)
-        return self._continue(opening, ids if ids or opening else [self.description["separator_id"]], count, choose)
+        prompt = _texts([prompt])[0] if isinstance(prompt, str) else _messages(prompt)
+        return pieces(self._graphs["model"], self._prompter.begin(prompt, count), choose)
 
-    def translate(self, lines: Sequence[str], num_beams: int | None = None, whole_lines: bool = False) -> list[str]:
-        """A translation for each line, made sentence by sentence unless `whole_lines`."""
-        from tattention_runtime.data.parallel.translating import translate_lines
-        from tattention_runtime.sentences import output_limit
+    def translate(
+        self, lines: Sequence[str], num_beams: int | None = None, whole_lines: bool = False, prefix: str | None = None
+    ) -> list[str]:
+        """Translates each line, sentence by sentence unless `whole_lines`. A `prefix` replaces the model's own."""
+        from tqdm import tqdm
+
+        from tattention_runtime.sentences import output_limit, translate_lines
 
         self._require(TRANSLATION)
         settings, graphs = self.description, (self._graphs["encoder"], self._graphs["decoder"])
@@ -95,11 +93,12 @@ class ExportedModel:
             raise InputError(f"num_beams must be at least 1, not {beams}")
 
         def search(sources: list[list[int]]) -> Iterator[tuple[int, list[int]]]:
-            for index, ids in enumerate(sources):
+            for index, ids in enumerate(tqdm(sources, "translating", unit="sentence", leave=False, delay=2)):
                 yield index, [settings["start_id"], *beam_search(*graphs, ids, output_limit(len(ids)), beams, settings)]
 
         limits = settings["context_length"], settings["stop_ids"]
-        return translate_lines(search, self._tokenizer, _texts(lines), *limits, False, not whole_lines)
+        prefix = settings["prefix"] if prefix is None else prefix
+        return translate_lines(search, self._tokenizer, _texts(lines), *limits, prefix=prefix, whole_lines=whole_lines)
 
     def classify(self, inputs: Sequence[Any]) -> list[dict[str, Any]]:
         """For each text, or each series of [time, channels]: "label" or "labels" with "probabilities", or "values"."""
@@ -131,7 +130,7 @@ class ExportedModel:
         if "labels" in settings and len(settings["labels"]) != width:
             raise damaged(self._folder / DESCRIPTION_FILE, f"the model has {width} labels")
         vocabulary = settings["reading"]["vocab_size"] if "labels" in settings else width
-        if vocabulary and self._tokenizer.backend_tokenizer.get_vocab_size() > vocabulary:
+        if vocabulary and self._tokenizer.size > vocabulary:
             raise damaged(self._folder / TOKENIZER_FILE, f"the model has only {vocabulary:,} tokens")
 
     def _require(self, *kinds: str) -> None:
@@ -143,42 +142,30 @@ class ExportedModel:
             raise InputError(f"a context of {length} tokens does not fit the model's {limit} positions")
 
     @cached_property
-    def _template(self) -> "ChatTemplate":
-        from tattention_runtime.data.text.chat import ChatTemplate
-
-        if not self._tokenizer.chat_template:
-            raise InputError(
-                f"{self._folder}: has no chat template; fine-tune it on conversations, and export it again"
-            )
-        return ChatTemplate.of(self._tokenizer)
-
-    def _reply(self, ids: list[int], count: int, choose: Sampler) -> Iterator[str]:
-        from tattention_runtime.data.text.encoding import opening_id
-
-        opening = ids[: ids[0] == opening_id(self._tokenizer)]
-        return self._continue(opening, ids[len(opening) :], count, choose, *self._template.stops)
-
-    def _continue(self, opening: list[int], ids: list[int], count: int, choose: Sampler, *stops: int) -> Iterator[str]:
-        context, ends = self.description["context_length"], {*stops, *self.description["stop_ids"]}
-        made = continuation(self._graphs["model"], opening, ids, context, count, ends, choose)
-        return self._tokenizer.pieces(opening + ids, made)
+    def _prompter(self) -> Prompter:
+        names = "context_length", "opening_ids", "separator_id", "stop_ids"
+        return Prompter(self._tokenizer, *(self.description[name] for name in names))
 
     def _label_logits(self, examples: "Examples") -> np.ndarray:
-        from tattention_runtime.data.text.encoding import encode_texts
+        from tattention_runtime.classification.texts import encode_texts, piece_length, text_logits
 
         from .series import checked_series, reservoir_logits
 
         graph, settings = self._graphs["model"], self.description
         if not examples.inputs:
             return np.empty((0, len(settings["labels"])))
-        if not self._tokenizer:
-            channels, names = graph.inputs["input_values"]["shape"][-1], settings["channel_names"]
-            inputs = [checked_series(one, channels, names, examples.where(i)) for i, one in enumerate(examples.inputs)]
-        else:
-            inputs = encode_texts(self._tokenizer, examples, settings["context_length"])
-        if settings["kind"] == RESERVOIR:
-            return reservoir_logits(graph, inputs)
-        return np.stack([TokenStream(graph, len(ids)).feed(ids) for ids in inputs])
+        if settings["kind"] == TEXT_CLASSIFIER:
+
+            def run(rows: list[np.ndarray]) -> np.ndarray:
+                return np.stack([TokenStream(graph, len(ids)).feed(ids) for ids in rows])
+
+            length = piece_length(settings["context_length"], settings["max_length"] is not None)
+            return text_logits(run, self._tokenizer, examples, length, settings["problem_type"])
+        if self._tokenizer:
+            return reservoir_logits(graph, encode_texts(self._tokenizer, examples))
+        channels, names = graph.inputs["input_values"]["shape"][-1], settings["channel_names"]
+        inputs = [checked_series(one, channels, names, examples.where(i)) for i, one in enumerate(examples.inputs)]
+        return reservoir_logits(graph, inputs)
 
 
 def _messages(prompt: Any) -> Messages:

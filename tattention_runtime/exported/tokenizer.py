@@ -1,13 +1,13 @@
 """An exported folder's tokenizer, with as much of transformers' interface as the readers in `data` use."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
-from tattention_runtime.errors import InputError, one_line
+from tattention_runtime.errors import one_line
 
 from .folder import damaged
 
@@ -19,58 +19,44 @@ class PlainTokenizer:
 
     def __init__(self, folder: Path, description: dict[str, Any]) -> None:
         self.name_or_path, self.special_tokens_map = str(folder), description["special_tokens"]
+        self.chat_template, self.all_special_ids = description["chat_template"], description["special_ids"]
+        path = folder / description["file"]
         try:
-            self.backend_tokenizer = backend = Tokenizer.from_file(str(folder / description["file"]))
-        except Exception as error:  # the library raises plain Exception
-            raise InputError(f"{folder / description['file']}: cannot be read ({one_line(error)})") from error
-        backend.encode_special_tokens = True
-        self.chat_template = description["chat_template"]
+            self.backend_tokenizer = backend = Tokenizer.from_file(str(path))
+            if hasattr(backend, "compile"):  # Since tokenizers 1.0, only a compiled tokenizer encodes.
+                backend = backend.compile()
+                self._encode = partial(backend.encode_batch, encode_special_tokens=True)
+            else:
+                backend.encode_special_tokens = True
+                self._encode = backend.encode_batch_fast
+        except Exception as error:  # The library raises plain Exception.
+            raise damaged(path, one_line(error)) from error
+        self._backend, self.get_vocab, self.size = backend, backend.get_vocab, backend.get_vocab_size()
+        self.all_special_tokens = self.convert_ids_to_tokens(self.all_special_ids)
+        if not {name for name in self.special_tokens_map.values() if isinstance(name, str)} <= {
+            *self.all_special_tokens
+        }:
+            raise damaged(path, "its special tokens are not those described")
         self.eos_token_id, self.sep_token_id, self.bos_token_id, self.unk_token_id = (
             backend.token_to_id(self.special_tokens_map.get(f"{role}_token", ""))
             for role in ("eos", "sep", "bos", "unk")
         )
-        self.all_special_ids = description["special_ids"]
-        self.all_special_tokens = self.convert_ids_to_tokens(self.all_special_ids)
-        if None in map(backend.id_to_token, self.all_special_ids) or any(
-            isinstance(token, str) and backend.token_to_id(token) not in self.all_special_ids
-            for token in self.special_tokens_map.values()
-        ):
-            raise damaged(folder / description["file"], "its special tokens are not those described")
-        self.get_vocab = backend.get_vocab
 
     def __call__(self, texts: list[str], add_special_tokens: bool = True, **_: Any) -> dict[str, list[list[int]]]:
-        encodings = self.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-        return {"input_ids": [encoding.ids for encoding in encodings]}
+        return {"input_ids": [encoding.ids for encoding in self._encode(texts, add_special_tokens=add_special_tokens)]}
 
-    def encode(self, text: str, add_special_tokens: bool = True, max_length: int | None = None, **_: Any) -> list[int]:
-        backend = self.backend_tokenizer
-        encoding = backend.encode(text, add_special_tokens=False)
-        if max_length is not None:
-            encoding.truncate(max_length - add_special_tokens * backend.num_special_tokens_to_add(False))
-        return backend.post_process(encoding, add_special_tokens=add_special_tokens).ids
+    def encode(self, text: str, add_special_tokens: bool = True, **_: Any) -> list[int]:
+        return self([text], add_special_tokens)["input_ids"][0]
 
     def decode(self, ids: Sequence[int], **_: Any) -> str:
-        return self.backend_tokenizer.decode(ids, skip_special_tokens=True)
+        return self._backend.decode(ids, skip_special_tokens=True)
 
     def convert_ids_to_tokens(self, ids: Iterable[int]) -> list[str]:
-        return [str(self.backend_tokenizer.id_to_token(token_id)) for token_id in ids]
+        return [str(self._backend.id_to_token(token_id)) for token_id in ids]
 
     def convert_tokens_to_ids(self, tokens: Iterable[str]) -> list[int | None]:
-        ids = map(self.backend_tokenizer.token_to_id, tokens)
+        ids = map(self._backend.token_to_id, tokens)
         return [self.unk_token_id if token_id is None else token_id for token_id in ids]
 
     def get_chat_template(self) -> str:
         return self.chat_template
-
-    def pieces(self, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:
-        """The text of the `ids` that follow `prompt`, as soon as they make whole characters."""
-        stream, unwritten = DecodeStream(prompt, skip_special_tokens=True), []
-        for token_id in ids:
-            unwritten.append(token_id)
-            try:
-                text = stream.step(self.backend_tokenizer, token_id)
-            except Exception:  # of no finer type: a stray byte spoils its whole run of byte tokens, written ones too
-                stream, text = DecodeStream(unwritten, skip_special_tokens=True), self.decode(unwritten)
-            if text:
-                unwritten = []
-                yield text

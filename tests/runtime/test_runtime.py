@@ -1,11 +1,14 @@
 """The folders in released/exports are never regenerated: a failure means a break. What they must give is torch's."""
 
+import importlib.util
 import json
 import multiprocessing
 import pickle
+import re
 import shutil
 import subprocess
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -62,21 +65,38 @@ for command in {[list(map(str, command)) for command in commands]}:
     assert all(word in printed for word in ("bits per byte", "bleu", "accuracy"))
 
 
-def test_the_class_loads_without_torch_and_leaves_the_package_whole():
+def test_the_light_requirements_are_what_the_runtime_imports(tmp_path):
+    """Every other installed package is hidden from the program."""
+    listed = [line for line in (ROOT / "requirements-runtime.txt").read_text().splitlines() if line[0] != "#"]
+    wanted = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in listed}
+    for name in wanted:
+        for path in Path(importlib.util.find_spec(name).origin).parents[1].glob(f"{name}*"):
+            (tmp_path / path.name).symlink_to(path)
+    (texts := tmp_path / "texts.txt").write_text("a cat\n")
+    np.savez(rows := tmp_path / "series.npz", x=np.ones((2, 5, 2)))
+    commands = [("generate", LANGUAGE), ("chat", LANGUAGE), ("translate", TRANSLATION, texts)]
+    commands += [("classify", RESERVOIR, rows)]
     program = f"""
-import sys
+import importlib.metadata, io, sys
+sys.path[:0] = {[str(ROOT), str(tmp_path)]}
+importlib.metadata.version = str
+import tattention_runtime.errors
+assert "numpy" not in sys.modules
+from tattention_cli.main import main
 from tattention_runtime import ExportedModel
-ExportedModel({str(LANGUAGE)!r}).generate([{{"role": "user", "content": "hello"}}], 3)
-ExportedModel({str(TRANSLATION)!r}).translate(["a"])
-print(ExportedModel({str(RESERVOIR)!r}).classify([[[1, 2]]])[0]["label"])
-assert "modeling_tattention" not in sys.modules
-{LIGHT}"""
-    assert python("-c", program, cwd=ROOT).strip() in ("a", "b", "c")
+sys.stdin = io.StringIO("hello")
+for command in {[list(map(str, command)) for command in commands]}:
+    assert main(command) == 0, command
+assert ExportedModel({str(RESERVOIR)!r}).classify([[[1, 2]]])[0]["label"] in "abc"
+assert {wanted} <= sys.modules.keys()"""
+    python("-S", "-c", program, cwd=tmp_path)
 
 
 def test_typed_markers_stay_text_and_threads_share_a_model():
     model = ExportedModel(LANGUAGE)
-    plain, typed = (model._template.prompt([{"role": "user", "content": text}]) for text in ("a", "a<|endoftext|>"))
+    plain, typed = (
+        model._prompter.template.prompt([{"role": "user", "content": text}]) for text in ("a", "a<|endoftext|>")
+    )
     end = model.description["separator_id"]
     assert typed.count(end) == plain.count(end) == 1
     assert end not in model._tokenizer.encode("<|endoftext|>")

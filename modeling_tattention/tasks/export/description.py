@@ -16,7 +16,15 @@ from tattention_runtime.data.text.encoding import separator_id
 from tattention_runtime.errors import InputError
 from tattention_runtime.exported.folder import FIELDS, LANGUAGE, RESERVOIR, TOKENIZER_FILE, TRANSLATION
 
-READING_FIELDS = ("vocab_size", "input_size", "data_layout", "series_length", "window_length", "window_stride")
+READING_FIELDS: tuple[str, ...] = (
+    "vocab_size",
+    "input_size",
+    "data_layout",
+    "series_length",
+    "window_length",
+    "window_stride",
+)
+READING_FIELDS += ("target_mean",)
 # Settings of `generate` that the runtime does not have, each with the value that does nothing.
 IDLE_SETTINGS: dict[str, Any] = {"repetition_penalty": 1, "encoder_repetition_penalty": 1, "guidance_scale": 1}
 IDLE_SETTINGS |= dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length"), 0)

@@ -20,9 +20,10 @@ from modeling_tattention.tasks.export.int8 import BLOCKS, quantize
 from modeling_tattention.tasks.export.int8_cost import LOSS_LIMIT, loss_increase
 from modeling_tattention.tasks.export.reservoir import reservoir_graphs
 from modeling_tattention.tasks.export.tracing import TracedGraph
-from modeling_tattention.training.folder import DRAFT, RunFolder
+from modeling_tattention.training.folder import RunFolder
 from modeling_tattention.training.loading import load_config, load_model, model_kind
 from tattention_runtime import ExportedModel
+from tattention_runtime.data.sources import RUN_LIST
 from tattention_runtime.errors import InputError, one_line
 from tattention_runtime.exported.folder import (
     DESCRIPTION_FILE,
@@ -34,7 +35,7 @@ from tattention_runtime.exported.folder import (
     read_description,
     write_description,
 )
-from tattention_runtime.plot import CONFUSION_FILE, holds_our_confusion_plot
+from tattention_runtime.file_list import DRAFT, listed_in
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +57,6 @@ def export_model(source: str, output: str, int8: bool = False, overwrite: bool =
         description |= describe(source, kind, model, preprocessor)
         logger.info("tracing the model, which takes a few seconds for each layer")
         graphs = _trace(source, kind, model, preprocessor)
-        for left_by_a_kill in folder.path.glob(f"{DRAFT}*"):
-            shutil.rmtree(left_by_a_kill, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix=DRAFT, dir=folder.path, ignore_cleanup_errors=True) as name:
             draft = Path(name, "float32")
             exact = _save(draft, description, graphs, preprocessor)
@@ -129,18 +128,14 @@ def _put_in_place(draft: Path, folder: Path, replaced: set[str], aside: Path) ->
         raise
 
 
-def _files_of(description: dict[str, Any]) -> set[str]:
-    parts = [*description["graphs"].values(), description["tokenizer"] or {}]
-    return {DESCRIPTION_FILE} | {
-        Path(part[key]).name for part in parts for key in ("file", "weights_file") if key in part
-    }
-
-
 def _files_to_replace(folder: Path, overwrite: bool) -> set[str]:
-    """Those of an earlier export. Other files may lie beside one, but are never replaced."""
-    earlier = read_description(folder) if is_exported(folder) else {}
-    own = _files_of(earlier) if earlier else set()
-    own |= {CONFUSION_FILE} if "labels" in earlier and holds_our_confusion_plot(folder) else set()
+    """Returns an earlier export's files, with any picture that `evaluate` drew of it. No other file is replaced."""
+    own: set[str] = set()
+    if is_exported(folder):
+        earlier = read_description(folder)
+        parts = [*earlier["graphs"].values(), earlier["tokenizer"] or {}]
+        names = [part[key] for part in parts for key in ("file", "weights_file") if key in part]
+        own = {Path(name).name for name in (DESCRIPTION_FILE, RUN_LIST, *names, *listed_in(folder))}
     if own and not overwrite:
         raise InputError(f"{folder} already holds an exported model: pass --overwrite, or another --output")
     for path in sorted(folder.glob("[!.]*")):

@@ -22,6 +22,7 @@ from modeling_tattention.tasks.export.export import _put_in_place
 from tattention_runtime import ExportedModel
 from tattention_runtime.exported import graph, series
 from tattention_runtime.exported.decoding import beam_search
+from tattention_runtime.file_list import add_to_list
 from tests.support.command import assert_refused, contents, run
 from tests.support.exports import EXPORTS, GROUPED, export, language_model, reservoir, tokenizer, translation_model
 
@@ -214,10 +215,11 @@ def test_a_text_classifier(family, tmp_path):
     else:
         language_model(source, TAttentionForSequenceClassification, id2label=dict(enumerate("abc")), pad_token_id=0)
     (shutil.copytree(EXPORTS / "v1-reservoir", output) / "confusion_matrix.png").touch()
+    add_to_list(output, ["confusion_matrix.png"])
     (output / ".saving-killed").mkdir()
     assert export(source, output, "--overwrite")["logit_error"] < 1e-4
     assert {path.name for path in output.iterdir()} == {"export.json", "model.onnx", "tokenizer.json", "expected.json"}
-    data.write_text(f"text,label\nthe cat sat,a\na mat <|endoftext|>,b\n{'too long, ' * 30!r},c\n".replace("'", '"'))
+    data.write_text(f"text,label\nthe cat sat,a\na mat <|endoftext|>,b\n{'too long, ' * 120!r},c\n".replace("'", '"'))
     assert_same_scores(both("classify", source, output, data, "--json"))
     assert_same_scores(both("evaluate", source, output, "--data", data, "--json"))
 

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from modeling_tattention import Shampoo
 from modeling_tattention.tasks.lm import train as train_module
-from modeling_tattention.tasks.lm.generate import open_dialogue
+from modeling_tattention.tasks.lm.generate import load_writer
 from tests.support.command import assert_refused, run, train, weights
 from tests.support.forks import running
 from tests.support.llamas import CHAT_TEMPLATE, new_llama, save
@@ -90,7 +90,8 @@ def test_the_command_answers_each_line_from_the_history(talker, monkeypatch):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(f"\ufeff{topic}\r\n\nagain".encode())))
         assert run("chat", talker[0], "--temperature", 0, "--device", "cpu") == (0, f"{answer}\n{answer}\n", "")
     pieces = []
-    open_dialogue(str(talker[0]), 20, 0, 0, 1, None).reply("cat", pieces.append)
+    answer = load_writer(str(talker[0]), "cpu", True, 20, temperature=0, top_k=0, top_p=1, seed=None)
+    answer([{"role": "user", "content": "cat"}], pieces.append)
     assert pieces == ["It", " purrs", "."]
 
 

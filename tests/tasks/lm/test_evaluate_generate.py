@@ -7,7 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from modeling_tattention import TAttentionForCausalLM
-from modeling_tattention.tasks.lm.generate import _NewText, generate_text
+from modeling_tattention.tasks.lm.generate import load_writer
+from tattention_runtime.generation import Continuation
 from tests.support.command import assert_refused, run
 from tests.support.llamas import new_tokenizer
 
@@ -42,8 +43,8 @@ def test_generation_streams_whole_characters_far_beyond_the_context(folder, monk
         return forward(self, input_ids, attention_mask, position_ids, **inputs)
 
     monkeypatch.setattr(TAttentionForCausalLM, "forward", watched)
-    generate_text(str(folder), "a café", pieces.append, 120, temperature=0, top_k=0, top_p=1.0, seed=0)
-    lines = "".join(pieces).splitlines()
+    load_writer(str(folder), "cpu", False, 120, temperature=0, top_k=0, top_p=1.0, seed=0)("a café", pieces.append)
+    lines = "".join(["a café", *pieces]).splitlines()
     assert lines[0] == "a café sells 茶 by the cup."
     assert set(lines[:-1]) <= {"a café sells 茶 by the cup.", "the cat sat on the mat."}
     assert len(furthest) == 120
@@ -52,12 +53,12 @@ def test_generation_streams_whole_characters_far_beyond_the_context(folder, monk
 
 
 def test_a_stray_byte_after_a_character_of_byte_tokens_is_replaced():
-    tokenizer, pieces = new_tokenizer(starts_with_bos=False), []
-    streamer = _NewText(tokenizer, tokenizer.encode("a"), pieces.append)
-    stray = tokenizer.convert_tokens_to_ids("<0xFF>")
-    for token in [0, *tokenizer.encode("é"), stray, *tokenizer.encode(". é!")]:  # the first stands for the prompt
-        streamer.put(torch.tensor([token]))
-    assert "".join(pieces) == "é\ufffd. é!"
+    tokenizer = new_tokenizer(starts_with_bos=False)
+    text, stray = (
+        Continuation(tokenizer, [], tokenizer.encode("a"), 99, 99, ()),
+        tokenizer.convert_tokens_to_ids("<0xFF>"),
+    )
+    assert "".join(map(text.add, [*tokenizer.encode("é"), stray, *tokenizer.encode(". é!")])) == "é\ufffd. é!"
 
 
 def test_a_seed_repeats_a_sample(folder):

@@ -11,7 +11,7 @@ from transformers import ByT5Tokenizer, Gemma3Config, Gemma3ForConditionalGenera
 
 from modeling_tattention import TAttentionForCausalLM
 from modeling_tattention.tasks.lm import evaluate
-from modeling_tattention.tasks.lm.generate import _NewText
+from tattention_runtime.generation import Continuation
 from tests.contract.models import build
 from tests.support.command import run, train
 
@@ -69,11 +69,9 @@ def test_training_shows_bos_unless_told_not_to_and_evaluate_follows_it(with_bos,
 
 
 def test_byt5s_tokenizer_streams_whole_characters():
-    tokenizer, pieces = ByT5Tokenizer(), []
-    streamer = _NewText(tokenizer, tokenizer.encode("é", add_special_tokens=False), pieces.append)
-    for token in [0, *tokenizer.encode("a 茶茶茶茶 .")]:  # the first stands for the prompt
-        streamer.put(torch.tensor([token]))
-    assert pieces == list("a 茶茶茶茶 .")
+    tokenizer = ByT5Tokenizer()
+    text = Continuation(tokenizer, [], tokenizer.encode("é", add_special_tokens=False), 99, 99, ())
+    assert list(filter(None, map(text.add, tokenizer.encode("a 茶茶茶茶 .")))) == list("a 茶茶茶茶 .")
 
 
 def test_a_composite_config_with_byt5s_tokenizer(tmp_path):
