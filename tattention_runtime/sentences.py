@@ -46,7 +46,7 @@ Plan = Generator[list[str], None, list[str]]
 
 
 def output_limit(source_tokens: int) -> int:
-    """More tokens than any real translation of the source has; only a model that is stuck in a loop gets there."""
+    """Returns more tokens than a real translation of the source has. Only a model in a loop gets there."""
     return 3 * source_tokens + 16
 
 
@@ -183,7 +183,7 @@ class _Translator:
     def _covers(self, left: str, right: str) -> bool:
         """Whether the translation of both sides together leaves neither out.
 
-        It does if it shows the names or most of the words of each. Otherwise it must be longer than the longer side's
+        It covers both if it has the names or most words of each. Otherwise it must be longer than the longer side's
         translation by half of what the shorter side should add. A model fills up a fragment with inventions, so that
         addition is no more than the side's own length suggests, and nothing for a single word.
         """

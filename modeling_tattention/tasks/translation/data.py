@@ -4,8 +4,9 @@ import hashlib
 import json
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from tattention_runtime.data.files import find_local
 from tattention_runtime.data.parallel.pairs import Pair, ParallelText, read_parallel
 from tattention_runtime.errors import InputError
 
@@ -36,6 +37,7 @@ class TranslationData:
             validation loss; a warning counts them. BLEU and chrF are of all validation pairs.
         streaming: In place of holding all pairs in memory, shuffles them in pools of 50,000, and trains the tokenizer
             on 300,000. Resuming reads the stream again up to its step.
+        sample_from: Where in a streamed file those 300,000 lie, among which are the held-out pairs.
     """
 
     train: str | None = None
@@ -52,6 +54,7 @@ class TranslationData:
     prefix: str | None = None
     max_length: int = 256
     streaming: bool = False
+    sample_from: Literal["everywhere", "start"] = "everywhere"
 
     def __post_init__(self) -> None:
         if self.max_length < 2:
@@ -66,7 +69,7 @@ class TranslationData:
         if self.train is None:
             raise InputError("--train is needed: a file of sentences (with --train-target), a table or a Hub data set")
         text = self.open_train()
-        pairs = list(islice(text.shuffled(0), STREAM_SAMPLE) if self.streaming else text)
+        pairs = self._sample(text) if self.streaming else list(text)
         if self.eval or self.eval_split or self.eval_config:
             source = self.eval or self.train
             config = self.eval_config or (self.dataset_config if source == self.train else None)
@@ -84,6 +87,12 @@ class TranslationData:
     def open_train(self) -> ParallelText:
         assert self.train is not None
         return self._open(self.train, self.train_target, self.dataset_config, self.train_split)
+
+    def _sample(self, text: ParallelText) -> list[Pair]:
+        """Returns evenly spaced pairs of a file, or the first of a Hub stream, which is too long to read through."""
+        is_spread = self.sample_from == "everywhere" and find_local(str(self.train)) is not None
+        step = -(-sum(1 for _ in text) // STREAM_SAMPLE) if is_spread else 1
+        return list(islice(text.shuffled(0), 0, step * STREAM_SAMPLE, step))
 
     def _open(self, source: str, target: str | None, config: str | None, split: str | None) -> ParallelText:
         is_table = target is None  # aligned files have no columns, but the other source may

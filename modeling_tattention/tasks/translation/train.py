@@ -54,10 +54,10 @@ def _train(run: Run) -> dict[str, Any]:
     # With label smoothing, Trainer keeps the labels from the model and computes cross-entropy by itself. M2M100 and
     # NLLB need the labels to make their decoder's input.
     objective = getattr(model.config, "objective", "cross_entropy")
-    if objective != "cross_entropy" or not hasattr(model, "prepare_decoder_input_ids_from_labels"):
-        if run.requested.training.get("label_smoothing_factor"):
-            raise InputError(f"training.label_smoothing_factor would replace the objective {objective!r} of this model")
-        run = run.amended(training={"label_smoothing_factor": 0.0})
+    smooths = objective == "cross_entropy" and hasattr(model, "prepare_decoder_input_ids_from_labels")
+    run = run.with_defaults(label_smoothing_factor=0.1 if smooths else 0.0)
+    if run.recipe.training["label_smoothing_factor"] and not smooths:
+        raise InputError(f"training.label_smoothing_factor would replace the objective {objective!r} of this model")
 
     prefix = apply_prefix(model, tokenizer, data.prefix)
     if data.prefix is not None:

@@ -63,7 +63,7 @@ def _is_label(cell: str) -> bool:
 
 
 def find_sides(table: Table, source: str | None, target: str | None) -> tuple[Table, list[str]]:
-    """The table that holds the pair, and the names of its source and target columns."""
+    """Returns the table that holds the pair, and the names of its source and target columns."""
     if not any(table.sample.values()):
         raise InputError(f"{table.name}: holds no sentence pairs")
     wanted = [name for name in (source, target) if name is not None]
@@ -99,7 +99,7 @@ def find_sides(table: Table, source: str | None, target: str | None) -> tuple[Ta
 
 
 def _recurs(cells: list[str]) -> bool:
-    """Whether most open with the same word."""
+    """Whether most cells open with the same word."""
     return 2 * max(Counter(str(cell).partition(" ")[0] for cell in cells).values()) > max(len(cells), 2)
 
 
@@ -109,7 +109,7 @@ def _named_pair(names: list[str]) -> list[str]:
 
 
 def _holds_tags(table: Table, name: str) -> bool:
-    """Language codes or addresses, which may well be called `source` and `target`."""
+    """Whether a column holds language codes or URLs. Such a column may well be called `source` or `target`."""
     tags = [fold_name(str(cell)) for cell in table.sample[name]]
     are_tags = all(_is_language(tag) or re.fullmatch(r"https?://\S+", tag) for tag in tags)
     return are_tags and len(tags) > 2 and len(table.columns) > 2
@@ -124,7 +124,7 @@ def _holds_text(table: Table, name: str) -> bool:
 
 
 def _unnest(table: Table, column: str, languages: list[str]) -> Table:
-    """A table with a column for each language. Among more than two, a row may lack some, which are then null."""
+    """Returns a table with a column for each language. Of more than two, a row may lack some, which are null."""
 
     def records(wanted: Sequence[str]) -> Iterator[Record]:
         for place, (cell,) in table.rows([column]):

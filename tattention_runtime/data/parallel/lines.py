@@ -16,7 +16,7 @@ _LONE_CR = re.compile(r"\r++(?!\n)")
 
 
 def open_line_file(name: str, advice: str) -> TextFile:
-    """`advice` ends the message that refuses a table or a folder."""
+    """Opens a plain text file. `advice` ends the message that refuses a table or a folder."""
     path = find_local(name)
     if path is None:
         raise InputError(f"{name}: no such file; if it is a Hub data set, {advice}")
@@ -32,7 +32,7 @@ def open_standard_input() -> TextFile:
 
 
 def iterate_lines(file: TextFile, *, warn: bool = False) -> Iterator[str]:
-    """Lines without their ends. Crawled corpora have stray CRs, so CR ends a line only where it is the usual end."""
+    """Yields lines without their ends. Crawled corpora have stray CRs, so CR ends a line only if it mostly does."""
     head = next(file.blocks(newline=""), "")
     for place, line in file.lines(None if len(_LONE_CR.findall(head)) > head.count("\n") else "\n"):
         line = line.rstrip("\r\n").lstrip("\ufeff")  # files that were joined end to end keep their marks
@@ -43,7 +43,7 @@ def iterate_lines(file: TextFile, *, warn: bool = False) -> Iterator[str]:
 
 
 def count_aligned_lines(source: TextFile, target: TextFile) -> int:
-    """How many lines the two files share. Only blank ones may be left over."""
+    """Returns the number of lines that the two files share. Only blank lines may be left over."""
     counts, last_text = [0, 0], 0
     for side, file in enumerate((source, target)):
         for line in iterate_lines(file, warn=True):

@@ -15,12 +15,7 @@ from tattention_runtime.data.tables.table import SAMPLE_ROWS, Table, shown
 from tattention_runtime.errors import InputError
 
 from .columns import COLUMN_FLAGS, TRANSLATION_COLUMN, find_sides, is_header
-from .lines import (
-    count_aligned_lines,
-    iterate_lines,
-    open_line_file,
-    open_standard_input,
-)
+from .lines import count_aligned_lines, iterate_lines, open_line_file, open_standard_input
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +73,7 @@ def read_parallel(
 
 
 def read_lines(path: str | None) -> list[str]:
-    """Every line of a text file, or of standard input for None or "-", without its end."""
+    """Returns every line of a text file, or of standard input for None or "-", without its end."""
     advice = "save the sentences as plain text, one on each line"
     file = open_standard_input() if path in (None, "-") else open_line_file(path, advice)
     return list(iterate_lines(file, warn=True))

@@ -13,7 +13,7 @@ UNSPACED_SHARE, CHINESE_SHARE = 0.2, 0.95  # of the letters; and of those in scr
 
 
 def translation_scores(translations: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
-    """BLEU and chrF from 0 to 100. BLEU's signature says how it split the text into words."""
+    """Returns BLEU and chrF from 0 to 100. BLEU's signature says how it split the text into words."""
     bleu, chrf = BLEU(force=True, tokenize=_word_splitter("".join(references))), CHRF()
     return {
         "bleu": bleu.corpus_score(translations, [references]).score,
@@ -25,7 +25,7 @@ def translation_scores(translations: Sequence[str], references: Sequence[str]) -
 
 
 def _word_splitter(text: str) -> str:
-    """sacreBLEU's own for Chinese, and characters for other scripts without spaces."""
+    """Names sacreBLEU's tokenizer: its own for Chinese, and characters for other scripts without spaces."""
     han, others = len(_HAN.findall(text)), len(_OTHER_UNSPACED.findall(text))
     if han + others <= UNSPACED_SHARE * sum(map(str.isalpha, text)):
         return "13a"

@@ -102,6 +102,13 @@ def test_a_data_set_in_memory_is_parallel_text():
     assert pairs.validation == PAIRS[3::10], "held out from all over the data"
 
 
+@pytest.mark.parametrize(("place", "held_out"), [("everywhere", PAIRS[21::30]), ("start", PAIRS[7:48:10])])
+def test_a_streamed_file_is_sampled_all_over(files, monkeypatch, place, held_out):
+    monkeypatch.setattr("modeling_tattention.tasks.translation.data.STREAM_SAMPLE", 48)
+    data = TranslationData(train=str(files[0]), train_target=str(files[1]), streaming=True, sample_from=place)
+    assert data.read().validation == held_out
+
+
 def test_byt5s_tokenizer_and_a_composite_config(tmp_path):
     files, sizes = write_pairs(tmp_path, [("a", "b"), ("c", "d")] * 2), {"hidden_size": 8, "intermediate_size": 8}
     sizes |= {"vocab_size": 384, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
