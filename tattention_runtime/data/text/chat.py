@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from itertools import accumulate, takewhile
+from operator import eq
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError
@@ -42,7 +43,6 @@ _TURN = r"""    {{- message.role + "\n" }}
     {{- "assistant\n" }}
 {%- endif %}
 """
-REPLY_SHARE = 0.25  # of the context, which a long history leaves free
 
 
 def new_template(end_of_turn: str, opening: str = "") -> str:
@@ -69,8 +69,11 @@ class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer, special_tokens: Mapping[str, Any]) -> None:
         """`special_tokens` has "eos_token" and the like, for the template to use."""
         self.tokenizer = Tokenizer.from_str(tokenizer.to_str())  # free of the options of its owner's last call
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
+        if hasattr(self.tokenizer, "compile"):  # tokenizers 1.0, which only exported models meet
+            self.tokenizer = self.tokenizer.compile()
+        else:
+            self.tokenizer.no_truncation()
+            self.tokenizer.no_padding()
         self._render = _renderer(source, special_tokens)
         added = self.tokenizer.get_added_tokens_decoder()
         markers = [token.content for token in added.values() if token.special or token.content in source]
@@ -105,6 +108,8 @@ class ChatTemplate:
         for start, end in zip(edges[::2], edges[1::2], strict=False):
             is_learned_at[start:end] = b"\1" * (end - start)
         ids, places = self._tokens("".join(pieces))
+        if len(places) != len(ids):
+            raise InputError("tokenizers 1.0 cannot locate a reply's tokens: pip install 'tokenizers<1'")
         # A tokenizer may leave white space out of a token's place, which can leave that empty.
         return ids, [1 in is_learned_at[max(0, min(start, end - 1)) : end] for start, end in places]
 
@@ -122,39 +127,13 @@ class ChatTemplate:
         for piece in text.split(_BREAK):
             lead = "\n" if position else ""  # takes the space that some tokenizers put before a text
             encoding = self.tokenizer.encode(lead + piece, add_special_tokens=False)
-            skipped = len(list(takewhile(lambda place: place[1] <= 1, encoding.offsets))) if lead else 0
+            lead_ids = self.tokenizer.encode(lead, add_special_tokens=False).ids
+            skipped = len(list(takewhile(bool, map(eq, lead_ids, encoding.ids))))
             ids += encoding.ids[skipped:]
             shift = position - len(lead)
-            places += [(start + shift, end + shift) for start, end in encoding.offsets[skipped:]]
+            places += [(start + shift, end + shift) for start, end in getattr(encoding, "offsets", [])[skipped:]]
             position += len(piece)
         return ids, places
-
-
-class Dialogue:
-    """A conversation with a model, which forgets the oldest exchanges when they no longer fit its context.
-
-    `answer(ids, write)` continues the ids up to one of the template's stops, and calls `write` with each piece of text.
-    """
-
-    def __init__(
-        self, template: ChatTemplate, context: int, answer: Callable[[list[int], Callable[[str], object]], object]
-    ) -> None:
-        self.template, self.room, self.answer = template, context * (1 - REPLY_SHARE), answer
-        self.messages: list[Message] = []
-
-    def reply(self, text: str, write: Callable[[str], object]) -> None:
-        self.messages.append({"role": "user", "content": text})
-        first = int(self.messages[0]["role"] == "system")
-        while len(ids := self.template.prompt(self.messages)) > self.room and len(self.messages) > first + 1:
-            del self.messages[first : first + 2]
-        pieces: list[str] = []
-
-        def keep(piece: str) -> None:
-            pieces.append(piece)
-            write(piece)
-
-        self.answer(ids, keep)
-        self.messages.append({"role": "assistant", "content": "".join(pieces)})
 
 
 def _renderer(source: str, variables: Mapping[str, Any]) -> Callable[[Sequence[Message], bool], str]:

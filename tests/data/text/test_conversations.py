@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from transformers import AutoTokenizer, GPT2Config, TokenizersBackend
 
 from modeling_tattention.data.tokenizer import END_OF_TEXT, END_OF_TURN, for_chat, train_tokenizer
-from tattention_runtime.data.text.chat import WORD_JOINER, ChatTemplate, Dialogue, new_template
+from tattention_runtime.data.text.chat import WORD_JOINER, ChatTemplate, new_template
 from tattention_runtime.data.text.corpus import Conversations, Corpus, read_corpus
 from tattention_runtime.data.text.encoding import EncodedConversations, encode_conversations
 from tattention_runtime.data.text.holdout import hold_out_end
@@ -300,16 +300,3 @@ def test_each_epoch_deals_all_conversations_anew_by_length():
         assert set(starts) == {0, *ends[:-1]}
         assert np.ptp(np.reshape(lengths, (-1, 4)), axis=1).mean() < 1
     assert epochs[0] == epochs[2] != epochs[1]
-
-
-def test_a_dialogue_forgets_its_oldest_exchanges_but_not_the_system_message():
-    tokenizer, prompts, said = chat_tokenizer("char"), [], []
-    dialogue = Dialogue(
-        ChatTemplate.of(tokenizer), 80, lambda ids, write: (prompts.append(ids), write("o"), write("k"))
-    )
-    dialogue.messages.append({"role": "system", "content": "S"})
-    for text in ("a", "b", "c", "d" * 99):
-        dialogue.reply(text, said.append)
-    turns = [tokenizer.decode(ids).replace(END_OF_TURN, "\n").split("\n")[1::2] for ids in prompts]
-    assert turns == [["S", "a", ""], ["S", "a", "ok", "b", ""], ["S", "b", "ok", "c", ""], ["S", "d" * 99, ""]]
-    assert said == ["o", "k"] * 4

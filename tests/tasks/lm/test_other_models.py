@@ -63,7 +63,8 @@ def test_generation_keeps_bos_in_front_when_the_context_is_full(with_bos, inputs
 def test_training_shows_bos_unless_told_not_to_and_evaluate_follows_it(with_bos, tmp_path, inputs, bos):
     (tmp_path / "text.txt").write_text("a b c " * 40)
     data = "--eval", tmp_path / "text.txt", "--tokenizer", with_bos[1], "--json"
-    trained = train(tmp_path / "text.txt", tmp_path / "run", f"data.bos={bos}", *data, steps=1)
+    (tmp_path / "train.txt").write_text("c b a " * 40)
+    trained = train(tmp_path / "train.txt", tmp_path / "run", f"data.bos={bos}", *data, steps=1)
     assert {BOS in ids[:2] for ids in inputs} == {bos == "null"}
     assert run("evaluate", tmp_path / "run", "--data", tmp_path / "text.txt", "--json").out == trained.out
 
@@ -82,7 +83,8 @@ def test_a_composite_config_with_byt5s_tokenizer(tmp_path):
         part.save_pretrained(tmp_path / "start")
     (data := tmp_path / "text.txt").write_text("a café " * 30, encoding="utf-8")
     options = "--model", tmp_path / "start", "--output", tmp_path / "run", "--max-steps", 1, "--json"
-    trained = run("train", "lm", "--train", data, "--eval", data, *options)
+    (tmp_path / "train.txt").write_text("a tea " * 30)
+    trained = run("train", "lm", "--train", tmp_path / "train.txt", "--eval", data, *options)
     assert json.loads(trained.out)["tokens"] == 240
     assert run("evaluate", tmp_path / "run", "--data", data, "--json").out == trained.out
     assert "sees only the last 12" in run("generate", tmp_path / "run", "--prompt", "a" * 13, "--max-new-tokens", 2).err
