@@ -47,7 +47,5 @@ def search_options(args: Namespace) -> dict[str, Any]:
 
 def run(args: Namespace) -> None:
     translate_file = task_module(args, "translation.predict").translate_file
-    lines = translate_file(
-        args.model, args.file, args.num_beams, args.device, **{"whole_lines": False} | search_options(args)
-    )
+    lines = translate_file(args.model, args.file, args.num_beams, args.device, **search_options(args))
     sys.stdout.writelines(f"{line}\n" for line in lines)
