@@ -5,9 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 import yaml
@@ -35,13 +33,6 @@ class Recipe:
     model: Mapping[str, Any] = field(default_factory=dict)
     training: Mapping[str, Any] = field(default_factory=dict)
     data_fingerprint: str | None = None  # written by a run, so that resuming can tell whether the data changed
-
-    def __post_init__(self) -> None:
-        for section in SECTIONS:
-            object.__setattr__(self, section, MappingProxyType(dict(getattr(self, section))))
-
-    def __reduce__(self) -> tuple[Any, ...]:  # a read-only view cannot be pickled or copied
-        return partial(Recipe, **self._entries()), ()
 
     def overridden_by(self, other: "Recipe") -> "Recipe":
         sections: dict[str, Any] = {name: {**getattr(self, name), **getattr(other, name)} for name in SECTIONS}

@@ -55,6 +55,11 @@ def _run(args: Namespace) -> int:
         return _fail(f"error: {one_line(error, 1000)}", 1)
     except Interrupted as stop:
         return _fail(str(stop), EXIT_ON_SIGNAL + stop.signal_number)
+    except ModuleNotFoundError as error:
+        if not error.name or "." in error.name:  # a broken package, not a missing one
+            raise
+        advice = "without tattention's dependencies, only exported folders run"
+        return _fail(f"error: this needs {error.name}, which is not installed; {advice}", 1)
     except Exception as error:
         if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
             return _fail(f"error: out of memory; use a smaller model, batch or context ({one_line(error)})", 1)

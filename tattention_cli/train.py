@@ -18,14 +18,15 @@ from .arguments import (
 )
 from .printing import is_first_rank, print_metrics
 from .table_flags import add_layout, add_windows
+from .translate import add_prefix
 
 ABOUT = """Trains with the stock Trainer, and prints the validation scores. Ctrl-C or SIGTERM finishes the step, saves a
 checkpoint and exits with 130 or 143; a second one stops at once. --resume goes on from the last whole checkpoint, also
 after a kill, a full disk or a damaged file, and on any device. Only --max-steps, --max-time and --patience may change
 then: to change more, start a new run with --model DIR/checkpoint-N. --overwrite leaves the old model and its
-checkpoints as they are until the new one is complete. It removes only what a run wrote: if a file of yours is in the way,
-or another run is working there, it does not start. A checkpoint that you copy, rename or add a file to is
-never cleared to keep training.save_total_limit."""
+checkpoints as they are until the new one is complete. It removes only what a run wrote: if a file of yours is in the
+way, or another run is working there, it does not start. A checkpoint that you copy, rename or add a file to is never
+cleared to keep training.save_total_limit."""
 ABOUT_LM = """A new model trains for at most 6 passes over the text, but at least 50 steps, unless --max-steps or
 --max-time is given. --max-time counts training and validation, and the schedule follows the clock, so the weights
 differ from run to run. The run gives its best model by validation loss; if that beats the last by 0.005, the scores
@@ -73,6 +74,7 @@ def _add_train_translation(parser: ArgumentParser) -> None:
     add("--eval", metavar="SOURCE", help="validation pairs (default: a tenth of --train, at most 1,000)")
     add("--eval-target", metavar="FILE", help="the translations of --eval, line by line")
     add_pair_columns(parser)
+    add_prefix(parser)
     _add_training(parser, "translation", presets="wiener-quick (default), wiener-tiny and others", steps=5000)
 
 

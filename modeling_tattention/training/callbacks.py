@@ -53,15 +53,6 @@ class Progress(TrainerCallback):
             self.bar.close()
 
 
-class AfterFirstStep(TrainerCallback):
-    def __init__(self, notify: Callable[[], None]) -> None:
-        self.pending = [notify]
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        if self.pending:
-            self.pending.pop()()
-
-
 class OnEpochBegin(TrainerCallback):
     """Tells a data set the epoch. accelerate skips a data set's `set_epoch` after resuming and on several devices."""
 
@@ -95,23 +86,25 @@ class SparseRows(TrainerCallback):
         self.hook.remove()
 
 
-class SoundCheckpoints(TrainerCallback):
-    """Lets the checkpoints of any model be saved, and be read by whoever can read their folder."""
+class TendFolder(TrainerCallback):
+    """Calls `begin` once the first step has succeeded, and makes checkpoints readable to whoever can read their folder.
+
+    It also takes over `save_total_limit`, since Trainer would remove a user's copy, such as checkpoint-500-good.
+    """
+
+    def __init__(self, folder: RunFolder, args: TrainingArguments, begin: Callable[[], None]) -> None:
+        self.folder, self.pending = folder, [begin]
+        self.limit, args.save_total_limit = args.save_total_limit or 0, None
 
     def on_train_begin(self, *_: Any, **given: Any) -> None:
         accept_generation_settings(given["model"])  # Trainer has just put the tokenizer's ids in them
 
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if self.pending:
+            self.pending.pop()()
+
     def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         share_weights(f"{args.output_dir}/checkpoint-{state.global_step}")
-
-
-class ThinCheckpoints(TrainerCallback):
-    """Takes over `save_total_limit`. Trainer would also remove a user's copy, such as checkpoint-500-good."""
-
-    def __init__(self, folder: RunFolder, args: TrainingArguments) -> None:
-        self.folder, self.limit, args.save_total_limit = folder, args.save_total_limit or 0, None
-
-    def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         if self.limit > 0 and args.should_save:
             best = int(state.best_model_checkpoint.rpartition("-")[2]) if state.best_model_checkpoint else None
             self.folder.thin_checkpoints(self.limit, state.global_step, best)

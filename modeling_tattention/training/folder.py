@@ -24,7 +24,7 @@ from modeling_tattention.training.options import reported_as
 from tattention_runtime.data.files import user_path
 from tattention_runtime.data.sources import RUN_LIST, RUN_RECIPE, holds_export, holds_output
 from tattention_runtime.errors import InputError, one_line
-from tattention_runtime.file_list import DRAFT, add_to_list, listed_in
+from tattention_runtime.file_list import DRAFT, add_to_list, listed_in, moving
 
 logger = logging.getLogger(__name__)
 
@@ -229,17 +229,8 @@ class RunFolder:
     def _take_over(self, draft: Path) -> None:
         """Replaces the folder's own files by those of `draft`, by renaming alone. A failure undoes it all, and after a
         kill, `for_run` completes it. In between, the folder has no config, so that nobody loads a mixture."""
-        incoming, moved = self.path / INCOMING, []
-
-        def move(source: Path, target: Path) -> None:
-            if source.is_dir() and target.is_dir():  # such as a tracker's logs
-                for path in list(source.iterdir()):
-                    move(path, target / path.name)
-            elif os.path.lexists(source):
-                moved.append((source, target))
-                source.replace(target)
-
-        try:
+        incoming = self.path / INCOMING
+        with moving() as move:
             if draft != incoming:
                 move(draft, incoming)
             if (incoming / RUN_LIST).exists():  # it is the first to move in, once all that is old has moved out
@@ -253,11 +244,6 @@ class RunFolder:
             new = [path.name for path in incoming.iterdir() if not path.name.startswith(DRAFT)]
             for name in sorted(new, key=lambda name: (name != RUN_LIST, name == CONFIG_FILE)):
                 move(incoming / name, self.path / name)
-        except BaseException:
-            for source, target in reversed(moved):
-                if not os.path.lexists(source):
-                    target.replace(source)
-            raise
         _remove(incoming)
 
     def _write(self, name: str, text: str) -> None:

@@ -6,14 +6,7 @@ from pathlib import Path
 
 from transformers import PrinterCallback, ProgressCallback, Trainer
 
-from modeling_tattention.training.callbacks import (
-    AfterFirstStep,
-    Progress,
-    SoundCheckpoints,
-    StopOnDivergence,
-    StopOnSignal,
-    ThinCheckpoints,
-)
+from modeling_tattention.training.callbacks import Progress, StopOnDivergence, StopOnSignal, TendFolder
 from modeling_tattention.training.folder import PLOT_FILE, RunFolder
 from modeling_tattention.training.stopping import UNLIMITED_STEPS, Deadline, Stopping, WatchValidation
 from tattention_runtime.errors import InputError, Interrupted
@@ -29,9 +22,8 @@ def run_trainer(
         trainer.remove_callback(stock)
     if stopping.max_time:
         trainer.add_callback(Deadline(stopping.max_time, trainer.accelerator))
-    trainer.add_callback(WatchValidation(stopping))
-    trainer.add_callback(ThinCheckpoints(folder, trainer.args))
-    for callback in (progress, stop, SoundCheckpoints(), StopOnDivergence(), AfterFirstStep(on_first_step)):
+    tend = TendFolder(folder, trainer.args, on_first_step)  # last, since a run that diverges at once writes nothing
+    for callback in (WatchValidation(stopping), progress, stop, StopOnDivergence(), tend):
         trainer.add_callback(callback)
     if checkpoint and not [
         *checkpoint.glob("optimizer*"),

@@ -5,8 +5,8 @@
 FOLDER holds WikiText-2's train, valid and test files. Rates are chosen on valid, and test is reported. The T-Attention
 paper's settings are `--preset paper --batch 32 --epochs 5 --rates 3e-4`.
 
-By default, the preset `tiny` with 1,024 BPE tokens takes steps of 8 × 128 tokens by the recipe `lm-adamw`. Each mixer gets
-the best of three rates for one seed and 400 steps, or of one more beyond an end, and keeps it for the epoch of about
+By default, the preset `tiny` with 1,024 BPE tokens takes steps of 8 × 128 tokens by the recipe `lm-adamw`. Each mixer
+gets the best of three rates for one seed and 400 steps, or of one more beyond an end, and keeps it for an epoch of some
 4,000 steps. Scores are on 65,536 tokens. Recall has 2 layers of 64, and at most 800 steps of 2,048 tokens at the rate
 0.01 and, while that falls short of 99%, at 0.003 and 0.001; so a failure means slow learning, not that a mixer cannot
 learn it. It takes about 75 minutes on 2 cores. The published step times are of plain PyTorch, on 2 cores of an AMD EPYC

@@ -80,18 +80,6 @@ def test_a_bad_recipe_gets_one_line(text, cause, tmp_path):
     assert "\n" not in str(error.value)
 
 
-def test_a_recipe_cannot_be_changed():
-    fields = {"basis": "haar"}
-    recipe = Recipe(model=fields)
-    fields["basis"] = "fourier"
-    assert recipe.with_settings(["model.basis=legendre"]).model == {"basis": "legendre"}
-    with pytest.raises(TypeError):
-        recipe.model["basis"] = "fourier"
-    with pytest.raises(AttributeError):
-        recipe.preset = "tiny"
-    assert recipe == Recipe(model={"basis": "haar"})
-
-
 def test_a_hub_token_is_never_saved(tmp_path):
     Recipe(training={"hub_token": "secret"}).save(tmp_path / "saved.yaml")
     assert "secret" not in (tmp_path / "saved.yaml").read_text()

@@ -60,8 +60,6 @@ def convert_model(
     steps = {} if max_steps is None else {"training.max_steps": max_steps}
     requested = Recipe().with_settings(settings, data_settings(convert_model, data, TextData), steps)
     source, (layers, cheapest) = path_or_name("model", model), without_numpy((layers, cheapest))
-    if resume and overwrite:
-        raise InputError("--resume and --overwrite cannot be used together")
     folder = RunFolder(path_or_name("output", output))
     if (path := find_local(source, allow_bare_name=True)) is not None:
         source = str(path.resolve())

@@ -10,19 +10,14 @@ import torch
 from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, TrainerCallback
 
 from modeling_tattention.tasks.lm import setup
+from modeling_tattention.tasks.lm.evaluate import score_windows
 from modeling_tattention.training.arguments import optimizer_of, training_arguments
 from modeling_tattention.training.callbacks import Progress, StopOnDivergence
 from modeling_tattention.training.devices import clock
 from modeling_tattention.training.precision import try_step
-from tattention_runtime.data.text.windows import IGNORED, EvaluationWindows, TrainingWindows
+from tattention_runtime.data.text.windows import EvaluationWindows, TrainingWindows
 
-UNOBSERVED = {
-    "eval_strategy": "no",
-    "save_strategy": "no",
-    "logging_strategy": "no",
-    "keep_best": False,
-    "patience": None,
-}
+UNOBSERVED = {"eval_strategy": "no", "save_strategy": "no", "logging_strategy": "no", "patience": None}
 
 
 class HeldOut(NamedTuple):
@@ -31,18 +26,12 @@ class HeldOut(NamedTuple):
     separator: int
     opener: int | None = None
 
-    @torch.no_grad()
     def loss(self, model: PreTrainedModel, length: int, sample: int = 0) -> float:
-        """On about `sample` tokens, in evenly spaced windows; 0 takes all."""
-        windows: Any = EvaluationWindows(
+        """Returns the loss on about `sample` tokens, in evenly spaced windows; 0 takes all."""
+        windows = EvaluationWindows(
             self.tokens, length, self.separator, math.ceil(sample / length) or None, self.opener
         )
-        nats, count = 0.0, 0
-        for batch in torch.utils.data.DataLoader(windows, max(1, 2048 // length), generator=torch.Generator()):
-            if targets := int((batch["shift_labels"] != IGNORED).sum()):
-                output = model.eval()(**{name: ids.to(model.device) for name, ids in batch.items()}, use_cache=False)
-                nats, count = nats + targets * output.loss.item(), count + targets
-        return nats / count
+        return score_windows(model, windows, self.num_bytes)["loss"]
 
     def bits_per_byte(self, loss: float) -> float:
         targets = (self.tokens != self.separator) & (self.tokens != self.opener)
