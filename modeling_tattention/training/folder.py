@@ -121,6 +121,9 @@ class RunFolder:
     def check_new_run(self, overwrite: bool) -> None:
         if holds_export(self.path):
             raise InputError(f"{self.path} holds an exported model: use another --output")
+        if self._checkpoints() and RECIPE_FILE in self._names() - self._written():
+            advice = "pass --resume to go on training, or use another --output"
+            raise InputError(f"{self.path} holds a run with no list of its files, so none may be replaced: {advice}")
         self.refuse_others(set(RECORDS).union(*map(flat_source, FAMILIES)), after_step=-1)
         if (taken := self._taken()) and not overwrite:
             raise InputError(

@@ -14,7 +14,6 @@ from transformers import PreTrainedModel, Trainer, TrainerState, TrainingArgumen
 
 from modeling_tattention.configuration.recipe import Recipe, default_recipe
 from modeling_tattention.data.tokenizer import ensure_pad_token
-from modeling_tattention.models.common.private_tables import save_every_trained_weight
 from modeling_tattention.training import optimizer
 from modeling_tattention.training.arguments import optimizer_of, training_arguments
 from modeling_tattention.training.callbacks import accept_generation_settings
@@ -35,7 +34,7 @@ RUN_LENGTH = ("max_steps", "num_train_epochs", "max_time")
 # Trainer restores these from a checkpoint, whatever its arguments say.
 RESTORED = ("learning_rate", "weight_decay", "adam_", "optim", "logging_steps", "eval_steps", "save_steps")
 # On resuming, these options of the data may change, since the fingerprint vouches for what they select.
-SELECTING = (*SOURCES, "column", "train_split", "eval_split", "holdout_from", "default_corpus")
+SELECTING = (*SOURCES, "column", "train_split", "eval_split", "holdout_from", "sample_from", "default_corpus")
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,6 @@ class Run:
     ) -> PreTrainedModel:
         """Trains inside the context `around`, then saves the model and returns it."""
         model: Any = trainer.model
-        save_every_trained_weight(model)
         stopping = Stopping.among(self.recipe.training)
         trainer.optimizer_cls_and_kwargs = optimizer_of(self.recipe.training, self.args)
         if self.checkpoint:

@@ -117,12 +117,12 @@ def test_any_models_weights_are_saved_for_all_to_read_whatever_its_generation_se
 def test_a_run_or_an_export_inside_the_training_folder_is_no_data(corpus, tmp_path):
     shutil.copy(corpus, tmp_path)
     assert_refused(train(tmp_path, tmp_path), "holds some of the data")
-    first = train(tmp_path, tmp_path / "runs" / "a", *QUICK, "--json", steps=1)
+    first = train(tmp_path, tmp_path / "runs" / "a", "data.holdout_from=end", *QUICK, "--json", steps=1)
     assert json.loads(first.out)["bytes"] == pytest.approx(corpus.stat().st_size / 10, abs=3)
     for name in ("export.json", "model.onnx"):
         put(tmp_path / "runs" / "onnx", name)
     assert_refused(train(corpus, tmp_path / "runs" / "onnx", "--overwrite"), "holds an exported model")
-    beside = train(tmp_path, tmp_path / "runs" / "b", *QUICK, "--json", steps=1)
+    beside = train(tmp_path, tmp_path / "runs" / "b", "data.holdout_from=end", *QUICK, "--json", steps=1)
     assert beside.out == first.out
     assert "is the output of a run, and is not read" in beside.err
     assert run("train", "lm", "--output", tmp_path / "runs" / "a", "--resume", "--json").out == first.out

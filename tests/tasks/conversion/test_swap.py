@@ -78,6 +78,7 @@ def test_distillation_goes_on_from_the_fit_whatever_the_accumulation(llama, corp
     def divergence(name, **training):
         settings = QUICK | {f"training.{key}": value for key, value in training.items()}
         settings |= {"training.optim": "sgd", "training.max_grad_norm": 0}  # so that the loss's scale shows
+        settings |= {"data.holdout_from": "end"}  # the text on which the rate below was chosen
         result = convert_model(llama, tmp_path / name, layers=[0], train=corpus, max_steps=10, settings=settings)
         return result["divergence"]
 
