@@ -1,6 +1,5 @@
 """`tattention classify`."""
 
-import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
@@ -8,6 +7,7 @@ from typing import Any
 
 from .arguments import add_dataset_config, add_device, add_text_column
 from .exported import task_module
+from .printing import as_cell, as_json
 from .table_flags import add_layout, add_windows, layout_of
 
 LONGEST_LINE = 1 << 22
@@ -16,8 +16,10 @@ in the file are ignored. A window's line starts with its recording's id and the 
 without times, its start and end in rows from 0, as in a slice. With --json, the keys are `label` or `labels` with
 `probabilities`, or `values`; and where they apply `id`, `start`, `end`, `start_time` and `end_time`. Rows on standard
 input are separated by commas, tabs, semicolons or spaces; without a header, they are the channels in the model's order.
-A new id starts a new recording. For a model of whole series, the window is their median length. For a model of text,
-each line that is not blank is a text."""
+A new id starts a new recording. For a model of whole series, the window is their median length, and a shorter recording
+is labelled whole. For a model of text, each line that is not blank is a text. Without --json, each label and id stays
+one cell of text: control characters are escaped as in Python, quotation marks are doubled as in CSV, and an apostrophe
+stands before a leading =, @, + or - that is not a number's sign."""
 
 
 def add_command(commands: Any) -> None:
@@ -54,8 +56,9 @@ def run(args: Namespace) -> None:
         )
     else:
         results = predict.classify_stream(classifier, _lines(), layout_of(args), *how)
+    digits = 15 if getattr(classifier.config, "target_mean", None) else 7  # as many as float64 or float32 holds
     for result in results:
-        print(json.dumps(result, ensure_ascii=False) if args.json else _line(result), flush=args.file == "-")
+        print(as_json(result) if args.json else _line(result, digits), flush=args.file == "-")
 
 
 def _lines() -> Iterator[str]:
@@ -71,10 +74,12 @@ def _lines() -> Iterator[str]:
             raise InputError(f"standard input, line {number}: not UTF-8") from error
 
 
-def _line(result: dict[str, Any]) -> str:
-    """A window's line starts with where it lies."""
+def _line(result: dict[str, Any], digits: int) -> str:
+    """Returns the cells of a result. Those of a window start with where it lies."""
     span = ("start_time", "end_time") if "start_time" in result else ("start", "end")
-    place = [" ".join(str(result[name]).split()) for name in ("id", *span) if name in result and "start" in result]
+    cells = [str(result[name]) for name in ("id", *span) if name in result and "start" in result]
     if "values" in result:
-        return "\t".join(place + [f"{value:.7g}" for value in result["values"]])
-    return "\t".join(place + (result["labels"] if "labels" in result else [result["label"]]))
+        cells += [f"{value:.{digits}g}" for value in result["values"]]
+    else:
+        cells += result["labels"] if "labels" in result else [result["label"]]
+    return "\t".join(map(as_cell, cells))

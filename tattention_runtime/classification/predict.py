@@ -93,33 +93,36 @@ def classify_stream(
             if text := line.removeprefix("\ufeff").strip():
                 yield from _results(classifier, Examples(STREAM, [f"line {number}"], [text]))
         return
-    if not (
-        windowing := chosen_windowing(
-            window or (None if config.window_length else config.series_length), stride, config
-        )
-    ):
+    is_of_whole_series = not (window or config.window_length)
+    if not (windowing := chosen_windowing(config.series_length if is_of_whole_series else window, stride, config)):
         raise InputError("the model does not say how long its series were: pass --window")
-    (length, stride), longest = windowing, 0
+    length, stride = windowing
     classifier.logits(Examples(STREAM, [""], [np.zeros((2, config.input_size))]))  # loads the kernel before it is due
-    recent: deque[Step] = deque(maxlen=length)
-    has_warned = False
+
+    def labelled(steps: deque[Step], start: int) -> list[dict[str, Any]]:
+        values, first, last = np.stack([step.values for step in steps]), steps[0], steps[-1]
+        if np.isnan(values).all():
+            logger.warning("%s: left out the window from step %d, which has no values", STREAM, start)
+            return []
+        span = Span(0, start, None if last.time is None else (first.time or "", last.time))
+        ids = None if last.id is None else [last.id]
+        return _results(classifier, Windows(STREAM, [f"from step {start}"], [values], ids=ids, spans=[span]))
+
+    longest, has_warned = 0, False
     for name, steps in groupby(read_steps(STREAM, lines, layout, expected), key=lambda step: step.id):
-        if 0 < len(recent) < length and not has_warned:
-            message = "%s: recordings shorter than a window, as %r is, get no label; --id-column none joins them"
-            logger.warning(message, STREAM, recent[0].id)
-            has_warned = True
-        recent.clear()
+        recent: deque[Step] = deque(maxlen=length)
         for start, step in enumerate(steps, 1 - length):
             recent.append(step)
-            longest = max(longest, len(recent))
-            if start < 0 or start % stride:
-                continue
-            values, times = np.stack([one.values for one in recent]), (recent[0].time or "", step.time or "")
-            if np.isnan(values).all():
-                logger.warning("%s: left out the window from step %d, which has no values", STREAM, start)
-                continue
-            span, ids = Span(0, start, None if step.time is None else times), None if name is None else [name]
-            yield from _results(classifier, Windows(STREAM, [f"from step {start}"], [values], ids=ids, spans=[span]))
+            if start >= 0 and not start % stride:
+                yield from labelled(recent, start)
+        longest = max(longest, len(recent))
+        if len(recent) < length and is_of_whole_series and name is not None:  # half of its series were this short
+            longest = length
+            yield from labelled(recent, 0)
+        elif len(recent) < length and name is not None and not has_warned:
+            message = "%s: recordings shorter than a window, as %r is, get no label; --id-column none joins them"
+            logger.warning(message, STREAM, name)
+            has_warned = True
     if longest < length:
         raise InputError(f"{STREAM}: the longest recording has {longest:,} steps, and a window {length:,}")
 

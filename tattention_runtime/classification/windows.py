@@ -137,8 +137,8 @@ def _labels_of(recordings: Examples, index: int, starts: np.ndarray, length: int
     if is_regression or recordings.has_numeric_targets:
         rows = (Row(f"{recordings.places[index]}, step {step}, label", [cell]) for step, cell in enumerate(cells))
         numbers = np.concatenate(list(read_numbers(recordings.name, rows)))
-        counts, sums = (_window_sums(x, starts, length) for x in (~np.isnan(numbers), np.nan_to_num(numbers)))
-        return [float(total / count) if 2 * count > length else None for total, count in zip(sums, counts, strict=True)]
+        is_labelled = 2 * _window_sums(~np.isnan(numbers), starts, length) > length
+        return [float(np.nanmean(numbers[at : at + length])) if is_labelled[i] else None for i, at in enumerate(starts)]
     firsts: dict[str | None, int] = {}
     keys = (None if cell is None or label_key(cell) == "?" else label_key(cell) for cell in cells)
     codes = np.array([firsts.setdefault(key, step if key else -1) for step, key in enumerate(keys)])

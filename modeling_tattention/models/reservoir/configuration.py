@@ -19,7 +19,8 @@ class ReservoirAttentionConfig(VersionedConfig):
     of size D, O outputs and "mean" or "last" pooling, it has 11D²U + UDO + 8DU + O weights.
 
     Args:
-        format_version: Becomes 2 with groups, shares or ReLU. A release refuses a format that it does not know.
+        format_version: Is saved as 2 with groups, shares or ReLU, and as 3 with a `target_mean`. A release refuses a
+            format that it does not know.
         num_units, unit_size: How many units there are, and the width of each.
         input_size: Channels of a series, or the width of a token's embedding. None: 1, or 64 for tokens.
         vocab_size: None for real-valued series.
@@ -48,11 +49,13 @@ class ReservoirAttentionConfig(VersionedConfig):
         weight_gain: Scales the random start of the queries, the keys, the memory's output and the biases.
         series_length: The median length of the training series, for the windows of a stream.
         window_length, window_stride: The windows of recordings that the model was trained on, if it was.
+        target_mean, target_std: For regression, the readout is multiplied by the second and added to the first, in
+            float64, and the loss is in units of the second. Training sets them for targets that float32 would blur.
         classifier_dropout: Dropout before the readout.
     """
 
     model_type = "reservoir_attention"
-    newest_format: ClassVar[int] = 2
+    newest_format: ClassVar[int] = 3
     family: ClassVar[str] = "reservoir"
     auto_classes: ClassVar[dict[str, str]] = {
         "AutoConfig": "ReservoirAttentionConfig",
@@ -97,6 +100,8 @@ class ReservoirAttentionConfig(VersionedConfig):
     series_length: int | None = None
     window_length: int | None = None
     window_stride: int | None = None
+    target_mean: list[float] | None = None
+    target_std: list[float] | None = None
 
     classifier_dropout: float | int = 0.0
     use_cache: bool = True
@@ -105,9 +110,12 @@ class ReservoirAttentionConfig(VersionedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         if self.input_size is None:
             self.input_size = 1 if self.vocab_size is None else min(DEFAULT_EMBEDDING_SIZE, self.hidden_size)
-        if self.format_version == 1 and (self.group_size or self.pooling == "shares" or self.hidden_act != "gelu"):
-            self.format_version = 2  # the first release would compute something else
         super().__post_init__(**kwargs)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Names the oldest format that holds this model, since an earlier release would compute something else."""
+        is_second = self.group_size or self.pooling == "shares" or self.hidden_act != "gelu"
+        return super().to_dict() | {"format_version": 3 if self.target_mean else 2 if is_second else 1}
 
     @property
     def hidden_size(self) -> int:

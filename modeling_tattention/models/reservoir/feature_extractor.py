@@ -1,6 +1,5 @@
 """From users' series to the reservoir's input."""
 
-import warnings
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -90,8 +89,11 @@ class ReservoirAttentionFeatureExtractor(SavesOwnSource, SequenceFeatureExtracto
         if not hasattr(series, "__len__") or isinstance(series, str) or not len(series):
             raise ValueError(f"expected a series or a batch of them, not {series!r:.40}")
         if hasattr(series := unnested(series), "ndim") and getattr(series, "dtype", None) != np.dtype(object):
-            if has_levels(series):  # its first level may tell series apart, or be a date
-                warnings.warn("data with a MultiIndex is read as one series: give several as a list", stacklevel=2)
+            if has_levels(series) and series.index.droplevel(-1).nunique() > 1:  # the level may be an id, or a date
+                raise ValueError(
+                    "data with a MultiIndex may be one series or several: give several as a list, and one after "
+                    "reset_index(drop=True)"
+                )
             return series if series.ndim > 2 else [series]
         depth = np.ndim(np.asarray(next(iter(series)), dtype=object))
         are_univariate = depth == 1 and self.feature_size == 1 and any(np.size(one) != 1 for one in series)

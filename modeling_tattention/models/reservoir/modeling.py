@@ -224,8 +224,7 @@ class ReservoirAttentionClassifier(ReservoirAttentionPreTrainedModel):
             pooled_only=True,
             return_dict=True,
         )
-        dtype = getattr(self.score.weight, "dtype", torch.float32)  # a quantized layer's weight is a method
-        logits = self.score(self.dropout(self.features(outputs.pooler_output).to(dtype)))
+        logits = self.readout(outputs.pooler_output)
         return ReservoirClassifierOutput(
             loss=None if labels is None else self._loss(logits, labels, attention_mask, num_items_in_batch),
             logits=logits,
@@ -238,6 +237,18 @@ class ReservoirAttentionClassifier(ReservoirAttentionPreTrainedModel):
         """What the readout sees."""
         standardised = self.feature_norm(pooler_output)
         return standardised.tanh() if self.config.squash_features else standardised
+
+    def readout(self, pooler_output: Tensor) -> Tensor:
+        """Returns the logits of a pooling."""
+        dtype = getattr(self.score.weight, "dtype", torch.float32)  # a quantized layer's weight is a method
+        return self.in_target_units(self.score(self.dropout(self.features(pooler_output).to(dtype))))
+
+    def in_target_units(self, scores: Tensor) -> Tensor:
+        """Applies the config's `target_std` and `target_mean`, if it has them, in float64 where the device has that."""
+        if self.config.target_mean is None or self.config.problem_type != "regression":
+            return scores
+        scores = scores.float() if scores.device.type == "mps" else scores.double()
+        return scores * scores.new_tensor(self.config.target_std or 1.0) + scores.new_tensor(self.config.target_mean)
 
     def problem_type(self, labels: Tensor) -> str:
         """The config's, which the first labels settle if it has none."""
@@ -266,5 +277,7 @@ class ReservoirAttentionClassifier(ReservoirAttentionPreTrainedModel):
         else:
             measure: Any = F.mse_loss if problem == "regression" else F.binary_cross_entropy_with_logits
             losses = measure(logits, labels.to(logits.dtype), reduction="none")
+            if problem == "regression" and self.config.target_std:
+                losses = losses / losses.new_tensor(self.config.target_std).square()
         count = is_scored.sum() if num_items is None else torch.as_tensor(num_items, device=logits.device)
-        return (losses * is_scored).sum() / count.clamp(min=1)
+        return ((losses * is_scored).sum() / count.clamp(min=1)).to(torch.promote_types(self.dtype, torch.float32))

@@ -38,8 +38,8 @@ class ReservoirUnits(nn.Module):
             self.delay = nn.Buffer(torch.empty_like(self.route))
         start_if_alone(self)
 
-    def reset_parameters(self) -> None:
-        """Large enough for untrained units to be useful, and small enough for their outputs to forget the start."""
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        """Draws weights large enough for untrained units to be useful, and small enough for them to forget."""
         unit, gain = self.config.unit_size**-0.5, self.config.weight_gain
         for tensor, deviation in (
             (self.query_key_weight, 0.5 * unit * gain),
@@ -49,7 +49,7 @@ class ReservoirUnits(nn.Module):
             (self.in_weight, unit),
             (self.in_bias, 0.5 * gain),
         ):
-            init.normal_(tensor, std=deviation)
+            init.normal_(tensor, std=deviation, generator=generator)
         init.zeros_(self.out_bias)
         if self.config.group_size:
             for buffer, values in zip((self.route, self.delay), draw_groups(self.config), strict=True):

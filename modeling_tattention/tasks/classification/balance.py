@@ -4,12 +4,11 @@ import logging
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from tattention_runtime.data.series.examples import label_key
-from tattention_runtime.data.series.labels import SINGLE_LABEL, LabelSet
+from tattention_runtime.data.series.labels import REGRESSION, SINGLE_LABEL, LabelSet
 from tattention_runtime.data.tables.table import list_names
 from tattention_runtime.errors import InputError
 
@@ -19,7 +18,7 @@ IMBALANCE = 4  # the commonest class over the rarest, from which there is a warn
 
 
 def class_weights(choice: str | dict | None, labels: np.ndarray, label_set: LabelSet) -> np.ndarray | None:
-    """One for each class, such that an example's is 1 on average. Without a `choice`, warns if one is called for."""
+    """Returns each class's weight, 1 on average over the examples. Without a `choice`, it warns of an imbalance."""
     if label_set.problem_type != SINGLE_LABEL:
         if choice is not None:
             raise InputError("--class-weight only applies to one class for each example")
@@ -45,8 +44,19 @@ def class_weights(choice: str | dict | None, labels: np.ndarray, label_set: Labe
 
 
 def weighted_loss(
-    weights: np.ndarray, smoothing: float, outputs: Any, labels: Tensor, num_items_in_batch: Any
+    problem_type: str,
+    weights: np.ndarray | None,
+    smoothing: float,
+    outputs: Any,
+    labels: Tensor,
+    num_items_in_batch: Any,
 ) -> Tensor:
-    """For Trainer's `compute_loss_func`."""
-    losses = F.cross_entropy(outputs.logits.float(), labels, reduction="none", label_smoothing=smoothing)
-    return losses @ torch.from_numpy(weights).float().to(losses.device)[labels] / (num_items_in_batch or len(labels))
+    """With the first three arguments bound, this is a `compute_loss_func` for Trainer."""
+    logits = outputs.logits.float()
+    if problem_type == SINGLE_LABEL:
+        losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+        losses = losses if weights is None else losses * logits.new_tensor(weights)[labels]
+    else:
+        measure: Any = F.mse_loss if problem_type == REGRESSION else F.binary_cross_entropy_with_logits
+        losses = measure(logits, labels, reduction="none")
+    return losses.sum() / (num_items_in_batch or labels.numel())

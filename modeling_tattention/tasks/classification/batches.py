@@ -49,9 +49,9 @@ def feature_batches(model: ReservoirAttentionClassifier, inputs: Sequence[Any]) 
 
 @torch.no_grad()
 def predict_logits(model: ReservoirAttentionClassifier, inputs: Sequence[Any]) -> Tensor:
-    """Summed in float64, so that the other examples in a batch do not show in the last digits."""
+    """Sums in float64, so that the other examples in a batch do not show in the last digits."""
     logits = torch.empty(len(inputs), model.num_labels, dtype=torch.float64)
     weight, bias = model.score.weight.cpu().double(), model.score.bias.cpu().double()
     for indices, features in feature_batches(model, inputs):
         logits[indices] = F.linear(features.double(), weight, bias)
-    return logits
+    return model.in_target_units(logits)

@@ -3,8 +3,22 @@
 import torch
 from torch import Tensor
 
+from modeling_tattention.tasks.classification.ridge import Ridge, Rows
+
 LEAST_FACTOR, MOST_FACTOR = 0.1, 1e3
 OFFSET_FREEDOM = 3.0  # the prior's spread for an offset, over the spread of the classes' log weights
+
+
+def unbiased_scores(ridge: Ridge, sample: Rows) -> Tensor:
+    """Returns the leave-one-out scores of classes or labels as new examples would get them.
+
+    Leaving an example out shrinks its own class and no other, so that a small class always loses. Here each class keeps
+    the share that it has in the whole data, and the spread that its score has with all its examples.
+    """
+    weights, totals = sample.weights[:, None], ridge.mean * ridge.mass
+    others = totals - weights * sample.targets
+    gain = (totals / others).nan_to_num(1.0).clamp(1, 2).sqrt()
+    return ridge.mean + gain * (ridge.held_out - others / (ridge.mass - weights))
 
 
 def softmax_scale(scores: Tensor, one_hot: Tensor) -> float:

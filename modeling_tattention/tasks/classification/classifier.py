@@ -1,7 +1,7 @@
 """A trained classifier with what prepares its input: loading it, reading data for it, and its scores."""
 
-import logging
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +13,13 @@ from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
 from modeling_tattention.tasks.classification.batches import predict_logits
-from modeling_tattention.tasks.classification.texts import text_logits
+from modeling_tattention.tasks.classification.texts import row_logits, text_limit
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import load_model
 from tattention_runtime.classification.labeller import NEW_LAYOUT, Labeller, reads_text
+from tattention_runtime.classification.texts import encode_texts, text_logits
 from tattention_runtime.data.series.examples import Examples, Layout
-from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSet
-from tattention_runtime.data.text.encoding import encode_texts
 from tattention_runtime.errors import InputError, one_line
-
-logger = logging.getLogger(__name__)
-
-FEW_CLASSES = 10
 
 
 @dataclass
@@ -52,34 +47,15 @@ class Classifier(Labeller):
         return getattr(self.preprocessor, "channel_names", None)
 
     def remember(self, layout: Layout) -> None:
-        """So that `evaluate` and `classify` need not be told the columns again."""
+        """Keeps the columns' roles in the config, so that `evaluate` and `classify` need not be told them again."""
         given = {name: value for name, value in asdict(layout).items() if value not in (None, [])}
         self.model.config.data_layout = getattr(self.model.config, "data_layout", NEW_LAYOUT) | given
 
     def raw_logits(self, examples: Examples) -> np.ndarray:
         if isinstance(self.model.config, ReservoirAttentionConfig):
             return predict_logits(self.model, encode_inputs(self.preprocessor, examples)).numpy()
-        return text_logits(self.model, self.preprocessor, examples).numpy()
-
-
-def label_set_for(examples: Examples, problem_type: str | None, known: LabelSet | None) -> LabelSet:
-    """The `known` one of a starting model, if the data has no other labels."""
-    if known is None or problem_type not in (None, known.problem_type):
-        return LabelSet.of(examples, problem_type)
-    try:
-        labels = known.encode(examples)
-    except InputError:
-        labels = (known := LabelSet.of(examples, known.problem_type)).encode(examples)
-    if problem_type is None and _look_like_classes(labels, known.problem_type):
-        message = "%s: each example seems to have one class, but the model stays one for %s; to change that, pass %s"
-        logger.warning(message, examples.name, known.problem_type, f"--set model.problem_type={SINGLE_LABEL}")
-    return known
-
-
-def _look_like_classes(labels: np.ndarray, problem_type: str) -> bool:
-    if problem_type == REGRESSION:
-        return labels.shape[1] == 1 and not (labels % 1).any() and len(np.unique(labels)) <= FEW_CLASSES
-    return problem_type == MULTI_LABEL and bool((labels.sum(1) == 1).all())
+        run, limit = partial(row_logits, self.model), text_limit(self.config, self.preprocessor)
+        return text_logits(run, self.preprocessor, examples, limit, self.labels.problem_type)
 
 
 def refuse_output_per_step(is_per_step: bool) -> None:

@@ -1,16 +1,23 @@
-"""The `data` section of a classifier's recipe."""
+"""The `data` section of a classifier's recipe, and the one way from it to examples that any fitter can take."""
 
-from dataclasses import dataclass, fields
+import logging
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from tattention_runtime.classification.windows import Windows
+from modeling_tattention.tasks.classification.balance import class_weights
+from modeling_tattention.tasks.classification.copies import first_copies
+from tattention_runtime.classification.windows import Windowing, Windows, cut_windows
 from tattention_runtime.data.series.examples import Examples, Expected, Layout
 from tattention_runtime.data.series.labelled import read_examples
+from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSet
 from tattention_runtime.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 METHODS = ("ridge", "gradient")
 MAX_HELD_OUT = 2000
+FEW_CLASSES = 10
 
 
 @dataclass(frozen=True)
@@ -56,12 +63,8 @@ class ClassificationData(Layout):
     def layout(self) -> Layout:
         return Layout(**{entry.name: getattr(self, entry.name) for entry in fields(Layout)})
 
-    def read_train(self, expected: Expected) -> Examples:
-        assert self.train is not None
-        return read_examples(self.train, self.layout, expected, self.dataset_config, self.train_split)
-
     def read_eval(self, expected: Expected) -> Examples | None:
-        """It may be in another format than the training data, so the options only apply where they fit."""
+        """Reads the validation data. It may be in another format, so the options only apply where they fit."""
         if self.eval is None and self.eval_split is None and self.eval_config is None:
             return None
         source = self.eval or self.train
@@ -70,26 +73,132 @@ class ClassificationData(Layout):
         return read_examples(source, Layout(), expected, self.eval_config or config, self.eval_split)
 
     def split(self, examples: Examples, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, str] | None:
-        """If some examples are held out: the indices to train on and to validate on, and what the latter are."""
+        """Returns the indices to train on and to validate on, and what the latter are, if any are held out.
+
+        They come evenly from all classes, with all their copies, never a class's last one, and whatever the seed.
+        """
         if not (self.holdout or (self.holdout is None and self.method == "gradient")):
             return None
         if isinstance(examples, Windows):
-            held, folds = examples.folds(labels, max(2, round(1 / (self.holdout or 0.1))))
+            held, folds = window_folds(examples, labels, max(2, round(1 / (self.holdout or 0.1))))
             return *folds[0], held
-        is_held = self.held_out(labels)
-        return (np.flatnonzero(~is_held), np.flatnonzero(is_held), "validation data") if is_held.any() else None
-
-    def held_out(self, labels: np.ndarray) -> np.ndarray:
-        """Which examples to validate on: evenly from all classes, never a class's last one, and whatever the seed."""
-        count = round(len(labels) * (self.holdout or 0))
-        if self.holdout is None and self.method == "gradient":
-            count = min(round(len(labels) / 10), MAX_HELD_OUT)
-        order = np.random.default_rng(0).permutation(len(labels))
+        firsts = first_copies(examples.inputs, labels if labels.ndim == 1 else None)
+        order = np.random.default_rng(0).permutation(np.unique(firsts))
+        count = round(len(order) * self.holdout) if self.holdout else min(round(len(order) / 10), MAX_HELD_OUT)
         if labels.ndim == 1:
             order = order[np.argsort(labels[order], kind="stable")]
             order = order[1:][np.diff(labels[order]) == 0]
         else:
             order = order[2:]
-        is_held = np.zeros(len(labels), bool)
-        is_held[order[np.linspace(0, len(order), min(count, len(order)), endpoint=False).astype(int)]] = True
-        return is_held
+        is_held = np.isin(firsts, order[np.linspace(0, len(order), min(count, len(order)), endpoint=False).astype(int)])
+        return (np.flatnonzero(~is_held), np.flatnonzero(is_held), "validation data") if is_held.any() else None
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The examples to train on, and what goes with them."""
+
+    examples: Examples
+    labels: np.ndarray  # class numbers [examples], or floats [examples, outputs]
+    label_set: LabelSet
+    class_weights: np.ndarray | None
+    windowing: Windowing | None
+    validation: Examples | None
+    scored_on: str  # what the validation data is
+    fingerprint: str  # of all that was read for training
+
+    def announce(self) -> None:
+        """Says what was read. A fitter calls this once it has nothing left to refuse."""
+        examples, inputs = self.examples, self.examples.inputs
+        shortest, longest = min(map(len, inputs)), max(map(len, inputs))
+        length = f"{shortest:,}" + (f" to {longest:,}" if longest > shortest else "")
+        if examples.is_text:
+            parts = [f"{len(inputs):,} texts of {length} characters"]
+        else:
+            names = f" ({', '.join(examples.channel_names[:20])})" if examples.channel_names else ""
+            kind = "windows" if self.windowing else "series"
+            parts = [f"{len(inputs):,} {kind} of {length} steps", f"{inputs[0].shape[1]} channel(s){names}"]
+            if missing := sum(int(np.isnan(series).sum()) for series in inputs):
+                parts.append(f"{missing:,} missing value(s)")
+        parts.append(f"{len(self.label_set.names)} {'classes' if self.labels.ndim == 1 else 'output(s)'}")
+        if examples.roles:
+            logger.info("%s: %s", examples.name, examples.roles)
+        more = f"; {len(self.validation):,} more to validate on" if self.validation else ""
+        logger.info("%s: %s%s", examples.name, ", ".join(parts), more)
+
+
+def prepare(
+    data: ClassificationData,
+    expected: Expected,
+    windowing: Windowing | None,
+    problem_type: str | None,
+    known: LabelSet | None,
+) -> Prepared:
+    """Reads, cuts and splits the data. `expected` and the `known` labels are the starting model's, if there is one."""
+    is_regression = (problem_type or (known and known.problem_type)) == REGRESSION
+    expected = replace(expected, is_regression=is_regression, per_step=windowing is not None)
+
+    def cut(read: Examples) -> Examples:
+        return cut_windows(read, windowing, True, is_regression) if windowing else read
+
+    assert data.train is not None
+    examples = cut(whole := read_examples(data.train, data.layout, expected, data.dataset_config, data.train_split))
+    label_set = label_set_for(examples, problem_type, known)
+    labels, scored_on = label_set.encode(examples), "validation data"
+    if (validation := data.read_eval(_like(examples, label_set, expected))) is not None:
+        label_set.encode(validation := cut(validation))  # finds an unknown label before any training
+    elif split := data.split(examples, labels):
+        kept, held, scored_on = split
+        validation, examples, labels = examples.select(held), examples.select(kept), labels[kept]
+    if len(examples) < 2:
+        raise InputError(f"{examples.where(0)}: the only example; at least two are needed")
+    weights = class_weights(data.class_weight, labels, label_set)
+    return Prepared(examples, labels, label_set, weights, windowing, validation, scored_on, whole.fingerprint())
+
+
+def window_folds(windows: Windows, labels: np.ndarray, count: int) -> tuple[str, list[tuple[np.ndarray, np.ndarray]]]:
+    """Returns `Windows.folds`, less the training windows that copy a scored one, unless a class has no others."""
+    classes = labels if labels.ndim == 1 else None
+    firsts, (held, folds) = first_copies(windows.inputs, classes), windows.folds(labels, count)
+
+    def without_copies(kept: np.ndarray, scored: np.ndarray) -> np.ndarray:
+        is_new = ~np.isin(firsts[kept], firsts[scored])
+        if classes is not None:
+            is_new |= ~np.isin(classes[kept], classes[kept[is_new]])
+        return kept[is_new] if len(windows.select(kept[is_new]).disjoint()) > 1 else kept
+
+    return held, [(without_copies(kept, scored), scored) for kept, scored in folds]
+
+
+def label_set_for(examples: Examples, problem_type: str | None, known: LabelSet | None) -> LabelSet:
+    """Returns the `known` labels of a starting model if the data has no others, and else those of the data."""
+    if known is None or problem_type not in (None, known.problem_type):
+        return LabelSet.of(examples, problem_type)
+    try:
+        labels = known.encode(examples)
+    except InputError:
+        labels = (known := LabelSet.of(examples, known.problem_type)).encode(examples)
+    if problem_type is None and _look_like_classes(labels, known.problem_type):
+        raise InputError(
+            f"{examples.name}: each example seems to have one class, but --model is for {known.problem_type}; pass "
+            f"--set model.problem_type={SINGLE_LABEL}, or model.problem_type={known.problem_type} to keep it so"
+        )
+    return known
+
+
+def _look_like_classes(labels: np.ndarray, problem_type: str) -> bool:
+    if problem_type == REGRESSION:
+        return labels.shape[1] == 1 and not (labels % 1).any() and len(np.unique(labels)) <= FEW_CLASSES
+    return problem_type == MULTI_LABEL and bool((labels.sum(1) == 1).all())
+
+
+def _like(examples: Examples, label_set: LabelSet, expected: Expected) -> Expected:
+    return replace(
+        expected,
+        is_text=examples.is_text,
+        channels=None if examples.is_text else examples.inputs[0].shape[1],
+        channel_names=expected.channel_names or examples.channel_names,
+        labels=label_set.names,
+        layout=examples.layout,
+        is_regression=label_set.problem_type == REGRESSION,
+    )

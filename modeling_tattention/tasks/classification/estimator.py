@@ -1,7 +1,6 @@
 """The closed form as scikit-learn's classifier and regressor."""
 
 import hashlib
-import warnings
 from os import PathLike
 from typing import Any, Self
 
@@ -27,7 +26,7 @@ from tattention_runtime.data.series.labels import REGRESSION, SINGLE_LABEL
 SIZES = ("num_units", "unit_size", "context_length")
 
 
-class _ClosedForm(TransformerMixin, BaseEstimator):
+class _ClosedForm(TransformerMixin):
     problem_type: str
 
     def __init__(
@@ -50,7 +49,8 @@ class _ClosedForm(TransformerMixin, BaseEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
-        X, y, settings = unnested(X), self._checked_targets(y), self._settings()
+        y, sample_weight = _matched(X, y, sample_weight)
+        X, y, targets, settings = unnested(X), self._checked_targets(y), getattr(y, "columns", None), self._settings()
         X = _split_by_index(X) if _is_table(X) and has_levels(X) and len(X) != len(y) else X
         series, width = _series_of(X)
         check_consistent_length(series, y)
@@ -58,8 +58,9 @@ class _ClosedForm(TransformerMixin, BaseEstimator):
         names, labelled = channel_names_of(series[0]), X if was_table else series[0]
         columns = labelled.columns if isinstance(labelled, pd.DataFrame) else None
         if was_table and columns is not None and columns.nlevels > 1 and min(columns.levshape) > 1:
-            warnings.warn(
-                "each row of X is read as one channel: give several as [series, channels, time]", stacklevel=2
+            raise ValueError(
+                "X has two levels of columns, but a row is one channel: give several as [series, channels, time], and "
+                "one as X.to_numpy()"
             )
         series = [_as_steps(one, index, columns, names) for index, one in enumerate(series)]
         weights = _checked_weights(sample_weight, len(y))
@@ -74,8 +75,13 @@ class _ClosedForm(TransformerMixin, BaseEstimator):
         settings |= fields | {"input_size": extractor.feature_size}
         self.model_, _ = fit_reservoir(inputs, labels, settings, int(seed), self.device, sample_weight=weights)
         self.__dict__.update(attributes, feature_extractor_=extractor, n_features_in_=width)
-        self._was_table, self._columns = was_table, columns
+        self._was_table, self._columns, self._targets = was_table, columns, targets
         return self
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Returns the accuracy, or for the regressor R². Rows and columns of `y` are matched as in `fit`."""
+        y, sample_weight = _matched(X, _in_order(y, self._targets), sample_weight)
+        return super().score(X, y, sample_weight)  # type: ignore[misc]
 
     def transform(self, X: Any) -> np.ndarray:
         """The standardised features that the readout sees: [series, features]."""
@@ -137,10 +143,7 @@ class _ClosedForm(TransformerMixin, BaseEstimator):
 
     _was_table = False
     _columns: Any = None  # of the table that `fit` was given, or of its first series
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """An earlier release pickled fewer parameters."""
-        super().__setstate__(type(self)().get_params() | state)
+    _targets: Any = None  # the columns of a data frame of targets
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -149,12 +152,13 @@ class _ClosedForm(TransformerMixin, BaseEstimator):
         return tags
 
 
-class ReservoirAttentionEstimator(ClassifierMixin, _ClosedForm):
+class ReservoirAttentionEstimator(_ClosedForm, ClassifierMixin, BaseEstimator):
     """Classifies series as `tattention train classifier` does, on arrays as aeon has them.
 
     `X` is [series, channels, time], or [series, time], or a list of series of any lengths. Each of those is an array
     [channels, time], or a data frame with a row for each step. As in sktime, `X` may also be one data frame: nested, or
     with a sorted index of series and time. A frame's columns are matched with those that `fit` saw, in any order.
+    Where pandas objects name their rows, `y` and `sample_weight` are matched with the series of `X` by that index.
     After `fit`, `model_` and `feature_extractor_` are the Hugging Face objects. It passes scikit-learn's
     `check_estimator`, but for the two checks which demand that a series of another length be refused.
 
@@ -222,7 +226,7 @@ class ReservoirAttentionEstimator(ClassifierMixin, _ClosedForm):
         return labels, weights, fields, {"classes_": classes}
 
 
-class ReservoirAttentionRegressor(RegressorMixin, _ClosedForm):
+class ReservoirAttentionRegressor(_ClosedForm, RegressorMixin, BaseEstimator):
     """Predicts a number, or several, for each series. It takes what `ReservoirAttentionEstimator` takes."""
 
     problem_type = REGRESSION
@@ -250,6 +254,32 @@ class ReservoirAttentionRegressor(RegressorMixin, _ClosedForm):
 
 def _is_table(X: Any) -> bool:
     return getattr(X, "ndim", None) == 2
+
+
+def _matched(X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any]:
+    """Returns `y` and `sample_weight` in the order of the series of `X`, or if those have no names, in that of `y`."""
+    names = X.index if isinstance(X, pd.DataFrame | pd.Series) else None
+    if names is not None and has_levels(X) and len(X) != len(y):
+        names = names.droplevel(-1).unique()
+    y = _by_index(y, names, "y")
+    return y, _by_index(sample_weight, getattr(y, "index", None) if names is None else names, "sample_weight")
+
+
+def _by_index(values: Any, names: Any, role: str) -> Any:
+    """Rows go by position if the two indices have no name in common, or if one of them only counts the rows."""
+    if not isinstance(values, pd.DataFrame | pd.Series) or not isinstance(names, pd.Index) or len(values) != len(names):
+        return values
+    own, wanted = (pd.Index(list(map(str, index))) for index in (values.index, names))  # one may hold 7, the other "7"
+    if own.equals(wanted) or not own.isin(wanted).any():
+        return values
+    has_same_names = own.is_unique and own.isin(wanted).all()
+    only_counts = any(isinstance(x, pd.RangeIndex) and x.start == 0 and x.name is None for x in (values.index, names))
+    if has_same_names == only_counts:
+        raise ValueError(
+            f"the index of {role} differs from that of the series, so their order is unclear: use {role}.loc[...] to "
+            f"match them by name, or {role}.to_numpy() to match them by position"
+        )
+    return values.iloc[own.get_indexer(wanted)] if has_same_names else values
 
 
 def _split_by_index(X: Any) -> list[Any]:
@@ -300,8 +330,8 @@ def _checked_weights(sample_weight: Any, count: int) -> np.ndarray:
 
 
 def _merged(series: list[np.ndarray], y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The indices of the different examples, in an order that their content alone decides, and weights in which the
-    first of several copies stands for all. A copy would leak through leave-one-out, and a weight of 2 is to mean one.
+    """Returns the indices of the different examples, in an order that their content alone decides, and weights in
+    which the first of several copies stands for all. So a weight of 2 gives the same model as a copy.
     """
     firsts: dict[bytes, int] = {}
     totals = np.zeros_like(weights)

@@ -30,10 +30,12 @@ def evidence_for(model: Any, series: Tensor) -> Evidence:
     (length, channels), logits = series.shape, model(series[None], use_cache=False).logits[0]
     output, *others = logits.argsort(descending=True).tolist()
     rival = others[0] if others and model.config.problem_type in (None, "single_label_classification") else None
-    direction = logits.new_zeros(len(logits))
+    direction = torch.zeros_like(model.score.bias)
     direction[output] = 1
     if rival is not None:
         direction[rival] = -1
+    prior = float(direction.cpu().double() @ model.in_target_units(model.score.bias.cpu().double()))
+    direction *= direction.new_tensor(model.config.target_std or 1.0)
     weights = direction @ model.score.weight / model.feature_norm.spread
 
     def with_only(kept: Tensor) -> Tensor:
@@ -48,7 +50,7 @@ def evidence_for(model: Any, series: Tensor) -> Evidence:
     for order in [*orders, *(order.flip(0) for order in orders)]:
         stages = [nothing, *(with_only(order[:count]) for count in range(1, channels)), everything]
         parts[:, order] += torch.stack(stages, dim=1).diff(dim=1) / (2 * pairs)
-    return Evidence(output, rival, float(direction @ model.score.bias), parts)
+    return Evidence(output, rival, prior, parts)
 
 
 def _by_step(model: Any, series: Tensor, weights: Tensor) -> Tensor:

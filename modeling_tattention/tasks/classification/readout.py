@@ -2,22 +2,43 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.data import Subset
 
 from modeling_tattention.models.reservoir.modeling import IGNORED, ReservoirAttentionClassifier
 from modeling_tattention.tasks.classification.batches import length_batches
-from modeling_tattention.tasks.classification.calibration import sigmoid_scales, softmax_scale, weighted_softmax
-from modeling_tattention.tasks.classification.ridge import Ridge, Rows, concatenated, fit_ridge, solve_ridge
-from modeling_tattention.tasks.classification.statistics import feature_statistics, fit_input_statistics
+from modeling_tattention.tasks.classification.calibration import (
+    sigmoid_scales,
+    softmax_scale,
+    unbiased_scores,
+    weighted_softmax,
+)
+from modeling_tattention.tasks.classification.copies import first_copies
+from modeling_tattention.tasks.classification.ridge import (
+    Ridge,
+    Rows,
+    concatenated,
+    cross_fitted,
+    fit_ridge,
+    solve_ridge,
+)
+from modeling_tattention.tasks.classification.statistics import feature_statistics, fit_input_statistics, fit_targets
+from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
+
+FEW_COPIES = 0.02  # a share that moves a score by a point or two at most, which is not worth a second fit
+FEW_EXAMPLES = 300  # with more, the 16 weights that `relevance` fits to the labels hardly flatter leave-one-out
 
 
 class ReadoutFit(NamedTuple):
-    """Leave-one-out results, for all examples or, if they outnumber the features, for a random sample."""
+    """Leave-one-out results, of a random sample if the examples outnumber the features.
+
+    They cover one of several copies, and no example that is alone in its class.
+    """
 
     logits: Tensor
     labels: Tensor
@@ -37,7 +58,8 @@ def fit_readout(
     """Sets the model's readout by ridge regression, and leaves the model in evaluation mode.
 
     Each of `inputs` is a standardised series [time, channels] or a list of token ids, without padding. `labels` are
-    what the model's `forward` takes. Leave-one-out picks the penalty and calibrates the probabilities.
+    what the model's `forward` takes. Leave-one-out picks the penalty and calibrates the probabilities. Of inputs
+    that are copies or near copies of each other, only one takes part in it; the readout is then fitted to all.
     Inputs are fetched a pool at a time, so memory stops growing once the examples outnumber the features. With fewer
     examples than that, a fit hardly feels their weights, which then act mostly through the calibration's offsets.
 
@@ -56,31 +78,50 @@ def fit_readout(
         fit_input_statistics(model, inputs)
     everyone = np.flatnonzero(weights)
     judged = everyone if disjoint is None else np.intersect1d(everyone, disjoint)
+    if len(judged) > 2 and not model.config.output_per_step:
+        judged = _without_copies(model, inputs, labels, judged)
+    weights = weights * len(judged) / (weights[judged].sum() or 1)
 
-    sample, more = _sample_and_rest(model, inputs, labels, weights, judged)
+    sample, more = _sample_and_rest(model, _pooled_batches(model, inputs, labels, weights, judged))
     ridge = _best_ridge(model, sample, more, choose_squashing)
-    factor, offset = _calibration(model, ridge.held_out, _regression(model, sample))
-    fit = ReadoutFit(ridge.held_out * factor + offset, sample.targets, ridge.error)
+    factor, offset, fit = _calibrated(model, ridge, sample)
     weight, bias = ridge.weight, ridge.bias
     if len(judged) < len(everyone):  # an example that is all but repeated needs the penalty as many times
-        sample, more = _sample_and_rest(model, inputs, labels, weights, everyone)
-        weight, bias = solve_ridge(*_standardised(model, sample, more), ridge.penalty * len(everyone) / len(judged))
+        kept, rest = ([sample], np.setdiff1d(everyone, judged)) if more is None else ([], everyone)
+        sample, more = _sample_and_rest(model, chain(kept, _pooled_batches(model, inputs, labels, weights, rest)))
+        weight, bias = solve_ridge(*_standardised(model, sample, more), ridge.penalty * weights.sum() / len(judged))
+    if model.config.problem_type == REGRESSION:
+        offset = -torch.from_numpy(fit_targets(model.config, sample.targets.numpy(), scales=False))
     model.score.weight.copy_(weight * factor[:, None])
     model.score.bias.copy_(bias * factor + offset)
     return fit
 
 
+def _without_copies(
+    model: ReservoirAttentionClassifier, inputs: Sequence[Any], labels: Sequence[Any], indices: np.ndarray
+) -> np.ndarray:
+    answers = np.stack([np.asarray(labels[index]) for index in indices.tolist()])
+    has_classes = model.problem_type(torch.from_numpy(answers)) == SINGLE_LABEL
+    examples = Subset[Any](cast(Any, inputs), indices.tolist())
+    firsts = np.unique(first_copies(cast(Any, examples), answers.ravel() if has_classes else None))
+    return indices[firsts] if 1 < len(firsts) < (1 - FEW_COPIES) * len(indices) else indices
+
+
 def _best_ridge(
     model: ReservoirAttentionClassifier, sample: Rows, more: Iterable[Rows] | None, choose_squashing: bool
 ) -> Ridge:
-    """Also sets how the model standardises its features."""
+    """Fits the ridge, and sets how the model standardises its features."""
 
     def fit(is_squashed: bool, more: Iterable[Rows] | None) -> Ridge:
         model.config.squash_features = is_squashed
-        statistics = feature_statistics(model.config, _regression(model, sample))
+        *statistics, grams = feature_statistics(model.config, _regression(model, sample))
         for buffer, values in zip((model.feature_norm.centre, model.feature_norm.spread), statistics, strict=True):
             buffer.copy_(values)
-        return fit_ridge(*_standardised(model, sample, more))
+        rows, rest = _standardised(model, sample, more)
+        ridge = fit_ridge(rows, rest)
+        if grams is None or more is not None or len(rows.weights) > FEW_EXAMPLES:
+            return ridge
+        return ridge._replace(held_out=cross_fitted(grams, rows.targets, rows.weights, ridge.penalty))
 
     if not choose_squashing:
         return fit(model.config.squash_features, more)
@@ -102,34 +143,39 @@ def _standardised(
 
 
 def _regression(model: ReservoirAttentionClassifier, rows: Rows) -> Rows:
-    """With the labels as numbers to regress on."""
+    """Returns the rows with their labels as numbers to regress on."""
     labels = rows.targets
-    if model.config.problem_type == "single_label_classification":
+    if model.config.problem_type == SINGLE_LABEL:
         labels = F.one_hot(labels.long().view(len(labels)), model.num_labels)
     return rows._replace(targets=labels.double().view(len(labels), model.num_labels))
 
 
-def _calibration(model: ReservoirAttentionClassifier, scores: Tensor, sample: Rows) -> tuple[Tensor, Tensor]:
-    ones, (_, targets, weights) = torch.ones_like(scores[0]), sample
-    if model.config.problem_type == "multi_label_classification":
-        return sigmoid_scales(scores, targets, weights)
-    if model.config.problem_type == "regression":
-        return ones, 0 * ones
-    if weights.min() == weights.max():
-        return softmax_scale(scores, targets) * ones, 0 * ones
-    factor, offset = weighted_softmax(scores, targets, weights)
-    return factor * ones, offset
+def _calibrated(model: ReservoirAttentionClassifier, ridge: Ridge, sample: Rows) -> tuple[Tensor, Tensor, ReadoutFit]:
+    """Returns the factors and the offsets that make logits of the ridge's scores, and the leave-one-out results."""
+    rows, labels, ones = _regression(model, sample), sample.targets, torch.ones_like(ridge.bias)
+    if model.config.problem_type == REGRESSION:
+        return ones, 0 * ones, ReadoutFit(ridge.held_out, labels, ridge.error)
+    scores, (_, targets, weights) = unbiased_scores(ridge, rows), rows
+    if model.config.problem_type == MULTI_LABEL:
+        factor, offset = sigmoid_scales(scores, targets, weights)
+        return factor, offset, ReadoutFit(scores * factor + offset, labels, ridge.error)
+    # Once the only example of a class is left out, there is no such class to predict.
+    has_others = targets @ ridge.mean * ridge.mass > (1 + 1e-6) * weights
+    scores, targets, weights, labels = (part[has_others] for part in (scores, targets, weights, labels))
+    if not len(scores):
+        scale, offset = 1.0, 0 * ones
+    elif weights.min() == weights.max():
+        scale, offset = softmax_scale(scores, targets), 0 * ones
+    else:
+        scale, offset = weighted_softmax(scores, targets, weights)
+    return scale * ones, offset, ReadoutFit(scores * scale + offset, labels, ridge.error)
 
 
 def _sample_and_rest(
-    model: ReservoirAttentionClassifier,
-    inputs: Sequence[Any],
-    labels: Sequence[Any],
-    weights: np.ndarray,
-    indices: np.ndarray,
+    model: ReservoirAttentionClassifier, batches: Iterator[Rows]
 ) -> tuple[Rows, Iterator[Rows] | None]:
-    """Poolings and labels: a random sample of as many as there are features, and any others still to come."""
-    batches, parts, count = _pooled_batches(model, inputs, labels, weights, indices), [], 0
+    """Returns the first rows, as many as there are features, and any batches that are still to come."""
+    parts, count = [], 0
     for batch in batches:
         parts.append(batch)
         if (count := count + len(batch.weights)) >= model.config.pooled_size:
@@ -146,9 +192,9 @@ def _pooled_batches(
     weights: np.ndarray,
     chosen: np.ndarray,
 ) -> Iterator[Rows]:
-    """A row for each example or labelled step. The first pool is a random sample of them."""
+    """Yields a row for each example or labelled step. The first pool is a random sample of them."""
     order, size = np.random.default_rng(0).permutation(chosen), model.config.pooled_size
-    starts, weights = range(0, len(order), size), weights * len(chosen) / (weights[chosen].sum() or 1)
+    starts = range(0, len(order), size)
     pools = (length_batches(model.config, model.device, inputs, order[start : start + size]) for start in starts)
     for indices, batch in chain.from_iterable(pools):
         poolings = model.model(**batch, use_cache=False, pooled_only=True).pooler_output
@@ -165,6 +211,6 @@ def _pooled_batches(
         if not (targets.isfinite().all() and poolings.sum().isfinite()):
             raise ValueError("a label, or an output of the units, is not finite")
         rows = Rows(poolings.cpu(), targets, torch.from_numpy(counted))
-        if (model.config.output_per_step or problem != "regression") and (targets == IGNORED).any():
+        if (model.config.output_per_step or problem != REGRESSION) and (targets == IGNORED).any():
             rows = Rows(*(part[(targets != IGNORED).view(len(targets), -1).all(1)] for part in rows))
         yield rows

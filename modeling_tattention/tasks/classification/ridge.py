@@ -15,6 +15,7 @@ from torch.nn import functional as F
 PENALTIES = tuple(10 ** (half / 2) for half in range(-8, 4))
 COLUMNS = 512  # features at a time, whose copies stay in the cache
 BOLDNESS = 3  # how many of MacKay's updates the one step of `relevance` stands for
+FOLDS = 5
 
 
 class Rows(NamedTuple):
@@ -29,6 +30,8 @@ class Ridge(NamedTuple):
     penalty: float  # for each unit of the features' total variance
     held_out: Tensor  # for each example of the sample, the prediction of the fit to all other examples
     error: float  # their mean squared error
+    mean: Tensor  # [O], of all targets
+    mass: float  # of all weights
 
 
 class _System(NamedTuple):
@@ -75,7 +78,7 @@ def fit_ridge(sample: Rows, more: Iterable[Rows] = ()) -> Ridge:
     error, penalty = min((float(residuals(penalty).square().mean()), penalty) for penalty in PENALTIES)
     solution = basis @ (moments / (spectrum + penalty * system.variance)[:, None])
     held_out = sample.targets - residuals(penalty) / sample.weights.sqrt()[:, None]
-    return Ridge(*system.readout(solution, sample), penalty, held_out, error)
+    return Ridge(*system.readout(solution, sample), penalty, held_out, error, system.y_mean, system.mass)
 
 
 def solve_ridge(sample: Rows, more: Iterable[Rows], penalty: float) -> tuple[Tensor, Tensor]:
@@ -156,3 +159,20 @@ def relevance(grams: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
     explained, by_chance = (grams.flatten(1) @ (root @ root.T).flatten() for root in (dual, whitened))
     ratios = explained / by_chance * (by_chance.sum() / explained.sum())
     return ratios.nan_to_num(1.0).clamp(0.1, 10) ** BOLDNESS
+
+
+def cross_fitted(grams: Tensor, targets: Tensor, weights: Tensor, penalty: float) -> Tensor:
+    """Returns leave-one-out predictions under a `relevance` that was found without the example that is left out.
+
+    Under that of all examples, leave-one-out gets 55% of a few dozen series of noise right.
+    """
+    held_out, folds, roots = targets.clone(), torch.arange(len(targets)) % FOLDS, weights.sqrt()[:, None]
+    centred = roots * (targets - weights @ targets / weights.sum())
+    for is_held in (folds == fold for fold in folds.unique()):
+        factors = relevance(grams[:, ~is_held][:, :, ~is_held], targets[~is_held], weights[~is_held])
+        gram = _weighted(torch.tensordot(factors, grams, 1).double(), weights)
+        variance = float(gram.trace() / weights.sum()) or 1.0
+        gram.addr_(roots[:, 0], roots[:, 0], alpha=1e4 * variance).diagonal().add_(penalty * variance)
+        inverse = gram.inverse()
+        held_out[is_held] -= (inverse @ centred / inverse.diagonal()[:, None] / roots)[is_held]
+    return held_out

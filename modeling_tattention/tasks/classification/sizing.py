@@ -153,9 +153,15 @@ def fit_reservoir(
 
 
 def _seeded_model(config: ReservoirAttentionConfig, seed: int, device: Any) -> ReservoirAttentionClassifier:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    """Builds a model for `fit_readout` to complete. Threads share torch's global generator, so it is left alone."""
+    with torch.device("meta"):
         model: Any = ReservoirAttentionClassifier(config)
+    generator = torch.Generator().manual_seed(seed)
+    model.to_empty(device="cpu").model.units.reset_parameters(generator)
+    for standardizer in (model.model.input_norm, model.feature_norm):
+        standardizer.reset_parameters()
+    if config.vocab_size is not None:
+        model.model.embed_tokens.weight.data.normal_(generator=generator)
     return model.to(device).eval()
 
 

@@ -22,6 +22,7 @@ MIN_SPREAD = 1e-3
 KIND_VARIANCES = {"share": 1.0, "height": 0.7, "rises": 0.5, "timing": 0.25}  # before the data has its say
 BANDS = 3  # of gaps
 RELEVANCE_EXAMPLES = 1000
+FAR_FROM_ZERO = 100  # standard deviations; float32 leaves such targets five digits
 
 
 @torch.no_grad()
@@ -33,6 +34,20 @@ def fit_input_statistics(model: ReservoirAttentionClassifier, inputs: Sequence[A
         )
     if model.config.pooling == "shares":
         _fit_thresholds(model, [inputs[index] for index in order[:THRESHOLD_SERIES]])
+
+
+def fit_targets(config: ReservoirAttentionConfig, targets: np.ndarray, scales: bool) -> np.ndarray:
+    """Sets the config's `target_mean` if the targets lie far from zero, and returns what is subtracted from them.
+
+    Gradient descent also needs them to be of order 1, so `scales` sets `target_std` if they are not.
+    """
+    targets = targets.astype(np.float64).reshape(len(targets), -1)
+    mean, std = targets.mean(0), targets.std(0)
+    is_scaled = scales and not ((std > 0.1) & (std < 10)).all()
+    is_centred = is_scaled or (abs(mean) > FAR_FROM_ZERO * std).any()
+    config.target_mean = mean.tolist() if is_centred else None
+    config.target_std = np.where(std > 0, std, 1).tolist() if is_scaled else None
+    return mean * is_centred
 
 
 def _fit_scales(model: ReservoirAttentionClassifier, inputs: Sequence[Any], order: list[int]) -> None:
@@ -65,21 +80,23 @@ def _fit_thresholds(model: ReservoirAttentionClassifier, sample: list[Any]) -> N
     thresholds.copy_(torch.from_numpy(found))
 
 
-def feature_statistics(config: ReservoirAttentionConfig, sample: Rows) -> tuple[Tensor, Tensor]:
-    """The centre and the spread of each column of a sample of poolings."""
+def feature_statistics(config: ReservoirAttentionConfig, sample: Rows) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Returns each pooled column's centre and spread, and for shares the Gram matrices by which they were weighed."""
     poolings = sample.features
     if config.squash_features:  # by medians, so that the middle half of the examples spans tanh's straight part
         columns, middle = poolings.T.clone(memory_format=torch.contiguous_format), (len(poolings) - 1) // 2
         columns.numpy().sort()  # numpy's vectorised sort is several times faster than torch's median
         centre = columns[:, middle].clone()
         columns.sub_(centre[:, None]).abs_().numpy().sort()
-        return centre, (1.5 * columns[:, middle]).clamp(min=MIN_SPREAD)
+        return centre, (1.5 * columns[:, middle]).clamp(min=MIN_SPREAD), None
     centre = poolings.mean(0)
     spread = ((poolings - centre).square_().sum(0) / (len(poolings) - 1)).sqrt().clamp(min=MIN_SPREAD)
-    return centre, _by_relevance(config, sample, centre, spread) if config.pooling == "shares" else spread
+    return centre, *(_by_relevance(config, sample, centre, spread) if config.pooling == "shares" else (spread, None))
 
 
-def _by_relevance(config: ReservoirAttentionConfig, sample: Rows, centre: Tensor, spread: Tensor) -> Tensor:
+def _by_relevance(
+    config: ReservoirAttentionConfig, sample: Rows, centre: Tensor, spread: Tensor
+) -> tuple[Tensor, Tensor]:
     """Whether values or slopes tell the classes apart, at which scale, and whether it matters when, differs from one
     data set to the next. So each kind of feature gets a weight for each band of gaps, and one for the values.
     """
@@ -94,4 +111,4 @@ def _by_relevance(config: ReservoirAttentionConfig, sample: Rows, centre: Tensor
         part = poolings.index_select(1, columns).sub_(centre[columns]).mul_(scales[columns]).float()
         torch.mm(part, part.T, out=gram)
     variances *= relevance(grams, targets, weights)[blocks]
-    return spread / (variances / variances.mean()).sqrt()
+    return spread / (variances / variances.mean()).sqrt(), grams

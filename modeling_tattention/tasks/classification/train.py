@@ -1,8 +1,8 @@
-"""Trains a reservoir classifier from a recipe: in closed form, or with the stock Trainer."""
+"""Trains a classifier from a recipe: a reservoir in closed form or by gradient descent, or a language model."""
 
 import copy
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,144 +10,83 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from transformers import Trainer
+from transformers import PreTrainedConfig, Trainer
 
 from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor, pad_sequences
 from modeling_tattention.models.reservoir.modeling import ReservoirAttentionClassifier
-from modeling_tattention.tasks.classification.balance import class_weights, weighted_loss
+from modeling_tattention.tasks.classification.balance import weighted_loss
 from modeling_tattention.tasks.classification.batches import predict_logits
-from modeling_tattention.tasks.classification.classifier import (
-    Classifier,
-    encode_inputs,
-    label_set_for,
-    refuse_output_per_step,
-)
-from modeling_tattention.tasks.classification.data import ClassificationData
-from modeling_tattention.tasks.classification.finetune import finetune_on_texts
+from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs, refuse_output_per_step
+from modeling_tattention.tasks.classification.data import ClassificationData, Prepared, prepare, window_folds
+from modeling_tattention.tasks.classification.finetune import finetune
 from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_readout
 from modeling_tattention.tasks.classification.sizing import fit_reservoir, gradient_config, label_fields
-from modeling_tattention.tasks.classification.statistics import fit_input_statistics
-from modeling_tattention.training.folder import Preprocessor
+from modeling_tattention.tasks.classification.statistics import fit_input_statistics, fit_targets
 from modeling_tattention.training.loading import load_config, model_kind
 from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.run import Run, open_run
 from modeling_tattention.training.starting_point import new_tokenizer, tokenizer_fields
-from tattention_runtime.classification.labeller import reads_text, score_logits
-from tattention_runtime.classification.windows import Windows, chosen_windowing, cut_windows
+from tattention_runtime.classification.labeller import labels_of, score_logits
+from tattention_runtime.classification.windows import Windows, chosen_windowing
 from tattention_runtime.data.series.examples import Examples, Expected
-from tattention_runtime.data.series.labels import REGRESSION, SINGLE_LABEL, LabelSet
+from tattention_runtime.data.series.labels import REGRESSION, SINGLE_LABEL
 from tattention_runtime.data.text.corpus import Corpus
 from tattention_runtime.errors import InputError
+from tattention_runtime.exported.folder import RESERVOIR, TEXT_CLASSIFIER
 
 logger = logging.getLogger(__name__)
 
 MAX_DEFAULT_EPOCHS = 60
 DEFAULT_VOCAB_SIZE = 8000
 RIDGE_OPTIONS = ("seed", "use_cpu")  # all of `training` that has a meaning without Trainer
-FROM_THE_DATA = ("id2label", "label2id", "pad_token_id", "window_length", "window_stride")
+FROM_THE_DATA = ("id2label", "label2id", "pad_token_id", "window_length", "window_stride", "target_mean", "target_std")
 FOLDS, ENOUGH_SCORED = 4, 4000  # of windows
+
+HeldOut = tuple[Any, np.ndarray, str]  # logits, their labels, and what these examples are
 
 
 def train_classifier(requested: Recipe, output: str | Path, resume: bool = False, **how: Any) -> dict[str, Any]:
-    """Trains, saves the model in `output`, and returns its scores on validation data or by leave-one-out."""
+    """Trains, saves the model in `output`, and returns its scores on examples that it was not trained on."""
     with open_run("classifier", _with_method(requested, resume), output, resume, **how) as run:
-        config = load_config(run.starting_model) if run.starting_model else None
-        return _train(run) if config is None or model_kind(config) == "reservoir" else finetune_on_texts(run, config)
+        return run_classifier(run)
 
 
-def _train(run: Run) -> dict[str, Any]:
-    recipe = run.recipe
-    data = ClassificationData(**checked_options("data", recipe.data, ClassificationData))
-    settings = _checked_settings(recipe)
-    start = Classifier.load(run.starting_model, None if run.checkpoint else settings) if run.starting_model else None
-    windowing = chosen_windowing(data.window, data.stride, start.model.config if start else None)
-    expected = start.expects() if start else Expected(is_regression=settings.get("problem_type") == REGRESSION)
-    # Other labels are welcome: they get a new readout.
-    expected = replace(expected, labels=expected.labels if run.checkpoint else (), per_step=windowing is not None)
+def run_classifier(run: Run) -> dict[str, Any]:
+    source, data = (
+        run.starting_model,
+        ClassificationData(**checked_options("data", run.recipe.data, ClassificationData)),
+    )
+    config = load_config(source) if source else None
+    kind = RESERVOIR if config is None else model_kind(config)
+    settings = _checked_settings(run, data, None if kind == RESERVOIR else config)
+    start = Classifier.load(source, None if run.checkpoint else settings) if source and kind == RESERVOIR else None
+    known = labels_of(config) if config and kind in (RESERVOIR, TEXT_CLASSIFIER) else None
+    expected = start.expects() if start else Expected(is_text=None if kind == RESERVOIR else True)
+    expected = expected if run.checkpoint else replace(expected, labels=())  # other labels get a new head
+    problem_type = known.problem_type if run.checkpoint and known else settings.get("problem_type")
+    windowing = chosen_windowing(data.window, data.stride, start.config if start else None)
+    prepared = prepare(data, expected, windowing, problem_type, known)
+    run, label_set, held_out = run.on_data(prepared.fingerprint, "the data"), prepared.label_set, None
+    if run.args.label_smoothing_factor and label_set.problem_type != SINGLE_LABEL:
+        raise InputError("training.label_smoothing_factor only applies to one class for each example")
 
-    def cut(read: Examples) -> Examples:
-        return cut_windows(read, windowing, True, expected.is_regression) if windowing else read
-
-    whole = data.read_train(expected)
-    run, examples = run.on_data(whole.fingerprint(), "the data"), cut(whole)
-    label_set = label_set_for(examples, settings.get("problem_type"), start.labels if start else None)
-    labels, scored_on = label_set.encode(examples), "validation data"
-    if (validation := data.read_eval(_like(examples, label_set, expected))) is not None:
-        validation = cut(validation)
-    elif split := data.split(examples, labels):
-        kept, held, scored_on = split
-        validation, examples, labels = examples.select(held), examples.select(kept), labels[kept]
-    validation_labels = None if validation is None else label_set.encode(validation)
-    if len(examples) < 2:
-        raise InputError(f"{examples.where(0)}: the only example; at least two are needed")
-    if data.tokenizer is not None and (start or not examples.is_text):
-        raise InputError("--tokenizer is only for a new model of text")
-    needs_folds = isinstance(examples, Windows) and validation is None and data.method == "ridge"
-    folds = cast(Windows, examples).folds(labels, FOLDS) if needs_folds else None
-
-    seen = examples.select(examples.disjoint()) if isinstance(examples, Windows) else examples
-    preprocessor, fields = (start.preprocessor, {}) if start else _new_preprocessor(seen, settings, data.tokenizer)
-    inputs = encode_inputs(preprocessor, examples)
-    if examples.roles:
-        logger.info("%s: %s", examples.name, examples.roles)
-    logger.info("%s: %s", examples.name, _summary(examples, inputs, label_set, validation))
-    if examples.is_text and data.method == "ridge" and start is None:
-        logger.warning("the closed form leaves the embeddings random; on text, --method gradient is far more accurate")
-    weights = class_weights(data.class_weight, labels, label_set)
-
-    def fitted(chosen: np.ndarray) -> tuple[Any, ReadoutFit | None]:
-        options: dict[str, Any] = {} if weights is None else {"sample_weight": weights[labels[chosen]]}
-        if isinstance(examples, Windows):
-            options["disjoint"] = examples.select(chosen).disjoint()
-        some = [inputs[index] for index in chosen], labels[chosen]
-        with reported_as("model"):
-            return _model(run, data.method, start, settings | fields, *some, label_set, options)
-
-    model, fit = fitted(np.arange(len(inputs)))
-    classifier = Classifier(model, preprocessor)
-    if not run.checkpoint:
-        classifier.remember(examples.layout)
-        model.config.window_length, model.config.window_stride = windowing or (None, None)
-
-    if fit is not None:
-        used = {name: value for name, value in recipe.training.items() if name in RIDGE_OPTIONS}
-        run = replace(run, recipe=replace(run.recipe, training=used))
-        run.save_without_trainer(model, preprocessor)
+    if kind != RESERVOIR:
+        run, classifier = finetune(run, prepared, settings, known)
     else:
-        rows = partial(_rows, model.main_input_name)
-        held_out = None if validation is None else rows(encode_inputs(preprocessor, validation), validation_labels)
-        run = run.planned(len(inputs), MAX_DEFAULT_EPOCHS, **({"eval_strategy": "no"} if held_out is None else {}))
-        classifier.model = _descend(run, classifier, rows(inputs, labels), held_out, weights)
+        classifier, fields = _reservoir(start, prepared, settings, data.tokenizer, known != label_set)
+        if data.method == "ridge":
+            run, held_out = _solve(run, classifier, prepared, fields)
+        else:
+            run = _descend(run, classifier, prepared, fields, known != label_set)
 
-    logits: Any
-    if validation is not None and validation_labels is not None:
-        logits, labels = classifier.logits(validation), validation_labels
-    elif folds is not None:
-        logits, scored = _cross_validated(fitted, inputs, folds[1])
-        labels, scored_on = labels[scored], folds[0]
-    elif fit is not None:
-        logits, labels, scored_on = fit.logits, fit.labels.numpy(), "leave-one-out"
-    else:
-        logits, scored_on = classifier.logits(examples), "training data"
+    if prepared.validation is not None:
+        held_out = classifier.logits(prepared.validation), label_set.encode(prepared.validation), prepared.scored_on
+    logits, labels, scored_on = held_out or (classifier.logits(prepared.examples), prepared.labels, "training data")
+    if not len(labels):
+        return run.report({"examples": 0, "scored_on": "nothing, since no class has two different examples"})
     return run.report(score_logits(logits, labels, label_set) | {"scored_on": scored_on})
-
-
-def _cross_validated(
-    fitted: Callable[[np.ndarray], tuple[Any, Any]],
-    inputs: list[np.ndarray],
-    folds: list[tuple[np.ndarray, np.ndarray]],
-) -> tuple[torch.Tensor, list[int]]:
-    """Logits from models that were fitted without the inputs that they score, and the indices of those."""
-    logits: list[torch.Tensor] = []
-    scored: list[int] = []
-    for kept, held in folds:
-        if len(scored) < ENOUGH_SCORED:
-            logger.info("scoring %s windows with a model fitted on %s others", f"{len(held):,}", f"{len(kept):,}")
-            logits.append(predict_logits(fitted(kept)[0], [inputs[index] for index in held]))
-            scored += held.tolist()
-    return torch.cat(logits), scored
 
 
 def _with_method(requested: Recipe, resume: bool) -> Recipe:
@@ -163,36 +102,54 @@ def _with_method(requested: Recipe, resume: bool) -> Recipe:
     return requested
 
 
-def _checked_settings(recipe: Recipe) -> dict[str, Any]:
-    settings = checked_options("model", recipe.model, ReservoirAttentionConfig)
-    for name in settings.keys() & FROM_THE_DATA:
+def _checked_settings(run: Run, data: ClassificationData, language_model: PreTrainedConfig | None) -> dict[str, Any]:
+    """Returns the config fields that the user has set, for a reservoir or else for the `language_model`."""
+    recipe = run.recipe
+    for name in recipe.model.keys() & FROM_THE_DATA:
         raise InputError(f"model.{name} comes from the data, and cannot be set")
-    if recipe.pretrained and "wiring_seed" in settings:
+    if language_model is not None:
+        unfit = {"--method ridge": data.method == "ridge", "--tokenizer": data.tokenizer}
+        for flag in filter(unfit.get, unfit):
+            raise InputError(f"{flag} does not apply to --model {recipe.pretrained}, which is fine-tuned as it is")
+        if data.window or data.stride:
+            raise InputError("--window and --stride are for recordings, but the model reads text")
+        return checked_options("model", recipe.model, type(language_model))
+    if recipe.pretrained and "wiring_seed" in recipe.model:
         raise InputError("model.wiring_seed cannot be changed with --model, whose wiring is saved")
-    refuse_output_per_step(settings.get("output_per_step", False))
-    return settings
+    if recipe.training.get("torch_compile"):
+        raise InputError("training.torch_compile would unroll every step of every length; leave it out")
+    refuse_output_per_step(recipe.model.get("output_per_step", False))
+    return checked_options("model", recipe.model, ReservoirAttentionConfig)
 
 
-def _like(examples: Examples, label_set: LabelSet, expected: Expected) -> Expected:
-    return replace(
-        expected,
-        is_text=examples.is_text,
-        channels=None if examples.is_text else examples.inputs[0].shape[1],
-        channel_names=expected.channel_names or examples.channel_names,
-        labels=label_set.names,
-        layout=examples.layout,
-        is_regression=label_set.problem_type == REGRESSION,
-    )
+def _reservoir(
+    start: Classifier | None, prepared: Prepared, settings: dict[str, Any], tokenizer: str | None, has_new_labels: bool
+) -> tuple[Classifier, dict[str, Any]]:
+    """Returns the starting classifier, or a new preprocessor without a model yet; and the config fields so far."""
+    examples, label_set = prepared.examples, prepared.label_set
+    if tokenizer is not None and (start or not examples.is_text):
+        raise InputError("--tokenizer is only for a new model of text")
+    fields = label_fields(label_set.names, label_set.problem_type)
+    fields["window_length"], fields["window_stride"] = prepared.windowing or (None, None)
+    if start is None:
+        seen = examples.select(examples.disjoint()) if isinstance(examples, Windows) else examples
+        preprocessor, sizes = _new_preprocessor(seen, settings, tokenizer)
+        return Classifier(None, preprocessor), settings | sizes | fields
+    if has_new_labels:
+        logger.warning("the data has other labels than --model, so the readout starts anew")
+        start.model.num_labels = len(label_set.names)
+        start.model.score = torch.nn.Linear(start.config.pooled_size, len(label_set.names))
+        fields |= {"target_mean": None, "target_std": None}
+    start.config.update(fields)
+    return start, fields
 
 
-def _new_preprocessor(
-    examples: Examples, settings: dict[str, Any], choice: str | None
-) -> tuple[Preprocessor, dict[str, Any]]:
-    """With the config fields that follow from it."""
+def _new_preprocessor(examples: Examples, settings: dict[str, Any], choice: str | None) -> tuple[Any, dict[str, Any]]:
+    """Returns a tokenizer or a feature extractor, and the config fields that follow from it."""
     if examples.is_text:
         text = Corpus.from_texts(examples.name, examples.inputs)
         tokenizer = new_tokenizer(choice, text, settings.get("vocab_size") or DEFAULT_VOCAB_SIZE, settings)
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"
         return tokenizer, tokenizer_fields(tokenizer, settings) | {"eos_token_id": tokenizer.eos_token_id}
     extractor = ReservoirAttentionFeatureExtractor.from_series(examples.inputs, examples.channel_names)
     if settings.get("input_size", extractor.feature_size) != extractor.feature_size or "vocab_size" in settings:
@@ -202,81 +159,86 @@ def _new_preprocessor(
     return extractor, {"input_size": extractor.feature_size}
 
 
-def _summary(examples: Examples, inputs: list[np.ndarray], label_set: LabelSet, validation: Examples | None) -> str:
-    shortest, longest = min(map(len, inputs)), max(map(len, inputs))
-    length = f"{shortest:,}" + (f" to {longest:,}" if longest > shortest else "")
-    if examples.is_text:
-        parts = [f"{len(inputs):,} texts of {length} tokens"]
-    else:
-        names = f" ({', '.join(examples.channel_names[:20])})" if examples.channel_names else ""
-        kind = "windows" if isinstance(examples, Windows) else "series"
-        parts = [f"{len(inputs):,} {kind} of {length} steps", f"{inputs[0].shape[1]} channel(s){names}"]
-        if missing := sum(int(np.isnan(series).sum()) for series in inputs):
-            parts.append(f"{missing:,} missing value(s)")
-    parts.append(f"{len(label_set.names)} {'classes' if label_set.problem_type == SINGLE_LABEL else 'output(s)'}")
-    return ", ".join(parts) + (f"; {len(validation):,} more to validate on" if validation else "")
+def _solve(run: Run, classifier: Classifier, prepared: Prepared, fields: dict[str, Any]) -> tuple[Run, HeldOut]:
+    """Fits and saves the classifier in closed form. Without validation data, leave-one-out or folds score it."""
+    examples, labels, start = prepared.examples, prepared.labels, classifier.model
+    inputs = encode_inputs(classifier.preprocessor, examples)
+    if examples.is_text and start is None:
+        logger.warning("the closed form leaves the embeddings random; on text, --method gradient is far more accurate")
+
+    def fitted(chosen: np.ndarray) -> tuple[Any, ReadoutFit]:
+        some, weights = [inputs[index] for index in chosen], prepared.class_weights
+        options: dict[str, Any] = {"sample_weight": None if weights is None else weights[labels[chosen]]}
+        options["disjoint"] = examples.select(chosen).disjoint() if isinstance(examples, Windows) else None
+        with reported_as("model"):
+            if start is None:
+                return fit_reservoir(some, labels[chosen], fields, run.args.seed, run.args.device, **options)
+            model = copy.deepcopy(start).to(run.args.device)
+            return model, fit_readout(model, some, labels[chosen].tolist(), **options)
+
+    needs_folds = isinstance(examples, Windows) and prepared.validation is None
+    scored_on, folds = window_folds(cast(Windows, examples), labels, FOLDS) if needs_folds else ("leave-one-out", [])
+    prepared.announce()
+    classifier.model, fit = fitted(np.arange(len(inputs)))
+    if prepared.validation is None and not folds and len(fit.labels) < min(len(inputs), classifier.config.pooled_size):
+        logger.info("%d copies, near copies or only examples of a class are not scored", len(inputs) - len(fit.labels))
+    classifier.remember(examples.layout)
+    used = {name: value for name, value in run.recipe.training.items() if name in RIDGE_OPTIONS}
+    run = replace(run, recipe=replace(run.recipe, training=used))
+    run.save_without_trainer(classifier.model, classifier.preprocessor)
+
+    logits: list[torch.Tensor] = []
+    scored: list[int] = []
+    for kept, held in folds:
+        if len(scored) < ENOUGH_SCORED:
+            logger.info("scoring %s windows with a model fitted on %s others", f"{len(held):,}", f"{len(kept):,}")
+            logits.append(predict_logits(fitted(kept)[0], [inputs[index] for index in held]))
+            scored += held.tolist()
+    return run, (torch.cat(logits), labels[scored], scored_on) if folds else (fit.logits, fit.labels.numpy(), scored_on)
 
 
-def _model(
-    run: Run,
-    method: str,
-    start: Classifier | None,
-    settings: dict[str, Any],
-    inputs: list[np.ndarray],
-    labels: np.ndarray,
-    label_set: LabelSet,
-    options: dict[str, Any],
-) -> tuple[Any, ReadoutFit | None]:
-    """Fitted, if the method is ridge, with `fit_readout`'s options."""
-    fields, model = label_fields(label_set.names, label_set.problem_type), copy.deepcopy(start.model) if start else None
-    if model is None and method == "ridge":
-        return fit_reservoir(inputs, labels, settings | fields, run.args.seed, run.args.device, **options)
-    is_new = start is None or start.labels != label_set
-    if model is None:
-        model = ReservoirAttentionClassifier(gradient_config(inputs, settings | fields, run.args.seed))
-        fit_input_statistics(model, inputs)
-    elif is_new:
-        logger.warning("the data has other labels than --model, so the readout starts anew")
-        model.config.update(fields)
-        model.num_labels, model.score = (
-            len(label_set.names),
-            torch.nn.Linear(model.score.in_features, len(label_set.names)),
+def _descend(run: Run, classifier: Classifier, prepared: Prepared, fields: dict[str, Any], has_new_head: bool) -> Run:
+    """Trains every weight with the stock Trainer, and saves the classifier."""
+    examples, label_set, weights = prepared.examples, prepared.label_set, prepared.class_weights
+    if run.args.neftune_noise_alpha is not None and not examples.is_text:
+        raise InputError("training.neftune_noise_alpha adds noise to embeddings, and a model of series has none")
+    inputs = encode_inputs(classifier.preprocessor, examples)
+    if classifier.model is None:
+        with reported_as("model"):
+            classifier.model = ReservoirAttentionClassifier(gradient_config(inputs, fields, run.args.seed))
+            fit_input_statistics(classifier.model, inputs)
+    model = classifier.model
+    if has_new_head and label_set.problem_type == REGRESSION:
+        centre = fit_targets(model.config, prepared.labels, scales=True)
+        model.score.bias.data.copy_(torch.from_numpy(prepared.labels.mean(0) - centre))
+    if not run.checkpoint:
+        classifier.remember(examples.layout)
+
+    def rows(inputs: list[np.ndarray], labels: np.ndarray) -> Any:
+        labels = labels.astype(np.float32) if labels.ndim > 1 and run.device.type == "mps" else labels  # no float64
+        return [{model.main_input_name: one, "labels": label} for one, label in zip(inputs, labels, strict=True)]
+
+    held = prepared.validation
+    held_out = None if held is None else rows(encode_inputs(classifier.preprocessor, held), label_set.encode(held))
+    run = run.planned(len(inputs), MAX_DEFAULT_EPOCHS, **({"eval_strategy": "no"} if held is None else {}))
+    loss = partial(weighted_loss, SINGLE_LABEL, weights, run.args.label_smoothing_factor)
+    with reported_as("training"):
+        trainer = Trainer(
+            model,
+            run.args,
+            data_collator=partial(_collate, model.main_input_name),
+            train_dataset=rows(inputs, prepared.labels),
+            eval_dataset=held_out,
+            processing_class=classifier.preprocessor,
+            compute_loss_func=None if weights is None else loss,
         )
-    if method == "ridge":
-        return model, fit_readout(model.to(run.args.device), inputs, labels.tolist(), **options)
-    if is_new and label_set.problem_type == REGRESSION:
-        model.score.bias.data.copy_(torch.from_numpy(labels.mean(0)))
-    return model, None
-
-
-def _rows(input_name: str, inputs: list[np.ndarray], labels: Any) -> list[dict[str, Any]]:
-    return [{input_name: one, "labels": label} for one, label in zip(inputs, labels, strict=True)]
+    prepared.announce()
+    logger.info("%s weights; %s steps on %s", f"{model.num_parameters():,}", f"{run.steps:,}", run.device.type)
+    classifier.model = run.train(trainer, classifier.preprocessor)
+    return run
 
 
 def _collate(input_name: str, rows: Sequence[dict[str, Any]]) -> dict[str, torch.Tensor]:
     batch = pad_sequences([row[input_name] for row in rows], input_name)
-    labels = np.stack([row["labels"] for row in rows])
-    batch["labels"] = labels if labels.ndim == 1 else labels.astype(np.float32)
+    batch["labels"] = np.stack([row["labels"] for row in rows])
     return {name: torch.from_numpy(array) for name, array in batch.items()}
-
-
-def _descend(run: Run, classifier: Classifier, train_set: Any, validation: Any, weights: np.ndarray | None) -> Any:
-    args, model = run.args, classifier.model
-    if run.recipe.training.get("torch_compile"):
-        raise InputError("training.torch_compile would unroll every step of every length; leave it out")
-    if args.neftune_noise_alpha is not None and not reads_text(model.config):
-        raise InputError("training.neftune_noise_alpha adds noise to embeddings, and a model of series has none")
-    if args.label_smoothing_factor and classifier.labels.problem_type != SINGLE_LABEL:
-        raise InputError("training.label_smoothing_factor only applies to one class for each example")
-    with reported_as("training"):
-        trainer = Trainer(
-            model,
-            args,
-            data_collator=partial(_collate, model.main_input_name),
-            train_dataset=train_set,
-            eval_dataset=validation,
-            processing_class=classifier.preprocessor,
-            compute_loss_func=None if weights is None else partial(weighted_loss, weights, args.label_smoothing_factor),
-        )
-    logger.info("%s weights; %s steps on %s", f"{model.num_parameters():,}", f"{run.steps:,}", run.device.type)
-    return run.train(trainer, classifier.preprocessor)

@@ -48,7 +48,7 @@ def fitted(tmp_path_factory):
 
 def test_the_defaults_train_evaluate_and_classify(fitted, tmp_path):
     model, _, metrics = fitted
-    assert (metrics["accuracy"], metrics["examples"], metrics["scored_on"]) == (1, 30, "leave-one-out")
+    assert (metrics["accuracy"], metrics["examples"], metrics["scored_on"]) == (1, 26, "leave-one-out")  # 4 near copies
     series, labels = waves(9, seed=1, names=NAMES)
     test = write_long(tmp_path / "test.csv", series, [labels[1], *labels[1:]])
     outcome = run("evaluate", model, "--data", test, "--json")
@@ -80,7 +80,10 @@ def test_imbalance_is_told_and_weighed_and_each_class_is_scored(tmp_path):
 def test_the_weighted_loss_is_torchs():
     logits, labels, weights = torch.randn(6, 2), torch.tensor([0, 0, 0, 0, 0, 1]), np.array([0.6, 3])
     expected = torch.nn.functional.cross_entropy(logits, labels, torch.tensor([0.6, 3]))
-    assert_close(weighted_loss(weights, 0.0, SimpleNamespace(logits=logits), labels, None), expected)
+    assert_close(
+        weighted_loss("single_label_classification", weights, 0.0, SimpleNamespace(logits=logits), labels, None),
+        expected,
+    )
 
 
 def test_the_saved_recipe_repeats_the_run(fitted, tmp_path):

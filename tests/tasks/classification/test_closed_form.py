@@ -8,7 +8,7 @@ from sklearn.model_selection import LeaveOneOut, cross_val_predict, cross_val_sc
 from torch.testing import assert_close
 
 from modeling_tattention import ReservoirAttentionEstimator, fit_readout
-from modeling_tattention.tasks import readout
+from modeling_tattention.tasks.classification import readout
 from modeling_tattention.tasks.classification.batches import predict_logits
 from modeling_tattention.tasks.classification.calibration import sigmoid_scales, softmax_scale
 from modeling_tattention.tasks.classification.ridge import Rows, fit_ridge, solve_ridge

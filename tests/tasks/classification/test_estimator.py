@@ -1,8 +1,12 @@
 """The estimator as a citizen of scikit-learn."""
 
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from numpy.testing import assert_allclose
 from sklearn.metrics import recall_score
 from sklearn.model_selection import GridSearchCV
@@ -67,6 +71,19 @@ def test_sizes_can_be_searched_and_the_best_is_saved_and_loaded(tmp_path):
     assert_allclose(loaded.decision_function(X), logits, atol=1e-4)
     with pytest.raises(ValueError, match="is for single_label_classification"):
         ReservoirAttentionRegressor.from_pretrained(tmp_path)
+
+
+def test_threads_neither_share_nor_disturb_a_generator_and_a_fit_pickles():
+    X, before = np.random.default_rng(0).normal(size=(12, 2, 20)), torch.get_rng_state()
+
+    def logits(seed):
+        estimator = ReservoirAttentionEstimator(random_state=seed, num_units=16).fit(X, [0, 1] * 6)
+        return pickle.loads(pickle.dumps(estimator)).decision_function(X + 0.5)
+
+    alone = list(map(logits, range(4)))
+    with ThreadPoolExecutor(4) as pool:
+        assert_allclose(list(pool.map(logits, [0, 1, 2, 3] * 3)), alone * 3, atol=1e-4)
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_the_regressor_finds_frequency_and_height():

@@ -6,7 +6,11 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from modeling_tattention import ReservoirAttentionEstimator, ReservoirAttentionFeatureExtractor
+from modeling_tattention import (
+    ReservoirAttentionEstimator,
+    ReservoirAttentionFeatureExtractor,
+    ReservoirAttentionRegressor,
+)
 from modeling_tattention.models.reservoir.pipeline import SequenceClassificationPipeline
 
 Y = np.arange(8) % 2
@@ -76,12 +80,14 @@ def test_what_would_be_misread_is_refused(named):
         (lambda: fit(FRAMES, pd.Series(["a", "b"] * 3 + ["a", None], dtype="string")), "missing label"),
         (lambda: extractor(FRAMES[0].set_axis(["z", "y", "X"], axis=1)), "has the columns"),
         (lambda: extractor(STEPS * 1j), "complex"),
+        (lambda: extractor(LONG), "one series or several"),
+        (lambda: fit(LONG.unstack()), "two levels of columns"),
+        (lambda: fit(NESTED, pd.Series(Y, range(7, 15))), "the index of y differs"),
+        (lambda: fit(NESTED.reset_index(drop=True), pd.Series(Y).sort_values()), "the index of y differs"),
     ):
         with pytest.raises(ValueError, match=cause):
             call()
     assert_allclose(extractor(FRAMES[0].add_prefix("other_"))["input_values"], extractor(STEPS[0])["input_values"])
-    with pytest.warns(UserWarning, match="read as one series"):
-        extractor(LONG)
 
 
 def test_a_window_may_be_numpys(named):
@@ -89,6 +95,14 @@ def test_a_window_may_be_numpys(named):
     assert_allclose(*(named.model_(values, window=window).logits.detach() for window in (np.uint8(4), 4)))
 
 
-def test_channels_side_by_side_in_a_row_get_a_warning():
-    with pytest.warns(UserWarning, match="read as one channel"):
-        assert fit(LONG.unstack()).feature_extractor_.feature_size == 1
+@pytest.mark.parametrize("X", [LONG.rename(lambda id_: id_ + 5, level=0), NESTED, BATCHES["column of frames"]])
+def test_labels_weights_and_targets_are_matched_by_their_index(X):
+    y, weights = pd.Series(Y, NESTED.index), pd.Series(np.arange(1.0, 9), NESTED.index)
+    estimator, order = ReservoirAttentionEstimator(random_state=0, num_units=4), [3, 0, 1, 2, 7, 6, 4, 5]
+    expected = estimator.fit(X, Y, weights.to_numpy()).predict_proba(X)
+    assert_allclose(estimator.fit(X, y.iloc[order], weights[::-1]).predict_proba(X), expected)
+    assert_allclose(estimator.fit(X, pd.Series(Y), weights.rename(str)[::-1]).predict_proba(X), expected)
+    assert estimator.score(X, y.mask(y.index == 5, 1).iloc[order], weights[::-1]) == pytest.approx(35 / 36)
+    targets = pd.DataFrame({"a": y, "b": 5 - 2 * y})
+    regressor = ReservoirAttentionRegressor(random_state=0, num_units=4).fit(X, targets.iloc[order])
+    assert regressor.score(X, targets.iloc[::-1, ::-1]) == regressor.score(X, targets.to_numpy()) > 0.9

@@ -1,19 +1,21 @@
 """A starting model keeps its kind of labels, which the data may not have."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 
 from modeling_tattention import TAttentionForSequenceClassification
-from modeling_tattention.tasks.classification.classifier import label_set_for
+from modeling_tattention.tasks.classification.data import label_set_for
 from tattention_runtime.data.series.examples import Examples
 from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSet
-from tests.support.command import run
+from tattention_runtime.errors import InputError
+from tests.support.command import assert_refused, run
 from tests.support.exports import language_model
 
 
 @pytest.mark.parametrize(
-    ("kind", "asked", "labels", "warns"),
+    ("kind", "asked", "labels", "is_refused"),
     [
         (MULTI_LABEL, None, ["a", "b"], True),
         (MULTI_LABEL, None, ["x", "y"], True),
@@ -23,11 +25,11 @@ from tests.support.exports import language_model
         (REGRESSION, None, ["0.5", "1"], False),
     ],
 )
-def test_labels_that_look_like_classes_get_a_warning(kind, asked, labels, warns, caplog):
+def test_labels_that_look_like_classes_need_a_problem_type(kind, asked, labels, is_refused):
     known = LabelSet(kind, ["value"] if kind == REGRESSION else ["a", "b"])
     examples = Examples("data", ["line 1", "line 2"], ["one", "two"], labels=labels)
-    assert label_set_for(examples, asked, known).problem_type == kind
-    assert (f"model.problem_type={SINGLE_LABEL}" in caplog.text) == warns
+    with pytest.raises(InputError, match="problem_type=") if is_refused else nullcontext():
+        assert label_set_for(examples, asked, known).problem_type == kind
 
 
 def test_the_advice_works_for_a_model_of_text(tmp_path):
@@ -35,8 +37,8 @@ def test_the_advice_works_for_a_model_of_text(tmp_path):
     language_model(tmp_path / "start", TAttentionForSequenceClassification, **fields)
     (tmp_path / "texts.csv").write_text("text,label\nthe cat,a\nthe mat,b\n")
     command = "train", "classifier", "--model", tmp_path / "start", "--train", tmp_path / "texts.csv", "--max-steps", 1
-    assert f"stays one for {MULTI_LABEL}" in run(*command, "--output", tmp_path / "a").err
-    assert "stays" not in run(*command, "--output", tmp_path / "b", "--set", f"model.problem_type={SINGLE_LABEL}").err
+    assert_refused(run(*command, "--output", tmp_path / "a"), f"model.problem_type={SINGLE_LABEL}")
+    assert run(*command, "--output", tmp_path / "b", "--set", f"model.problem_type={SINGLE_LABEL}").status == 0
     assert json.loads((tmp_path / "b" / "config.json").read_text())["problem_type"] == SINGLE_LABEL
 
 

@@ -120,6 +120,21 @@ def test_a_recording_is_labelled_window_by_window_from_a_file_or_a_stream(fitted
     assert json.loads(run("evaluate", model, "--data", data, "--json").out)["classes"]["walk"]["examples"] == 3
 
 
+def test_a_recording_that_was_pasted_twice_does_not_inflate_the_score(tmp_path):
+    values = np.random.default_rng(0).normal(size=(12, 60))
+    rows = [f"r{id_},{x:.3f},{'ab'[id_ % 2]}" for id_ in range(24) for x in values[id_ % 12]]
+    rows = [row for id_ in np.random.default_rng(0).permutation(24) for row in rows[60 * id_ : 60 * id_ + 60]]
+    data = write(tmp_path / "a.csv", rows, "recording,x,label")
+    assert train(data, tmp_path / "model", "--window", 20, *SMALL)["accuracy"] < 0.7
+
+
+def test_a_model_of_whole_series_labels_a_short_recording_of_a_stream(tmp_path, monkeypatch):
+    X = np.random.default_rng(0).normal(size=(8, 10)) + 5 * (np.arange(8) % 2)[:, None]
+    ReservoirAttentionEstimator(random_state=0, num_units=16).fit(X, ["low", "high"] * 4).save_pretrained(tmp_path)
+    content = "id,x\n" + "".join(f"{name},{x}\n" for name, one in (("a", X[1, :8]), ("b", X[0])) for x in one)
+    assert streamed(monkeypatch, content.encode(), tmp_path, "-").out == "a\t0\t8\thigh\nb\t0\t10\tlow\n"
+
+
 def test_a_stream_answers_when_a_window_is_due_and_keeps_no_more(fitted):
     read = 0
 

@@ -4,6 +4,7 @@ import io
 import json
 import random
 import shutil
+import string
 
 import evaluate
 import pytest
@@ -11,6 +12,10 @@ import torch
 from transformers import AutoConfig, BertConfig, BertForMaskedLM, pipeline
 
 from modeling_tattention import load_metric
+from modeling_tattention.tasks.classification.texts import joined
+from tattention_runtime.classification.texts import encode_pieces, joined_logits
+from tattention_runtime.data.series.examples import Examples
+from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from tests.support.command import assert_refused, run, weights
 from tests.support.llamas import new_llama, save
 
@@ -81,13 +86,60 @@ def test_the_metric_adds_up_batches_in_evaluate():
     assert metric.compute() == pytest.approx({"accuracy": 1 / 2, "macro_f1": 1 / 3})
 
 
-def test_the_context_grows_to_the_training_texts_and_a_longer_one_is_cut_aloud(tuned, trained, tmp_path):
-    before, after = (AutoConfig.from_pretrained(f).max_position_embeddings for f in (trained[0], tuned[0] / "model"))
-    (tmp_path / "long.txt").write_text("cat sat " * 20 + "cup\n" + "cat sat " * 20 + "mat\n")
-    outcome = run("classify", tuned[0] / "model", tmp_path / "long.txt", "--json")
-    assert before < after
-    assert f"line 1: too long, so the model reads only its first {after} tokens; 2 text(s)" in outcome.err
-    assert len(set(outcome.out.splitlines())) == 1
+def test_a_text_beyond_the_context_gets_what_the_pipeline_gives(tuned, tmp_path):
+    model, texts = tuned[0] / "model", ["cat sat " * 30 + word for word in ("cup", "mat")]
+    (tmp_path / "long.txt").write_text("\n".join(texts))
+    ours = map(json.loads, run("classify", model, tmp_path / "long.txt", "--json").out.splitlines())
+    stock = pipeline("text-classification", str(model))
+    assert len(stock.tokenizer.encode(texts[0])) > stock.model.config.max_position_embeddings
+    chances = [result["probabilities"][result["label"]] for result in ours]
+    assert chances == pytest.approx([result["score"] for result in stock(texts)], abs=1e-5)
+
+
+def test_pieces_cover_a_text_and_each_is_framed_as_one():
+    class Tokenizer:
+        def __call__(self, texts, **_):
+            return {"input_ids": list(map(self.encode, texts))}
+
+        def encode(self, text, add_special_tokens=True):
+            return [1, *text.encode(), 2] if add_special_tokens else [*text.encode()]
+
+    texts = ["abc", string.ascii_letters]
+    short, long = encode_pieces(Tokenizer(), Examples("data", ["", ""], texts), 18)
+    assert short.tolist() == [[1, *b"abc", 2]]
+    assert (long.shape, set(long[:, 0]), set(long[:, -1])) == ((4, 18), {1}, {2})
+    pieces = [bytes(row[1:-1].tolist()).decode() for row in long]
+    assert all(any(texts[1][at : at + 3] in piece for piece in pieces) for at in range(52))
+
+
+@pytest.mark.parametrize("problem_type", [SINGLE_LABEL, MULTI_LABEL, REGRESSION])
+def test_training_joins_pieces_as_classify_does(problem_type):
+    logits = torch.randn(5, 3)
+    assert joined(logits, problem_type).numpy() == pytest.approx(joined_logits(logits.numpy(), problem_type), abs=1e-6)
+
+
+def test_a_model_with_a_hard_limit_learns_and_finds_evidence_anywhere(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    sizes |= {"initializer_range": 0.2, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    start = save(BertForMaskedLM(BertConfig(vocab_size=257, max_position_embeddings=16, **sizes)), tmp_path / "a")
+    choose = random.Random(0)
+
+    def write(name, places, length):
+        rows = [("".join(choose.choices("abc", k=length)), at, mark) for at in places for mark in "XY"]
+        lines = [json.dumps({"text": text[:at] + 2 * mark + text[at:], "label": mark}) for text, at, mark in rows]
+        (tmp_path / name).write_text("\n".join(lines))
+        return tmp_path / name
+
+    data, test = write("a.jsonl", [*range(18, 50)] * 2, 50), write("b.jsonl", range(0, 401, 50), 400)
+    options = "training.learning_rate=1e-2", "training.eval_strategy=no"
+    assert tune(start, data, tmp_path / "b", *options, steps=40).status == 0
+    assert json.loads(run("evaluate", tmp_path / "b", "--data", test, "--json").out)["accuracy"] == 1
+    options = *options, "training.optim=sgd", "training.warmup_steps=0"
+    assert tune(start, data, tmp_path / "at once", *options).status == 0
+    monkeypatch.setattr("modeling_tattention.tasks.classification.texts.TOKENS_PER_BACKWARD", 800)
+    assert tune(start, data, tmp_path / "in parts", *options).status == 0
+    torch.testing.assert_close(weights(tmp_path / "in parts"), weights(tmp_path / "at once"), atol=1e-7, rtol=1e-5)
 
 
 def test_the_body_is_the_starting_models_and_the_head_only_for_the_same_labels(tuned, trained, tmp_path):
@@ -138,6 +190,7 @@ def test_mistakes_are_refused(tuned, trained, tmp_path):
     model, data = tuned[0] / "model", tuned[0] / "test.jsonl"
     start = "train", "classifier", "--model", trained[0], "--train", data, "--output", tmp_path / "out"
     (tmp_path / "series.csv").write_text("label,t0,t1\na,1,2\nb,3,4\n")
+    write_texts(far := tmp_path / "far.jsonl", 20, lambda label: 2000 + len(label))
     for arguments, cause in [
         (("generate", model), "a text classification model, but this command needs a language model"),
         (("classify", trained[0], data), "a language model, but this command needs"),
@@ -147,6 +200,7 @@ def test_mistakes_are_refused(tuned, trained, tmp_path):
         ((*start, "--tokenizer", "char"), "--tokenizer does not apply"),
         ((*start, "--window", 4), "the model reads text"),
         ((*start, "--train", tmp_path / "series.csv"), "text"),
+        ((*start, "--train", far, "--set", "model.problem_type=regression"), "cannot reach targets near 2.01e+03"),
         ((*start, "--set", "model.hidden_size=64"), "do not fit"),
     ]:
         assert_refused(run(*arguments), cause)

@@ -1,0 +1,83 @@
+"""A reported score estimates what new data gets."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from modeling_tattention import ReservoirAttentionEstimator
+from modeling_tattention.tasks.classification.copies import first_copies
+from modeling_tattention.tasks.classification.data import ClassificationData
+from modeling_tattention.tasks.classification.ridge import Rows, cross_fitted, fit_ridge
+from tattention_runtime.data.series.examples import Examples
+from tests.support.command import run
+from tests.tasks.classification.test_classifier import train, write_json
+
+SIZE = "--set", "model.num_units=32"
+NOISE, OTHER = np.random.default_rng(0).normal(size=(2, 60, 40, 1))
+COPIES = {"exact": NOISE, "rounded": NOISE.round(1), "noisy": NOISE + 0.15 * OTHER, "cropped": NOISE[:, 2:]}
+Y = np.arange(120) % 2
+
+
+@pytest.mark.parametrize("kind", COPIES)
+def test_copies_are_found(kind):
+    assert first_copies([*NOISE, *COPIES[kind], *OTHER[::-1]])[60:].tolist() == [*range(60), *range(120, 180)]
+
+
+def test_copies_are_found_among_many_and_a_tight_class_is_none(monkeypatch):
+    monkeypatch.setattr("modeling_tattention.tasks.classification.copies.BLOCK", 40)
+    tight = [*NOISE, *(NOISE + 1e-4 * OTHER)]
+    assert len(set(first_copies(tight))) == 60
+    assert len(set(first_copies(tight, np.arange(120) % 60))) == 120
+
+
+def test_a_text_is_held_out_with_its_copies():
+    random, words = np.random.default_rng(0), [f"w{number}x" for number in range(1000)]
+    texts = [" ".join(random.choice(words, 30)) for _ in range(60)]
+    examples = Examples("data", [""] * 120, texts + [f"{text.upper()} !" for text in texts])
+    kept, held, _ = ClassificationData(train="data", method="gradient").split(examples, Y)
+    assert (len(set(held % 60)), len(held), set(held % 60) & set(kept % 60)) == (6, 12, set())
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "score", "most"),
+    [
+        (Y.tolist(), (), "accuracy", 0.7),
+        (Y.tolist(), ("data.class_weight={0: 3}",), "accuracy", 0.7),
+        (Y.tolist(), ("data.holdout=0.4",), "accuracy", 0.7),
+        ([["a"] * (i % 2) + ["b"] * (i % 3 == 0) for i in range(120)], (), "accuracy", 0.5),
+        ([*OTHER[:, 0, 0]] * 2, ("model.problem_type=regression",), "r2", 0.2),
+    ],
+)
+def test_noise_with_near_copies_scores_as_noise(labels, options, score, most, tmp_path):
+    data = write_json(tmp_path / "a.jsonl", np.concatenate((NOISE, NOISE.round(1)))[..., 0].tolist(), labels)
+    assert train(data, tmp_path / "model", *SIZE, *options)[score] < most
+
+
+def test_the_estimator_is_unsure_of_noise_with_near_copies():
+    estimator = ReservoirAttentionEstimator(random_state=0, num_units=32).fit([*NOISE.mT, *NOISE.round(1).mT], Y)
+    assert estimator.predict_proba(OTHER.mT).max(1).mean() < 0.65
+
+
+def test_small_classes_score_near_new_data_and_a_class_of_one_is_not_scored(tmp_path):
+    random = np.random.default_rng(0)
+    for name, count in {"pairs": 115, "single": 60, "test": 300}.items():
+        y = np.arange(count) % 60
+        np.savez(tmp_path / f"{name}.npz", X=NOISE[y, :, 0] + 0.5 * random.normal(size=(count, 40)), y=y)
+    said = train(tmp_path / "pairs.npz", tmp_path / "model", *SIZE)
+    got = json.loads(run("evaluate", tmp_path / "model", "--data", tmp_path / "test.npz", "--json").out)["accuracy"]
+    assert said["examples"] == 110
+    assert 0.6 * got < said["accuracy"] < got + 0.05
+    assert train(tmp_path / "single.npz", tmp_path / "other", *SIZE).keys() == {"examples", "scored_on"}
+
+
+def test_cross_fitting_is_leave_one_out_and_never_sees_the_label_that_it_predicts():
+    torch.manual_seed(0)
+    x, y, weights = torch.randn(3, 20, 30), torch.randn(20, 2).double(), torch.rand(20).double() + 0.5
+    ridge = fit_ridge(Rows(x[0].double(), y, weights))
+    torch.testing.assert_close(
+        cross_fitted(x[:1] @ x[:1].mT, y, weights, ridge.penalty), ridge.held_out, atol=1e-4, rtol=0
+    )
+    changed = y.index_fill(0, torch.tensor(7), 9)
+    torch.testing.assert_close(*(cross_fitted(x @ x.mT, t, weights, 0.1)[7] for t in (y, changed)), atol=1e-3, rtol=0)
