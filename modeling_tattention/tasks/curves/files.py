@@ -14,11 +14,12 @@ from transformers import AutoModel
 from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.data.vocabulary import TokenList, Vocabulary, WordList
 from modeling_tattention.models.curves.embedding import CURVES_FILE, TimeAwareEmbedding
-from modeling_tattention.training.folder import DRAFT, MODEL_FILE
+from modeling_tattention.training.folder import MODEL_FILE
 from modeling_tattention.training.loading import no_load_report, reading_model
 from tattention_runtime.data.files import find_local
 from tattention_runtime.data.text.word_vectors import read_word_vectors
 from tattention_runtime.errors import InputError, one_line
+from tattention_runtime.file_list import DRAFT, moving
 
 WORDS_FILE, TOKENIZER_FOLDER = "words.json", "tokenizer"
 SAVED_NAMES = (CURVES_FILE, WORDS_FILE, TOKENIZER_FOLDER)
@@ -82,13 +83,10 @@ def check_output(folder: Path, overwrite: bool) -> None:
     if (folder / "config.json").exists():  # the curves would be read in place of the model
         raise InputError(f"{folder} holds a model (config.json): choose another --output")
     taken = [name for name in SAVED_NAMES if (folder / name).exists()]
-    if taken and CURVES_FILE not in taken:  # not ours, so not ours to replace
-        raise InputError(f"{folder} already holds {taken[0]}, which belongs to no curves: choose another --output")
-    if WORDS_FILE in taken and TOKENIZER_FOLDER in taken:  # curves come with only one of them
-        raise InputError(
-            f"{folder} holds both {WORDS_FILE} and {TOKENIZER_FOLDER}, and one belongs to no curves: "
-            "choose another --output"
-        )
+    # Curves come with exactly one kind of vocabulary. Anything else is the user's, and must not be replaced.
+    if taken and (CURVES_FILE not in taken or len(taken) == len(SAVED_NAMES)):
+        found = " or ".join(name for name in taken if name != CURVES_FILE)
+        raise InputError(f"{folder}: its {found} belongs to no curves: choose another --output")
     if taken and not overwrite:
         raise InputError(f"{folder} already holds curves: pass --overwrite to replace them, or another --output")
 
@@ -100,10 +98,11 @@ def save_curves(curves: TimeAwareEmbedding, vocabulary: Vocabulary, folder: Path
         vocabulary.save(Path(draft, WORDS_FILE if isinstance(vocabulary, WordList) else TOKENIZER_FOLDER))
         # Any other file in the tokenizer's folder may be the user's, and would not be loaded with a new one.
         old = [path for path in folder.glob(f"{TOKENIZER_FOLDER}/*") if MODEL_FILE.fullmatch(path.name)]
-        for path in (*old, folder / WORDS_FILE):
-            path.unlink(missing_ok=True)
-        with suppress(OSError):
-            (folder / TOKENIZER_FOLDER).rmdir()
-        for path in [path for path in Path(draft).rglob("*") if path.is_file()]:
-            (target := folder / path.relative_to(draft)).parent.mkdir(parents=True, exist_ok=True)
-            path.replace(target)
+        new = sorted(Path(draft).iterdir(), key=lambda path: path.name == CURVES_FILE)  # without it, nothing is loaded
+        with moving() as move:
+            for path in (folder / CURVES_FILE, folder / WORDS_FILE, *old):
+                move(path, Path(draft, f"old-{path.name}"))
+            for path in new:
+                move(path, folder / path.name)
+    with suppress(OSError):
+        (folder / TOKENIZER_FOLDER).rmdir()
