@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tattention_runtime.data.series.examples import Examples
 from tattention_runtime.errors import InputError
 
 from .chat import ChatTemplate, new_template
@@ -71,20 +70,6 @@ def ensure_chat_template(tokenizer: Any, opener: int | None) -> None:
     if not tokenizer.chat_template:
         ids = [separator_id(tokenizer), *([] if opener is None else [opener])]
         tokenizer.chat_template = new_template(*tokenizer.convert_ids_to_tokens(ids))
-
-
-def encode_texts(tokenizer: Any, examples: Examples, limit: int | None = None) -> list[np.ndarray]:
-    """Of a text with more than `limit` tokens, only the start."""
-    options = {"split_special_tokens": True, "return_attention_mask": False, "verbose": False}
-    encoded = tokenizer(examples.inputs, **options)["input_ids"]
-    if [] in encoded:
-        raise InputError(f"{examples.where(encoded.index([]))}: the tokenizer leaves nothing of the text")
-    if limit and (long := [index for index, ids in enumerate(encoded) if len(ids) > limit]):
-        message = "%s: too long, so the model reads only its first %d tokens; %d text(s) in all are cut"
-        logger.warning(message, examples.where(long[0]), limit, len(long))
-        for index in long:  # anew, since the tokenizer may close a text with a token
-            encoded[index] = tokenizer.encode(examples.inputs[index], truncation=True, max_length=limit, **options)
-    return [np.array(ids, np.int64) for ids in encoded]
 
 
 def encode_corpus(corpus: Corpus, tokenizer: Any, opener: int | None = None) -> np.ndarray:
