@@ -43,10 +43,9 @@ Without --eval it fits all examples and reports leave-one-out scores; `scored_on
 method gradient trains every weight, of 16 units of 16 or of --model, for at most 60 passes, and holds out a tenth, at
 most 2,000, evenly from all classes. With --model, other labels get a new readout. Labels may be one-hot rows, lists or
 rows of 0 and 1. For cells like a;b, set model.problem_type=multi_label_classification; for numbers,
-model.problem_type=regression, and for gradient descent scale them to a spread near 1.
+model.problem_type=regression.
 If --model is a language model, it is fine-tuned on labelled text for at most 4 passes, at a rate of 0.128 divided by
-its width; a table of n-grams stays as it is. Its context grows to fit the texts, up to 512 tokens, and a longer text
-is cut with a warning."""
+its width; a table of n-grams stays as it is. A text that is too long to be read at once is read in pieces."""
 
 
 def add_command(commands: Any) -> None:

@@ -5,4 +5,4 @@ base: classifier
 data:
   method: gradient
 training:
-  learning_rate: 1e-4
+  learning_rate: null  # 1e-4 for a reservoir, and for a language model 0.128 divided by its width

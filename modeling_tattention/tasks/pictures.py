@@ -11,7 +11,9 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.models.t_attention.bases import SPAN
 from modeling_tattention.models.t_attention.channel_weights import FunctionProjection
+from modeling_tattention.models.wiener.pipeline import apply_prefix
 from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs
+from modeling_tattention.tasks.classification.texts import text_limit
 from modeling_tattention.tasks.translation.predict import search_batch
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_config, load_model, model_kind
@@ -19,6 +21,7 @@ from tattention_runtime.classification.windows import chosen_windowing
 from tattention_runtime.data.series.examples import Layout
 from tattention_runtime.errors import InputError
 from tattention_runtime.plot import picture_path, save_picture
+from tattention_runtime.sentences import with_prefix
 
 MAX_TOKENS, MAX_LABELS = 1024, 48
 MAX_CHANNELS, MAX_UNITS = 32, 16
@@ -95,8 +98,11 @@ def _chosen(by_layer: dict[int, Any], layer: int | None, part: str, source: str)
 def _prepared(source: str, auto_class: Any, text: str, device: torch.device) -> tuple[Any, Any, Tensor]:
     model, tokenizer = load_model(source, auto_class, dtype=torch.float32), load_tokenizer(source)
     model.set_attn_implementation("eager")
+    if getattr(model.config, "prefix", None):
+        text = with_prefix(apply_prefix(model, tokenizer), text)
     ids = tokenizer(text, return_tensors="pt", verbose=False)["input_ids"]
-    if ids.shape[1] > (limit := min(MAX_TOKENS, context_length_of(model))):
+    context = text_limit(model.config, tokenizer) if auto_class is AutoModel else context_length_of(model)
+    if ids.shape[1] > (limit := min(MAX_TOKENS, context)):
         raise InputError(f"--text has {ids.shape[1]} tokens, but at most {limit} can be drawn for this model")
     return model.to(device), tokenizer, ids.to(device)
 

@@ -20,12 +20,11 @@ import numpy as np
 import torch
 from measure import environment
 
-from modeling_tattention import ReservoirAttentionEstimator
-from modeling_tattention.tasks.classification.sizing import OUTPUTS, UNIT_SIZE
+from modeling_tattention import ReservoirAttentionConfig, ReservoirAttentionEstimator
 from tattention_runtime.data.series.examples import Expected, Layout
 from tattention_runtime.data.series.labelled import read_examples
 
-EVERY_UNIT, LARGE = OUTPUTS // UNIT_SIZE, 1024  # the first is for one channel
+EVERY_UNIT, LARGE = ReservoirAttentionConfig.from_preset("quick").num_units, 1024  # the first is for one channel
 NO_RECURRENCE = {"group_size": 4, "input_fraction": 1, "min_leak": 1}
 PEERS = {"MiniRocket": "MiniRocketClassifier", "MultiRocket-Hydra": "MultiRocketHydraClassifier"}
 OURS = {"Reservoir": {}, f"Reservoir, {LARGE:,} units": {"num_units": LARGE}}

@@ -68,8 +68,7 @@ def variants(units: int) -> dict[str, dict[str, Any]]:
 
 def poster_config(context: int, **fields: Any) -> ReservoirAttentionConfig:
     """No leak, one slot for each input, and gradients that stop after a context. The readout is averaged over time."""
-    poster: dict[str, Any] = {"min_leak": 1, "input_fraction": 1e-9, "truncation_length": context, "pooling": "mean"}
-    return ReservoirAttentionConfig(context_length=context, **poster | fields)
+    return ReservoirAttentionConfig.from_preset("poster", context_length=context, truncation_length=context, **fields)
 
 
 def splits(args: argparse.Namespace, trial: Trial) -> list[list[tuple[np.ndarray, np.ndarray, np.ndarray]]]:

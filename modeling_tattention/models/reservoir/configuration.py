@@ -1,22 +1,25 @@
 """The config of the reservoir of attention units."""
 
 import math
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
 
-from ..common.configuration import VersionedConfig, checked
+import numpy as np
+
+from ..common.configuration import VersionedConfig, checked, without_numpy
+from .sizes import DEFAULT_EMBEDDING_SIZE, MAX_SCALES, grouped_sizes, ungrouped_sizes
 
 POOLINGS = {"last": 1, "mean": 1, "stats": 4, "shares": 4}  # and the numbers kept of an output, or of a threshold
-MAX_SCALES = 12
 MAX_REACH = 1 << 16  # steps that a gap or a delay may span
-DEFAULT_EMBEDDING_SIZE = 64
+TYPICAL_LENGTH = 100  # that a preset assumes if it is told none
 
 
 @checked
 class ReservoirAttentionConfig(VersionedConfig):
     """Small attention units, wired to the input and to each other's previous outputs at random.
 
-    The poster's model is `min_leak=1`, `truncation_length=context_length` and an `input_fraction` near 0. With U units
-    of size D, O outputs and "mean" or "last" pooling, it has 11D²U + UDO + 8DU + O weights.
+    `from_preset` gives the command's models and the poster's. With U units of size D, O outputs and "mean" or "last"
+    pooling, a model has 11D²U + UDO + 8DU + O weights.
 
     Args:
         format_version: Is saved as 2 with groups, shares or ReLU, and as 3 with a `target_mean`. A release refuses a
@@ -111,6 +114,25 @@ class ReservoirAttentionConfig(VersionedConfig):
         if self.input_size is None:
             self.input_size = 1 if self.vocab_size is None else min(DEFAULT_EMBEDDING_SIZE, self.hidden_size)
         super().__post_init__(**kwargs)
+
+    @classmethod
+    def from_preset(cls, name: str, series: Sequence[Any] = (), **fields: Any) -> Self:
+        """Returns a preset's config, sized to the data as the command sizes it, with `fields` in place of its own.
+
+        Args:
+            name: "quick" for `fit_readout`, "gradient" for Trainer, "poster", or "ungrouped".
+            series: The training series, each [time, channels]. Without them, give `input_size` and `series_length`.
+        """
+        preset, fields, lengths = super().from_preset(name), without_numpy(fields), [len(one) for one in series]
+        if lengths:
+            channels = {} if fields.get("vocab_size") else {"input_size": np.size(series[0]) // lengths[0]}
+            fields = channels | {"series_length": round(np.median(lengths))} | fields
+        typical = fields.get("series_length") or TYPICAL_LENGTH
+        if preset.group_size and fields.get("group_size", 1) is not None:  # the slowest group must suit long series too
+            sizes = grouped_sizes(preset, fields, np.quantile(lengths or [typical], 0.9), len(lengths))
+        else:
+            sizes = ungrouped_sizes(preset, fields, typical)
+        return super().from_preset(name, **sizes | fields)
 
     def to_dict(self) -> dict[str, Any]:
         """Names the oldest format that holds this model, since an earlier release would compute something else."""

@@ -18,7 +18,7 @@ from modeling_tattention.models.reservoir.configuration import ReservoirAttentio
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
 from modeling_tattention.tasks.classification.batches import feature_batches, predict_logits
 from modeling_tattention.tasks.classification.classifier import Classifier
-from modeling_tattention.tasks.classification.sizing import fit_reservoir, is_grouped, label_fields
+from modeling_tattention.tasks.classification.sizing import fit_reservoir, label_fields
 from modeling_tattention.training.options import checked_options
 from tattention_runtime.arrays import as_steps, channel_names_of, has_levels, unnested
 from tattention_runtime.data.series.labels import REGRESSION, SINGLE_LABEL
@@ -65,7 +65,7 @@ class _ClosedForm(TransformerMixin):
         series = [_as_steps(one, index, columns, names) for index, one in enumerate(series)]
         weights = _checked_weights(sample_weight, len(y))
         extractor = ReservoirAttentionFeatureExtractor.from_series(series, names)  # here an error names the series
-        kept, weights = _merged(series, y, weights) if is_grouped(settings) else (np.flatnonzero(weights), weights)
+        kept, weights = _merged(series, y, weights)
         labels, weights, fields, attributes = self._encoded(y[kept], weights[kept])
         extractor = extractor.from_series([series[index] for index in kept], names)
         inputs = [extractor.standardize(series[index], index) for index in kept.tolist()]
@@ -81,7 +81,7 @@ class _ClosedForm(TransformerMixin):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Returns the accuracy, or for the regressor R². Rows and columns of `y` are matched as in `fit`."""
         y, sample_weight = _matched(X, _in_order(y, self._targets), sample_weight)
-        return super().score(X, y, sample_weight)  # type: ignore[misc]
+        return super().score(X, y, sample_weight)
 
     def transform(self, X: Any) -> np.ndarray:
         """The standardised features that the readout sees: [series, features]."""

@@ -38,9 +38,7 @@ def finetune(run: Run, prepared: Prepared, settings: dict[str, Any], known: Labe
     """Trains and saves the classifier. `known` are the labels of the starting model, if it has a head."""
     classifier = _classifier(run, prepared, settings, known)
     model, args = classifier.model, run.args
-    if not run.resumed and "learning_rate" not in run.requested.training:
-        width = model.config.get_text_config().hidden_size
-        run = run.amended(training={"learning_rate": RATE_TIMES_WIDTH / max(128, width)})
+    run = run.with_defaults(learning_rate=RATE_TIMES_WIDTH / max(128, model.config.get_text_config().hidden_size))
     if (table := getattr(model.base_model, "embed_ngrams", None)) is not None:
         table.requires_grad_(False)  # updating all its rows would take more than half of a step
     rows: Any = _Rows(classifier, prepared.examples, args.train_batch_size * args.world_size, args.seed)

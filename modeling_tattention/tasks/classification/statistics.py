@@ -91,7 +91,8 @@ def feature_statistics(config: ReservoirAttentionConfig, sample: Rows) -> tuple[
         return centre, (1.5 * columns[:, middle]).clamp(min=MIN_SPREAD), None
     centre = poolings.mean(0)
     spread = ((poolings - centre).square_().sum(0) / (len(poolings) - 1)).sqrt().clamp(min=MIN_SPREAD)
-    return centre, *(_by_relevance(config, sample, centre, spread) if config.pooling == "shares" else (spread, None))
+    spread, grams = _by_relevance(config, sample, centre, spread) if config.pooling == "shares" else (spread, None)
+    return centre, spread, grams
 
 
 def _by_relevance(

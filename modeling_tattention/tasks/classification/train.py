@@ -22,7 +22,7 @@ from modeling_tattention.tasks.classification.classifier import Classifier, enco
 from modeling_tattention.tasks.classification.data import ClassificationData, Prepared, prepare, window_folds
 from modeling_tattention.tasks.classification.finetune import finetune
 from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_readout
-from modeling_tattention.tasks.classification.sizing import fit_reservoir, gradient_config, label_fields
+from modeling_tattention.tasks.classification.sizing import fit_reservoir, label_fields
 from modeling_tattention.tasks.classification.statistics import fit_input_statistics, fit_targets
 from modeling_tattention.training.loading import load_config, model_kind
 from modeling_tattention.training.options import checked_options, reported_as
@@ -42,6 +42,8 @@ MAX_DEFAULT_EPOCHS = 60
 DEFAULT_VOCAB_SIZE = 8000
 RIDGE_OPTIONS = ("seed", "use_cpu")  # all of `training` that has a meaning without Trainer
 FROM_THE_DATA = ("id2label", "label2id", "pad_token_id", "window_length", "window_stride", "target_mean", "target_std")
+TRAINED_PRESETS = ("reservoir-gradient", "reservoir-poster")  # the first is the default
+FINETUNING_RATE = 1e-4
 FOLDS, ENOUGH_SCORED = 4, 4000  # of windows
 
 HeldOut = tuple[Any, np.ndarray, str]  # logits, their labels, and what these examples are
@@ -50,10 +52,10 @@ HeldOut = tuple[Any, np.ndarray, str]  # logits, their labels, and what these ex
 def train_classifier(requested: Recipe, output: str | Path, resume: bool = False, **how: Any) -> dict[str, Any]:
     """Trains, saves the model in `output`, and returns its scores on examples that it was not trained on."""
     with open_run("classifier", _with_method(requested, resume), output, resume, **how) as run:
-        return run_classifier(run)
+        return _train(run)
 
 
-def run_classifier(run: Run) -> dict[str, Any]:
+def _train(run: Run) -> dict[str, Any]:
     source, data = (
         run.starting_model,
         ClassificationData(**checked_options("data", run.recipe.data, ClassificationData)),
@@ -90,14 +92,12 @@ def run_classifier(run: Run) -> dict[str, Any]:
 
 
 def _with_method(requested: Recipe, resume: bool) -> Recipe:
-    """Asking for steps or a learning rate is asking for gradient descent."""
+    """Asking for steps, a learning rate or a preset whose units are trained is asking for gradient descent."""
     for_trainer = [name for name in requested.training if name not in RIDGE_OPTIONS]
-    if requested.preset:
-        raise InputError("a classifier has no presets: it is sized to the data, or by --set model.num_units=N")
     if requested.data.get("method") == "ridge" and (for_trainer or resume):
         unused = "--resume" if resume else f"training.{for_trainer[0]}"
         raise InputError(f"{unused} has no use with --method ridge, which takes no steps; use --method gradient")
-    if for_trainer and "method" not in requested.data:
+    if (for_trainer or requested.preset in TRAINED_PRESETS) and "method" not in requested.data:
         return requested.overridden_by(Recipe(data={"method": "gradient"}))
     return requested
 
@@ -172,7 +172,9 @@ def _solve(run: Run, classifier: Classifier, prepared: Prepared, fields: dict[st
         options["disjoint"] = examples.select(chosen).disjoint() if isinstance(examples, Windows) else None
         with reported_as("model"):
             if start is None:
-                return fit_reservoir(some, labels[chosen], fields, run.args.seed, run.args.device, **options)
+                return fit_reservoir(
+                    some, labels[chosen], fields, run.args.seed, run.args.device, run.recipe.preset, **options
+                )
             model = copy.deepcopy(start).to(run.args.device)
             return model, fit_readout(model, some, labels[chosen].tolist(), **options)
 
@@ -205,7 +207,9 @@ def _descend(run: Run, classifier: Classifier, prepared: Prepared, fields: dict[
     inputs = encode_inputs(classifier.preprocessor, examples)
     if classifier.model is None:
         with reported_as("model"):
-            classifier.model = ReservoirAttentionClassifier(gradient_config(inputs, fields, run.args.seed))
+            preset, fields = run.recipe.preset or TRAINED_PRESETS[0], {"wiring_seed": run.args.seed} | fields
+            config = ReservoirAttentionConfig.from_preset(preset, series=inputs, **fields)
+            classifier.model = ReservoirAttentionClassifier(config)
             fit_input_statistics(classifier.model, inputs)
     model = classifier.model
     if has_new_head and label_set.problem_type == REGRESSION:
@@ -220,6 +224,7 @@ def _descend(run: Run, classifier: Classifier, prepared: Prepared, fields: dict[
 
     held = prepared.validation
     held_out = None if held is None else rows(encode_inputs(classifier.preprocessor, held), label_set.encode(held))
+    run = run.with_defaults(learning_rate=FINETUNING_RATE)
     run = run.planned(len(inputs), MAX_DEFAULT_EPOCHS, **({"eval_strategy": "no"} if held is None else {}))
     loss = partial(weighted_loss, SINGLE_LABEL, weights, run.args.label_smoothing_factor)
     with reported_as("training"):

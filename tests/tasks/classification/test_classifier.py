@@ -54,7 +54,7 @@ def test_the_defaults_train_evaluate_and_classify(fitted, tmp_path):
     outcome = run("evaluate", model, "--data", test, "--json")
     assert json.loads(outcome.out)["accuracy"] == pytest.approx(8 / 9)
     assert (model / "confusion_matrix.png").read_bytes().startswith(b"\x89PNG")
-    assert run("classify", model, test).out.splitlines() == labels
+    assert run("classify", model, test).out.splitlines() == [label.replace("=", "'=") for label in labels]
     first = json.loads(run("classify", model, test, "--json").out.splitlines()[0])
     assert (first["id"], first["label"], set(first["probabilities"])) == ("s0", "007", set(NAMES))
     assert sum(first["probabilities"].values()) == pytest.approx(1)

@@ -12,7 +12,6 @@ from modeling_tattention.tasks.classification import readout
 from modeling_tattention.tasks.classification.batches import predict_logits
 from modeling_tattention.tasks.classification.calibration import sigmoid_scales, softmax_scale
 from modeling_tattention.tasks.classification.ridge import Rows, fit_ridge, solve_ridge
-from modeling_tattention.tasks.classification.sizing import candidates
 from tests.models.reservoir.models import build, sequences, waves
 
 SMALL = {"num_units": 8, "unit_size": 6}
@@ -85,20 +84,6 @@ def test_batches_by_length_keep_the_order():
     assert_close(predict_logits(model, series).float(), expected)
 
 
-def test_the_search_gives_the_best_of_its_candidates_fitted_alone():
-    series, labels = waves(12)
-    inputs, settings = [values.T for values in series], SMALL | {"pooling": "stats"}
-    searched = ReservoirAttentionEstimator(settings, 0).fit(inputs, labels)
-    standardised = [searched.feature_extractor_.standardize(values) for values in series]
-    errors = {}
-    for option in candidates([len(values) for values in series], 2):
-        alone = ReservoirAttentionEstimator(settings | option, 0).fit(inputs, labels)
-        error = fit_readout(alone.model_, standardised, np.searchsorted(alone.classes_, labels)).error
-        errors[error] = alone.predict_proba(inputs)
-    assert len(errors) == 3
-    assert_close(searched.predict_proba(inputs), errors[min(errors)], atol=1e-4, rtol=0)
-
-
 @pytest.mark.parametrize("count", [6, 7])
 def test_squashed_features_are_centred_and_scaled_by_medians(count):
     model = build({"squash_features": True})
@@ -145,8 +130,8 @@ def test_the_estimator_is_seeded_and_keeps_labels_and_settings():
         (5, {}, (512, 4)),
         (1200, {}, (600, 4)),
         (30, {"num_units": 3}, (3, 10)),
-        (1, {"num_memory_only_units": 64}, (64, 10)),
-        (5, {"group_size": None}, (80, 10)),
+        (1, {"min_leak": 0.5}, (256, 4)),
+        (5, {"group_size": None}, (64, 10)),
         (1200, {"group_size": None}, (200, 10)),
     ],
 )
