@@ -60,7 +60,7 @@ def language_folder(args: argparse.Namespace, preset: str, int8: bool = False, m
 
 
 def generating(folder: Path) -> Callable[[], object]:
-    """What `ExportedModel.stream` does after it has encoded the prompt, but that no token ends the text."""
+    """Does what `ExportedModel.stream` does after it has encoded the prompt, except that no token ends the text."""
     model = ExportedModel(folder, torch.get_num_threads())
     graph, choose = model._graphs["model"], Sampler(0, 0, 1, None)
 

@@ -22,7 +22,7 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def whole_number(name: str, value: Any) -> int:
-    """3.0 will do for 3, and infinity for no limit."""
+    """Accepts 3.0 for 3, and infinity for no limit."""
     if not (isinstance(value, Real) and (value == math.inf or value % 1 == 0)):
         raise InputError(f"{name} must be a whole number, not {value!r:.60}")
     return int(min(float(value), sys.maxsize))
@@ -52,7 +52,7 @@ class Sampler:
 
 
 def _largest(scores: np.ndarray, count: int) -> np.ndarray:
-    """Their indices, the best first."""
+    """Returns the indices of the `count` largest scores, the best first."""
     indices = np.argpartition(scores, -count)[-count:] if count < len(scores) else np.arange(len(scores))
     return indices[np.argsort(-scores[indices], kind="stable")]
 
@@ -72,7 +72,7 @@ def pieces(graph: Graph, text: Continuation, choose: Sampler) -> Iterator[str]:
 def beam_search(
     encoder: Graph, decoder: Graph, source: Sequence[int], limit: int, num_beams: int, settings: dict[str, Any]
 ) -> list[int]:
-    """The best translation, of at most `limit` tokens with its end. One beam is greedy."""
+    """Returns the best translation, of at most `limit` tokens with its end. One beam is greedy."""
     attended, _ = encoder.run({}, input_ids=np.array([source], np.int64))
     stops, penalty = settings["stop_ids"], settings["length_penalty"]
     early_stopping = num_beams == 1 or settings["early_stopping"]

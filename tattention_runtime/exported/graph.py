@@ -46,7 +46,7 @@ class Graph:
     def run(
         self, state: dict[str, np.ndarray], **inputs: np.ndarray
     ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        """The outputs, and the next state."""
+        """Returns the outputs and the next state."""
         results = iter(self.session.run(self.names, inputs | state))
         return {name: next(results) for name in self.outputs}, {name: next(results) for name in self.state}
 
@@ -83,7 +83,7 @@ class TokenStream:
                 binding.bind_ortvalue_output(graph.state[name]["output"], wrap(self.buffers[target][name]))
 
     def feed(self, ids: Sequence[int] | np.ndarray, every_token: bool = False) -> np.ndarray:
-        """The logits after the last of `ids`, or [tokens, vocabulary] after each."""
+        """Returns the logits after the last of `ids`, or [tokens, vocabulary] after each."""
         pieces = []
         for start in range(0, len(ids), LONGEST_PIECE):
             tokens, binding = np.array([ids[start : start + LONGEST_PIECE]], np.int64), self.bindings[0]
@@ -96,7 +96,7 @@ class TokenStream:
         return np.concatenate(pieces) if every_token else pieces[-1][0]
 
     def step(self, token: int) -> np.ndarray:
-        """As `feed` for one token, with nothing to bind. The next step overwrites the result."""
+        """Feeds one token without binding anything anew. The next step overwrites the result."""
         self.token[0, 0] = token
         self._run(1)
         return self.logits

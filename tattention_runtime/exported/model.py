@@ -61,7 +61,7 @@ class ExportedModel:
         self.description = description
 
     def generate(self, prompt: str | Messages = "", max_new_tokens: int = 200, **sampling: Any) -> str:
-        """All that `stream` gives."""
+        """Returns the whole text that `stream` yields."""
         return "".join(self.stream(prompt, max_new_tokens, **sampling))
 
     def stream(
@@ -101,7 +101,7 @@ class ExportedModel:
         return translate_lines(search, self._tokenizer, _texts(lines), *limits, prefix=prefix, whole_lines=whole_lines)
 
     def classify(self, inputs: Sequence[Any]) -> list[dict[str, Any]]:
-        """For each text, or each series of [time, channels]: "label" or "labels" with "probabilities", or "values"."""
+        """Gives each text, or series of [time, channels], a "label" or "labels" with "probabilities", or "values"."""
         from tattention_runtime.data.series.examples import Examples
         from tattention_runtime.data.series.labels import LabelSet
         from tattention_runtime.data.series.results import results_of

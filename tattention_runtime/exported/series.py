@@ -22,7 +22,7 @@ def checked_series(series: Any, channels: int, channel_names: list[str] | None, 
 
 
 def reservoir_logits(graph: Graph, inputs: Sequence[np.ndarray]) -> np.ndarray:
-    """In batches of similar length, a chunk of steps at a time."""
+    """Returns [inputs, labels]. It runs batches of similar length, a chunk of steps at a time."""
     (name,), order = graph.inputs.keys() - {"lengths"}, np.argsort([-len(one) for one in inputs], kind="stable")
     logits = np.empty((len(inputs), graph.outputs["logits"]["shape"][-1]))
     for first in range(0, len(order), BATCH):

@@ -12,9 +12,9 @@ from tattention_runtime.exported.folder import LANGUAGE, RESERVOIR, TRANSLATION
 from tattention_runtime.exported.graph import TokenStream
 
 SAMPLE = "The old ferry left at 7:45, and two children on the quay waved until it was out of sight. “Is it far?”"
-OWN_TOKENS = 24  # of the model's own, which are typical of it whatever its language
+OWN_TOKENS = 24  # The model continues the sample, since its own tokens are typical of it whatever its language.
 SERIES, STEPS = 9, 40
-TOLERANCE = 1e-4  # of the largest logit, or of 1
+TOLERANCE = 1e-4  # It is relative to the largest logit, or to 1 if all are smaller.
 
 Pair = tuple[np.ndarray, np.ndarray]  # the model's logits and the folder's, [cases, scores] each
 
@@ -44,12 +44,13 @@ def both_logits(model: Any, preprocessor: Any, exported: ExportedModel) -> Pair:
 
 
 def float_error(config: Any, expected: np.ndarray, actual: np.ndarray) -> float:
-    """The largest difference. Where a model has thresholds, rounding can tip a case over one, so most must agree."""
+    """Returns the largest difference. Rounding can tip a case over a threshold, so there the median is judged."""
     if not np.isfinite(expected).all():
         raise InputError("the model's output is not finite; are its weights damaged?")
     errors = abs(expected - actual).max(1)
     has_thresholds = getattr(config, "pooling", None) == "shares" or getattr(config, "basis", None) == "haar"
-    if not (error := np.median(errors) if has_thresholds else errors.max()) <= TOLERANCE * max(1, abs(expected).max()):
+    size = max(1, abs(expected - (getattr(config, "target_mean", None) or 0)).max())
+    if not (error := np.median(errors) if has_thresholds else errors.max()) <= TOLERANCE * size:
         raise InputError(f"cannot export this model: the result's logits are off by {error:.2g}")
     return float(errors.max())
 
@@ -81,7 +82,7 @@ def _of_translation(model: Any, ids: list[int], exported: ExportedModel) -> Pair
 
 
 def _of_series(model: Any, extractor: Any, exported: ExportedModel) -> Pair:
-    """Random walks on the scale of the training data, with gaps."""
+    """Feeds random walks with gaps, on the scale of the training data."""
     random, shape = np.random.default_rng(0), (SERIES, STEPS, len(extractor.mean))
     values = extractor.mean + random.normal(size=shape).cumsum(1) * STEPS**-0.5 * extractor.std
     values[random.random(shape) < 0.05] = np.nan

@@ -15,7 +15,7 @@ TOKENS, BEAMS, SOURCE_TOKENS = 2, 3, 5  # in the examples
 
 
 def backbone_graphs(model: Any) -> dict[str, TracedGraph]:
-    """A language model's, or a text classifier's. It reads one row."""
+    """Returns the graph of a language model or a text classifier, which reads one row."""
     in_place: set[str] = set()
 
     def step(state: Tensors, input_ids: Tensor, position: Tensor, num_logits: Any = None) -> tuple[Tensors, Tensors]:

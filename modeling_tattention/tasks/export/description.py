@@ -1,4 +1,4 @@
-"""What an exported folder says of its model, besides the graphs; and what cannot be exported."""
+"""Describes a model for its exported folder, and refuses what cannot be exported."""
 
 import math
 from pathlib import Path
@@ -9,13 +9,13 @@ from tokenizers import Tokenizer
 from modeling_tattention.tasks.lm.evaluate import hard_limit
 from modeling_tattention.tasks.lm.generate import declared_stops
 from modeling_tattention.tasks.lm.opening import trained_opener
-from modeling_tattention.training.folder import MODEL_TYPES
 from modeling_tattention.training.loading import context_length_of
 from tattention_runtime.classification.labeller import labels_of
 from tattention_runtime.data.text.encoding import separator_id
 from tattention_runtime.errors import InputError
 from tattention_runtime.exported.folder import FIELDS, LANGUAGE, RESERVOIR, TOKENIZER_FILE, TRANSLATION
 
+MODEL_TYPES = ("t_attention", "wiener", "reservoir_attention")
 READING_FIELDS: tuple[str, ...] = (
     "vocab_size",
     "input_size",

@@ -35,7 +35,7 @@ from tattention_runtime.exported.folder import (
     read_description,
     write_description,
 )
-from tattention_runtime.file_list import DRAFT, listed_in
+from tattention_runtime.file_list import DRAFT, listed_in, moving
 
 logger = logging.getLogger(__name__)
 
@@ -115,17 +115,11 @@ def _save_int8(
 
 def _put_in_place(draft: Path, folder: Path, replaced: set[str], aside: Path) -> None:
     """Moves the old files aside and the new ones in, or else undoes it. No description stands beside other graphs."""
-    old = [name for name in sorted(replaced, key=DESCRIPTION_FILE.__ne__) if (folder / name).exists()]
-    new = sorted((path.name for path in draft.iterdir()), key=DESCRIPTION_FILE.__eq__)
-    moves = [(folder / name, aside / name) for name in old] + [(draft / name, folder / name) for name in new]
-    try:
-        for source, target in moves:
-            source.replace(target)
-    except BaseException:
-        for source, target in reversed(moves):
-            if target.exists() and not source.exists():
-                target.replace(source)
-        raise
+    with moving() as move:
+        for name in sorted(replaced, key=DESCRIPTION_FILE.__ne__):
+            move(folder / name, aside / name)
+        for path in sorted(draft.iterdir(), key=lambda path: path.name == DESCRIPTION_FILE):
+            move(path, folder / path.name)
 
 
 def _files_to_replace(folder: Path, overwrite: bool) -> set[str]:

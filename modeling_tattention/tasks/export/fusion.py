@@ -29,7 +29,7 @@ def constant_matrix(value: Any) -> np.ndarray | None:
 
 
 def _skip_reshapes(node: Any) -> None:
-    """Those that end in the shape that they began with. The elements are as many, so one size need not be known."""
+    """Skips a chain of reshapes that restores its input's shape. One size may be unknown, since the others fix it."""
     result = node.outputs[0]
     while node is not None and node.op_type == "Reshape" and not result.is_graph_output():
         source = node.inputs[0]
@@ -42,7 +42,7 @@ def _skip_reshapes(node: Any) -> None:
 
 
 def _pack_roles(node: Any) -> None:
-    """The attention takes query, key and value side by side as well."""
+    """Passes query, key and value unsplit, since the attention operator also takes them side by side."""
     split = node.inputs[0].producer()
     is_split = split is not None and split.op_type == "Split" and split.attributes.get_int("axis") == 2
     if is_split and tuple(split.outputs) == tuple(node.inputs[:3]):
@@ -51,7 +51,7 @@ def _pack_roles(node: Any) -> None:
 
 
 def _join_products(node: Any) -> None:
-    """Those of one input with several matrices."""
+    """Turns the products of one input with several matrices into one product and a split."""
     graph, rows = node.graph, node.inputs[0]
     users = [user for user, index in rows.uses() if user.op_type == "MatMul" and index == 0 and user.graph is graph]
     users = [user for user in users if user.inputs[1].is_initializer() and len(user.inputs[1].shape) == 2]

@@ -37,7 +37,7 @@ def reservoir_graphs(model: Any, extractor: Any) -> dict[str, TracedGraph]:
         stream = (_LoopingStream if state else Stream)(config, reservoir.input_norm, thresholds)
         before = ReservoirState(**state) if state else stream._start(values, None)
         after = stream._advance(values, lengths, before, units, output_attentions=False)[0]
-        return {"logits": model.score(model.features(pooled(after, config.pooling)))}, after._asdict()
+        return {"logits": model.readout(pooled(after, config.pooling))}, after._asdict()
 
     example = torch.zeros(BATCH, STEPS, config.input_size, dtype=torch.float64)
     inputs = {name: example if config.vocab_size is None else example[..., 0].long()}

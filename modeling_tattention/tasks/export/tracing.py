@@ -43,7 +43,7 @@ class TracedGraph:
     in_place: set[str] = field(default_factory=set)
 
     def save(self, path: Path) -> dict[str, Any]:
-        """Gives its description."""
+        """Writes the graph, and returns its entry in the description."""
         size = sum(value.const_value.nbytes for value in self.model.graph.initializers.values() if value.const_value)
         weights = {"weights_file": f"{path.name}.data"} if size > LARGEST_FILE else {}
         ir.save(self.model, path, external_data=weights.get("weights_file"))

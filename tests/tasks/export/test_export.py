@@ -186,6 +186,7 @@ def test_a_translation_model(fields, tmp_path):
         "squash_features": True,
     },
     no_memory={"context_length": 1, "num_units": 2, "id2label": {0: "value"}},
+    far_from_zero={"num_units": 2, "id2label": {0: "value"}, "problem_type": "regression", "target_mean": [1e7 + 0.3]},
 )
 def test_a_reservoir(fields, tmp_path, monkeypatch):
     source, output = tmp_path / "model", tmp_path / "exported"
@@ -198,7 +199,7 @@ def test_a_reservoir(fields, tmp_path, monkeypatch):
     expected = model.double()(**AutoFeatureExtractor.from_pretrained(source)(inputs, return_tensors="pt")).logits
     results = ExportedModel(output).classify([pd.DataFrame(one[:, ::-1], columns=["y", "x"]) for one in inputs])
     actual = [result.get("values") or list(result["probabilities"].values()) for result in results]
-    assert_allclose(actual, expected if model.num_labels == 1 else expected.softmax(-1), atol=1e-5)
+    assert_allclose(actual, expected if model.num_labels == 1 else expected.softmax(-1), rtol=0, atol=1e-5)
 
     rows = "x,y\n" + "".join(f"{x},{y}\n" for x, y in inputs[3])
     assert_same_scores(both("classify", source, output, "-", "--window", 10, "--stride", 7, "--json", stdin=rows))
