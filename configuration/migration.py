@@ -19,6 +19,8 @@ def migrated(content: dict[str, Any], version: int, task: str | None) -> dict[st
         data.setdefault("holdout_from", "end")
     if task == "lm" and (version == 1 or "pretrained" in content) and "train" not in data:
         data.setdefault("default_corpus", "reference")
+    if task == "lm" and "max_position_embeddings" in model:  # it did not lengthen the windows
+        data.setdefault("context_length", None)
     if task == "lm" and version == 1:
         training = {"keep_best": None, "bf16": None} | training
         if content.get("preset") == "quick":

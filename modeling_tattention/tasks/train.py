@@ -8,6 +8,8 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
+import torch
+
 from modeling_tattention.configuration.recipe import Recipe, Settings, load_recipe
 from modeling_tattention.tasks.classification.data import ClassificationData
 from modeling_tattention.tasks.classification.train import train_classifier
@@ -91,7 +93,7 @@ def train(
     repository = push_to_hub if os.environ.get("RANK", "0") == "0" else None
     if repository is not None:
         check_access(repository, private)
-    with _ONE_AT_A_TIME:
+    with _ONE_AT_A_TIME, torch.enable_grad():  # a notebook may have switched gradients off
         scores = train_task(requested, output, resume=resume, overwrite=overwrite, device=str(device))
     if repository:
         push_folder(output, repository, private)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from datasets import Dataset
 from huggingface_hub import ModelCard
 from torch.testing import assert_close
@@ -77,9 +78,13 @@ def test_ctrl_c_is_a_keyboard_interrupt_and_the_same_data_set_resumes(text, tmp_
     assert train("lm", output=tmp_path / "run", resume=True, train=text["train"]) == whole
 
 
-def test_threads_get_the_same_model(text, tmp_path):
+def test_threads_get_the_same_model_even_with_gradients_off(text, tmp_path):
+    @torch.no_grad()
+    def trained(name):
+        return train("lm", output=tmp_path / name, max_steps=2, **text)
+
     with ThreadPoolExecutor() as pool:
-        first, second = pool.map(lambda name: train("lm", output=tmp_path / name, max_steps=2, **text), "ab")
+        first, second = pool.map(trained, "ab")
     assert first == second
 
 

@@ -109,7 +109,7 @@ def _train(run: Run) -> dict[str, Any]:
         *("about " * (steps < run.steps), f"{steps:,}", run.device.type),
     )
     if not run.starting_model and length < model.config.max_position_embeddings:
-        logger.warning("the model learns %d of its max_position_embeddings; data.context_length sets how many", length)
+        logger.warning("data.context_length trains only %d of the model's max_position_embeddings", length)
     # By the whole run, not what is left of it, so that a resumed run computes as an unbroken one does.
     forced = run.recipe.training.get("torch_compile")
     varies = is_chat and forced is None  # in length, from batch to batch
@@ -120,11 +120,13 @@ def _train(run: Run) -> dict[str, Any]:
 
 def _default_length(run: Run, config: Any, is_chat: bool) -> int:
     context = source_limit(config.get_text_config())
+    is_named = "max_position_embeddings" in run.recipe.model
+    if is_named and not run.recipe.pretrained and "context_length" not in run.recipe.data:
+        return context  # a new model learns all the positions that it is given
     if not is_chat:
         return min(setup.DEFAULT_CONTEXT_LENGTH, context)
     may_grow = run.recipe.pretrained and isinstance(config, TAttentionConfig) and hard_limit(config) > context
-    may_grow = may_grow and "max_position_embeddings" not in run.recipe.model
-    return setup.DEFAULT_CHAT_LENGTH if may_grow else min(setup.DEFAULT_CHAT_LENGTH, context)
+    return setup.DEFAULT_CHAT_LENGTH if may_grow and not is_named else min(setup.DEFAULT_CHAT_LENGTH, context)
 
 
 def _text(args: Any, train: Any, held_out: Any, tokenizer: Any, length: int, opener: int | None) -> _Examples:

@@ -219,6 +219,15 @@ def test_fine_tuning_on_longer_windows_records_the_new_context(corpus, trained, 
     assert AutoConfig.from_pretrained(tmp_path).max_position_embeddings == 32
 
 
+@pytest.mark.parametrize(("version", "length"), [(3, 256), (2, 128)])
+def test_a_new_model_learns_all_positions_unless_its_recipe_is_older(corpus, tmp_path, monkeypatch, version, length):
+    recipe = f"format_version: {version}\nmodel: {{max_position_embeddings: 256, hidden_size: 16}}"
+    (tmp_path / "recipe.yaml").write_text(recipe)
+    monkeypatch.setattr("modeling_tattention.tasks.lm.setup.lm_trainer", trainer := Mock(side_effect=KeyboardInterrupt))
+    run("train", "lm", "--train", corpus, "--recipe", tmp_path / "recipe.yaml", "--output", tmp_path / "run")
+    assert trainer.call_args.args[3].length == length
+
+
 def test_a_run_that_diverges_stops_without_saving(corpus, tmp_path):
     outcome = train(corpus, tmp_path, "training.learning_rate=1e30", "training.save_steps=50", steps=50)
     assert outcome.status == 1
