@@ -39,7 +39,7 @@ def training_arguments(
     steps: int | None = None,
     kind: type[TrainingArguments] = TrainingArguments,
 ) -> TrainingArguments:
-    """With the default schedule filled in, if the number of `steps` is known."""
+    """Returns the arguments, with the default schedule filled in if the number of `steps` is known."""
     stopping = Stopping.among(options)
     options = {name: value for name, value in options.items() if name not in vars(stopping)}
     if options.get("bf16", False) is None:  # the device's default, without a trial
@@ -119,7 +119,7 @@ def _check_trackers(names: Any) -> None:
 
 
 def _tried_schedule(args: TrainingArguments, steps: int) -> dict[str, Any]:
-    """The schedule's options. It and the optimizer are tried here, as Trainer builds them only once it is under way."""
+    """Returns the schedule's options, after trying it and the optimizer, which Trainer builds only when under way."""
     warmup_steps, options = args.get_warmup_steps(steps), args.lr_scheduler_kwargs or {}
     if not isinstance(options, dict):
         raise InputError(f"training.lr_scheduler_kwargs must be a mapping, not {options!r}")
@@ -133,5 +133,5 @@ def _tried_schedule(args: TrainingArguments, steps: int) -> dict[str, Any]:
 
 
 def optimizer_of(options: Mapping[str, Any], args: TrainingArguments) -> tuple[Any, dict[str, Any]] | None:
-    """Trainer's `optimizer_cls_and_kwargs`."""
+    """Returns Trainer's `optimizer_cls_and_kwargs`."""
     return optimizer.Shampoo.for_trainer(args) if options.get("optim") == optimizer.NAME else None

@@ -75,7 +75,7 @@ def _card(name: str, config: dict[str, Any], recipe: Recipe, metrics: dict[str, 
 
 
 def _is_private(setting: str, value: object) -> bool:
-    """A token, or anything that may hold a path."""
+    """Whether the setting is a token, or may hold a path."""
     return bool(re.search("token$|dir$|path$", setting) or re.search(r"[/\\]", str(value)))
 
 
@@ -97,7 +97,7 @@ def _dataset_id(source: str | None, name: str) -> str:
 
 
 def _source_name(source: str) -> str:
-    """Without the folders of a local path, which are nobody else's business."""
+    """Leaves out the folders of a local path, which are private."""
     return source if _is_hub_id(source) else Path(source).name
 
 

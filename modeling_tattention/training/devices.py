@@ -33,14 +33,14 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 def clock(device: torch.device | None = None) -> float:
-    """Seconds. On one thread of a CPU they are the process's own, so that other programs do not count."""
+    """Returns seconds. On one thread of a CPU they are the process's own, so that other programs do not count."""
     if (device := device or choose_device()).type != "cpu":
         torch.accelerator.synchronize(device)
     return time.process_time() if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter()
 
 
 def describe_device(device: torch.device) -> str:
-    """What a timing depends on."""
+    """Names the hardware and the threads, on which a timing depends."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     threads = torch.get_num_threads()

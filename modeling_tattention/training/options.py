@@ -18,7 +18,7 @@ SOURCES = ("train", "eval", "train_target", "eval_target")  # the fields of `dat
 
 
 def checked_options(section: str, options: Mapping[str, Any], target: type) -> dict[str, Any]:
-    """`options`, each a field of the dataclass `target` and of its type. 1 will do for 1.0, and 1e3 for 1000."""
+    """Checks that each option is a field of the dataclass `target`, of its type. 1 passes for 1.0, and 1e3 for 1000."""
     types: dict[str, Any] = {field.name: field.type for field in fields(target) if field.init}
     checked = {}
     for name, value in options.items():

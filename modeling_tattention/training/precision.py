@@ -31,7 +31,7 @@ def gains_from_bf16(model: nn.Module, batch: dict[str, Any]) -> bool:
 
 
 def try_step(model: nn.Module, batch: dict[str, Any], bf16: int = False) -> tuple[float, float, torch.Tensor]:
-    """The least time of a few passes, their loss, and a sample of their gradient. The model is left as it was."""
+    """Returns the least time of a few passes, their loss, and a sample of their gradient. The model is unchanged."""
     weights, was_training, times = [weight for weight in model.parameters() if weight.requires_grad], model.training, []
     model.eval()  # dropout would draw random numbers
     for _ in range(4):

@@ -39,8 +39,8 @@ SELECTING = (*SOURCES, "column", "train_split", "eval_split", "holdout_from", "s
 
 @dataclass(frozen=True)
 class Run:
-    """A task takes it from `open_run`, through `on_data` and `planned`, which return it with more of its recipe
-    settled, to `train` and `report`. Nothing is written before the first step has succeeded."""
+    """A task gets its run from `open_run`, and settles the rest of the recipe with `on_data` and `planned`. It then
+    calls `train` and `report`. Nothing is written before the first step has succeeded."""
 
     recipe: Recipe
     requested: Recipe
@@ -121,7 +121,7 @@ class Run:
         return model
 
     def earlier_best(self, state: TrainerState) -> int | None:
-        """The step whose model the run keeps, if that is not the last."""
+        """Returns the step whose model the run keeps, if that is not the last."""
         step, losses = state.best_global_step, validation_losses(state)
         if not (Stopping.among(self.recipe.training).keep_best and step in losses):
             return None
@@ -129,7 +129,7 @@ class Run:
         return step if is_saved and losses[step] < losses[max(losses)] - LEAST_GAIN else None
 
     def choice_of_model(self, state: TrainerState) -> dict[str, Any]:
-        """For the scores, which flatter a model that was chosen by them."""
+        """Returns the entries that say so if the validation data chose the model, since the scores then flatter it."""
         step = self.earlier_best(state)
         return {"step": step, "scored_on": "validation data that also chose this model, so no test"} if step else {}
 
@@ -145,7 +145,7 @@ class Run:
             )
 
     def save_without_trainer(self, model: PreTrainedModel, preprocessor: Preprocessor) -> None:
-        """For a model that was fitted in closed form."""
+        """Saves a model that was fitted in closed form."""
         self._rehearsed(model, preprocessor, ())()
         self._save_model(model, preprocessor)
 
@@ -182,7 +182,7 @@ def open_run(
     device: str = "auto",
     arguments_class: type[TrainingArguments] = TrainingArguments,
 ) -> Iterator[Run]:
-    """The device is no part of the recipe, so a run may be resumed on another."""
+    """Resolves the recipe and locks the folder. The device is no part of the recipe, so a run may resume on another."""
     if resume and overwrite:
         raise InputError("--resume and --overwrite cannot be used together")
     folder = RunFolder(output).for_run(resume)

@@ -41,7 +41,7 @@ class Stopping:
         return cls(**own)
 
     def limit_reached(self, state: TrainerState) -> str | None:
-        """The flag of the limit that has ended the run, if one has."""
+        """Returns the flag of the limit that has ended the run, if one has."""
         if _record(state).get("seconds", 0.0) >= (self.max_time or math.inf):
             return "--max-time"
         return "--patience" if _validations_since_best(state) >= (self.patience or math.inf) else None
@@ -115,11 +115,11 @@ class WatchValidation(TrainerCallback):
 
 
 def _validations_since_best(state: TrainerState) -> int:
-    """As for Trainer, one before the first step cannot be the best."""
+    """As in Trainer, a validation before the first step cannot be the best."""
     losses = [loss for step, loss in validation_losses(state).items() if step > 0]
     return len(losses) - 1 - losses.index(min(losses)) if losses else 0
 
 
 def validation_losses(state: TrainerState) -> dict[int, float]:
-    """By step."""
+    """Returns the validation loss at each step that has one."""
     return {int(entry["step"]): entry["eval_loss"] for entry in state.log_history if "eval_loss" in entry}

@@ -20,7 +20,7 @@ def points(runs: list[Run]) -> list[Point]:
 
 
 def summarise(runs: list[Run], reference_steps: int) -> dict[str, Any]:
-    """For each model: its longest run, and its time to the final loss of the reference with the same seed."""
+    """Returns each model's longest run, and its time to the final loss of the reference with the same seed."""
     references = [run for run in runs if run["model"] == REFERENCE]
     models: dict[str, Any] = {}
     for name in dict.fromkeys(run["model"] for run in runs):
@@ -52,7 +52,7 @@ def _spread(values: list[float]) -> dict[str, Any] | None:
 
 
 def _is_within_noise(ours: dict[str, Any] | None, other: dict[str, Any] | None) -> bool | None:
-    """Whether the difference from our model is, by a t-test over the seeds. None where that cannot be told."""
+    """Whether a t-test over the seeds finds no difference from our model. None means too few seeds to tell."""
     if not (ours and other and len(ours["values"]) > 1):
         return None
     moments = [(side["mean"], statistics.stdev(side["values"]) or 1e-9, len(side["values"])) for side in (ours, other)]

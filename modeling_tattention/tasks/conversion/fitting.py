@@ -43,7 +43,7 @@ def fit_layers(
 
 
 def _relative_error(states: Tensor, wanted: Tensor) -> Tensor:
-    """Squared, and relative, as the next norm sees it; otherwise the first token's huge states are all that counts."""
+    """Returns the squared error relative to each state's size, or the first token's huge states would dominate."""
     return ((states - wanted).square().sum(-1) / _energy(wanted)).mean()
 
 

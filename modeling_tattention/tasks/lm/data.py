@@ -23,7 +23,8 @@ class TextData:
         holdout_from: `everywhere` holds out pieces from all over the text, and keeps copies of validation documents out
             of training. `end` holds out the last part, as nanoGPT does, and looks for no copies.
         default_corpus: What is read without `train`: Python's standard `library`, or its language `reference`.
-        context_length: The tokens in a window. None: 128 for a new model, or 512 for conversations.
+        context_length: The tokens in a window. None: a new model's `max_position_embeddings`, which is 128 unless
+            set, or 512 for conversations.
         bos: Whether each document and window opens with the tokenizer's BOS token, as a model that rests its attention
             there needs. None: if the tokenizer adds one. With false, the saved tokenizer adds none.
     """

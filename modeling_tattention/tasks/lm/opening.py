@@ -16,7 +16,7 @@ from tattention_runtime.errors import InputError
 
 
 def with_opener(run: Run, tokenizer: PreTrainedTokenizerBase) -> tuple[Run, int | None]:
-    """The run with the choice in its recipe, and the token. A resumed run goes on as it began.
+    """Returns the run with the choice in its recipe, and the token. A resumed run goes on as it began.
 
     Where the user declines the token, the tokenizer stops adding it.
     """
@@ -29,7 +29,7 @@ def with_opener(run: Run, tokenizer: PreTrainedTokenizerBase) -> tuple[Run, int 
 
 
 def trained_opener(source: str, tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """None also if the recipe in the model's folder shows that it has learned to do without."""
+    """Returns the tokenizer's opening token, unless the recipe in the model's folder shows training without it."""
     with suppress(InputError):  # as when there is no recipe
         recipe = load_recipe(Path(source, RECIPE_FILE).expanduser())
         if recipe.task == "lm" and recipe.data_fingerprint and not recipe.data.get("bos", recipe.pretrained):

@@ -68,7 +68,7 @@ def first_batch(model: PreTrainedModel, args: TrainingArguments, windows: Window
 
 
 def takes_bf16(model: PreTrainedModel, args: TrainingArguments, windows: Windows, steps: int) -> bool | None:
-    """On a CPU that has it, by trying. None where there is nothing to try."""
+    """Tries whether bf16 pays on this CPU. Returns None on other devices, and for a run too short to repay a trial."""
     work = steps * args.train_batch_size * windows.length * model.num_parameters(exclude_embeddings=True)
     if not (args.use_cpu and args.world_size == 1 and work >= precision.LEAST_WORK and precision.has_bf16()):
         return None
