@@ -86,12 +86,11 @@ def load_recipe(name_or_path: str | Path, task: str | None = None) -> Recipe:
 
 
 def default_recipe(name: str) -> Recipe:
-    """Returns a recipe of the package on top of its base, without the settings that it leaves open by a null."""
+    """Returns a recipe of the package on top of its base."""
     recipe = load_recipe(_bundled("recipes", name))
     if recipe.base not in (None, name):
         recipe = default_recipe(recipe.base).overridden_by(recipe)
-    training = {option: value for option, value in recipe.training.items() if value is not None}
-    return replace(recipe, base=name, training=training)
+    return replace(recipe, base=name)
 
 
 def load_preset(name: str, model_type: str) -> dict[str, Any]:

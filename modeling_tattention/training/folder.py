@@ -46,7 +46,6 @@ TRAINER_FILE = re.compile(
     rf"|trainer_state\.json|global_step\d+|latest|zero_to_fp32\.py|\..*|{WEIGHTS}"
 )
 FAMILIES = ("t_attention", "wiener", "reservoir")
-MODEL_TYPES = ("t_attention", "wiener", "reservoir_attention")
 
 Preprocessor = PreTrainedTokenizerBase | FeatureExtractionMixin
 

@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 MIN_DEFAULT_STEPS = 50
 LEAST_GAIN = 0.005  # in nats: an earlier model that is no better than this is not preferred to the last
 RUN_LENGTH = ("max_steps", "num_train_epochs", "max_time")
+SETTLED_BY_THE_TASK = ("learning_rate", "label_smoothing_factor")  # where a recipe has null for them
 # Trainer restores these from a checkpoint, whatever its arguments say.
 RESTORED = ("learning_rate", "weight_decay", "adam_", "optim", "logging_steps", "eval_steps", "save_steps")
 # On resuming, these options of the data may change, since the fingerprint vouches for what they select.
@@ -43,7 +44,6 @@ class Run:
     calls `train` and `report`. Nothing is written before the first step has succeeded."""
 
     recipe: Recipe
-    requested: Recipe
     resumed: bool
     folder: RunFolder
     checkpoint: Path | None
@@ -201,7 +201,7 @@ def open_run(
             for name in recipe.data.keys() & SOURCES:
                 folder.output.refuse_among_data(str(recipe.data[name]))
         set_seed(args.seed)
-        yield Run(recipe, requested, resume, folder, checkpoint, done_steps, chosen, args)
+        yield Run(recipe, resume, folder, checkpoint, done_steps, chosen, args)
     logger.info("saved the model in %s", folder.output.path)
 
 
@@ -215,7 +215,7 @@ def complete_recipe(task: str, requested: Recipe, resumed: Recipe | None = None)
         raise InputError(f"the preset {requested.preset!r} sizes a new model, so it cannot be used with --model")
     recipe = under.overridden_by(requested)
 
-    training = dict(recipe.training)
+    training = {name: x for name, x in recipe.training.items() if x is not None or name not in SETTLED_BY_THE_TASK}
     if lengths := [name for name in RUN_LENGTH if training.get(name) is not None]:
         training.pop("default_steps", None)
         training |= {"max_steps": UNLIMITED_STEPS} if lengths == ["max_time"] else {}

@@ -35,9 +35,10 @@ def test_bundled_recipes_name_only_real_options(name, tmp_path):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in BUNDLED.glob("presets/*.yaml")))
 def test_bundled_presets_build(name):
-    config = WienerConfig if name.startswith("wiener") else TAttentionConfig
+    config = {"wiener": WienerConfig, "reservoir": ReservoirAttentionConfig}.get(name.split("-")[0], TAttentionConfig)
     preset = checked_options("model", load_preset(name, config.model_type), config)
-    assert config(**preset).hidden_size == preset["hidden_size"]
+    built = config(**preset)
+    assert {field: getattr(built, field) for field in preset} == preset
 
 
 @pytest.mark.parametrize(
