@@ -21,7 +21,7 @@ class Windowing(NamedTuple):
 
 
 def chosen_windowing(length: int | None, stride: int | None, config: Any = None) -> Windowing | None:
-    """What the user asks for, and else what a model with this `config` was trained on."""
+    """Returns what the user asks for, and else what a model with this `config` was trained on."""
     if length is None and config is not None:
         length, stride = getattr(config, "window_length", None), stride or getattr(config, "window_stride", None)
     if length is None:
@@ -50,7 +50,7 @@ class Windows(Examples):
         return replace(selected, spans=[self.spans[index] for index in indices])
 
     def disjoint(self) -> list[int]:
-        """As many as there can be without overlap."""
+        """Returns the indices of as many windows as there can be without overlap."""
         chosen, free = [], 0
         for index, position in enumerate(self._positions().tolist()):
             if position >= free:
@@ -80,7 +80,7 @@ class Windows(Examples):
         return f"held-out {held}", splits
 
     def _positions(self) -> np.ndarray:
-        """As if the recordings lay far apart on one line."""
+        """Returns the windows' starts, as if the recordings lay far apart on one line."""
         return np.array([(span.recording << 40) + span.start for span in self.spans])
 
     def _apart_from(self, indices: np.ndarray) -> np.ndarray:
@@ -94,7 +94,7 @@ def _indices_of_each(values: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def cut_windows(recordings: Examples, windowing: Windowing, is_labelled: bool, is_regression: bool) -> Windows:
-    """Never across two recordings. A window's label is the one that over half of its rows have, or their mean."""
+    """Cuts each recording on its own. A window's label is the one that over half of its rows have, or their mean."""
     if recordings.is_text:
         raise InputError(f"{recordings.name}: holds text, and --window is for recordings")
     (length, stride), lengths = windowing, [len(series) for series in recordings.inputs]

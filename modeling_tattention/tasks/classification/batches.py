@@ -12,15 +12,15 @@ from modeling_tattention.models.reservoir.configuration import ReservoirAttentio
 from modeling_tattention.models.reservoir.feature_extractor import pad_sequences
 from modeling_tattention.models.reservoir.modeling import ReservoirAttentionClassifier
 
-CPU_BATCH, GPU_STEP_OUTPUTS = 128, 1 << 20  # series; and the outputs of one step of a batch
-BATCH_VALUES = 1 << 22  # bounds a batch of very long series, but for one of MIN_BATCH, which may have 8 times as many
+CPU_BATCH, GPU_STEP_OUTPUTS = 128, 1 << 20  # a batch's series on a CPU, and its outputs in one step on a GPU
+BATCH_VALUES = 1 << 22  # in a batch of very long series; one of only MIN_BATCH series may have 8 times as many
 MIN_BATCH = 16  # the kernel takes as long for fewer
 
 
 def length_batches(
     config: ReservoirAttentionConfig, device: torch.device, inputs: Sequence[Any], indices: Sequence[int] | np.ndarray
 ) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
-    """A model's arguments for `inputs[indices]`, in batches of similar length, each with its indices."""
+    """Yields a model's arguments for `inputs[indices]`, in batches of similar length, each with its indices."""
     most = CPU_BATCH if device.type == "cpu" else max(MIN_BATCH, GPU_STEP_OUTPUTS // config.hidden_size)
     input_name = "input_values" if config.vocab_size is None else "input_ids"
     width = config.pooled_size if config.output_per_step else config.routed_size
@@ -41,7 +41,7 @@ def length_batches(
 
 @torch.no_grad()
 def feature_batches(model: ReservoirAttentionClassifier, inputs: Sequence[Any]) -> Iterator[tuple[list[int], Tensor]]:
-    """What the readout sees, on the CPU, with the indices of its inputs."""
+    """Yields what the readout sees, on the CPU, with the indices of its inputs."""
     model.eval()
     for indices, batch in length_batches(model.config, model.device, inputs, range(len(inputs))):
         yield indices, model.features(model.model(**batch, use_cache=False, pooled_only=True).pooler_output).cpu()

@@ -290,7 +290,7 @@ def _split_by_index(X: Any) -> list[Any]:
 
 
 def _series_of(X: Any) -> tuple[list[Any], int]:
-    """With the size of X's second axis."""
+    """Returns the series, and the size of X's second axis."""
     is_listed = isinstance(X, list | tuple) or (isinstance(X, np.ndarray | pd.Series) and X.dtype == object)
     if not is_listed or not len(X) or not np.ndim(X.flat[0] if isinstance(X, np.ndarray) else next(iter(X))):
         X = np.ma.filled(X.astype(np.float64), np.nan) if np.ma.isMaskedArray(X) else X

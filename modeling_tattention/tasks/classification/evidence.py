@@ -22,7 +22,7 @@ class Evidence(NamedTuple):
 
 @torch.no_grad()
 def evidence_for(model: Any, series: Tensor) -> Evidence:
-    """For a standardised `series` [time, channels], and a model that pools by shares.
+    """Explains the output for a standardised `series` [time, channels]. The model must pool by shares.
 
     A step's part is exact. It is split among the channels by their Shapley values, from a sample of the orders in which
     they could be added to a series that stays at the training mean. That series' own part is split evenly.
@@ -54,7 +54,7 @@ def evidence_for(model: Any, series: Tensor) -> Evidence:
 
 
 def _by_step(model: Any, series: Tensor, weights: Tensor) -> Tensor:
-    """[time]. A group answers to what it heard a few gaps ago, so its terms are moved back by as much."""
+    """Returns each step's part. A group reacts to input of a few gaps ago, so its terms are moved back by as much."""
     config, thresholds, length = model.config, model.model.thresholds.values, len(series)
     outputs, steps = model.model.unpooled(input_values=series[None]), torch.tensor(length, device=series.device)
     chunks = outputs.split(CHUNK_STEPS, dim=1)

@@ -82,7 +82,7 @@ def fit_ridge(sample: Rows, more: Iterable[Rows] = ()) -> Ridge:
 
 
 def solve_ridge(sample: Rows, more: Iterable[Rows], penalty: float) -> tuple[Tensor, Tensor]:
-    """The weight and the bias for a known penalty, in a small part of the time."""
+    """Returns the weight and the bias for a known penalty, which takes far less time than choosing one."""
     system = _system(sample, more)
     system.matrix.diagonal().add_(penalty * system.variance)
     return system.readout(torch.linalg.solve(system.matrix, system.right), sample)
@@ -116,7 +116,7 @@ def _system(sample: Rows, more: Iterable[Rows]) -> _System:
 
 
 def _joined(batches: Iterable[Rows]) -> Iterator[Rows]:
-    """With rows enough that multiplying them outweighs adding up the products."""
+    """Joins small batches, so that multiplying their rows outweighs adding up the products."""
     parts: list[Rows] = []
     for batch in batches:
         parts.append(batch)

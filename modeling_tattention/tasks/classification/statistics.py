@@ -65,7 +65,7 @@ def _fit_scales(model: ReservoirAttentionClassifier, inputs: Sequence[Any], orde
 
 
 def _fit_thresholds(model: ReservoirAttentionClassifier, sample: list[Any]) -> None:
-    """Each is its output's value at a random step of a random series."""
+    """Sets each threshold to its output's value at a random step of a random series."""
     random, thresholds = np.random.default_rng(model.config.wiring_seed), model.model.thresholds.values
     starts = [random.integers(max(0, len(series) - THRESHOLD_STEPS) + 1) for series in sample]
     sample = [series[start : start + THRESHOLD_STEPS] for series, start in zip(sample, starts, strict=True)]

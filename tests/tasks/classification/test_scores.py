@@ -10,6 +10,7 @@ from modeling_tattention import ReservoirAttentionEstimator
 from modeling_tattention.tasks.classification.copies import first_copies
 from modeling_tattention.tasks.classification.data import ClassificationData
 from modeling_tattention.tasks.classification.ridge import Rows, cross_fitted, fit_ridge
+from modeling_tattention.tasks.classification.sizing import fit_reservoir, label_fields
 from tattention_runtime.data.series.examples import Examples
 from tests.support.command import run
 from tests.tasks.classification.test_classifier import train, write_json
@@ -53,6 +54,16 @@ def test_a_text_is_held_out_with_its_copies():
 def test_noise_with_near_copies_scores_as_noise(labels, options, score, most, tmp_path):
     data = write_json(tmp_path / "a.jsonl", np.concatenate((NOISE, NOISE.round(1)))[..., 0].tolist(), labels)
     assert train(data, tmp_path / "model", *SIZE, *options)[score] < most
+
+
+def test_leave_one_out_gets_half_of_a_little_noise():
+    """It would get a third if the class that is left out lost its share."""
+    fields, scores = {"num_units": 16} | label_fields("ab", "single_label_classification"), []
+    for seed in range(40):
+        noise = np.random.default_rng(seed).normal(size=(12, 10, 1)).astype(np.float32)
+        fit = fit_reservoir(list(noise), Y[:12], fields, seed, "cpu")[1]
+        scores.append((fit.logits.argmax(1) == fit.labels).double().mean())
+    assert np.mean(scores) == pytest.approx(0.5, abs=0.08)
 
 
 def test_the_estimator_is_unsure_of_noise_with_near_copies():
