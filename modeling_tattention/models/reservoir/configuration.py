@@ -114,6 +114,7 @@ class ReservoirAttentionConfig(VersionedConfig):
         if self.input_size is None:
             self.input_size = 1 if self.vocab_size is None else min(DEFAULT_EMBEDDING_SIZE, self.hidden_size)
         super().__post_init__(**kwargs)
+        self.format_version = self._oldest_format()
 
     @classmethod
     def from_preset(cls, name: str, series: Sequence[Any] = (), **fields: Any) -> Self:
@@ -135,9 +136,12 @@ class ReservoirAttentionConfig(VersionedConfig):
         return super().from_preset(name, **sizes | fields)
 
     def to_dict(self) -> dict[str, Any]:
-        """Names the oldest format that holds this model, since an earlier release would compute something else."""
+        return super().to_dict() | {"format_version": self._oldest_format()}  # training may have set `target_mean`
+
+    def _oldest_format(self) -> int:
+        """Returns the oldest format that holds this model. A release before it would compute something else."""
         is_second = self.group_size or self.pooling == "shares" or self.hidden_act != "gelu"
-        return super().to_dict() | {"format_version": 3 if self.target_mean else 2 if is_second else 1}
+        return 3 if self.target_mean else 2 if is_second else 1
 
     @property
     def hidden_size(self) -> int:
