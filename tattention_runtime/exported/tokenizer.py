@@ -25,7 +25,7 @@ class PlainTokenizer:
             self.backend_tokenizer = backend = Tokenizer.from_file(str(path))
             if hasattr(backend, "compile"):  # Since tokenizers 1.0, only a compiled tokenizer encodes.
                 backend = backend.compile()
-                self._encode = partial(backend.encode_batch, encode_special_tokens=True)
+                self._encode: Any = partial(backend.encode_batch, encode_special_tokens=True)
             else:
                 backend.encode_special_tokens = True
                 self._encode = backend.encode_batch_fast

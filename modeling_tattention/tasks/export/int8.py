@@ -34,7 +34,7 @@ def quantize(graph_model: ir.Model, model: nn.Module, block: int) -> ir.Model:
         if (rows := constant_matrix(weights)) is None or _end_rows(rows := rows.T if is_product else rows) - known:
             continue
         tape, (count, width) = ir.tape.Tape(), rows.shape
-        if (key := (rows.shape, zlib.crc32(np.ascontiguousarray(rows)))) not in stored:
+        if (key := (rows.shape, zlib.crc32(np.ascontiguousarray(rows).data))) not in stored:
             stored[key] = [_constant(graph, x) for x in _rounded(rows, block)]
         (blocks, scales), form = stored[key], {"bits": 8, "block_size": block}
         if is_product:

@@ -143,7 +143,7 @@ def test_int8_of_other_models_with_widths_that_end_within_a_block(kind, tmp_path
 
 
 @cases(
-    {"tie_word_embeddings": False},
+    {"tie_word_embeddings": False, "prefix": "to: "},
     control={"similarity": "dot_product", "decoder_layers": 2},
     as_published={
         "wiener_metric": "plain",
@@ -158,6 +158,7 @@ def test_a_translation_model(fields, tmp_path):
     assert export(source, output)["logit_error"] < 1e-4
     expected, actual = both("translate", source, output, "--num-beams", 2, stdin="a cat. The mat\n\n茶\n")
     assert actual == expected
+    assert ExportedModel(output).description["prefix"] == fields.get("prefix", "")
     (pairs := tmp_path / "pairs.tsv").write_text("source\ttarget\na cat\tthe mat\n")
     assert_same_scores(both("evaluate", source, output, "--data", pairs, "--json"))
 
