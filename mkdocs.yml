@@ -16,6 +16,7 @@ nav:
       - docs/guide/train.md
       - docs/guide/compare.md
       - docs/guide/fine-tune.md
+      - docs/guide/layers.md
       - docs/guide/chat.md
       - docs/guide/classify-text.md
       - docs/guide/convert.md
@@ -44,6 +45,7 @@ nav:
       - docs/reference/recipes.md
       - docs/reference/api.md
       - docs/input-formats.md
+  - Changes: CHANGELOG.md
   - Contributing:
       - docs/architecture.md
       - docs/development.md

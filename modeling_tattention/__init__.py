@@ -20,16 +20,20 @@ from transformers import (
 from transformers.pipelines import PIPELINE_REGISTRY
 
 from .configuration.recipe import load_preset
-from .kernels.choice import use_kernels
-from .legacy import MOVED, serve_released_paths
+from .kernels import choice
+from .models.common import operations
 from .models.common.configuration import VersionedConfig
+from .models.common.mixing import AttentionMixer, Mixer
 from .models.common.private_tables import declare_built_in
 from .models.curves.embedding import TimeAwareEmbedding
+from .models.mixers.t_attention import TAttention
+from .models.mixers.wiener import WienerAttention
 from .models.reservoir.configuration import ReservoirAttentionConfig
 from .models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
 from .models.reservoir.modeling import ReservoirAttentionClassifier, ReservoirAttentionModel
 from .models.reservoir.pipeline import SEQUENCE_TASK, SequenceClassificationPipeline
-from .models.t_attention.configuration import TAttentionConfig
+from .models.t_attention.bases import BASES, Basis
+from .models.t_attention.configuration import MIXERS, TAttentionConfig
 from .models.t_attention.modeling import (
     TAttentionForCausalLM,
     TAttentionForSequenceClassification,
@@ -51,6 +55,11 @@ if TYPE_CHECKING:
     from .tasks.metrics import load_metric
 
 __all__ = [
+    "BASES",
+    "MIXERS",
+    "AttentionMixer",
+    "Basis",
+    "Mixer",
     "ReservoirAttentionClassifier",
     "ReservoirAttentionConfig",
     "ReservoirAttentionEstimator",
@@ -58,12 +67,14 @@ __all__ = [
     "ReservoirAttentionModel",
     "ReservoirAttentionRegressor",
     "Shampoo",
+    "TAttention",
     "TAttentionConfig",
     "TAttentionForCausalLM",
     "TAttentionForSequenceClassification",
     "TAttentionForTokenClassification",
     "TAttentionModel",
     "TimeAwareEmbedding",
+    "WienerAttention",
     "WienerConfig",
     "WienerLoss",
     "WienerModel",
@@ -96,8 +107,8 @@ PIPELINE_REGISTRY.register_pipeline(
 )
 declare_built_in(SequenceClassificationPipeline)
 
-serve_released_paths()
-use_kernels()
+# The models travel in checkpoints without these two, so they cannot import them.
+operations.fast_paths = choice
 VersionedConfig.load_preset = staticmethod(load_preset)
 
 
@@ -107,6 +118,4 @@ def __getattr__(name: str) -> Any:
     late |= {"ReservoirAttentionRegressor": late["ReservoirAttentionEstimator"], "load_metric": "metrics"}
     if name in late:
         return getattr(import_module(f"{__name__}.tasks.{late[name]}"), name)
-    if name in MOVED:  # these were attributes of the package as soon as it was imported
-        return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

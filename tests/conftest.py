@@ -53,10 +53,10 @@ def _frozen_heap():
 def _kernels_left_on():
     """Or the tests after this one would quietly run the plain forms, and one of those would fail in its place."""
     from modeling_tattention.kernels import choice
-    from modeling_tattention.models.common import dispatch
+    from modeling_tattention.models.common import operations
 
     def are_on():
-        return dispatch.run_kernel and dispatch.is_eager() and not choice.failed
+        return operations.is_eager() and not choice.failed
 
     were_on = are_on()
     yield

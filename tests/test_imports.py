@@ -35,7 +35,7 @@ def imports_of(folder):
 
 def test_every_part_of_the_library_has_a_rank():
     parts = {path.relative_to(ROOT / PACKAGE).parts[0].removesuffix(".py") for path in (ROOT / PACKAGE).rglob("*.py")}
-    assert parts - {"__init__", "__main__", "legacy"} == set(RANKS) - {"configuration"}
+    assert parts - {"__init__", "__main__"} == set(RANKS) - {"configuration"}
 
 
 @pytest.mark.parametrize("layer", RANKS)

@@ -1,4 +1,4 @@
-"""The one place that chooses between an operation's kernel and its plain form."""
+"""The one place that chooses between an operation's kernel and its plain form. Models reach it as `fast_paths`."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -9,26 +9,53 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
-from modeling_tattention.models.common import dispatch
 from tattention_runtime.errors import one_line
 
 logger = logging.getLogger(__name__)
 
 ORDINARY = (Tensor, nn.Parameter)  # a sharded, fake or quantised tensor has no plain memory to loop over
-failed: set[str] = set()  # the kernels that did not compile
+LAUNCH = "launch"  # the module that loads Numba, without which no kernel runs
+failed: set[str] = set()  # the kernels that did not compile, or LAUNCH
+# While a model is exported: by a kernel's name, the form that suits the runtime. A tracer cannot see into a kernel.
+exported_forms: dict[str, Callable[..., Any]] = {}
 
 
 class Unavailable(Exception):
     """Numba cannot load or compile here."""
 
 
-def use_kernels() -> None:
-    dispatch.run_kernel = _run
+def is_eager() -> bool:
+    """Whether no compiler, tracer, dispatch mode, `torch.func` or forward derivative needs to see each step."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():
+        return False
+    return not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0
 
 
-def _run(name: str, plain: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    if type(arguments[0]) not in ORDINARY or not arguments[0].is_cpu or name in failed:
+def may_recompute() -> bool:
+    """Whether activation checkpointing can be used here: `torch.func` and export refuse it."""
+    return not (torch.compiler.is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+
+
+def is_bare(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether reading the module's weights can stand in for calling it: it has no hook, parametrisation or `forward` of
+    its own. PEFT's wrapper around a module that is trained in full passes on the weights in use.
+    """
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    if hooks or "forward" in module.__dict__ or nn.modules.module._has_any_global_hook():
+        return False
+    if type(module).__name__ == "ModulesToSaveWrapper":
+        wrapper: Any = module
+        return all(is_bare(copy, kind) for copy in (wrapper.original_module, *wrapper.modules_to_save.values()))
+    return type(module) is kind
+
+
+def run(name: str, plain: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """Returns the result of the kernel `name` if it can take this call, and otherwise of the plain form."""
+    if not is_eager():
+        return exported_forms.get(name, plain)(*arguments)
+    if type(arguments[0]) not in ORDINARY or not arguments[0].is_cpu or name in failed or LAUNCH in failed:
         return plain(*arguments)
     try:
         kernel = _load(name)
@@ -49,16 +76,16 @@ def _are_ordinary(tensors: Sequence[Tensor]) -> bool:
 @cache
 def _load(name: str) -> ModuleType:
     try:
-        import_module(f"{__package__}.launch")
+        import_module(f"{__package__}.{LAUNCH}")
     except Exception as error:  # a broken install raises many types: from NumPy's version to a missing library
-        dispatch.run_kernel = None  # no kernel runs without it
+        failed.add(LAUNCH)
         raise Unavailable(one_line(error)) from error
     return import_module(f"{__package__}.{name}")
 
 
 def _give_up(name: str, error: Unavailable) -> None:
     failed.add(name)
-    which = f"kernel {name} is" if dispatch.run_kernel else "kernels are"
+    which = "kernels are" if LAUNCH in failed else f"kernel {name} is"
     logger.warning("tattention's CPU %s off, so it runs more slowly, in plain PyTorch: %s", which, error)
 
 
@@ -77,7 +104,7 @@ class _Kernel(torch.autograd.Function):
         arguments = [constant if x is None else x for x, constant in zip(saved, ctx.constants, strict=False)]
         is_batched = any(map(torch._C._functorch.is_legacy_batchedtensor, upstream))  # a vectorised Jacobian
         is_plain = torch.is_grad_enabled() or is_batched or ctx.kernel in failed
-        if dispatch.is_eager() and _are_ordinary(upstream) and not is_plain:
+        if is_eager() and _are_ordinary(upstream) and not is_plain:
             try:
                 gradients = _load(ctx.kernel).backward(upstream, saved[count:], *arguments)
                 return None, None, *gradients, *[None] * (count - len(gradients))

@@ -10,7 +10,7 @@ from torch import Tensor
 from modeling_tattention.kernels.functions import decay
 from modeling_tattention.kernels.lanes import LANES, first, full, if_less, largest, load, store, total
 from modeling_tattention.kernels.launch import FLOATS, Loop
-from modeling_tattention.models.common.loss import IGNORED
+from modeling_tattention.models.common.operations import IGNORED
 
 LOSS, PEAK, SUM = range(3)  # of each row
 

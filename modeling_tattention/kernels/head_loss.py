@@ -12,7 +12,7 @@ from torch import Tensor
 
 from modeling_tattention.kernels import cross_entropy
 from modeling_tattention.kernels.launch import FLOATS
-from modeling_tattention.models.common.loss import rows_at_once
+from modeling_tattention.models.common.operations import rows_at_once
 
 
 def takes(hidden: Tensor, weight: Tensor, targets: Tensor, differentiated: bool) -> bool:

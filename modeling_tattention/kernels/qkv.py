@@ -17,8 +17,8 @@ from modeling_tattention.kernels.lanes import LANES, Lanes, full, load, prefetch
 from modeling_tattention.kernels.launch import FLOATS, Loop, part
 from modeling_tattention.kernels.rotation import fits_table
 from modeling_tattention.kernels.temporal import Maybe, add_to, sources_of
+from modeling_tattention.models.common.temporal import CHANNEL_SCALE
 from modeling_tattention.models.t_attention.bases import BASES, BUILT_IN, BasisSettings
-from modeling_tattention.models.t_attention.channel_weights import CHANNEL_SCALE
 
 BLOCK = 16  # steps that all of a thread's strips finish before any goes on, so that memory is met nearly in order
 TURNS = 2 * BLOCK  # their cosines and sines

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from modeling_tattention.kernels.lanes import LANES, Lanes, full, load, store
 from modeling_tattention.kernels.launch import FLOATS, Loop, part
-from modeling_tattention.models.t_attention.channel_weights import CHANNEL_SCALE
-from modeling_tattention.models.t_attention.temporal import temporal_taps
+from modeling_tattention.models.common.temporal import CHANNEL_SCALE, temporal_taps
 
 Maybe = Tensor | None
 STRIP = 16 * LANES

@@ -18,8 +18,8 @@ from torch import nn
 from transformers import LlamaConfig, LlamaModel
 
 from modeling_tattention import TAttentionConfig, TAttentionModel
-from modeling_tattention.models.common.context import MixerContext
-from modeling_tattention.models.common.positions import position_table
+from modeling_tattention.models.common.mixing import MixerContext
+from modeling_tattention.models.common.operations import position_table
 from modeling_tattention.models.t_attention.bases import BASES
 
 PEER = "Llama's"

@@ -22,7 +22,7 @@ from transformers import Mamba2Config
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
-from modeling_tattention.models.common.context import MixerContext
+from modeling_tattention.models.common.mixing import MixerContext
 
 MIXERS = "selective_ssm", "ssm"
 PROMPTS = 100, 16_000

@@ -16,7 +16,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 import modeling_tattention
-from modeling_tattention.models.wiener.score_settings import WienerScoresConfig
+from modeling_tattention.models.wiener.scores import WienerScoresConfig
 from modeling_tattention.tasks.classification.data import ClassificationData
 from modeling_tattention.tasks.lm.data import TextData
 from modeling_tattention.tasks.translation.data import TranslationData

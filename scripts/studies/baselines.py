@@ -13,10 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 
-from modeling_tattention.models.common.context import MixerContext
-from modeling_tattention.models.mixers.dot_product import ProjectingMixer
-from modeling_tattention.models.mixers.interface import Mixer
-from modeling_tattention.models.mixers.registry import MIXERS
+from modeling_tattention.models.common.mixing import Mixer, MixerContext
+from modeling_tattention.models.mixers.dot_product import DotProductMixer
+from modeling_tattention.models.t_attention.configuration import MIXERS
 
 
 @contextmanager
@@ -31,12 +30,8 @@ def registered(*mixers: type[Mixer]) -> Iterator[None]:
         MIXERS.update(before)
 
 
-class Baseline(ProjectingMixer):
+class Baseline(DotProductMixer):
     """out = W_o mix(W_q x, W_k x, W_v x), with rotary positions if the model has them."""
-
-    def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
-        super().__init__(config, layer_idx, config.num_attention_heads)
-        self.rotary_width = self.head_width
 
     @classmethod
     def check_config(cls, config: PreTrainedConfig) -> None:
@@ -53,7 +48,7 @@ class Baseline(ProjectingMixer):
             raise ValueError(f"the {self.name} baseline takes neither padding nor packed documents")
         if kwargs.get("output_attentions"):
             raise ValueError(f"the {self.name} baseline does not give its attention weights")
-        query, key, value = self.project(hidden_states, context, None)
+        query, key, value = self.project(hidden_states, "qkv")
         query, key = (self.with_positions(heads, context.rotations) for heads in (query, key))
         mixed = self.mix(query * self.head_width**-0.5, key, value.transpose(1, 2), hidden_states)
         return self.o_proj(mixed.transpose(1, 2).flatten(2)), None

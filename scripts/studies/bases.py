@@ -34,9 +34,8 @@ from sweep import Trial, tuned_runs
 from transformers import PreTrainedConfig
 
 from modeling_tattention import TAttentionConfig
-from modeling_tattention.models.mixers.t_attention import TAttentionMixer
+from modeling_tattention.models.mixers.t_attention import FunctionProjection, TAttentionMixer
 from modeling_tattention.models.t_attention.bases import BasisSettings
-from modeling_tattention.models.t_attention.channel_weights import FunctionProjection
 
 
 class NoBasis(TAttentionMixer):

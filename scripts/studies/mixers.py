@@ -27,7 +27,7 @@ from steps_to_loss import share_of_steps, time_to_loss
 from sweep import CONTENDERS, Trial, sweep_parser, tuned_runs
 
 from modeling_tattention.configuration.recipe import load_preset
-from modeling_tattention.models.mixers.registry import MIXERS
+from modeling_tattention.models.t_attention.configuration import MIXERS
 
 PARTS = ["recall", "language", "steps", "epoch"]
 CONTROL = "dot_product"

@@ -18,7 +18,7 @@ from sweep import CONTENDERS, Trial, sweep, sweep_parser
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 from modeling_tattention import Shampoo, TAttentionConfig, TAttentionForCausalLM
-from modeling_tattention.models.t_attention.ngrams import ANY
+from modeling_tattention.models.common.temporal import ANY
 
 SEARCH_SEED, TEST_SEED = 1000, 1001
 CHECK_EVERY = 50

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from modeling_tattention.models.curves.embedding import WORDS_PER_CURVE
-from modeling_tattention.models.mixers.registry import MIXERS
+from modeling_tattention.models.t_attention.configuration import MIXERS
 from tattention_cli.main import build_parser, main
 from tattention_runtime.errors import InputError
 from tests.support.command import assert_refused, run

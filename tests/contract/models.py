@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM, WienerConfig, WienerSeq2Seq
-from modeling_tattention.models.mixers.registry import MIXERS
+from modeling_tattention.models.common.temporal import ANY
 from modeling_tattention.models.t_attention.bases import BASES
-from modeling_tattention.models.t_attention.ngrams import ANY
+from modeling_tattention.models.t_attention.configuration import MIXERS
 
 VOCAB = 41
 SIZES = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}

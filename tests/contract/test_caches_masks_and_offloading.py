@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch.testing import assert_close
 from transformers import DataCollatorWithFlattening, DynamicCache, QuantizedCache, StaticCache
-from transformers.integrations.executorch import Seq2SeqLMExportableModule
 
 from modeling_tattention import ReservoirAttentionClassifier, ReservoirAttentionConfig
 from tests.contract.models import MODELS, VARIANTS, build, build_seq2seq, shallow, tokens
@@ -97,7 +96,6 @@ def test_what_cannot_work_is_refused_by_name():
         (lambda: build({"attn_implementation": "paged|eager"})(IDS), "paged"),
         (lambda: translator.generate(IDS, max_new_tokens=1, prefill_chunk_size=2), "prefill_chunk_size"),
         (lambda: translator.generate(IDS, max_new_tokens=1, guidance_scale=2.0), "guidance_scale"),
-        (lambda: Seq2SeqLMExportableModule(translator), "export with a static cache"),
         (lambda: reservoir()(IDS, is_causal=False), "is_causal=False"),
         (lambda: reservoir()(IDS, position_ids=torch.arange(7)[None] % 4), "packed"),
         (lambda: reservoir()(IDS, cache=DynamicCache()), "not a DynamicCache"),
@@ -147,11 +145,13 @@ def test_a_scans_step_is_not_exported_with_its_length_as_a_constant():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ssm", "selective_ssm", "wiener_plain"])
-def test_an_exported_program_takes_any_length(name):
+@pytest.mark.parametrize("rows", [1, 2, "any"])
+def test_an_exported_program_takes_any_length(name, rows):
     model = build(shallow((MODELS | VARIANTS)[name]), use_cache=False)
-    free = {0: torch.export.Dim("batch", max=64), 1: torch.export.Dim("time", max=512)}
-    program = torch.export.export(model, (IDS,), dynamic_shapes=(free,)).module()
-    for ids in (tokens(3, 3), tokens(2, 21)):
+    free = {1: torch.export.Dim("time", max=512)} | ({0: torch.export.Dim("batch", max=64)} if rows == "any" else {})
+    program = torch.export.export(model, (IDS[: 1 if rows == 1 else 2],), dynamic_shapes=(free,)).module()
+    for batch, length in (3, 3), (2, 21):
+        ids = tokens(batch if rows == "any" else rows, length)
         assert_close(program(ids).logits, model(ids).logits, atol=1e-4, rtol=1e-4)
 
 

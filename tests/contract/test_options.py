@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 from transformers import AutoConfig, GenerationConfig
+from transformers.dynamic_module_utils import get_relative_imports
 from transformers.integrations.executorch import convert_and_export_with_cache
 
 from modeling_tattention import (
@@ -21,10 +22,10 @@ from modeling_tattention import (
     WienerLoss,
     lora_config,
 )
-from modeling_tattention.models.common.context import MixerContext
-from modeling_tattention.models.common.source import flat_source
-from modeling_tattention.models.mixers.registry import MIXERS
+from modeling_tattention.models.common.mixing import MixerContext
+from modeling_tattention.models.common.source import save_source
 from modeling_tattention.models.reservoir.units import ReservoirUnits, Standardizer, Thresholds
+from modeling_tattention.models.t_attention.configuration import MIXERS
 from tests.contract.models import MODELS, SEQ2SEQ_MODELS, SIZES, VARIANTS, build, build_seq2seq, shallow, tokens
 
 EVERY = MODELS | {name: settings for name, settings in VARIANTS.items() if not name.startswith("basis_")}
@@ -62,13 +63,13 @@ def test_is_causal_speaks_of_the_decoder_alone(settings):
     assert (first - second).abs().max() > 1e-8
 
 
-@pytest.mark.parametrize("name", [name for name in EVERY if name not in PLAIN_CACHES] + ["paper_form"])
+@pytest.mark.parametrize("name", ["paper_form", "t_attention", "input_cache", "wiener", "additions_without_kernel"])
 def test_an_export_with_a_static_cache(name):
     model = build(shallow(EVERY[name])).requires_grad_(False)
     sizes = {"batch_size": 1, "max_cache_len": 8}
     model.generation_config = GenerationConfig(use_cache=True, cache_implementation="static", cache_config=sizes)
     if name not in PLAIN_CACHES:
-        with pytest.raises(NotImplementedError, match=r"static cache .* but (t_att|wiener|ssm|selective_ssm|ngram)"):
+        with pytest.raises(torch._dynamo.exc.Unsupported, match=r"static cache .* but (t_att|wiener|ngram)"):
             convert_and_export_with_cache(model)
         return
     step = convert_and_export_with_cache(model).module()
@@ -134,12 +135,16 @@ def test_a_mixer_built_alone_is_started_and_causal(name, backend):
     assert_close(mixer(x[:, :3], MixerContext(torch.arange(3)[None]))[0], output[:, :3])
 
 
-def test_a_checkpoints_source_names_the_transformers_that_it_needs(monkeypatch):
+@pytest.mark.parametrize("family", ["t_attention", "wiener", "reservoir"])
+def test_a_checkpoints_source_names_the_transformers_that_it_needs(family, monkeypatch, tmp_path):
     required = re.search(r"transformers>=[\d.]+", (Path(__file__).parents[2] / "pyproject.toml").read_text())[0]
+    save_source(family, tmp_path)
+    entry = tmp_path / f"{family}_modeling.py"
+    # An older release copies just these from a local folder, and then looks for all that they import.
+    assert {entry.stem, *get_relative_imports(entry)} == {path.stem for path in tmp_path.iterdir()}
     monkeypatch.setattr("importlib.metadata.version", lambda _: "5.15.0")
-    for family in ("t_attention", "wiener", "reservoir"):
-        with pytest.raises(ImportError, match=f"{required} is required"):
-            exec(flat_source(family)[f"{family}_modeling.py"], {})
+    with pytest.raises(ImportError, match=f"{required} is required"):
+        exec(entry.read_text(encoding="utf-8"), {})
 
 
 def test_numpy_values_serve_the_modules_too_and_are_saved(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import nullcontext
 
 import peft
 import pytest
@@ -11,7 +12,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from modeling_tattention import TAttentionForSequenceClassification, lora_config
-from tests.contract.models import MODELS, build, tokens
+from tests.contract.models import ADDITIONS, MODELS, VARIANTS, build, tokens
 from tests.support.jobs import TOKENIZER
 from tests.support.samples import sample
 
@@ -50,6 +51,27 @@ def test_lora_trains_saves_reloads_and_merges(make, tmp_path):
     assert merged.state_dict().keys() == make()[0].state_dict().keys()
     assert_close(merged(**batch).logits, after.logits, atol=1e-4, rtol=1e-4)
     assert generated is None or torch.equal(merged.generate(**prompt, use_cache=False), generated)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("settings", [{}, MODELS["hybrid"] | ADDITIONS, VARIANTS["additions_input_cache"]])
+def test_each_row_of_a_batch_may_take_its_own_adapter(settings):
+    model, ids, names = build(settings, dtype=torch.float64), tokens(3, 6), ["second", "__base__", "default"]
+    adapted = peft.get_peft_model(model, lora_config(model, r=2), autocast_adapter_dtype=False)
+    adapted.add_adapter("second", lora_config(model, r=1))
+    for name, weight in adapted.eval().named_parameters():
+        weight += 0.05 * torch.randn_like(weight) * (".default" in name or ".second" in name)
+    mask = (torch.arange(6) >= torch.tensor([[2], [0], [1]])).long()
+
+    def results(**options):
+        generated = adapted.generate(input_ids=ids, attention_mask=mask, max_new_tokens=3, num_beams=2, **options)
+        return adapted(input_ids=ids, attention_mask=mask, **options).logits[:, 2:], generated
+
+    mixed = results(adapter_names=names)
+    for row, name in enumerate(names):
+        adapted.set_adapter("default" if name == "__base__" else name)
+        with adapted.disable_adapter() if name == "__base__" else nullcontext():
+            assert_close([result[row] for result in mixed], [result[row] for result in results()])
 
 
 @pytest.mark.parametrize("kind", ["t_attention", "wiener"])

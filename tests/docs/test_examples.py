@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from modeling_tattention.models.mixers.registry import MIXERS
 from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.models.t_attention.configuration import MIXERS
 from modeling_tattention.tasks.conversion import fitting as convert_fitting
 from modeling_tattention.tasks.conversion import swap as convert_swap
 from tests.docs.pages import WRITTEN, examples_of, for_each, text_of

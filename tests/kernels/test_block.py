@@ -4,9 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from modeling_tattention.models.common.mlp import gated
-from modeling_tattention.models.common.norm import rms_norm
-from modeling_tattention.models.common.positions import position_table, rotate
+from modeling_tattention.models.common.operations import gated, position_table, rms_norm, rotate
 from tests.kernels.checks import TOLERANCES, assert_kernel_matches, normal, strided
 from tests.models.t_attention.reference import rotate_reference
 

@@ -11,12 +11,15 @@ from torch.utils.checkpoint import checkpoint
 
 from modeling_tattention import lora_config
 from modeling_tattention.kernels import choice, launch, swiglu
-from modeling_tattention.models.common import dispatch
-from modeling_tattention.models.common.loss import summed_cross_entropy, summed_head_loss
-from modeling_tattention.models.common.mlp import gated
-from modeling_tattention.models.common.norm import rms_norm
-from modeling_tattention.models.common.positions import position_table, rotate
-from modeling_tattention.models.t_attention.qkv import project_qkv
+from modeling_tattention.models.common.operations import (
+    gated,
+    position_table,
+    rms_norm,
+    rotate,
+    summed_cross_entropy,
+    summed_head_loss,
+)
+from modeling_tattention.models.mixers.t_attention import project_qkv
 from modeling_tattention.models.wiener.features import circular_features
 from tests.contract.models import build, gradients, tokens
 from tests.kernels.checks import assert_near, normal
@@ -121,7 +124,7 @@ def test_a_training_step_takes_the_kernels(mixer, own, way, loops_run, monkeypat
 
     actual = step()
     assert {name.split(".")[0] for name in loops_run} == {own, "norm", "swiglu", "cross_entropy"}
-    monkeypatch.setattr(dispatch, "run_kernel", None)
+    monkeypatch.setattr(choice, "failed", {choice.LAUNCH})
     assert_near([actual], [step()], 0.03 if way == "autocast" else 1e-4)
 
 
@@ -132,7 +135,6 @@ def test_without_numba_the_plain_form_runs_with_one_warning(failure, monkeypatch
 
     model, ids = build({}), tokens(2, 5)
     expected = gradients(model, model(ids, labels=ids).loss)
-    monkeypatch.setattr(dispatch, "run_kernel", dispatch.run_kernel)  # to have it back afterwards
     monkeypatch.setattr(choice, "failed", set())
     monkeypatch.setattr(logging.getLogger("modeling_tattention"), "propagate", True)
     if failure == "import":
@@ -146,4 +148,4 @@ def test_without_numba_the_plain_form_runs_with_one_warning(failure, monkeypatch
     (warning,) = {record.created: record.getMessage() for record in caplog.records}.values()
     assert "plain PyTorch" in warning
     assert "no LLVM here" in warning
-    assert dispatch.run_kernel is None if failure == "import" else dispatch.run_kernel and choice.failed == {"swiglu"}
+    assert (choice.LAUNCH in choice.failed) if failure == "import" else choice.failed == {"swiglu"}

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from modeling_tattention.kernels import launch
-from modeling_tattention.models.common.mlp import gated
+from modeling_tattention.models.common.operations import gated
 from tests.contract.models import build, gradients, tokens
 from tests.kernels.checks import assert_near, normal
 from tests.kernels.test_choice import OPERATIONS

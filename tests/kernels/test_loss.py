@@ -5,9 +5,9 @@ import torch
 from torch.testing import assert_close
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from modeling_tattention.kernels import head_loss
-from modeling_tattention.models.common import dispatch, loss
-from modeling_tattention.models.common.loss import summed_cross_entropy, summed_head_loss
+from modeling_tattention.kernels import choice, head_loss
+from modeling_tattention.models.common import operations
+from modeling_tattention.models.common.operations import summed_cross_entropy, summed_head_loss
 from tests.contract.models import VOCAB, build, gradients, tokens
 from tests.kernels.checks import TOLERANCES, assert_kernel_matches, normal, strided
 
@@ -25,7 +25,7 @@ def reference(logits, targets):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    for module in (loss, head_loss):
+    for module in (operations, head_loss):
         monkeypatch.setattr(module, "rows_at_once", lambda _: 4)
 
 
@@ -67,7 +67,7 @@ def test_odd_logits_and_targets_act_as_in_the_plain_form():
 @pytest.mark.parametrize("options", [{}, {"num_items_in_batch": 50}, {"shift_labels": tokens(3, 9, seed=2)}], ids=list)
 def test_a_model_that_skips_its_logits_has_the_stock_loss(options, has_kernels, small_blocks, monkeypatch):
     if not has_kernels:
-        monkeypatch.setattr(dispatch, "run_kernel", None)
+        monkeypatch.setattr(choice, "failed", {choice.LAUNCH})
     model, ids, kept = build({}), tokens(3, 9), []
     labels = ids.masked_fill(ids < 8, -100)
     stock = ForCausalLMLoss(model(ids).logits, labels, VOCAB, **options)

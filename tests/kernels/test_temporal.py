@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from modeling_tattention.models.t_attention.channel_weights import filter_in_time
+from modeling_tattention.models.common.temporal import filter_in_time
 from tests.kernels.checks import assert_kernel_matches, normal
 
 

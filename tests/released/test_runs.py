@@ -18,8 +18,8 @@ from torch.testing import assert_close
 
 import modeling_tattention
 from modeling_tattention.models.common.source import flat_source
-from modeling_tattention.models.mixers.registry import MIXERS
 from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.models.t_attention.configuration import MIXERS
 from modeling_tattention.training.folder import RunFolder
 from tests.support.command import run, weights
 from tests.support.forks import forked
@@ -78,6 +78,9 @@ def test_the_commands_print_what_they_did(expected):
 def test_a_program_that_adds_a_mixer_and_a_basis_gives_its_logits(expected, monkeypatch):
     monkeypatch.setitem(MIXERS, "shared_projection", None)  # so that both go again
     monkeypatch.setitem(BASES, "steps", BASES["haar"])
+    # These are the changelog's upgrade steps.
+    program = re.sub(r"modeling_tattention\.\w+ import", "modeling_tattention import", Path("extending.py").read_text())
+    Path("extending.py").write_text(re.sub(r"Basis\(steps, .*", "Basis(steps)", program))
     assert np.allclose(runpy.run_path("extending.py")["logits"], expected["logits"], atol=1e-6)
 
 

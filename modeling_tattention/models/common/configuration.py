@@ -40,9 +40,9 @@ def without_numpy(value: Any) -> Any:
 
 
 class VersionedConfig(SavesOwnSource, PreTrainedConfig):
-    """A subclass declares a `format_version` field and implements `validate_architecture`."""
+    """A subclass implements `validate_architecture`, and raises `format_version` for what older releases misread."""
 
-    newest_format: ClassVar[int]
+    newest_format: ClassVar[int] = 1
     # For those who load a checkpoint with `trust_remote_code`: the folder whose source travels, and the names in its
     # `modeling.py` of the class for each Auto class, and of the pipeline and the Auto class for each task.
     family: ClassVar[str]
@@ -51,6 +51,8 @@ class VersionedConfig(SavesOwnSource, PreTrainedConfig):
     lora_targets: ClassVar[list[str]] = []
     load_preset: ClassVar[Callable[[str, str], dict[str, Any]] | None] = None  # set by the package
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache"]
+
+    format_version: int = 1
 
     def __post_init__(self, **kwargs: Any) -> None:
         self._check_format(self.format_version)

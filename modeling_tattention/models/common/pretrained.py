@@ -1,17 +1,22 @@
-"""What all our models share."""
+"""What all our models share: saving with their source, tying, and who initialises a module's weights."""
 
 import re
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import Cache, PreTrainedModel
+from transformers import PreTrainedModel
+from transformers.utils.deprecation import deprecate_kwarg
 
 from .private_tables import offer_architecture
 from .source import IS_PACKAGED, SavesOwnSource, is_our_class
+
+accept_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")  # as transformers' models do
+_is_in_model = ContextVar("is_in_model", default=False)
 
 
 class PortableModel(SavesOwnSource, PreTrainedModel):
@@ -33,15 +38,6 @@ class PortableModel(SavesOwnSource, PreTrainedModel):
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no continuous batching: use generate() on a padded batch")
 
-    def _check_cache(self, cache: Cache) -> None:
-        if not isinstance(cache, Cache):
-            raise ValueError(f"cache must be one of transformers' caches, not a {type(cache).__name__}")
-        if cache.offloading and self.device.type == "cpu" and not all(cache.is_linear or [False]):
-            raise ValueError("an offloaded cache needs a model on a GPU")
-        is_checkpointed = self.training and getattr(self, "gradient_checkpointing", False) and torch.is_grad_enabled()
-        if is_checkpointed and cache.get_seq_length() > 0:
-            raise ValueError("activation checkpointing drops the cache, so it cannot go on from one that holds tokens")
-
     def post_init(self) -> None:
         super().post_init()
         has_tied_head = "lm_head.weight" in (self._tied_weights_keys or ()) and self.get_output_embeddings() is not None
@@ -59,3 +55,18 @@ def share_weights(folder: str | PathLike, variant: str | None = None) -> None:
         if re.fullmatch(rf"{stem}(-\d+-of-\d+)?", path.stem):
             with suppress(OSError):  # not every file system has permissions
                 shutil.copymode(path.with_name("config.json"), path)
+
+
+@contextmanager
+def initialised_by_model() -> Iterator[None]:
+    """Modules that are built inside leave their weights to `post_init`, so that a seed draws each only once."""
+    before = _is_in_model.set(True)
+    try:
+        yield
+    finally:
+        _is_in_model.reset(before)
+
+
+def init_if_standalone(module: Any) -> None:
+    if not _is_in_model.get():
+        module.reset_parameters()

@@ -34,8 +34,3 @@ def save_every_trained_weight(model: torch.nn.Module) -> None:
     """Marian saves no table of positions, taking it to be fixed. But once loaded, it is trained like the rest."""
     trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
     vars(model)["_keys_to_ignore_on_save"] = set(getattr(model, "_keys_to_ignore_on_save", None) or ()) - trained
-
-
-def is_called_by(module: str) -> bool:
-    """Whether the calling method was called from that module: for tools that read a config and never ask the model."""
-    return not torch.compiler.is_compiling() and sys._getframe(2).f_globals.get("__name__") == module

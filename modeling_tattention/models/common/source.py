@@ -6,7 +6,6 @@ imports rewritten to match, and a checkpoint holds what its family's `modeling.p
 
 import re
 import sys
-import zlib
 from functools import cache
 from os import PathLike
 from pathlib import Path
@@ -20,15 +19,9 @@ REQUIREMENT = (
     "from transformers.utils.versions import require_version\n\n"
     'require_version("transformers>=5.27", "This checkpoint needs it: pip install --upgrade transformers")\n\n'
 )
+# An older release copies only the files that this one names itself, and would miss the others before it got that far.
+LISTING = "\n\nif False:  # This lists every file of the source.\n"
 OWN_IMPORT = re.compile(r"^( *from )((?:tattention_runtime)?\.[\w.]+)(?= import )", re.MULTILINE)
-# The first release saved its source without the mark. These are the CRCs of its files.
-UNMARKED = (
-    "0729abd4 0ba27fc9 0bce20a6 10d8efd4 172dd121 175d5292 1af8417d 1f8b08a7 2827187f 2b4c5a03 2f6582a5 30e7caf9 "
-    "36913674 40ece3d6 4dba1e58 537dc064 56652acc 59c9fdae 59d40980 5daa0280 5fbf84cf 6037c4d8 671fa628 6b3f6177 "
-    "6caab4d6 6d114c29 70279980 73fa9c3f 7e6814d3 81659882 88b20959 88c7a9f2 8bd4c4e5 8bf7de45 90c3a6e7 91a1186f "
-    "91f439e1 a0c7abee a2108138 a2249a55 a321802e a6d8b01c af1cd777 b0fad293 b182cd1b c0b61ff6 ca8a5118 d050b1a2 "
-    "d32b950c d34bee8a d56067b9 d7726e97 dab68b67 e361ca38 f0199437 f1abb08a f57ff31a f8a0edae fc548490 "
-)
 
 
 class SavesOwnSource:
@@ -71,11 +64,11 @@ def save_source(family: str, folder: str | PathLike) -> None:
 
 
 def is_saved_source(path: Path) -> bool:
-    """Whether this or an earlier release wrote the file."""
+    """Whether `save_source` wrote the file."""
     if path.suffix != ".py" or not path.is_file():
         return False
     text = path.read_text(encoding="utf-8", errors="replace")
-    return text.startswith(MARK) or f"{zlib.crc32(text.encode()):08x}" in UNMARKED
+    return text.startswith(MARK)
 
 
 @cache
@@ -96,8 +89,10 @@ def flat_source(family: str) -> dict[str, str]:
         path = pending.pop()
         if (name := f"{_flat_name(path)}.py") not in files:
             opening = MARK if files else MARK + REQUIREMENT
-            text = path.read_text(encoding="utf-8").removeprefix(opening)
+            text = path.read_text(encoding="utf-8").removeprefix(opening).partition(LISTING)[0]
             files[name] = opening + OWN_IMPORT.sub(flattened, text)
+    entry, *others = files
+    files[entry] += LISTING + "".join(f"    from .{Path(name).stem} import __doc__\n" for name in sorted(others))
     return files
 
 

@@ -1,53 +1,294 @@
-"""T-Attention: attention whose Q, K, V and output matrices are learned functions of each channel."""
+"""T-Attention: attention whose Q, K, V and output matrices are learned functions of each channel.
 
+Each of q, k and v has weights of its own for the first two lines. All products are taken channel by channel.
+
+    z_t = Σ_s w_s ⊙ x_{t-s}                          the temporal kernel
+    q_t = g ⊙ z_t + b + Σ_k c_k ⊙ φ_k(z_t)           function projection, on a fixed basis φ; likewise k_t and v_t
+    y = gain ⊙ softmax(q kᵀ / √head) v               heads are slices of the channels; positions rotate q and k
+    out_t = y_t ⊙ (1 + γ ⊙ x_t) + Σ_s p_s ⊙ x_{t-s}  the gate and path, if the layer has them
+
+The layer comes first, then its fused projection, and last the mixer that gives it a model's config and caches.
+"""
+
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedConfig
+from transformers import initialization as init
 
-from ..common.attention import check_heads, extend_cache
-from ..common.context import MixerContext
-from ..common.dispatch import is_bare, is_eager, may_recompute
-from ..common.kernel_cache import KernelCacheLayer
-from ..common.positions import position_table
-from ..t_attention.bases import BasisSettings
-from ..t_attention.channel_weights import FunctionProjection, GateAndPath, TemporalKernel
-from ..t_attention.projection import resample_channels
-from ..t_attention.qkv import attend_from_token, project_qkv
-from ..t_attention.temporal import temporal_taps
-from .cache import cached_layout
-from .interface import AttentionMixer
+from ..common.cache import KernelCacheLayer, TapLayout, cached_layout, extend_cache
+from ..common.mixing import AttentionMixer, MixerContext, check_heads, check_layer, layer_context, softmax_attention
+from ..common.operations import (
+    SINUSOID_BASE,
+    call_with_adapters,
+    has_kernel,
+    is_bare,
+    is_eager,
+    may_recompute,
+    position_table,
+    rotate,
+)
+from ..common.pretrained import init_if_standalone
+from ..common.temporal import (
+    CHANNEL_SCALE,
+    GateAndPath,
+    TemporalKernel,
+    apply_kernel,
+    gated_with_path,
+    scaled,
+    temporal_taps,
+)
+from ..t_attention.bases import BASES, BasisSettings
 
-# The mixer's output has unit scale before the gain, and the embeddings that it is added to start at 0.02.
-# Under the time update, it is a step in radians.
+# In our models, the layer's output is added to embeddings that start at 0.02. Under the time update, it is in radians.
 INITIAL_GAIN = {"function": 0.02, "time": 0.3}
 
 
-class TAttentionMixer(AttentionMixer):
-    """out = gain ⊙ softmax(f_q(z_q) f_k(z_k)ᵀ / √head) f_v(z_v), where z is the temporal kernel's output.
+class TAttention(nn.Module):
+    """T-Attention as a layer for any PyTorch model. It maps [batch, time, width] to the same shape.
 
-    Heads are slices of the channels. With `t_attention_attends=False` it is the control out = gain ⊙ f_v(z_v).
+    It has no matrix, so it moves information only along the sequence. Follow it with an MLP, and normalise its input.
+
+    Args:
+        width, heads: The channels, and the attention heads that they are split into.
+        causal: False lets each token attend to later ones too. The temporal kernel always looks back.
+        positions: Whether queries and keys get rotary positions.
+        temporal_kernel: How many tokens the per-channel convolution spans.
+        basis, num_basis: The family of functions, as in `TAttentionConfig`, and how many of them each channel has.
+        gate_and_path: Whether the output is gated by the input, and the last tokens are added to it.
+        projection_size: The width, over all heads, that queries and keys are resampled to. None: `width`.
+        dropout: On the attention weights.
+        gain: The scale at which the output starts.
     """
+
+    config: Any = None  # read by the attention backends, as is the next
+    num_key_value_groups = 1
+    roles = "qkv"
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        *,
+        causal: bool = True,
+        positions: bool = True,
+        temporal_kernel: int = 3,
+        basis: str | BasisSettings = "polynomial",
+        num_basis: int = 3,
+        gate_and_path: bool = False,
+        projection_size: int | None = None,
+        dropout: float = 0.0,
+        gain: float = 1.0,
+    ) -> None:
+        super().__init__()
+        basis = BasisSettings(basis, num_basis) if isinstance(basis, str) else basis
+        if basis.name not in BASES:
+            raise ValueError(f"unknown basis {basis.name!r}: choose from {', '.join(BASES)}")
+        check_layer(width, heads, temporal_kernel, dropout)
+        self.score_width, remainder = divmod(projection_size or width, heads)
+        if remainder or (positions and self.score_width % 2):
+            raise ValueError(f"{projection_size or width} channels must split into {heads} heads of an even width")
+        self.width, self.num_heads, self.kernel_size = width, heads, temporal_kernel
+        self.is_causal, self.has_positions, self.attention_dropout = causal, positions, dropout
+        self.resamples = projection_size is not None
+        self.kernel = TemporalKernel(self.roles, temporal_kernel, width)
+        self.projection = FunctionProjection(self.roles, basis, width, gain)
+        self.gate_and_path = GateAndPath(temporal_kernel, width) if gate_and_path else None
+
+    def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """`attention_mask` [batch, time] is 1 or True on real tokens. Padding may stand anywhere and hold anything."""
+        x, context = layer_context(x, attention_mask, self.width, self.is_causal)
+        if self.has_positions:
+            table = position_table(context.position_ids, self.score_width, SINUSOID_BASE, x.dtype)
+            context.rotations[self.score_width] = table
+        layout = None, context.is_real, None
+        query, key, value = self.project(x, context.rotations, layout)
+        mixed, _ = softmax_attention(self, query, key, value, context.attention_mask)
+        return gated_with_path(self.gate_and_path, mixed.flatten(2), x, layout)
+
+    def project(self, x: Tensor, rotations: dict[int, Tensor], layout: TapLayout) -> list[Tensor]:
+        """Returns q, k and v, each [batch, heads, time, head width]. The output's gain is already in v."""
+        if not self._is_bare():
+            return self._project_stepwise(temporal_taps(x, self.kernel_size, *layout), "qkv", rotations)
+        table = None if self.resamples else rotations.get(self.score_width)
+        fused: Any = project_qkv
+        if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and may_recompute():
+            # Left to itself, the compiler keeps z for each role. Computing it again is quicker than storing it.
+            fused = partial(checkpoint, project_qkv, use_reentrant=False)
+        projected = fused(x, *layout, table, *self._weights())
+        return self._heads(projected, "qkv", {} if table is not None else rotations, x.dtype)
+
+    def _project_stepwise(self, taps: Sequence[Tensor], roles: str, rotations: dict[int, Tensor]) -> list[Tensor]:
+        """Calls the two modules, as hooks, adapters and offloading need. `project_qkv` does the same in one pass."""
+        z = call_with_adapters(self.kernel, taps, roles)
+        return self._heads(call_with_adapters(self.projection, z, roles), roles, rotations, taps[0].dtype)
+
+    def _heads(
+        self, projected: Sequence[Tensor], roles: str, rotations: dict[int, Tensor], dtype: torch.dtype
+    ) -> list[Tensor]:
+        results = []
+        for role, channels in zip(roles, projected, strict=True):
+            heads = torch.unflatten(channels, -1, (self.num_heads, -1))
+            if role != "v":
+                heads = resample_channels(heads, self.score_width)
+                heads = rotate(heads, rotations[self.score_width]) if rotations else heads
+            results.append((heads if heads.dtype == dtype else heads.to(dtype)).transpose(1, 2))
+        return results
+
+    def _is_bare(self) -> bool:
+        return is_bare(self.kernel, TemporalKernel) and is_bare(self.projection, FunctionProjection)
+
+    def _weights(self) -> tuple[Any, ...]:
+        """Returns the last arguments of `project_qkv`."""
+        own = self.projection
+        return own.basis, self.kernel.weight, own.slope, own.bias, own.coefficients, own.gain
+
+
+class FunctionProjection(nn.Module):
+    """f(z) = g ⊙ z + b + Σ_k c_k ⊙ φ_k(z), once for each role; the value is also multiplied by the output gain.
+
+    The gain belongs after the attention, but it commutes with it, and folding it into the value's weights saves a pass
+    over the output.
+    """
+
+    def __init__(self, roles: str, basis: BasisSettings, channels: int, initial_gain: float) -> None:
+        super().__init__()
+        self.roles, self.basis, self.initial_gain = roles, basis, initial_gain
+        self.slope = nn.Parameter(torch.empty(len(roles), channels))
+        self.bias = nn.Parameter(torch.empty(len(roles), channels))
+        self.coefficients = nn.Parameter(torch.empty(basis.size, len(roles), channels))
+        self.gain = nn.Parameter(torch.empty(channels))
+        init_if_standalone(self)
+
+    def reset_parameters(self) -> None:
+        init.constant_(self.slope, 1 / CHANNEL_SCALE)
+        init.zeros_(self.bias)
+        init.zeros_(self.coefficients)
+        init.constant_(self.gain, self.initial_gain / CHANNEL_SCALE)
+
+    def forward(self, inputs: Sequence[Tensor], roles: str) -> list[Tensor]:
+        """`inputs` and the results hold one [batch, time, channels] tensor for each of `roles`."""
+        weights = weights_by_role(self.slope, self.bias, self.coefficients, self.gain)
+        return [
+            function_projection(z, *weights[self.roles.index(role)], self.basis)
+            for z, role in zip(inputs, roles, strict=True)
+        ]
+
+    def extra_repr(self) -> str:
+        return f"roles={self.roles}, basis={self.basis.name}, num_basis={self.basis.size}, channels={len(self.gain)}"
+
+
+def function_projection(z: Tensor, slope: Tensor, bias: Tensor, coefficients: Tensor, basis: BasisSettings) -> Tensor:
+    """f(z) = slope ⊙ z + bias + Σ_k coefficients_k ⊙ φ_k(z).
+
+    z: [..., channels]; slope, bias: [channels]; coefficients: [basis.size, channels].
+    """
+    result = torch.addcmul(bias, slope, z)
+    for coefficient, term in zip(coefficients.unbind(), BASES[basis.name].terms(z, basis), strict=True):
+        result = torch.addcmul(result, coefficient, term)
+    return result
+
+
+def weights_by_role(
+    slope: Tensor, bias: Tensor, coefficients: Tensor, gain: Tensor
+) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Returns each role's scaled slope, bias and coefficients. The last role is the value, which takes the gain."""
+    gains = F.pad(scaled(gain)[None], (0, 0, len(slope) - 1, 0), value=1.0)
+    every_role = scaled(torch.cat((slope[None], bias[None], coefficients))) * gains
+    return [(own[0], own[1], own[2:]) for own in every_role.unbind(1)]
+
+
+def resample_channels(heads: Tensor, size: int) -> Tensor:
+    """[..., width] → [..., size]: linear interpolation upwards, window means downwards, so no channel is dropped."""
+    width = heads.shape[-1]
+    if size == width:
+        return heads
+    rows = heads.reshape(-1, 1, width)
+    if size > width:
+        resampled = F.interpolate(rows, size=size, mode="linear")
+    else:
+        # A mean of r independent channels has 1/r of their variance; restore it, or attention starts out flat.
+        resampled = F.adaptive_avg_pool1d(rows, size) * math.sqrt(width / size)
+    return resampled.reshape(*heads.shape[:-1], size)
+
+
+@has_kernel("qkv")
+def project_qkv(
+    inputs: Tensor,
+    history: Tensor | None,
+    is_real: Tensor | None,
+    reach: Tensor | None,
+    table: Tensor | None,
+    basis: BasisSettings,
+    kernel: Tensor,
+    *projection: Tensor,
+) -> tuple[Tensor, ...]:
+    """The temporal kernel, function projection and rotation as one operation, which a compiled kernel can replace.
+
+    It returns q, k and v, each [batch, time, channels] in at least fp32.
+
+    inputs, history, is_real, reach: as for `temporal_taps`.
+    table: the rotary table that turns each head of q and k, or None.
+    kernel, projection: the stored weights of a `TemporalKernel`, and of a `FunctionProjection` in their order there.
+    """
+    taps, results = temporal_taps(inputs, len(kernel), history, is_real, reach), []
+    for role, lags, weights in zip("qkv", scaled(kernel).unbind(1), weights_by_role(*projection), strict=True):
+        result = function_projection(apply_kernel(taps, lags), *weights, basis)
+        if table is not None and role != "v":
+            result = rotate(result.unflatten(-1, (-1, 2 * table.shape[-1])), table).flatten(-2)
+        results.append(result)
+    return tuple(results)
+
+
+class TAttentionMixer(AttentionMixer, TAttention):
+    """`TAttention` in our backbone. With `t_attention_attends=False` it is the control out = gain ⊙ v."""
 
     name = "t_attention"
     default_temporal_kernel = 3
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
-        super().__init__(config, layer_idx)
-        self.attends = config.t_attention_attends
-        self.caches_input = self._caches_input(config)
-        self.resamples = config.projection_size is not None
-        self.num_heads = config.num_attention_heads
-        self.score_width = self.rotary_width = (config.projection_size or config.hidden_size) // self.num_heads
-        roles = "qkv" if self.attends else "v"
-        basis = BasisSettings(config.basis, config.num_basis, config.gaussian_mean, config.gaussian_variance)
-        self.kernel = TemporalKernel(roles, self.kernel_size, config.hidden_size)
-        self.projection = FunctionProjection(roles, basis, config.hidden_size, INITIAL_GAIN[str(config.update)])
-        self.gate_and_path = GateAndPath(self.kernel_size, config.hidden_size) if config.gate_and_path else None
+        self.attends, self.roles = config.t_attention_attends, "qkv" if config.t_attention_attends else "v"
+        super().__init__(
+            config,
+            layer_idx,
+            width=config.hidden_size,
+            heads=config.num_attention_heads,
+            positions=config.position_embedding == "rotary",
+            temporal_kernel=self.temporal_kernel(config),
+            basis=BasisSettings(config.basis, config.num_basis, config.gaussian_mean, config.gaussian_variance),
+            gate_and_path=config.gate_and_path,
+            projection_size=config.projection_size,
+            gain=INITIAL_GAIN[str(config.update)],
+        )
+        self.rotary_width, self.caches_input = self.score_width, self._caches_input(config)
+
+    def forward(  # type: ignore[override]
+        self, hidden_states: Tensor, context: MixerContext, cache: Cache | None = None, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        if cache is not None and self.caches_input:
+            return self._with_input_cache(hidden_states, context, cache, **kwargs)
+
+        layout = cached_layout(hidden_states, self.kernel_size, context, cache, self.layer_idx)
+        if cache is not None and (room := self._room_for_a_step(hidden_states, context, cache)):
+            table = context.rotations.get(self.score_width)
+            output, weights = attend_from_token(hidden_states, layout[0], *room, table, *self._weights()), None
+        elif self.attends:
+            query, key, value = self.project(hidden_states, context.rotations, layout)
+            if cache is not None:
+                key, value = extend_cache(cache, key, value, self.layer_idx)
+            output, weights = self.attend(query, key, value, context, **kwargs)
+        else:
+            (value,) = self._project_stepwise(temporal_taps(hidden_states, self.kernel_size, *layout), "v", {})
+            if cache is not None:  # it keeps one number a token, from which it tells its length
+                extend_cache(cache, value[:, :1, :, :1], value[:, :1, :, :1], self.layer_idx)
+            output, weights = value.transpose(1, 2).flatten(2), None
+        return gated_with_path(self.gate_and_path, output, hidden_states, layout), weights
 
     @staticmethod
     def _caches_input(config: PreTrainedConfig) -> bool:
@@ -68,33 +309,10 @@ class TAttentionMixer(AttentionMixer):
         if config.projection_size is not None:
             check_heads("projection_size", config, rotated=True)
 
-    def forward(
-        self, hidden_states: Tensor, context: MixerContext, cache: Cache | None = None, **kwargs: Any
-    ) -> tuple[Tensor, Tensor | None]:
-        if cache is not None and self.caches_input:
-            return self._with_input_cache(hidden_states, context, cache, **kwargs)
-
-        layout = cached_layout(hidden_states, self.kernel_size, context, cache, self.layer_idx)
-        if cache is not None and (room := self._room_for_a_step(hidden_states, context, cache)):
-            table = context.rotations.get(self.score_width)
-            output, weights = attend_from_token(hidden_states, layout[0], *room, table, *self._weights()), None
-        elif self.attends:
-            query, key, value = self._project(hidden_states, context.rotations, *layout)
-            if cache is not None:
-                key, value = extend_cache(cache, key, value, self.layer_idx)
-            output, weights = self.attend(query, key, value, context, **kwargs)
-        else:
-            taps = temporal_taps(hidden_states, self.kernel_size, *layout)
-            (value,) = self._call_modules(taps, "v", context.rotations)
-            if cache is not None:  # one number a token, from which the cache tells its length
-                extend_cache(cache, value[:, :1, :, :1], value[:, :1, :, :1], self.layer_idx)
-            output, weights = value.transpose(1, 2).flatten(2), None
-        return output if self.gate_and_path is None else self.gate_and_path(output, hidden_states, *layout), weights
-
     def _room_for_a_step(
         self, inputs: Tensor, context: MixerContext, cache: Cache
     ) -> tuple[Tensor, Tensor, int] | None:
-        """Only for a plain decoding step on a CPU, which is bound by the number of calls and so is taken in one."""
+        """Makes room in the cache if this is a plain decoding step on a CPU, which is quickest as a single call."""
         if torch.is_grad_enabled() or not is_eager() or inputs.shape[1] != 1 or self.training or self.resamples:
             return None
         is_plain = context.attention_mask is None and context.is_real is None and context.reach is None
@@ -104,47 +322,10 @@ class TAttentionMixer(AttentionMixer):
         is_stock = type(layer) is KernelCacheLayer and self.config._attn_implementation == "sdpa"
         return cast(KernelCacheLayer, layer).room_for(inputs) if is_stock else None
 
-    def _weights(self) -> tuple[Any, ...]:
-        """The last arguments of `project_qkv`."""
-        own = self.projection
-        return own.basis, self.kernel.weight, own.slope, own.bias, own.coefficients, own.gain
-
-    def _project(self, inputs: Tensor, rotations: dict[int, Tensor], *layout: Tensor | None) -> list[Tensor]:
-        """q, k and v, each [batch, heads, time, width] in the input's dtype. `layout` is as for `temporal_taps`."""
-        if not self._is_bare():
-            return self._call_modules(temporal_taps(inputs, self.kernel_size, *layout), "qkv", rotations)
-        table = None if self.resamples else rotations.get(self.score_width)
-        project: Any = project_qkv
-        if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and may_recompute():
-            # Left to itself, the compiler keeps z for each role. Computing it again is quicker than storing it.
-            project = partial(checkpoint, project_qkv, use_reentrant=False)
-        projected = project(inputs, *layout, table, *self._weights())
-        return self._heads(projected, "qkv", {} if table is not None else rotations, inputs.dtype)
-
-    def _is_bare(self) -> bool:
-        return is_bare(self.kernel, TemporalKernel) and is_bare(self.projection, FunctionProjection)
-
-    def _call_modules(self, taps: Sequence[Tensor], roles: str, rotations: dict[int, Tensor]) -> list[Tensor]:
-        """Step by step, as hooks and offloading need it."""
-        return self._heads(self.projection(self.kernel(taps, roles), roles), roles, rotations, taps[0].dtype)
-
-    def _heads(
-        self, projected: Sequence[Tensor], roles: str, rotations: dict[int, Tensor], dtype: torch.dtype
-    ) -> list[Tensor]:
-        results = []
-        for role, channels in zip(roles, projected, strict=True):
-            heads = torch.unflatten(channels, -1, (self.num_heads, -1))
-            if role == "v":
-                heads = heads.transpose(1, 2)
-            else:
-                heads = self.with_positions(resample_channels(heads, self.score_width), rotations)
-            results.append(heads if heads.dtype == dtype else heads.to(dtype))
-        return results
-
     def _with_input_cache(
         self, inputs: Tensor, context: MixerContext, cache: Cache, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        """From a cache of the mixer's inputs alone: half the memory, with keys and values recomputed at each step.
+        """Decodes from a cache of the mixer's inputs alone, which halves the memory and recomputes keys and values.
 
         The cache's slot for values holds two integers a token: its position, and its reach into its document, with
         the bits inverted (so negative) for padding.
@@ -165,14 +346,35 @@ class TAttentionMixer(AttentionMixer):
             table = position_table(positions, self.score_width, self.config.rope_theta, inputs.dtype)
             rotations = {self.score_width: table}
         if self._is_bare():
-            query, key, value = self._project(all_inputs, rotations, None, is_real, reach)
+            query, key, value = self.project(all_inputs, rotations, (None, is_real, reach))
             query = query[:, :, slots]
         else:
             taps = temporal_taps(all_inputs, self.kernel_size, None, is_real, reach)
-            (query,) = self._call_modules([tap[:, slots] for tap in taps], "q", context.rotations)
-            key, value = self._call_modules(taps, "kv", rotations)
+            (query,) = self._project_stepwise([tap[:, slots] for tap in taps], "q", context.rotations)
+            key, value = self._project_stepwise(taps, "kv", rotations)
         output, weights = self.attend(query, key, value, context, **kwargs)
         if self.gate_and_path is not None:
             in_place = output.new_zeros(all_inputs.shape).index_copy(1, slots, output)
-            output = self.gate_and_path(in_place, all_inputs, None, is_real, reach)[:, slots]
+            output = gated_with_path(self.gate_and_path, in_place, all_inputs, (None, is_real, reach))[:, slots]
         return output, weights
+
+
+@has_kernel("decoding")
+def attend_from_token(
+    inputs: Tensor,
+    history: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    slot: int,
+    table: Tensor | None,
+    basis: BasisSettings,
+    *weights: Tensor,
+) -> Tensor:
+    """A decoding step without gradients, from `project_qkv` to the attention's output [batch, 1, channels].
+
+    The token's key and value are written at `slot` of `keys` and `values`, [batch, heads, room, width] each.
+    """
+    roles = project_qkv(inputs, history, None, None, table, basis, *weights)
+    query, keys[:, :, slot], values[:, :, slot] = (role.view_as(keys[:, :, 0]) for role in roles)
+    output = F.scaled_dot_product_attention(query[:, :, None], keys[:, :, : slot + 1], values[:, :, : slot + 1])
+    return output.reshape(inputs.shape)

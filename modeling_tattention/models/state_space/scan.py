@@ -2,7 +2,7 @@
 
     s_t = λ s_{t-1} + x_t        y_t = Σ_modes Re(conj(c) s_t) + D x_t
 
-which is also the convolution of x with the kernel K_k = Σ_modes Re(conj(c) λ^k). All three forms return
+which is also the convolution of x with the kernel K_k = Σ_modes Re(conj(c) λ^k). The scan returns
 y [batch, time, channels] and the last state. Complex numbers are held as [..., modes, 2], real part first, since
 torch.compile generates no code for complex dtypes.
 
@@ -18,8 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .decay import decay_from, fills_chunks, fitted_chunk_size, in_chunks, trimmed
-from .recurrence import conjugate, multiply, recurrence
+from .chunks import conjugate, decay_from, fills_chunks, fitted_chunk_size, in_chunks, multiply, recurrence, trimmed
 
 
 class DiagonalSystem(NamedTuple):
@@ -140,20 +139,3 @@ def _polar(log_length: Tensor, angle: Tensor) -> Tensor:
 def _powers(system: DiagonalSystem, exponents: Tensor) -> Tensor:
     """λ^k: [channels, exponents, modes, 2]."""
     return _polar(system.log_decay[:, None] * exponents[:, None], system.angle[:, None] * exponents[:, None])
-
-
-def ssm_convolution(inputs: Tensor, *, system: DiagonalSystem, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """One convolution by FFT over the whole sequence, which can neither skip padding nor keep documents apart."""
-    length = inputs.shape[1]
-    exponents = torch.arange(length + 1, device=inputs.device)[:, None, None]
-    powers = torch.exp(exponents * torch.complex(system.log_decay, system.angle))  # [time + 1, channels, modes]
-    readout = torch.complex(*system.readout.unbind(-1)).conj()
-    kernel = (readout * powers[:-1]).real.sum(-1)
-    spectrum = torch.fft.rfft(inputs, 2 * length, dim=1) * torch.fft.rfft(kernel, 2 * length, dim=0)
-    output = torch.fft.irfft(spectrum, 2 * length, dim=1)[:, :length] + system.skip * inputs
-    last = torch.einsum("btc,tcn->bcn", inputs.to(powers.dtype), powers[:-1].flip(0))
-    if state is not None:
-        first = torch.complex(*state.unbind(-1))
-        output = output + torch.einsum("bcn,tcn->btc", readout * first, powers[1:]).real
-        last = last + powers[-1] * first
-    return output, torch.view_as_real(last)

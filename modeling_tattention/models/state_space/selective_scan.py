@@ -2,7 +2,7 @@
 
     S_t = exp(−a Δ_t) S_{t-1} + Δ_t B_t x_tᵀ        y_t = S_tᵀ C_t + D x_t
 
-Both forms take the same arguments, and return y [batch, time, heads, width] and the last state:
+The scan returns y [batch, time, heads, width] and the last state. It takes:
 
     inputs x: [batch, time, heads, width]       step Δ: [batch, time, heads]
     write B, read C: [batch, time, size]        rate a, skip D: [heads]
@@ -14,8 +14,7 @@ Both forms take the same arguments, and return y [batch, time, heads, width] and
 import torch
 from torch import Tensor
 
-from .decay import FORGET, decay_from, fitted_chunk_size, in_chunks, trimmed
-from .recurrence import recurrence
+from .chunks import FORGET, decay_from, fitted_chunk_size, in_chunks, recurrence, trimmed
 
 
 def selective_scan(

@@ -24,8 +24,9 @@ class BasisSettings(NamedTuple):
 
 
 class Basis(NamedTuple):
+    """A family of functions. `terms(z, settings)` yields `settings.size` bounded, element-wise functions of z."""
+
     terms: Callable[[Tensor, BasisSettings], Iterator[Tensor]]
-    reference: Callable[[Tensor, int, BasisSettings], Tensor] | None = None  # term k alone, for its author's tests
 
 
 def polynomial(z: Tensor, settings: BasisSettings) -> Iterator[Tensor]:

@@ -1,15 +1,24 @@
-"""The config of the T-Attention backbone and its heads."""
+"""The config of the T-Attention backbone and its heads, and the mixers that it can name."""
 
 import math
 from typing import Any, ClassVar
 
+from transformers import PreTrainedConfig
+
 from ..common.configuration import checked
-from ..common.private_tables import is_called_by
+from ..common.mixing import Mixer
 from ..curves.embedding import WORDS_PER_CURVE, check_curves
-from ..mixers.registry import MIXERS
-from ..wiener.score_settings import WienerScoresConfig
+from ..mixers.dot_product import DotProductMixer
+from ..mixers.state_space import SelectiveSSMMixer, SSMMixer
+from ..mixers.t_attention import TAttentionMixer
+from ..mixers.wiener import WienerMixer
+from ..wiener.scores import WienerScoresConfig
 from .bases import BASES
-from .update_field import UPDATE_FIELD
+
+# Users add theirs here. The shared model test covers each one that is listed.
+MIXERS: dict[str, type[Mixer]] = {
+    mixer.name: mixer for mixer in (TAttentionMixer, DotProductMixer, WienerMixer, SSMMixer, SelectiveSSMMixer)
+}
 
 
 @checked
@@ -161,15 +170,11 @@ class TAttentionConfig(WienerScoresConfig):
         for name in keepers + ["ngram_length"] * (self.ngram_length > 1):
             raise NotImplementedError(f"{tool} keeps only plain keys and values, but {name} needs more here: {remedy}")
 
-    def get_text_config(self, *args: Any, **kwargs: Any) -> Any:
-        if is_called_by("transformers.integrations.executorch"):  # it would fail obscurely, or lose state in silence
-            self.require_plain_cache("transformers' export with a static cache", "export the model without a cache")
-        return super().get_text_config(*args, **kwargs)
-
     def to_dict(self) -> dict[str, Any]:
-        if is_called_by("peft.utils.other"):  # its prefix tuning would multiply by None
-            return super().to_dict() | {"num_key_value_heads": self.num_key_value_heads or self.num_attention_heads}
-        return super().to_dict()
+        """Leaves out an unset `num_key_value_heads`, since PEFT's prefix tuning would multiply by None."""
+        return {
+            name: value for name, value in super().to_dict().items() if (name, value) != ("num_key_value_heads", None)
+        }
 
     def _mixer_pattern(self) -> list[str]:
         return [self.mixers] if isinstance(self.mixers, str) else self.mixers
@@ -186,7 +191,7 @@ class TAttentionConfig(WienerScoresConfig):
         self._require_choice("position_embedding", self.position_embedding, ("rotary", "sinusoidal", "learned"))
         self._require_choice("update", self.update, ("function", "time"))
         self._require_choice("t_attention_cache", self.t_attention_cache, ("key_value", "input"))
-        self._check_wiener_scores()
+        super().validate_architecture()
         if not math.isfinite(self.gaussian_mean):
             raise ValueError(f"gaussian_mean must be finite, not {self.gaussian_mean}")
         if not self._mixer_pattern():
@@ -220,5 +225,23 @@ class TAttentionConfig(WienerScoresConfig):
             raise ValueError(f"hidden_size ({self.hidden_size}) must be a multiple of num_phases ({self.num_phases})")
 
 
-# Set after the class is built, so that the dataclass takes the plain default.
-TAttentionConfig.update = UPDATE_FIELD  # type: ignore[assignment]
+class _UpdateRule(str):
+    """The field `update` hides the method `PreTrainedConfig.update`, which other libraries call. So it is both."""
+
+    config: PreTrainedConfig
+
+    def __call__(self, config_dict: dict[str, Any]) -> None:
+        PreTrainedConfig.update(self.config, config_dict)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)
+
+
+def _get_update(config: PreTrainedConfig) -> _UpdateRule:
+    rule = _UpdateRule(vars(config)["update"])
+    rule.config = config
+    return rule
+
+
+# This is set after the class is built, so that the dataclass takes the plain default.
+TAttentionConfig.update = property(_get_update, lambda config, rule: vars(config).update(update=str(rule)))  # type: ignore[assignment]

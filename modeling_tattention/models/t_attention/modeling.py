@@ -1,33 +1,273 @@
-"""The language model. A saved config names the backbone and the other heads in this file too."""
+"""The T-Attention language model: its block, its backbone, and its three heads."""
 
+import math
+from dataclasses import dataclass
 from functools import wraps
+from itertools import islice
 from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import Cache, GenerationMixin, StaticCache
+from transformers import Cache, GenerationMixin, PreTrainedConfig, StaticCache
+from transformers.integrations.accelerate import force_accelerate_hooks
 from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import (
+    BaseModelOutputWithPast,
+    CausalLMOutputWithPast,
+    SequenceClassifierOutputWithPast,
+    TokenClassifierOutput,
+)
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
+from transformers.utils.generic import merge_with_config_defaults
+from transformers.utils.import_utils import is_tracing
+from transformers.utils.output_capturing import capture_outputs
 
-from ..common.configuration import without_numpy
-from ..common.dispatch import is_bare
-from ..common.loss import IGNORED, per_target, summed_cross_entropy, summed_head_loss
-from ..common.private_tables import declare_causal
-from ..curves.pretrained import (
-    NextTokenOutput,
-    build_head,
+from ..common.cache import cached_layout, check_cache, prepare_cache
+from ..common.mixing import Mixer, MixerContext, allowed_pairs, build_context, embed, input_sizes
+from ..common.operations import (
+    IGNORED,
+    RMSNorm,
+    SwiGLU,
+    is_bare,
+    per_target,
+    position_table,
+    sinusoidal_positions,
+    summed_cross_entropy,
+    summed_head_loss,
 )
-from .backbone import TAttentionModel, TAttentionPreTrainedModel, accept_old_cache_name
-from .classification import TAttentionForSequenceClassification, TAttentionForTokenClassification  # noqa: F401
-from .configuration import TAttentionConfig
+from ..common.pretrained import accept_old_cache_name, initialised_by_model
+from ..common.private_tables import declare_causal
+from ..common.temporal import GateAndPath, NgramEmbedding, TemporalKernel
+from ..curves.embedding import TimeAwareEmbedding
+from ..curves.language_model import (
+    PreTrainedModelWithCurves,
+    Travel,
+    advance,
+    build_embedding,
+    build_head,
+    closest_ids,
+    start_travel,
+)
+from ..mixers.state_space import StateSpaceMixer
+from ..mixers.t_attention import FunctionProjection
+from ..wiener.scores import DotScores
+from .configuration import MIXERS, TAttentionConfig
+from .ngram_counts import count_ngrams
+
+SELF_INITIALISING = TemporalKernel, FunctionProjection, GateAndPath, NgramEmbedding, DotScores, StateSpaceMixer
+# With `output_phases=True`: [batch, time, num_phases] in radians, at the start and after each layer.
+Phases = tuple[Tensor, ...] | None
+
+
+@dataclass
+class BackboneOutput(BaseModelOutputWithPast):
+    phases: Phases = None
+
+
+@dataclass
+class NextTokenOutput(CausalLMOutputWithPast):
+    phases: Phases = None
+
+
+@dataclass
+class SequenceLabelOutput(SequenceClassifierOutputWithPast):
+    phases: Phases = None
+
+
+@dataclass
+class TokenLabelOutput(TokenClassifierOutput):
+    phases: Phases = None
+
+
+class TAttentionBlock(GradientCheckpointingLayer):
+    """h ← h + mixer(norm(h)); h ← h + mlp(norm(h)).
+
+    Under the time update, t_attention gives a step Δt instead, and h ← h + f(t + Δt) − f(t) for the token's curve f.
+    Such a block also takes and gives the tensors of a `Travel`, one by one, so that activation checkpointing sees them.
+    """
+
+    def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mixer = MIXERS[config.layer_mixers[layer_idx]](config, layer_idx)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = SwiGLU(config.hidden_size, config.intermediate_size)
+        self.dropout = nn.Dropout(config.hidden_dropout)
+        self.moves_in_time = config.update == "time" and self.mixer.name == "t_attention"
+
+    def forward(
+        self, hidden_states: Tensor, context: MixerContext, *travel: Tensor, cache: Cache | None = None, **kwargs: Any
+    ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+        mixed, _ = self.mixer(self.input_layernorm(hidden_states), context, cache=cache, **kwargs)
+        if not travel:
+            return self._with_mlp(hidden_states + self._dropped(mixed))
+        moved, move = advance(Travel(*travel), self._dropped(mixed))
+        return self._with_mlp(hidden_states + move), moved.phases, moved.points
+
+    def _with_mlp(self, hidden_states: Tensor) -> Tensor:
+        return hidden_states + self._dropped(self.mlp(self.post_attention_layernorm(hidden_states)))
+
+    def _dropped(self, update: Tensor) -> Tensor:
+        dropout = self.dropout
+        return dropout(update) if dropout.training else update  # a decoding step is bound by the number of calls
+
+
+class TAttentionPreTrainedModel(PreTrainedModelWithCurves):
+    config: TAttentionConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _no_split_modules = ["TAttentionBlock"]
+    _supports_sdpa = True
+    _can_compile_fullgraph = True
+    _can_record_outputs = {"hidden_states": TAttentionBlock, "attentions": Mixer}
+    # A scan's time scales: their rounding errors add up over the tokens that the state remembers.
+    _keep_in_fp32_modules_strict = ["step_bias", "log_rate_bias", "frequency_bias"]
+
+    count_ngrams = count_ngrams
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, SELF_INITIALISING):
+            module.reset_parameters()
+        elif isinstance(module, TimeAwareEmbedding):
+            module.reset_parameters(self.config.initializer_range)
+        else:
+            super()._init_weights(module)
+
+
+class TAttentionModel(TAttentionPreTrainedModel):
+    """Embedding, blocks and a final norm. Positions count real tokens, unless `position_ids` says otherwise.
+
+    - Padding may stand anywhere and hold anything.
+    - Packed documents are kept apart wherever `position_ids` fall, with or without a mask or a cache. A 4D mask is
+      taken as given; kernels and scans read only padding and the starts of documents from it, and refuse a tree.
+    - `DynamicCache` and `StaticCache` work. To `crop` one by hand, build it with `config=model.config` and call
+      `activate_past_recording()` before filling it; a crop reaches back no further than the last one. A quantized
+      cache needs plain attention, and continuous batching is refused.
+    - The backends are "sdpa" and "eager". `output_attentions` needs "eager", and covers only the layers that attend.
+    - `is_causal=False` lets attention see later tokens, while kernels and scans still look back only. It is refused for
+      packed documents, for a model without attention, and for Wiener attention's bias by distance. Cached tokens
+      never see later ones.
+    - With n-grams or the time update, a vector in `inputs_embeds` is taken for the closest word. That search costs as
+      much as the output head.
+    """
+
+    lookback: float = 0  # the earlier tokens that kernels, scans and n-grams read
+
+    def __init__(self, config: TAttentionConfig) -> None:
+        super().__init__(config)
+        self.embed_tokens = build_embedding(config)
+        if config.ngram_length > 1:
+            self.embed_ngrams = NgramEmbedding(config.ngram_length, config.ngram_rows or 1, config.hidden_size)
+        if config.position_embedding == "learned":
+            self.embed_positions = nn.Embedding(config.max_position_embeddings, config.hidden_size)
+        with initialised_by_model():
+            blocks = [TAttentionBlock(config, index) for index in range(config.num_hidden_layers)]
+        self.attends = any(block.mixer.attends for block in blocks)
+        self.layers = nn.ModuleList(blocks)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.rotary_widths = sorted({block.mixer.rotary_width for block in blocks if block.mixer.rotary_width})
+        kinds = config.layer_types
+        self.leading_scans = next((i for i, kind in enumerate(kinds) if kind != "linear_attention"), len(kinds))
+        spans = [math.inf if isinstance(block.mixer, StateSpaceMixer) else block.mixer.kernel_size for block in blocks]
+        self.lookback = max(*spans, config.ngram_length) - 1
+        self.gradient_checkpointing = False
+        self.post_init()
+        if config.update == "time":  # the curves are read outside their own call, so the whole model must gather them
+            self.fsdp_plan.pop("embed_tokens", None)
+
+    @accept_old_cache_name
+    @merge_with_config_defaults
+    @capture_outputs
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_phases: bool = False,
+        **kwargs: Any,
+    ) -> BackboneOutput:
+        if output_phases and self.config.update != "time":
+            raise ValueError("output_phases needs a model with update='time'")
+        if kwargs.get("is_causal") is False and not self.attends:
+            raise ValueError(f"is_causal=False needs attention, and mixers={self.config.mixers!r} has none here")
+        sizes = input_sizes(input_ids, inputs_embeds, self.norm.weight)
+        if position_ids is None and any(kwargs.get(name) is not None for name in ("seq_idx", "cu_seq_lens_q")):
+            raise ValueError("packed documents need position_ids: seq_idx and cu_seq_lens_q are not read")
+        if cache is not None:
+            check_cache(self, cache)
+        if use_cache or cache is not None:
+            cache = prepare_cache(self.config, cache)
+
+        depth = self.config.num_hidden_layers  # early-exit drafting lowers it
+        attends = depth > self.leading_scans
+        context = build_context(self.config, sizes, attention_mask, position_ids, cache, attends, self.lookback)
+        hidden_states = self._add_positions(
+            embed(self.embed_tokens, input_ids, inputs_embeds, context.is_real), context
+        )
+        travel = None
+        if self.config.ngram_length > 1 or self.config.update == "time":
+            ids = self._ids(input_ids, inputs_embeds, context)
+        if self.config.ngram_length > 1:
+            tokens = ids[..., None].long() + 1
+            layout = cached_layout(tokens, self.config.ngram_length, context, cache, layer_idx=0, state_idx=1)
+            hidden_states = hidden_states + self.embed_ngrams(tokens, *layout)
+        if self.config.update == "time":
+            travel = self._start_travel(ids)
+        travels = [travel]
+        for layer in islice(self.layers, depth):
+            if travel is not None and layer.moves_in_time:
+                hidden_states, *moved = layer(hidden_states, context, *travel, cache=cache, **kwargs)
+                travel = Travel(travel.coefficients, *moved)
+            else:
+                hidden_states = layer(hidden_states, context, cache=cache, **kwargs)
+            if output_phases:
+                travels.append(travel)
+        phases = tuple(travel.phases for travel in travels if travel) if output_phases else None
+        return BackboneOutput(last_hidden_state=self.norm(hidden_states), cache=cache, phases=phases)
+
+    def _ids(self, input_ids: Tensor | None, inputs_embeds: Tensor | None, context: MixerContext) -> Tensor:
+        """An embedding that comes without its id counts as the word that is closest to it."""
+        if input_ids is None:
+            input_ids = closest_ids(self.embed_tokens, self.config.vocab_size, cast(Tensor, inputs_embeds))
+        return input_ids if context.is_real is None else input_ids * context.is_real
+
+    @force_accelerate_hooks("embed_tokens")  # offloaded curves are read outside their own call
+    def _start_travel(self, ids: Tensor) -> Travel:
+        curves = cast(TimeAwareEmbedding, self.embed_tokens)
+        return start_travel(curves, ids, self.config.num_phases or self.config.hidden_size)
+
+    def _add_positions(self, embeddings: Tensor, context: MixerContext) -> Tensor:
+        """Adds the positions to the embeddings or, if they are rotary, their tables to the context."""
+        config, positions = self.config, context.position_ids
+        if config.position_embedding == "rotary":
+            for width in self.rotary_widths:
+                context.rotations[width] = position_table(positions, width, config.rope_theta, embeddings.dtype)
+            return embeddings
+        if config.position_embedding == "sinusoidal":
+            return embeddings + sinusoidal_positions(positions, config.hidden_size, embeddings.dtype)
+        if context.is_real is not None:
+            positions = positions * context.is_real
+        if not is_tracing(positions) and int(positions.max()) >= config.max_position_embeddings:
+            raise ValueError(
+                f"{int(positions.max()) + 1} tokens do not fit the {config.max_position_embeddings} learned positions "
+                "(max_position_embeddings)"
+            )
+        return embeddings + self.embed_positions(positions)
 
 
 class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
     """Predicts the next token. `labels` are shifted inside, so they may simply be `input_ids`.
 
-    With `labels` and `skip_logits=True` only the loss is returned, and the logits are never all held at once.
+    With `labels` and `skip_logits=True` only the loss is returned, and where the package is installed, the logits are
+    never all held at once.
     """
 
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
@@ -56,17 +296,13 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
         skip_logits: bool = False,
         **kwargs: Any,
     ) -> NextTokenOutput:
-        outputs = self.model(
-            input_ids,
-            attention_mask,
-            position_ids,
-            cache,
-            inputs_embeds,
-            use_cache=use_cache,
-            return_dict=True,
-            **kwargs,
-        )
-        hidden_states = slice_logits_to_keep(outputs.last_hidden_state, without_numpy(logits_to_keep))
+        arguments = input_ids, attention_mask, position_ids, cache, inputs_embeds
+        outputs = self.model(*arguments, use_cache=use_cache, return_dict=True, **kwargs)
+        kept = int(logits_to_keep) if isinstance(logits_to_keep, np.integer) else logits_to_keep
+        hidden_states = slice_logits_to_keep(outputs.last_hidden_state, kept)
+        if labels is not None and isinstance(attention_mask, Tensor) and attention_mask.shape == labels.shape:
+            # Under left padding, collators keep the label of a row's first token, which padding would have to predict.
+            labels = labels.masked_fill(F.pad(attention_mask[:, :-1] == 0, (1, 0)).to(labels.device), IGNORED)
         is_stock = labels is not None and self.loss_function is ForCausalLMLoss and "ignore_index" not in kwargs
         is_linear = skip_logits and is_bare(self.lm_head, nn.Linear) and self.lm_head.bias is None
         logits: Any = None if is_stock and is_linear else self.lm_head(hidden_states)
@@ -93,7 +329,7 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
         num_items_in_batch: Tensor | int | None = None,
         **_: Any,
     ) -> Tensor:
-        """transformers' causal loss, by operations that have kernels."""
+        """Computes transformers' causal loss, by operations that have kernels."""
         targets = (F.pad(labels[..., 1:], (0, 1), value=IGNORED) if shift_labels is None else shift_labels).flatten()
         if logits is not None:
             total = summed_cross_entropy(logits.flatten(0, -2), targets.to(logits.device))
@@ -101,6 +337,23 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
             rows, weight = hidden_states.flatten(0, -2), self.lm_head.weight
             total = summed_head_loss(rows.to(weight.device), weight, targets.to(weight.device), torch.is_grad_enabled())
         return per_target(total, targets, num_items_in_batch)
+
+    @wraps(GenerationMixin.generate)
+    def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
+        # transformers goes on from each row's last column, so padding on the right is moved to the left, and back.
+        ids, mask = kwargs.pop("input_ids", inputs), kwargs.get("attention_mask")
+        is_new = kwargs.get("cache") is None or kwargs["cache"].get_seq_length() == 0
+        if not (is_new and isinstance(mask, Tensor) and mask.ndim == 2) or mask[:, -1].all():
+            return super().generate(ids, *args, **kwargs)
+        order = torch.arange(len(mask), device=mask.device)[:, None], mask.int().argsort(dim=1, stable=True)
+        for name in ("attention_mask", "inputs_embeds", "position_ids"):
+            if (value := kwargs.get(name)) is not None:
+                kwargs[name] = value.expand(len(mask), *value.shape[1:])[order]
+        result = super().generate(None if ids is None else ids[order], *args, **kwargs)
+        if ids is not None:
+            sequences = result if isinstance(result, Tensor) else result.sequences
+            sequences[:, : ids.shape[1]] = ids.repeat_interleave(len(sequences) // len(ids), dim=0)
+        return result
 
     @wraps(GenerationMixin.prepare_inputs_for_generation)  # `generate` reads the signature
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -115,3 +368,101 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
 
     def _get_static_cache_init_shape(self) -> None:
         """Mixers differ in what they cache, so a static cache must take its shapes from the first call."""
+
+
+class TAttentionForSequenceClassification(TAttentionPreTrainedModel):
+    """Scores the last real token: by `attention_mask`, or without one by `config.pad_token_id`."""
+
+    def __init__(self, config: TAttentionConfig) -> None:
+        super().__init__(config)
+        self.loss_type = "ForSequenceClassification"
+        self.num_labels = cast(int, config.num_labels)
+        self.model = TAttentionModel(config)
+        self.dropout = nn.Dropout(config.classifier_dropout)
+        self.score = nn.Linear(config.hidden_size, self.num_labels, bias=False)
+        self.post_init()
+
+    @accept_old_cache_name
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        **kwargs: Any,
+    ) -> SequenceLabelOutput:
+        arguments = input_ids, attention_mask, position_ids, cache, inputs_embeds
+        outputs = self.model(*arguments, use_cache=use_cache, return_dict=True, **kwargs)
+        logits = self.score(self.dropout(self._last_real(outputs.last_hidden_state, input_ids, attention_mask)))
+        loss = None
+        if labels is not None:
+            loss = self.loss_function(
+                labels=labels, pooled_logits=logits.float(), config=self.config, num_items_in_batch=num_items_in_batch
+            )
+            if num_items_in_batch is not None and self.config.problem_type != "single_label_classification":
+                # These stock losses are means over the micro-batch, which gradient accumulation would add up.
+                loss = loss * labels.numel() / num_items_in_batch
+        return SequenceLabelOutput(
+            loss=loss,
+            logits=logits,
+            cache=outputs.cache,
+            hidden_states=outputs.hidden_states,
+            attentions=outputs.attentions,
+            phases=outputs.phases,
+        )
+
+    def _last_real(self, hidden_states: Tensor, input_ids: Tensor | None, attention_mask: Tensor | None) -> Tensor:
+        batch, length, _ = hidden_states.shape
+        if attention_mask is not None:
+            real_keys = attention_mask if attention_mask.ndim == 2 else allowed_pairs(attention_mask).any(dim=1)
+            is_real = real_keys[:, -length:].bool()
+        elif input_ids is not None and self.config.pad_token_id is not None:
+            is_real = input_ids != self.config.pad_token_id
+        else:
+            return hidden_states[:, -1]
+        device = hidden_states.device
+        last = (torch.arange(length, device=device) * is_real.to(device)).argmax(dim=1)
+        return hidden_states[torch.arange(batch, device=device), last]
+
+
+class TAttentionForTokenClassification(TAttentionPreTrainedModel):
+    """Scores every token, from itself and what comes before it."""
+
+    def __init__(self, config: TAttentionConfig) -> None:
+        super().__init__(config)
+        self.loss_type = "ForTokenClassification"
+        self.num_labels = cast(int, config.num_labels)
+        self.model = TAttentionModel(config)
+        self.dropout = nn.Dropout(config.classifier_dropout)
+        self.score = nn.Linear(config.hidden_size, self.num_labels)
+        self.post_init()
+
+    @accept_old_cache_name
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> TokenLabelOutput:
+        arguments = input_ids, attention_mask, position_ids, cache, inputs_embeds
+        outputs = self.model(*arguments, use_cache=use_cache, return_dict=True, **kwargs)
+        logits = self.score(self.dropout(outputs.last_hidden_state))
+        loss = None if labels is None else self.loss_function(logits, labels, self.config, **kwargs)
+        return TokenLabelOutput(
+            loss=loss,
+            logits=logits,
+            hidden_states=outputs.hidden_states,
+            attentions=outputs.attentions,
+            phases=outputs.phases,
+        )

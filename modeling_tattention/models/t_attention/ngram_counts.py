@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..common.loss import IGNORED
-from .ngrams import ngram_keys
+from ..common.operations import IGNORED
+from ..common.temporal import ngram_keys
 
 COUNTED_TOKENS = 4_000_000
 # On a later pass over the text, the row of a rare n-gram gives away the token that follows it, and the model learns the
@@ -19,7 +20,29 @@ PHRASE = 16  # tokens; ordinary text seldom repeats so many, so their repeats sh
 MASKS = "attention_mask", "completion_mask", "assistant_masks"  # the last two are TRL's
 
 
-def epochs_of(training: Any, num_examples: int) -> float:
+def count_ngrams(self: Any, examples: Any, epochs: Any, overlap: float | None = None) -> None:
+    """Gives the frequent n-grams of the training text their rows in the table. A new model needs this to train.
+
+    It does nothing for a model without a table, or with one that has been counted already.
+
+    Args:
+        examples: The tokenized training data, such as a `Dataset`. Each is a row of ids, or has `input_ids`. Tokens
+            whose `labels` are -100 are left out, since the table spells out the n-grams that it holds.
+        epochs: The `TrainingArguments`, or the number of passes over `examples`. More passes leave out more of the
+            rare n-grams, by which a model would learn its text by heart.
+        overlap: In how many of the examples each token stands, if they are overlapping windows. None: estimated.
+    """
+    table = getattr(self.base_model, "embed_ngrams", None)
+    if table is None or table.is_counted():
+        return
+    if not (hasattr(examples, "__len__") and len(examples)):
+        raise ValueError("count_ngrams needs a list of examples: of a stream, give list(stream.take(30_000))")
+    keys = _frequent_ngrams(examples, table.length, _epochs(epochs, len(examples)), overlap)
+    table.reserve(keys, self.config.ngram_rows)
+    self.config.ngram_rows = table.num_embeddings
+
+
+def _epochs(training: Any, num_examples: int) -> float:
     """Returns the passes over the examples, given their number or the `TrainingArguments`."""
     if not hasattr(training, "max_steps"):
         return float(training)
@@ -29,7 +52,7 @@ def epochs_of(training: Any, num_examples: int) -> float:
     return training.max_steps * per_step / num_examples
 
 
-def frequent_ngrams(examples: Any, length: int, epochs: float, overlap: float | None) -> Tensor:
+def _frequent_ngrams(examples: Any, length: int, epochs: float, overlap: float | None) -> Tensor:
     """Returns the keys of the n-grams of up to `length` tokens that deserve a row, the most frequent first.
 
     A key spells out its tokens to anyone who has the weights, so only n-grams of learned tokens are counted.
@@ -54,7 +77,7 @@ def _sample(examples: Any) -> list[int]:
     def spaced(count: int) -> list[int]:
         return np.linspace(0, len(examples) - 1, min(len(examples), count)).round().astype(int).tolist()
 
-    mean_length = np.mean([len(_learned_tokens(examples[index])) for index in spaced(64)])
+    mean_length = fmean(len(_learned_tokens(examples[index])) for index in spaced(64))
     return spaced(max(1, COUNTED_TOKENS >> math.ceil(math.log2(max(1, mean_length)))))
 
 

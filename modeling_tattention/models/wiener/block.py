@@ -4,29 +4,25 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import EncoderDecoderCache, PreTrainedConfig
-from transformers.integrations.accelerate import force_accelerate_hooks
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..common.attention import extend_cache
-from ..common.mlp import SwiGLU
-from ..common.norm import RMSNorm
+from ..common.cache import extend_cache
+from ..common.operations import RMSNorm, SwiGLU
+from ..mixers.wiener import WienerAttention
 from .scores import DotScores, WienerScores
 
 SIMILARITIES: dict[str, type[DotScores]] = {"wiener": WienerScores, "dot_product": DotScores}
 
 
-class Seq2SeqAttention(nn.Module):
-    """Attention of a sequence to itself or, given `source`, to the encoder's output."""
+class Seq2SeqAttention(WienerAttention):
+    """`WienerAttention` with the encoder-decoder's cache. Given `source`, it attends to the encoder's output."""
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int, causal: bool) -> None:
-        super().__init__()
-        self.layer_idx, self.num_heads = layer_idx, config.num_attention_heads
-        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
-            nn.Linear(config.hidden_size, config.hidden_size, bias=False) for _ in range(4)
-        )
-        self.scores = SIMILARITIES[config.similarity](config, causal)
+        scores = SIMILARITIES[config.similarity](config, causal)
+        super().__init__(config.hidden_size, config.num_attention_heads, positions=False, scores=scores)
+        self.layer_idx = layer_idx
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         hidden_states: Tensor,
         mask: Tensor | None,
@@ -34,7 +30,7 @@ class Seq2SeqAttention(nn.Module):
         cache: EncoderDecoderCache | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        query = self._heads(self.q_proj(hidden_states))
+        query = self.queries(hidden_states)
         if source is not None and cache is not None and cache.is_updated.get(self.layer_idx):
             cached: Any = cache.cross_attention_cache.layers[self.layer_idx]
             keys, value = cached.keys, cached.values
@@ -51,13 +47,6 @@ class Seq2SeqAttention(nn.Module):
             kwargs.pop("is_causal", None)
         output, weights = self.scores(query, keys, value, mask, **kwargs)
         return self.o_proj(output.flatten(2)), weights
-
-    @force_accelerate_hooks("scores")  # its weights may be offloaded
-    def keys_and_values(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        return self.scores.keys(self._heads(self.k_proj(inputs))), self._heads(self.v_proj(inputs))
-
-    def _heads(self, channels: Tensor) -> Tensor:
-        return channels.unflatten(-1, (self.num_heads, -1)).transpose(1, 2)
 
 
 class Seq2SeqBlock(GradientCheckpointingLayer):

@@ -3,10 +3,10 @@
 import math
 from typing import Any, ClassVar
 
-from ..common.attention import check_heads
 from ..common.configuration import checked
+from ..common.mixing import check_heads
 from .block import SIMILARITIES
-from .score_settings import WienerScoresConfig
+from .scores import WienerScoresConfig
 
 
 @checked
@@ -85,7 +85,7 @@ class WienerConfig(WienerScoresConfig):
         self._require_probability("attention_dropout", "hidden_dropout")
         self._require_choice("similarity", self.similarity, SIMILARITIES)
         self._require_choice("objective", self.objective, ("cross_entropy", "wiener", "both"))
-        self._check_wiener_scores()
+        super().validate_architecture()
         check_heads("hidden_size", self, rotated=False)
         if not 0 <= (self.decoder_start_token_id or 0) < self.vocab_size:
             raise ValueError(f"decoder_start_token_id ({self.decoder_start_token_id}) must be below vocab_size")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .metric import filter_error, filter_length, gaussian_penalty, relative_lags, safe_root
+from .features import filter_error, filter_length, gaussian_penalty, relative_lags, safe_root
 
 
 class WienerLoss(nn.Module):

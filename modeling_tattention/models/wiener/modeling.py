@@ -16,30 +16,23 @@ from transformers.modeling_outputs import (
 )
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple, logging
-from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 
+from ..common.cache import check_cache
 from ..common.configuration import without_numpy
-from ..common.context import build_context
-from ..common.inputs import embed, input_sizes
-from ..common.loss import IGNORED, per_target, summed_cross_entropy
-from ..common.norm import RMSNorm
-from ..common.positions import sinusoidal_positions
-from ..common.pretrained import PortableModel
-from ..common.private_tables import is_called_by
+from ..common.mixing import build_context, embed, input_sizes
+from ..common.operations import IGNORED, RMSNorm, per_target, sinusoidal_positions, summed_cross_entropy
+from ..common.pretrained import PortableModel, accept_old_cache_name
 from .block import Seq2SeqAttention, Seq2SeqBlock
 from .configuration import WienerConfig
-from .features import squared_errors
+from .features import filter_length, squared_errors
 from .loss import WienerLoss
-from .metric import filter_length
 from .pipeline import TranslationPipeline  # noqa: F401  (a saved config names it in this file)
 from .scores import DotScores
 from .source_layout import check_packed_pairs, count_positions, document_numbers, real_tokens, source_mask
 
 logger = logging.get_logger(__name__)
-
-accept_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
 
 class WienerPreTrainedModel(PortableModel):
@@ -144,7 +137,7 @@ class WienerDecoder(_Stack):
                 f"Prefix tuning counts the encoder's unless it is given num_layers={len(self.layers)}"
             )
         if own_cache is not None:
-            self._check_cache(own_cache)
+            check_cache(self, own_cache)
         context = build_context(self.config, sizes, attention_mask, position_ids, own_cache)
 
         # Packed pairs: the n-th target document attends to the n-th source document.
@@ -324,11 +317,6 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
         size = self.config.hidden_size
         length = filter_length(size, self.config.wiener_filter_scale)
         return -size * squared_errors(_unit(hidden_states), self._targets(), length, eps=size)
-
-    def get_encoder(self, *args: Any, **kwargs: Any) -> Any:
-        if is_called_by("transformers.integrations.executorch"):  # it would call the decoder without its embedding
-            raise NotImplementedError("transformers' export with a static cache does not fit: use `tattention export`")
-        return super().get_encoder(*args, **kwargs)
 
     def _prefill(self, input_ids: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
         if generation_config.prefill_chunk_size or generation_config.guidance_scale not in (None, 1):

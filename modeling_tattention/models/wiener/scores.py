@@ -1,6 +1,9 @@
 """How attention compares queries with keys: by the Wiener metric, or by the dot product that is its control."""
 
-from typing import Any
+import math
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -9,21 +12,23 @@ from transformers import PreTrainedConfig
 from transformers import initialization as init
 from transformers.utils.generic import maybe_autocast
 
-from ..common.attention import EXPORTED_ATTENTION, run_backend
-from ..common.layout import apply_mask, causal_pairs
+from ..common.configuration import VersionedConfig
+from ..common.mixing import EXPORTED_ATTENTION, apply_mask, causal_pairs, softmax_attention
 from .features import (
     MAX_MATRIX_DFT,
     ROUNDINGS,
     UNIFORM,
     circular_features,
+    filter_length,
+    gaussian_penalty,
     join_features,
     key_features,
     query_features,
+    safe_root,
     spectrum,
     whitened,
     width_multiple,
 )
-from .metric import filter_length, gaussian_penalty, safe_root
 from .tiles import (
     POSITION_DIGITS,
     distance_slopes,
@@ -38,6 +43,54 @@ SCALE_PER_CHANNEL = {"squared": 6.25, "plain": 3.125}
 DEFAULT_SERIES = (1.0, 0.5)
 
 
+class WienerScoresConfig(VersionedConfig):
+    """The defaults are the form that learns best and runs on stock SDPA.
+
+    Args:
+        wiener_metric: "squared", which runs on SDPA, or "plain", which runs in tiles of queries.
+        wiener_filter_scale: 1 is a circular filter; 2 pads with zeros to 2 · head width − 1 taps.
+        wiener_eps: The whitening factor. None: the head width, which is a normalised key's mean power.
+        wiener_normalize: Whether queries and keys are RMS-normalised first.
+        wiener_scale: What the metric is multiplied by. None: 6.25 · head width, or half of that for the plain metric.
+        wiener_learn_scale: Whether each head learns its scale, from that start.
+        wiener_penalty: The weights W over a filter's lags: "uniform", "cosine", "gaussian" or "learned". The last two
+            need a filter for each pair of tokens, which is far slower.
+        wiener_cosine_series: The c_r of the cosine penalty W²(τ) = Σ_r c_r cos(2πrτ / taps). None: [1, 0.5].
+        wiener_penalty_std: The width of the Gaussian penalty, with the lags scaled to [-1, 1].
+    """
+
+    wiener_metric: str = "squared"
+    wiener_filter_scale: float | int = 1
+    wiener_eps: float | int | None = None
+    wiener_normalize: bool = True
+    wiener_scale: float | int | None = None
+    wiener_learn_scale: bool = True
+    wiener_penalty: str = "uniform"
+    wiener_cosine_series: list[float | int] | None = None
+    wiener_penalty_std: float | int = 0.3
+
+    @classmethod
+    def of_layer(cls, width: int, heads: int, dropout: float, chosen: Mapping[str, Any]) -> Self:
+        """Returns the settings of a stand-alone layer."""
+        for name in chosen.keys() - {field.name for field in fields(cls) if field.name.startswith("wiener_")}:
+            raise ValueError(f"{name!r} is none of the `wiener_` fields of {cls.__name__}")
+        own: Any = {"hidden_size": width, "num_attention_heads": heads, "attention_dropout": dropout}
+        return cls(**own | {"rms_norm_eps": 1e-6, "attn_implementation": "sdpa"}, **chosen)
+
+    def validate_architecture(self) -> None:
+        self._require_choice("wiener_metric", self.wiener_metric, ("squared", "plain"))
+        self._require_choice("wiener_penalty", self.wiener_penalty, ("uniform", "cosine", "gaussian", "learned"))
+        self._require_positive("wiener_eps", "wiener_scale", "wiener_penalty_std")
+        if not 1 <= self.wiener_filter_scale < math.inf:
+            raise ValueError(f"wiener_filter_scale must be at least 1, not {self.wiener_filter_scale}")
+        if (series := self.wiener_cosine_series) is not None:
+            if self.wiener_penalty != "cosine":
+                raise ValueError(f"wiener_cosine_series is set, but wiener_penalty is {self.wiener_penalty!r}")
+            squares = [sum(c * math.cos(r * step * math.pi / 360) for r, c in enumerate(series)) for step in range(361)]
+            if not (series and 0 < series[0] < math.inf and all(square >= -1e-9 for square in squares)):
+                raise ValueError(f"wiener_cosine_series {series} is a squared weight, so it must not go below zero")
+
+
 class DotScores(nn.Module):
     """scores = scale · q·k / √width, with q and k RMS-normalised and a learned scale for each head.
 
@@ -48,7 +101,7 @@ class DotScores(nn.Module):
 
     def __init__(self, config: PreTrainedConfig, causal: bool) -> None:
         super().__init__()
-        self.config, self.is_causal = config, causal
+        self.config, self.is_causal, self.attention_dropout = config, causal, config.attention_dropout
         self.num_heads = config.num_attention_heads
         self.width = config.hidden_size // self.num_heads
         self.norm_eps = config.rms_norm_eps if config.wiener_normalize else None
@@ -68,7 +121,7 @@ class DotScores(nn.Module):
         """Gives [batch, Tq, heads, width], and the weights under the eager backend."""
         query = self._normalised(query)
         scaled = query * self._scale(query)[:, None, None]
-        return run_backend(self, scaled.to(keys.dtype), keys, value, mask, 1.0, **kwargs)
+        return softmax_attention(self, scaled.to(keys.dtype), keys, value, mask, 1.0, **kwargs)
 
     def _normalised(self, heads: Tensor) -> Tensor:
         heads = _widened(heads)
@@ -82,7 +135,7 @@ class DotScores(nn.Module):
 
 
 class WienerScores(DotScores):
-    """scores = −scale · WSM² / √width, or −scale · WSM / √width for the plain metric; see metric.py.
+    """scores = −scale · WSM² / √width, or −scale · WSM / √width for the plain metric; see features.py.
 
     | penalty            | squared metric       | plain metric       |
     | uniform, cosine    | features, stock SDPA | features, in tiles |
@@ -137,12 +190,12 @@ class WienerScores(DotScores):
         if not self.is_inner_product:
             return self._attend_in_tiles(features, keys, value, mask, kwargs.get("is_causal") is False)
         if self.config._attn_implementation == EXPORTED_ATTENTION:
-            return run_backend(self, features, keys, value, mask, 1.0, **kwargs)
+            return softmax_attention(self, features, keys, value, mask, 1.0, **kwargs)
         if query.shape[2] > 1:  # SDPA fuses only equal widths; for one query, padding the cache would cost more
             value = F.pad(value.transpose(1, 2), (0, keys.shape[-1] - self.width)).transpose(1, 2)
         elif self._sdpa_would_not_fuse(keys):
             return single_query_attention(features, keys, value, mask), None
-        output, weights = run_backend(self, features, keys, value, mask, 1.0, **kwargs)
+        output, weights = softmax_attention(self, features, keys, value, mask, 1.0, **kwargs)
         return output[..., : self.width], weights
 
     def _queries(self, rows: Tensor, keys: Tensor) -> Tensor:
@@ -162,7 +215,7 @@ class WienerScores(DotScores):
     def _sdpa_would_not_fuse(self, keys: Tensor) -> bool:
         """For unequal widths a CPU has only SDPA's reference code, which plain products replace at full precision."""
         is_exact = keys.dtype.itemsize >= 4 and not torch.is_autocast_enabled("cpu")
-        drops = self.training and self.config.attention_dropout > 0
+        drops = self.training and self.attention_dropout > 0
         return keys.is_cpu and is_exact and not drops and self.config._attn_implementation == "sdpa"
 
     def _joined(self, parts: list[Tensor], first: Tensor | None, like: Tensor) -> Tensor:
@@ -178,7 +231,7 @@ class WienerScores(DotScores):
         if self.distance_bias:
             key_bias = (keys[..., :POSITION_DIGITS] * distance_slopes(self.num_heads, query)[:, None]).sum(-1)
             keys = keys[..., POSITION_DIGITS:]
-        dropout = self.config.attention_dropout if self.training else 0.0
+        dropout = self.attention_dropout if self.training else 0.0
         keep_weights = self.config._attn_implementation == "eager"
         floor = factor.detach() * (ROUNDINGS * torch.finfo(query.dtype).eps * sum(map(abs, self.series)))
 

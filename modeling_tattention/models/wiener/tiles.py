@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.utils.generic import maybe_autocast
 
-from ..common.layout import apply_mask
+from ..common.mixing import apply_mask
 from .features import signal
 
 TILE_ELEMENTS = 1 << 21  # 8 MB in fp32

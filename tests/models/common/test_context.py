@@ -4,7 +4,7 @@ import torch
 from torch.testing import assert_close
 from transformers import StaticCache
 
-from modeling_tattention.models.common.context import build_context
+from modeling_tattention.models.common.mixing import build_context
 from tests.contract.models import build, tokens
 
 IDS = tokens(2, 5)

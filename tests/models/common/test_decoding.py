@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
-from modeling_tattention.models.common import kernel_cache
+from modeling_tattention.models.common import cache as kernel_cache
 from tests.contract.models import NUM_BASIS, build, tokens
 
 IDS = tokens(2, 12)

@@ -6,7 +6,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.func import functional_call
 from torch.testing import assert_close
 
-from modeling_tattention.models.common.norm import RMSNorm
+from modeling_tattention.models.common.operations import RMSNorm
 
 EPS = 1e-3
 

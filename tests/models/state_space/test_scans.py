@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 
-from modeling_tattention.models.state_space.recurrence import recurrence
-from modeling_tattention.models.state_space.scan import DiagonalSystem, ssm_convolution, ssm_scan
+from modeling_tattention.models.state_space.chunks import recurrence
+from modeling_tattention.models.state_space.scan import DiagonalSystem, ssm_scan
 from modeling_tattention.models.state_space.selective_scan import selective_scan
 from tests.contract.models import MODELS, build, tokens
 from tests.models.state_space.reference import selective_scan_reference, ssm_scan_reference
@@ -93,12 +93,6 @@ def assert_agrees(fast, reference, arguments, layout, tolerances=TOLERANCES):
 def test_ssm_chunks_equal_the_recurrence(length, decays, layout):
     fast, reference = with_system(partial(ssm_scan, chunk_size=CHUNK)), with_system(ssm_scan_reference)
     assert_agrees(fast, reference, ssm_arguments(length, decays), masks(layout, length))
-
-
-@every_length
-@every_decay
-def test_the_ssm_convolution_equals_the_recurrence(length, decays):
-    assert_agrees(with_system(ssm_convolution), with_system(ssm_scan_reference), ssm_arguments(length, decays), {})
 
 
 @every_length

@@ -10,11 +10,8 @@ from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
 from modeling_tattention.configuration.recipe import load_preset
-from modeling_tattention.models.common.context import MixerContext
-from modeling_tattention.models.t_attention.temporal import (
-    SHORTEST_CONVOLUTION,
-    temporal_convolution,
-)
+from modeling_tattention.models.common.mixing import MixerContext
+from modeling_tattention.models.common.temporal import SHORTEST_CONVOLUTION, temporal_convolution
 from tests.contract.models import MODELS, SIZES, build, gradients, tokens
 from tests.models.t_attention.reference import temporal_kernel_reference
 

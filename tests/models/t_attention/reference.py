@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from modeling_tattention.models.common.context import MixerContext
-from modeling_tattention.models.common.positions import position_table
+from modeling_tattention.models.common.mixing import MixerContext
+from modeling_tattention.models.common.operations import position_table
 from tests.contract.models import build
 from tests.models.t_attention.reference_bases import TERMS
 

@@ -1,13 +1,16 @@
 """The heads, bad input, and checkpoints in the hands of someone without the package."""
 
 import json
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
 from transformers import AutoModelForSequenceClassification
 
-from modeling_tattention import TAttentionForCausalLM, TAttentionForSequenceClassification
+from modeling_tattention import TAttentionConfig, TAttentionForCausalLM, TAttentionForSequenceClassification
+from modeling_tattention.models.common import operations
 from tests.contract.models import MODELS, build, tokens
 from tests.support.forks import forked
 
@@ -80,3 +83,45 @@ def test_a_checkpoint_carries_its_own_source(tmp_path):
     assert_close(torch.tensor(logits), model(ids).logits)
     assert generated == model.generate(ids, max_new_tokens=4).tolist()
     assert tagger == "TAttentionForTokenClassification"
+
+
+def test_the_loss_is_the_same_on_whichever_side_the_padding_is():
+    model, ids = build({}), torch.tensor([[1, 2, 3, 0, 0]])
+    right, left = (model(x, x > 0, labels=x.where(x > 0, -100)).loss for x in (ids, ids.roll(2)))
+    assert_close(left, right)
+
+
+@pytest.mark.parametrize("has_kernels", [True, False])
+def test_a_default_forward_pass_runs_in_few_files(has_kernels, monkeypatch):
+    model = TAttentionForCausalLM(
+        TAttentionConfig.from_preset("quick", vocab_size=9, gate_and_path=True, ngram_length=3)
+    )
+    ids, files = torch.tensor([[1, 2, 3]]), set()
+    if not has_kernels:
+        monkeypatch.setattr(operations, "fast_paths", None)
+    model(ids, labels=ids)  # loads the kernels
+    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+    try:
+        model(ids, labels=ids)
+    finally:
+        sys.setprofile(None)
+        monkeypatch.undo()
+    ours = {file.name for file in files if file.is_relative_to(Path(operations.__file__).parents[1])}
+    assert "t_attention.py" in ours
+    assert len(ours) <= 8, ours
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2, "num_return_sequences": 2, "return_dict_in_generate": True}])
+def test_a_prompt_that_is_padded_on_the_right_is_continued_as_it_is_alone(options):
+    model, lengths = build(MODELS["gate_and_ngrams"], dtype=torch.float64), [2, 6, 4]
+    mask = (torch.arange(6) < torch.tensor(lengths)[:, None]).long()
+
+    def generated(**inputs):
+        result = model.generate(**inputs, **options, max_new_tokens=5)
+        return getattr(result, "sequences", result)
+
+    ids = tokens(3, 6) * mask
+    alone = torch.cat([generated(inputs=ids[[row], :length])[:, length:] for row, length in enumerate(lengths)])
+    prompts = ids.repeat_interleave(len(alone) // 3, dim=0)
+    assert torch.equal(generated(input_ids=ids, attention_mask=mask), torch.cat((prompts, alone), dim=1))
+    assert torch.equal(generated(inputs_embeds=model.get_input_embeddings()(ids), attention_mask=mask), alone)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from transformers import TrainingArguments
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
-from modeling_tattention.models.t_attention.ngrams import ngram_keys
+from modeling_tattention.models.common.temporal import ngram_keys
 from tests.contract.models import ADDITIONS, SIZES, build, tokens
 
 

@@ -4,18 +4,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from modeling_tattention.models.common.layout import document_reach
-from modeling_tattention.models.common.positions import position_table, rotate, sinusoidal_positions
+from modeling_tattention.models.common.mixing import document_reach
+from modeling_tattention.models.common.operations import position_table, rotate, sinusoidal_positions
+from modeling_tattention.models.common.temporal import apply_kernel, histories, temporal_taps
+from modeling_tattention.models.mixers.t_attention import function_projection, resample_channels
 from modeling_tattention.models.t_attention.bases import BASES, BasisSettings
-from modeling_tattention.models.t_attention.projection import (
-    function_projection,
-    resample_channels,
-)
-from modeling_tattention.models.t_attention.temporal import (
-    apply_kernel,
-    histories,
-    temporal_taps,
-)
 from tests.models.t_attention.reference import (
     function_projection_reference,
     resample_channels_reference,

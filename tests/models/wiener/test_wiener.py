@@ -10,10 +10,11 @@ from modeling_tattention import WienerLoss, wiener_similarity
 from modeling_tattention.models.wiener import features as features_module
 from modeling_tattention.models.wiener import scores as scores_module
 from modeling_tattention.models.wiener import tiles
-from modeling_tattention.models.wiener.features import key_features, query_features
-from modeling_tattention.models.wiener.metric import (
+from modeling_tattention.models.wiener.features import (
     cosine_penalty_squared,
     filter_length,
+    key_features,
+    query_features,
 )
 from tests.contract.models import WIENER_FORMS
 from tests.models.t_attention.test_ops import _seeded, assert_same_with_gradients, normal  # noqa: F401
@@ -170,7 +171,7 @@ def test_features_padded_as_for_a_gpu_match_the_reference(form, layout, monkeypa
 
 @pytest.mark.parametrize("layout", ["cross", "masked"])
 def test_a_single_query_matches_the_reference(layout, monkeypatch):
-    monkeypatch.delattr(scores_module, "run_backend")  # which only the other path calls
+    monkeypatch.delattr(scores_module, "softmax_attention")  # which only the other path calls
     assert_scores_match_reference({}, layout, tolerance=1e-9, length=1)
 
 

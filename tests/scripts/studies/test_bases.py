@@ -11,10 +11,10 @@ from baselines import BASELINES, registered
 from bases_costs import costs
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
-from modeling_tattention.models.common.context import MixerContext
-from modeling_tattention.models.common.positions import position_table
-from modeling_tattention.models.mixers.registry import MIXERS
+from modeling_tattention.models.common.mixing import MixerContext
+from modeling_tattention.models.common.operations import position_table
 from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.models.t_attention.configuration import MIXERS
 from tests.models.t_attention.reference import rotate_reference
 
 NAMES = [mixer.name for mixer in BASELINES]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._higher_order_ops.scan import scan as traced_loop
 from transformers import Cache
 
-from .state_cache import Scan
+from modeling_tattention.models.common.cache import Scan
 
 
 class StreamCache(Cache):
@@ -16,6 +16,8 @@ class StreamCache(Cache):
 
     What is missing from `before` is taken as at the start of a stream. So a first call finds out what the state is.
     """
+
+    is_stream = True  # the mixers then call `slide` and `advance`
 
     def __init__(self, position: Tensor, before: Mapping[str, Tensor]) -> None:
         super().__init__(layers=[])

@@ -1,0 +1,164 @@
+"""The hot operations that all models share, in plain PyTorch, and the switch to their fast forms.
+
+The plain form is an operation's definition, and is all that a checkpoint carries. Where the package is installed, it
+sets `fast_paths`, and eager calls on a CPU take a compiled kernel instead.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+IGNORED = -100  # as a label
+SINUSOID_BASE = 10_000.0
+
+Operation = TypeVar("Operation", bound=Callable[..., Any])
+
+# The package's `kernels/choice.py`. It asks torch's private parts what is safe, so it stays out of checkpoints.
+fast_paths: Any = None
+
+
+def has_kernel(name: str) -> Callable[[Operation], Operation]:
+    """Marks the plain form of what `kernels/<name>.py` computes. Its arguments are positional, a tensor first."""
+
+    def decorate(plain: Operation) -> Operation:
+        @wraps(plain)
+        def operation(*arguments: Any) -> Any:
+            return plain(*arguments) if fast_paths is None else fast_paths.run(name, plain, arguments)
+
+        return cast(Operation, operation)
+
+    return decorate
+
+
+def is_eager() -> bool:
+    """Whether it is known that no compiler, tracer or transform needs to see each step."""
+    return fast_paths is not None and fast_paths.is_eager()
+
+
+def may_recompute() -> bool:
+    """Whether it is known that activation checkpointing works here."""
+    return fast_paths is not None and fast_paths.may_recompute()
+
+
+def is_bare(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether it is known that reading the module's weights can stand in for calling it."""
+    return fast_paths is not None and fast_paths.is_bare(module, kind)
+
+
+@has_kernel("norm")
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, eps)
+
+
+class RMSNorm(nn.RMSNorm):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__(size, eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips the branch only for this test alone
+            if type(x) is Tensor and weight is not None and self.eps is not None:
+                return rms_norm(x, weight, self.eps)
+        return F.rms_norm(x, self.normalized_shape, weight, self.eps)
+
+
+@has_kernel("swiglu")
+def gated(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+class SwiGLU(nn.Module):
+    """W_down (silu(W_gate x) ⊙ W_up x)."""
+
+    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.down_proj(gated(self.gate_proj(hidden_states), self.up_proj(hidden_states)))
+
+
+def position_table(position_ids: Tensor, width: int, base: float, dtype: torch.dtype) -> Tensor:
+    """Cosines and sines of position · base^(-2i / width): [2, *position_ids.shape, width / 2], in at least fp32.
+
+    The table is computed from the positions in each call, so no buffer can go stale or be cast.
+    """
+    exact = torch.promote_types(dtype, torch.float32)
+    frequencies = 1.0 / base ** (torch.arange(0, width, 2, dtype=exact, device=position_ids.device) / width)
+    angles = position_ids[..., None].to(exact) * frequencies
+    return torch.stack((angles.cos(), angles.sin()))
+
+
+def sinusoidal_positions(position_ids: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    """[batch, time, width]. Divided by √width: the original Transformer scales the tokens up by that instead."""
+    cos, sin = position_table(position_ids, width, SINUSOID_BASE, dtype)
+    return (torch.stack((sin, cos), dim=-1).flatten(-2)[..., :width] * width**-0.5).to(dtype)
+
+
+@has_kernel("rotation")
+def rotate(heads: Tensor, table: Tensor) -> Tensor:
+    """Turns channels i and i + width/2 of `heads` [batch, time, heads, width] by angle i, as Llama pairs them."""
+    cos, sin = table.unsqueeze(-2).unbind()
+    first, second = heads.chunk(2, dim=-1)
+    turned = (torch.addcmul(first * cos, second, sin, value=-1), torch.addcmul(second * cos, first, sin))
+    return torch.cat(turned, dim=-1).to(heads.dtype)
+
+
+@has_kernel("cross_entropy")
+def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Takes logits [rows, vocabulary] and targets [rows], and sums in fp32, as transformers' losses do."""
+    return F.cross_entropy(logits.float(), targets, reduction="sum")
+
+
+@has_kernel("head_loss")
+def summed_head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, differentiated: bool) -> Tensor:
+    """Sums the cross-entropy of the logits hidden · weightᵀ, of which only one block exists at a time."""
+
+    def block_loss(rows: Tensor, weight: Tensor, wanted: Tensor) -> Tensor:
+        return summed_cross_entropy(F.linear(rows, weight), wanted)
+
+    blocks = list(zip(hidden.split(rows_at_once(weight)), targets.split(rows_at_once(weight)), strict=True))
+    if differentiated and len(blocks) > 1 and may_recompute():
+        return torch.stack([checkpoint(block_loss, x, weight, y, use_reentrant=False) for x, y in blocks]).sum()
+    return torch.stack([block_loss(x, weight, y) for x, y in blocks]).sum()
+
+
+def rows_at_once(weight: Tensor) -> int:
+    """A block has 16 MB of logits on a CPU and 512 MB elsewhere, and enough rows to repay reading the matrix."""
+    return max(256, (1 << 22 if weight.is_cpu else 1 << 27) // weight.shape[0])
+
+
+def per_target(total: Tensor, targets: Tensor, count: Tensor | int | None) -> Tensor:
+    """`count` is Trainer's `num_items_in_batch`: the targets of all batches that make one step."""
+    if count is None:
+        return total / (targets != IGNORED).sum()
+    return total / (count.to(total.device) if isinstance(count, Tensor) else count)
+
+
+def call_with_adapters(module: Any, *arguments: Any) -> Any:
+    """Calls a module of per-channel weights, which returns a tensor [batch, ...] or a list of them.
+
+    PEFT trains such a module in full, as a copy for each adapter, and refuses a batch whose rows name different ones.
+    So each copy is called here, and each row takes its own result.
+    """
+    hooks = module._forward_pre_hooks.values() if hasattr(module, "modules_to_save") else ()
+    named = [hook.keywords["adapter_names"] for hook in hooks if "adapter_names" in getattr(hook, "keywords", ())]
+    if not named or module.disable_adapters:
+        return module(*arguments)
+    names, copies = named[-1], dict(module.modules_to_save.items())
+    results = {name: copies.get(name, module.original_module)(*arguments) for name in set(names)}
+
+    def own_rows(tensors: Sequence[Tensor]) -> Tensor:
+        if len(tensors[0]) != len(names):
+            raise ValueError(f"adapter_names has {len(names)} names, but the batch has {len(tensors[0])} rows")
+        return torch.stack([tensor[row] for row, tensor in enumerate(tensors)])
+
+    by_row = [results[name] for name in names]
+    return own_rows(by_row) if isinstance(by_row[0], Tensor) else list(map(own_rows, zip(*by_row, strict=True)))
