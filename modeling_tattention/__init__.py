@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from .tasks.classification.estimator import ReservoirAttentionEstimator, ReservoirAttentionRegressor
     from .tasks.conversion.convert import convert_model
     from .tasks.metrics import load_metric
+    from .tasks.train import train
 
 __all__ = [
     "BASES",
@@ -83,8 +84,17 @@ __all__ = [
     "fit_readout",
     "load_metric",
     "lora_config",
+    "train",
     "wiener_similarity",
 ]
+# Only those who use these names wait for Trainer, scikit-learn, evaluate or Llama to load.
+_LOADED_ON_USE = {
+    "ReservoirAttentionEstimator": "classification.estimator",
+    "ReservoirAttentionRegressor": "classification.estimator",
+    "convert_model": "conversion.convert",
+    "load_metric": "metrics",
+    "train": "train",
+}
 
 AutoConfig.register(TAttentionConfig.model_type, TAttentionConfig)
 AutoModel.register(TAttentionConfig, TAttentionModel)
@@ -113,9 +123,6 @@ VersionedConfig.load_preset = staticmethod(load_preset)
 
 
 def __getattr__(name: str) -> Any:
-    """Only those who use these wait for scikit-learn, evaluate or Llama to load."""
-    late = {"ReservoirAttentionEstimator": "classification.estimator", "convert_model": "conversion.convert"}
-    late |= {"ReservoirAttentionRegressor": late["ReservoirAttentionEstimator"], "load_metric": "metrics"}
-    if name in late:
-        return getattr(import_module(f"{__name__}.tasks.{late[name]}"), name)
+    if name in _LOADED_ON_USE:
+        return getattr(import_module(f"{__name__}.tasks.{_LOADED_ON_USE[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

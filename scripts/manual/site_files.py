@@ -11,7 +11,7 @@ LINKED_SCRIPT = re.compile(r"\]\((?:\.\./)*(scripts/[\w/]+\.py)\)")
 
 
 def on_files(files: Any, config: Any) -> Any:
-    paths = {ROOT / "README.md", *ROOT.glob("model_cards/*.md"), *ROOT.glob("docs/**/*.*")}
+    paths = {ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("model_cards/*.md"), *ROOT.glob("docs/**/*.*")}
     texts = [path.read_text(encoding="utf-8") for path in paths if path.suffix == ".md"]
     paths |= {ROOT / script for text in texts for script in LINKED_SCRIPT.findall(text)}
     ours = [File(str(path.relative_to(ROOT)), str(ROOT), config.site_dir, config.use_directory_urls) for path in paths]

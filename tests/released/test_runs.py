@@ -21,7 +21,7 @@ from modeling_tattention.models.common.source import flat_source
 from modeling_tattention.models.t_attention.bases import BASES
 from modeling_tattention.models.t_attention.configuration import MIXERS
 from modeling_tattention.training.folder import RunFolder
-from tests.support.command import run, weights
+from tests.support.command import assert_refused, contents, run, weights
 from tests.support.forks import forked
 
 FAMILIES = {"lm": "t_attention", "translation": "wiener", "classifier": "reservoir"}
@@ -85,31 +85,25 @@ def test_a_program_that_adds_a_mixer_and_a_basis_gives_its_logits(expected, monk
 
 
 @pytest.mark.usefixtures("expected")
-def test_saving_over_a_released_checkpoint_replaces_its_source_and_nothing_else(tmp_path):
-    shutil.copytree("classifier", "classifier-extractor")
+def test_saving_over_a_released_checkpoint_gives_todays_source_and_keeps_the_users(tmp_path):
     folders = FAMILIES | {"classifier-extractor": "reservoir"}
+    shutil.copytree("classifier", "classifier-extractor")
     for folder, family in folders.items():
         Path(folder, "mine.py").write_text("# Mine.")
-        config = transformers.AutoConfig.from_pretrained(folder)
+        config, before = transformers.AutoConfig.from_pretrained(folder), source_in(folder)
         kind = "ReservoirAttentionFeatureExtractor" if "extractor" in folder else config.architectures[0]
         getattr(modeling_tattention, kind).from_pretrained(folder).save_pretrained(folder)
-        assert source_in(folder) == {*flat_source(family), "mine.py"}
-        uploaded = set(RunFolder(folder).shareable_files())
-        others = {path.name for path in Path(folder).iterdir()} - uploaded
-        assert others == {"mine.py", "training_recipe.yaml", "checkpoint-2"}
+        assert source_in(folder) == {*flat_source(family), *before}  # that release's files bear no mark of ours
     printed = forked("-c", STRANGER, *folders, cwd=tmp_path, HF_HOME=str(tmp_path / "home"))
-    assert printed.split() == [f"{family}_modeling" for family in folders.values()]
+    assert printed.split() == [*(f"{family}_modeling" for family in FAMILIES.values()), "modeling_reservoir"]
 
 
 @pytest.mark.usefixtures("expected")
-def test_overwriting_a_released_run_leaves_what_a_new_one_has_and_the_users_files():
-    edited = Path("translation", "layer_norm.py")
-    edited.write_text(edited.read_text(encoding="utf-8") + "# Mine.", encoding="utf-8")
-    recipe = shutil.copy("lm/training_recipe.yaml", "recipe.yaml")
-    for output in ("translation", "new"):
-        assert run("train", "lm", "--recipe", recipe, "--output", output, "--overwrite", "--max-steps", 1).status == 0
-    over, new = ({path.name for path in Path(folder).iterdir()} for folder in ("translation", "new"))
-    assert over == {*new, "layer_norm.py"}
+def test_a_run_without_a_list_of_its_files_is_not_overwritten():
+    before = contents(Path("translation"))
+    outcome = run("train", "lm", "--recipe", "lm/training_recipe.yaml", "--output", "translation", "--overwrite")
+    assert_refused(outcome, "no list of its files")
+    assert contents(Path("translation")) == before
 
 
 @pytest.mark.usefixtures("expected")

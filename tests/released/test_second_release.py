@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
+from modeling_tattention.models.common.source import flat_source
 from tests.support.command import run, weights
 
 RUNS = ["lm", "lm-chat", "lm-adamw", "lm-tuned", "translation", "classifier-text", "classifier-gradient"]
@@ -53,3 +55,10 @@ def test_the_commands_print_what_they_did(unpack):
                 assert_same(json.loads(line), json.loads(then))
         else:
             assert now == printed, command
+
+
+def test_saving_over_a_checkpoint_replaces_its_source_and_nothing_else(unpack):
+    unpack("v2")
+    Path("lm/mine.py").write_text("# Mine.")
+    AutoModelForCausalLM.from_pretrained("lm").save_pretrained("lm")
+    assert {path.name for path in Path("lm").glob("*.py")} == {*flat_source("t_attention"), "mine.py"}

@@ -2,7 +2,6 @@
 
 import sys
 
-import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
@@ -28,9 +27,3 @@ def offer_architecture(model_class: type) -> None:
 def declare_built_in(pipeline_class: type) -> None:
     """Removes the mark of registering, with which a saved pipeline demands `trust_remote_code` from everyone."""
     delattr(pipeline_class, "_registered_impl")
-
-
-def save_every_trained_weight(model: torch.nn.Module) -> None:
-    """Marian saves no table of positions, taking it to be fixed. But once loaded, it is trained like the rest."""
-    trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
-    vars(model)["_keys_to_ignore_on_save"] = set(getattr(model, "_keys_to_ignore_on_save", None) or ()) - trained
