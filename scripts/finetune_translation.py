@@ -20,9 +20,6 @@ from transformers import (
 )
 
 from modeling_tattention import Shampoo, load_metric  # the import also registers the models with the Auto classes
-from modeling_tattention.models.wiener.pipeline import apply_prefix
-from modeling_tattention.training.starting_point import keep_positions
-from tattention_runtime.sentences import with_prefix
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("model", help="a folder or a Hub id")
@@ -42,13 +39,15 @@ if len(sources) != len(targets) or len(sources) < 2:
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 model = AutoModelForSeq2SeqLM.from_pretrained(args.model, dtype=torch.float32)
-keep_positions(model)  # Trainer would train a Marian's positions, and then not save them
-try:
-    prefix = apply_prefix(model, tokenizer, args.prefix)
-except ValueError as error:
-    parser.exit(1, f"{error}\n")
-model.config.prefix = getattr(model.config, "prefix", "") if args.prefix is None else args.prefix
-sources = [with_prefix(prefix, source) for source in sources]
+# Marian's class does not save its positions, so they must not be trained. They are saved, in case they once were.
+for name in model._keys_to_ignore_on_save or ():
+    model.get_parameter(name).requires_grad_(False)
+model._keys_to_ignore_on_save = set()
+prefix = getattr(model.config, "prefix", None) if args.prefix is None else args.prefix
+if prefix is None and "t5" in model.config.model_type:
+    parser.exit(1, 'T5 must be told its task: pass --prefix, such as "translate English to French: "\n')
+model.config.prefix = prefix  # where `tattention translate` finds it
+sources = [f"{(prefix or '').strip()} {source}".strip() for source in sources]
 pairs = Dataset.from_dict(dict(tokenizer(sources, text_target=targets, split_special_tokens=True)))
 limit = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", 1024)
 for number, pair in enumerate(zip(pairs["input_ids"], pairs["labels"], strict=True), 1):

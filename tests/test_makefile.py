@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -104,3 +105,11 @@ def test_only_linux_without_a_gpu_is_told_how_to_avoid_cuda(make, machine):
     log, said = make("demo", **machine)
     assert ("make demo TORCH_INDEX=https://download.pytorch.org/whl/cpu" in said) == (not machine)
     assert log.count("--index-url https://mine.invalid") == ("TORCH_INDEX" in machine)
+
+
+def test_the_folder_that_the_demo_leaves_does_not_change_the_lint(tmp_path):
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    shutil.copytree(ROOT / "scripts" / "studies", tmp_path / "scripts" / "studies")  # which import their runs.py
+    (tmp_path / "runs" / "demo").mkdir(parents=True)
+    done = subprocess.run([sys.executable, "-m", "ruff", "check", "."], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback
 
-from modeling_tattention.models.t_attention.block import TAttentionBlock
+from modeling_tattention.models.t_attention.modeling import TAttentionBlock
 from tattention_runtime.errors import one_line
 
 logger = logging.getLogger(__name__)

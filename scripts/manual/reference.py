@@ -110,7 +110,7 @@ def config_sections() -> Iterator[str]:
     yield (
         "The config classes, `--set model.FIELD=VALUE` and a recipe's `model` section take the same fields, and those "
         "of transformers besides. The defaults here are the classes'; the command lays [its recipes](recipes.md) over "
-        "them."
+        "them. `Config.from_preset(name, **fields)` starts from [a preset](recipes.md#presets)."
     )
     for config in (*CONFIGS, WienerScoresConfig):
         yield from (f"## {config.__name__}", parts_of(config)[0], fields_table(config))
@@ -144,11 +144,12 @@ def methods_of(owner: type) -> list[str]:
 def api_sections() -> Iterator[str]:
     yield "# Python API"
     yield (
-        "All but the last are imported from `modeling_tattention`, as are [the configs](config.md). What a class "
-        "inherits from transformers, torch or scikit-learn is not listed."
+        "All but the last are imported from `modeling_tattention`, as are [the configs](config.md) and the tables "
+        "`MIXERS` and `BASES` of [the extensions](../extending.md). What a class inherits "
+        "from transformers, torch or scikit-learn is not listed."
     )
     for name, value in [*PUBLIC.items(), ("tattention_runtime.ExportedModel", ExportedModel)]:
-        if value in CONFIGS:
+        if value in CONFIGS or isinstance(value, dict):
             continue
         prose, arguments = parts_of(value)
         yield from (f"## {name}", f"`{call_of(name, value)}`", prose)

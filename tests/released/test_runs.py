@@ -20,7 +20,6 @@ import modeling_tattention
 from modeling_tattention.models.common.source import flat_source
 from modeling_tattention.models.t_attention.bases import BASES
 from modeling_tattention.models.t_attention.configuration import MIXERS
-from modeling_tattention.training.folder import RunFolder
 from tests.support.command import assert_refused, contents, run, weights
 from tests.support.forks import forked
 

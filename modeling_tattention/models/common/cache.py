@@ -31,10 +31,6 @@ def check_cache(model: Any, cache: Cache) -> None:
         raise ValueError(f"cache must be one of transformers' caches, not a {type(cache).__name__}")
     if cache.offloading and model.device.type == "cpu" and not all(cache.is_linear or [False]):
         raise ValueError("an offloaded cache needs a model on a GPU")
-    if torch.compiler.is_exporting() and isinstance(cache, StaticCache):
-        if not any(any(getattr(layer, "has_previous_state", {}).values()) for layer in cache.layers):
-            # The kernels' history would begin inside the trace, so each call of the program would start without one.
-            model.config.require_plain_cache("an export with an empty static cache", "use `tattention export`")
     if model.training and model.gradient_checkpointing and torch.is_grad_enabled() and cache.get_seq_length() > 0:
         raise ValueError("activation checkpointing drops the cache, so it cannot go on from one that holds tokens")
 
@@ -47,6 +43,9 @@ def prepare_cache(config: PreTrainedConfig, cache: Cache | None) -> Cache:
         cache.layers.extend(DynamicCache(config=config).layers)
     elif isinstance(cache, QuantizedCache):
         config.require_plain_cache("a quantized cache", "use a dynamic or a static one")
+    elif torch.compiler.is_exporting() and isinstance(cache, StaticCache) and not any(map(_has_history, cache.layers)):
+        # The temporal kernel's history would begin inside the trace, so each call of the program would lack it.
+        config.require_plain_cache("an export with an empty static cache", "use `tattention export`")
     for index, layer in enumerate(cache.layers):
         if type(layer) is LinearAttentionAndFullAttentionLayer and not (layer.is_initialized or layer.record_past):
             cache.layers[index] = KernelCacheLayer(layer.number_of_states)
@@ -123,6 +122,10 @@ def extend_cache(cache: Cache, key: Tensor, value: Tensor, layer_idx: int) -> tu
             f"{key.shape[-1]}. {NO_PREFIX_TUNING}"
         )
     return cache.update(key, value, layer_idx)
+
+
+def _has_history(layer: Any) -> bool:
+    return any(getattr(layer, "has_previous_state", {}).values())
 
 
 def _no_room(layer_idx: int, content: str) -> ValueError:

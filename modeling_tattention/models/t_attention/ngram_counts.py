@@ -101,4 +101,5 @@ def _overlap(tokens: np.ndarray, ends_phrase: np.ndarray) -> float:
     for lag in range(PHRASE):
         phrases = phrases * 1_000_003 + np.roll(tokens, lag)  # this hash wraps around
     counts = np.unique(phrases[ends_phrase], return_counts=True)[1]
-    return float(np.median(counts.repeat(counts)))
+    copies = float(np.median(counts.repeat(counts)))
+    return 1 if copies == 1 else copies * np.count_nonzero(tokens) / counts.sum()  # an example's start ends no phrase

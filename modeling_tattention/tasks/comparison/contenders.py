@@ -7,8 +7,7 @@ from pathlib import Path
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
 
 from modeling_tattention.configuration.recipe import Recipe, load_recipe
-from modeling_tattention.models.mixers.registry import MIXERS
-from modeling_tattention.models.t_attention.configuration import TAttentionConfig
+from modeling_tattention.models.t_attention.configuration import MIXERS, TAttentionConfig
 from modeling_tattention.training.run import complete_recipe
 from tattention_runtime.errors import InputError
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from modeling_tattention.models.common.context import MixerContext
+from modeling_tattention.models.common.mixing import MixerContext
 from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
 from modeling_tattention.tasks.conversion.layers import after_mixer, after_mlp, by_window, embed_windows
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modeling_tattention.models.common.context import MixerContext, build_context
+from modeling_tattention.models.common.mixing import MixerContext, build_context
 from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
 
 

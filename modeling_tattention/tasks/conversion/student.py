@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modeling_tattention.models.mixers.dot_product import DotProductMixer, ProjectingMixer
+from modeling_tattention.models.mixers.dot_product import DotProductMixer, ProjectedAttention
 from modeling_tattention.models.t_attention.configuration import TAttentionConfig
 from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
 from modeling_tattention.tasks.conversion.llama import SHARED_FIELDS, assemble
@@ -57,13 +57,13 @@ def build_student(
     student.to(teacher.device)
     for layer in layers:
         block: Any = student.model.layers[layer].requires_grad_(True)
-        if isinstance(block.mixer, ProjectingMixer):
+        if isinstance(block.mixer, ProjectedAttention):
             _inherit_projections(block.mixer, teacher.model.layers[layer].mixer)
     return student
 
 
 @torch.no_grad()
-def _inherit_projections(mixer: ProjectingMixer, original: Any) -> None:
+def _inherit_projections(mixer: ProjectedAttention, original: Any) -> None:
     for name in ("q_proj", "k_proj", "v_proj", "o_proj"):
         weight: Tensor = getattr(mixer, name).weight
         heads = getattr(original, name).weight.unflatten(0, (-1, mixer.head_width))

@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from modeling_tattention.models.mixers.registry import MIXERS
+from modeling_tattention.models.t_attention.configuration import MIXERS
 from modeling_tattention.tasks.conversion import fitting as convert_fitting
 from modeling_tattention.tasks.conversion import swap as convert_swap
 from modeling_tattention.tasks.conversion.convert import convert_model

@@ -271,9 +271,10 @@ def test_a_compiled_run_agrees_with_an_eager_one(corpus, tmp_path, needs_compile
     assert "saved the model" in resumed
 
 
-def test_the_finetuning_script_lowers_the_perplexity_of_new_text(trained, tmp_path):
+@pytest.mark.parametrize("start", [("--learning-rate", 3e-3, "--shampoo"), ("--preset", "quick")])
+def test_the_finetuning_script_lowers_the_perplexity_of_new_text(start, trained, tmp_path):
     (tmp_path / "new.txt").write_text("the mat sat on a cup.\n" * 100)
-    options = "--max-steps", 30, "--learning-rate", 3e-3, "--shampoo"
+    options = "--max-steps", 30, *start
     said = script("finetune_lm.py", trained[0], tmp_path / "new.txt", tmp_path / "out", *options)
     *_, before, _, after, _ = said.split()
     assert float(after) < float(before) / 2
