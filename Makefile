@@ -9,7 +9,7 @@ CPU_INDEX := https://download.pytorch.org/whl/cpu
 # Twice as quick as the pip that comes with Python 3.11. Later ones print pages of setuptools' remarks.
 QUICK_PIP := pip==26.1.*
 
-IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
+IS_SUPPORTED := -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))'
 HAS_PIP := $(BIN)/python -m pip --version
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 # pip makes bytecode on one core, compileall on all. Like pip, we pass over files written for a newer Python.
@@ -22,9 +22,9 @@ install: $(VENV)/installed
 
 # The package and what it needs to run. An environment that cannot be given a working pip is made anew.
 $(VENV)/runnable: pyproject.toml $(BIN)/python
-	@{ $(BIN)/python $(IS_RECENT) && { $(HAS_PIP) || { $(BIN)/python -m ensurepip && $(HAS_PIP); }; }; } >/dev/null 2>&1 || { \
-	    $(PYTHON) $(IS_RECENT) 2>/dev/null || { \
-	        echo "tattention needs Python 3.11 or later, but $(PYTHON) is $$($(PYTHON) --version 2>&1)." \
+	@{ $(BIN)/python $(IS_SUPPORTED) && { $(HAS_PIP) || { $(BIN)/python -m ensurepip && $(HAS_PIP); }; }; } >/dev/null 2>&1 || { \
+	    $(PYTHON) $(IS_SUPPORTED) 2>/dev/null || { \
+	        echo "tattention needs Python 3.11 to 3.14, but $(PYTHON) is $$($(PYTHON) --version 2>&1)." \
 	            "Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }; \
 	    $(PYTHON) -m venv $$(test -f $(VENV)/pyvenv.cfg && echo --clear) $(VENV); }
 	@if [ "$$(uname -s)" = Linux ] && [ -z "$(TORCH_INDEX)" ] && ! nvidia-smi >/dev/null 2>&1 \

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from modeling_tattention.data.tokenizer import load_tokenizer
+from modeling_tattention.models.mixers.t_attention import FunctionProjection
 from modeling_tattention.models.t_attention.bases import SPAN
-from modeling_tattention.models.t_attention.channel_weights import FunctionProjection
 from modeling_tattention.models.wiener.pipeline import apply_prefix
 from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs
 from modeling_tattention.tasks.classification.texts import text_limit

@@ -9,8 +9,7 @@ from torch.nn import functional as F
 from transformers import initialization as init
 from transformers.utils import ModelOutput, can_return_tuple
 
-from ..common.pretrained import PortableModel
-from ..common.starting import started_by_the_model
+from ..common.pretrained import PortableModel, initialised_by_model
 from .configuration import ReservoirAttentionConfig
 from .feature_extractor import ReservoirAttentionFeatureExtractor  # noqa: F401  (as for the pipeline)
 from .pipeline import SequenceClassificationPipeline  # noqa: F401  (a saved config names it in this file)
@@ -83,7 +82,7 @@ class ReservoirAttentionModel(ReservoirAttentionPreTrainedModel):
         if config.vocab_size is not None:
             self.embed_tokens = nn.Embedding(config.vocab_size, cast(int, config.input_size))
         self.input_norm = Standardizer(config.routed_size)
-        with started_by_the_model():
+        with initialised_by_model():
             self.units = ReservoirUnits(config)
             if config.pooling == "shares":
                 self.thresholds = Thresholds(config)

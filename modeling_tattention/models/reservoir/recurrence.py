@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..common.dispatch import has_kernel
+from ..common.operations import has_kernel
 
 NORM_EPS = 1e-6
 

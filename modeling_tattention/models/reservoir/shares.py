@@ -11,7 +11,7 @@ All four follow from sums over steps, [..., 4, H·K]: of those steps, their exce
 import torch
 from torch import Tensor
 
-from ..common.dispatch import has_kernel
+from ..common.operations import has_kernel
 from .recurrence import Form, queue_outputs
 
 KINDS = ("share", "height", "rises", "timing")

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from transformers import initialization as init
 from transformers.utils.generic import maybe_autocast
 
-from ..common.starting import start_if_alone
+from ..common.pretrained import init_if_standalone
 from .configuration import ReservoirAttentionConfig
 from .recurrence import Units
 from .wiring import draw_groups, draw_route
@@ -36,7 +36,7 @@ class ReservoirUnits(nn.Module):
         self.route = nn.Buffer(torch.empty(config.hidden_size, dtype=torch.long))
         if config.group_size:
             self.delay = nn.Buffer(torch.empty_like(self.route))
-        start_if_alone(self)
+        init_if_standalone(self)
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """Draws weights large enough for untrained units to be useful, and small enough for them to forget."""
@@ -91,7 +91,7 @@ class Thresholds(nn.Module):
     def __init__(self, config: ReservoirAttentionConfig) -> None:
         super().__init__()
         self.values = nn.Buffer(torch.empty(config.hidden_size, config.num_thresholds))
-        start_if_alone(self)
+        init_if_standalone(self)
 
     def reset_parameters(self) -> None:
         init.normal_(self.values, std=0.7)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache
 
-from modeling_tattention.models.common.stream_cache import StreamCache
-from modeling_tattention.models.curves.time_update import CurveHead
+from modeling_tattention.models.curves.language_model import CurveHead
 from modeling_tattention.tasks.export.operators import exported_operators, last_steps
+from modeling_tattention.tasks.export.stream_cache import StreamCache
 from modeling_tattention.tasks.export.tracing import Axes, Tensors, TracedGraph, trace
 
 TOKENS, BEAMS, SOURCE_TOKENS = 2, 3, 5  # in the examples

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from modeling_tattention.models.common import dispatch
-from modeling_tattention.models.common.attention import EXPORTED_ATTENTION, eager_attention
-from modeling_tattention.models.common.stream_cache import StreamCache
+from modeling_tattention.kernels import choice
+from modeling_tattention.models.common.mixing import EXPORTED_ATTENTION, eager_attention
+from modeling_tattention.models.common.temporal import scaled
+from modeling_tattention.models.mixers.t_attention import function_projection, weights_by_role
 from modeling_tattention.models.t_attention.bases import BASES, BUILT_IN, BasisSettings
-from modeling_tattention.models.t_attention.channel_weights import in_use, weights_by_role
-from modeling_tattention.models.t_attention.projection import function_projection
+from modeling_tattention.tasks.export.stream_cache import StreamCache
 
 HEAD_MULTIPLE = 8  # of the widths that the runtime's fused attention takes
 
@@ -22,12 +22,12 @@ HEAD_MULTIPLE = 8  # of the widths that the runtime's fused attention takes
 def exported_operators(config: Any) -> Iterator[None]:
     AttentionInterface.register(EXPORTED_ATTENTION, _attend)
     before, config._attn_implementation = config._attn_implementation, EXPORTED_ATTENTION
-    dispatch.exported_forms |= {"qkv": _project_qkv, "rotation": _rotate}
+    choice.exported_forms |= {"qkv": _project_qkv, "rotation": _rotate}
     try:
         yield
     finally:
         config._attn_implementation = before
-        dispatch.exported_forms.clear()
+        choice.exported_forms.clear()
 
 
 def last_steps(states: Tensor, count: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ def _project_qkv(
     slope, bias, coefficients = (
         torch.stack(roles, dim=-2) for roles in zip(*weights_by_role(*projection), strict=True)
     )
-    z = (taps * in_use(kernel)).sum((0, 2))  # [time, roles, channels]
+    z = (taps * scaled(kernel)).sum((0, 2))  # [time, roles, channels]
     if BASES[basis.name] is BUILT_IN["polynomial"]:  # by Horner's rule
         squashed, series = z / (1 + z.abs()), coefficients[-1]
         for coefficient in (*coefficients.unbind()[-2::-1], bias):

@@ -15,9 +15,8 @@ from numpy.testing import assert_allclose
 from transformers import AutoFeatureExtractor, LlamaConfig
 
 from modeling_tattention import TAttentionForSequenceClassification, TAttentionForTokenClassification
-from modeling_tattention.models.common import stream_cache
 from modeling_tattention.models.t_attention.bases import BASES
-from modeling_tattention.tasks.export import int8, int8_cost
+from modeling_tattention.tasks.export import int8, int8_cost, stream_cache
 from modeling_tattention.tasks.export.export import _put_in_place
 from tattention_runtime import ExportedModel
 from tattention_runtime.exported import graph, series
