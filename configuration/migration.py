@@ -1,8 +1,8 @@
-"""Brings a stored recipe to today's format, by writing out what its absent fields meant in its own."""
+"""Brings a stored recipe or comparison to today's format, by writing out what its absent fields meant in its own."""
 
 from typing import Any
 
-FORMAT_VERSION = 3
+FORMAT_VERSION, COMPARISON_VERSION = 3, 2
 # Up to format 2, setting a field of the poster's reservoir selected that wiring, unless one of the grouped was set too.
 POSTER_FIELDS = {"num_scales", "min_leak", "max_leak", "input_fraction", "squash_features", "pooling"}
 POSTER_FIELDS |= {"working_memory", "num_attention_only_units", "num_memory_only_units", "num_memories"}
@@ -17,6 +17,10 @@ def migrated(content: dict[str, Any], version: int, task: str | None) -> dict[st
     entries = {"base": f"{task}-adamw" if version == 1 and task in ("lm", "translation") else task}
     if task in ("lm", "convert"):
         data.setdefault("holdout_from", "end")
+    if "data_fingerprint" in content and task in ("lm", "convert") and "train" in data:  # a run has read that text
+        data.setdefault("strict", False)
+    if "data_fingerprint" in content and task == "translation" and "pretrained" in content:
+        data.setdefault("prefix", "")
     if task == "lm" and (version == 1 or "pretrained" in content) and "train" not in data:
         data.setdefault("default_corpus", "reference")
     if task == "lm" and "max_position_embeddings" in model:  # it did not lengthen the windows
@@ -36,3 +40,10 @@ def migrated(content: dict[str, Any], version: int, task: str | None) -> dict[st
         elif is_ridge and model.keys() & POSTER_FIELDS and not model.keys() & GROUPED_FIELDS:
             model.setdefault("group_size", None)
     return entries | content | {"model": model, "training": training}
+
+
+def migrated_comparison(content: dict[str, Any]) -> dict[str, Any]:
+    """Returns a results file of `compare`, whose `data` gives the fields that its runs read their text with."""
+    if content["format_version"] >= COMPARISON_VERSION:
+        return content
+    return content | {"format_version": COMPARISON_VERSION, "data": {"holdout_from": "end", "strict": False}}

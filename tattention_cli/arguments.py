@@ -33,7 +33,7 @@ def keywords(args: Namespace) -> dict[str, Any]:
 
 
 def given(args: Namespace, *names: str) -> dict[str, Any]:
-    """Those of the flags `names` that the user has set."""
+    """Returns those of the flags `names` that the user has set."""
     return {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
 
 
@@ -99,7 +99,3 @@ def add_text_column(parser: ArgumentParser) -> None:
 def add_pair_columns(parser: ArgumentParser) -> None:
     parser.add_argument("--source-column", metavar="NAME", help="the column or language to translate from")
     parser.add_argument("--target-column", metavar="NAME", help="the column or language to translate into")
-
-
-def add_beams(parser: ArgumentParser) -> None:
-    parser.add_argument("--num-beams", metavar="N", type=number(int, 1), help="1 is greedy (default: the model's)")

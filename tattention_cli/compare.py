@@ -42,16 +42,12 @@ def add_command(commands: Any) -> None:
 
 def run(args: Namespace) -> None:
     from modeling_tattention.configuration.recipe import Recipe
-    from modeling_tattention.tasks.comparison.compare import Plan, compare
+    from modeling_tattention.tasks.comparison.compare import compare
     from modeling_tattention.tasks.comparison.report import table
 
-    plan = Plan(
-        ours=Recipe(preset=args.preset, data=given(args, *DATA_FLAGS)).with_settings(args.settings),
-        reference=Recipe(preset=args.reference_preset).with_settings(args.reference_set),
-        mixers=args.mixer,
-        recipes=args.recipe,
-        **given(args, "max_steps", "seeds", "lengths"),
-    )
+    ours = Recipe(preset=args.preset, data=given(args, *DATA_FLAGS)).with_settings(args.settings)
+    reference = Recipe(preset=args.reference_preset).with_settings(args.reference_set)
+    options = given(args, "max_steps", "seeds", "lengths", "device")
     with redirect_stdout(sys.stderr):
-        results = compare(plan, args.output, args.device)
+        results = compare(ours, reference, args.output, mixers=args.mixer, others=args.recipe, **options)
     print(json.dumps(results) if args.json else table(results))

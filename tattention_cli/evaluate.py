@@ -4,7 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from .arguments import add_dataset_config, add_device, add_pair_columns, add_text_column, given, number
-from .exported import runs_exported, task_module
+from .exported import task_module
 from .printing import print_metrics
 from .table_flags import LAYOUT_FLAGS, WINDOW_FLAGS, add_layout, add_windows, layout_of
 from .translate import add_search, search_options
@@ -66,9 +66,9 @@ def run(args: Namespace) -> None:
 
 
 def _kind(args: Namespace) -> str:
-    if runs_exported(args):
-        from tattention_runtime.exported.folder import read_description
+    from tattention_runtime.exported.folder import is_exported, read_description
 
+    if is_exported(args.model):
         return read_description(args.model)["kind"]
     from modeling_tattention.training.loading import load_config, model_kind
 

@@ -4,7 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from .arguments import add_beams, add_device, check_text, given
+from .arguments import add_device, check_text, given, number
 from .exported import task_module
 
 ABOUT = """Reads its input to the end, and prints one line in UTF-8 for each line; an empty one stays empty. Lines are
@@ -35,7 +35,7 @@ def add_prefix(parser: ArgumentParser) -> None:
 
 
 def add_search(parser: ArgumentParser) -> None:
-    add_beams(parser)
+    parser.add_argument("--num-beams", metavar="N", type=number(int, 1), help="1 is greedy (default: the model's)")
     add_prefix(parser)
     parser.add_argument("--whole-lines", action="store_true", default=None, help="do not cut a line into its sentences")
 

@@ -17,12 +17,12 @@ class Interrupted(KeyboardInterrupt):
 
 
 def one_line(message: object, limit: int = 300) -> str:
-    """A library's error, or a user's text, made fit for a one-line message."""
+    """Makes a library's error, or a user's text, fit for a one-line message."""
     text = " ".join(line.strip() for line in str(message).splitlines()).strip() or type(message).__name__
     return text if len(text) <= limit else text[:limit] + "..."
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """The end of an error message that offers the nearest known name, or nothing if none is near."""
+    """Returns the end of an error message that offers the nearest known name, or "" if none is near."""
     matches = get_close_matches(name, list(known), n=1)
     return f"; did you mean {matches[0]!r}?" if matches else ""

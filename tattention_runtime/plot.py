@@ -61,7 +61,7 @@ def save_confusion_plot(labels: np.ndarray, predicted: np.ndarray, names: Sequen
 
 
 def holds_our_confusion_plot(folder: Path) -> bool:
-    """Users' own pictures often have its name."""
+    """Whether a command has drawn the confusion matrix there. Users' own pictures often have its name."""
     return CONFUSION_FILE in listed_in(folder)
 
 
@@ -95,7 +95,7 @@ def _letters_in(font_file: str, letters: set[str]) -> set[str]:
 
 
 def picture_path(output: str, any_format: bool = False) -> Path:
-    """Checked before any work, and never the name of a file that is no picture."""
+    """Checks before any work that a picture can be saved there, without replacing a file of another kind."""
     path = user_path(output)
     is_other = any_format and path.suffix.lower()[1:] in ("", *FigureCanvasBase.get_supported_filetypes())
     if path.suffix.lower() not in PICTURE_FORMATS and not is_other:

@@ -26,7 +26,10 @@ TASKS: dict[str, tuple[Any, type]] = {
     "translation": (train_translation, TranslationData),
     "classifier": (train_classifier, ClassificationData),
 }
-OF_THE_SOURCE = {"train": ("train_target", "dataset_config", "train_split", "eval_split"), "eval": ("eval_config",)}
+OF_THE_SOURCE = {
+    "train": ("train_target", "dataset_config", "train_split", "eval_split", "strict"),
+    "eval": ("eval_config",),
+}
 _ONE_AT_A_TIME = threading.RLock()  # runs share the process's random generators, and accelerate's state
 
 
@@ -93,7 +96,7 @@ def train(
     repository = push_to_hub if os.environ.get("RANK", "0") == "0" else None
     if repository is not None:
         check_access(repository, private)
-    with _ONE_AT_A_TIME, torch.enable_grad():  # a notebook may have switched gradients off
+    with _ONE_AT_A_TIME, torch.inference_mode(False), torch.enable_grad():  # a notebook may have switched gradients off
         scores = train_task(requested, output, resume=resume, overwrite=overwrite, device=str(device))
     if repository:
         push_folder(output, repository, private)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import transformers.trainer
 from accelerate import Accelerator
 from tqdm import tqdm
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -48,9 +49,17 @@ class Progress(TrainerCallback):
         if self.bar is not None and "eval_loss" in logs:
             self.bar.write(f"step {state.global_step}: validation loss {logs['eval_loss']:.3f}", file=sys.stderr)
 
-    def close(self) -> None:
-        if self.bar is not None:
-            self.bar.close()
+    @contextmanager
+    def shown_by(self, trainer: transformers.Trainer) -> Iterator[None]:
+        """Takes the place of the stock callbacks, of which a notebook has its own."""
+        for stock in (transformers.PrinterCallback, transformers.trainer.DEFAULT_PROGRESS_CALLBACK):
+            trainer.remove_callback(stock)
+        trainer.add_callback(self)
+        try:
+            yield
+        finally:
+            if self.bar is not None:
+                self.bar.close()
 
 
 class OnEpochBegin(TrainerCallback):

@@ -16,11 +16,7 @@ PIPELINES = {"lm": "text-generation", "translation": "text-translation", "classi
 
 
 def write_card(folder: RunFolder, recipe: Recipe, metrics: dict[str, Any]) -> None:
-    config = json.loads((folder.path / "config.json").read_bytes())
-    folder.save_card(_card(folder.output.path.resolve().name, config, recipe, metrics))
-
-
-def _card(name: str, config: dict[str, Any], recipe: Recipe, metrics: dict[str, Any]) -> str:
+    name, config = folder.output.path.resolve().name, json.loads((folder.path / "config.json").read_bytes())
     task, train, base = str(recipe.task), recipe.data.get("train"), recipe.pretrained
     command, origin = f"train {task}", "fine-tuned"
     if task == "convert":
@@ -71,7 +67,7 @@ def _card(name: str, config: dict[str, Any], recipe: Recipe, metrics: dict[str, 
         # An indented block, which no value can close.
         "\n".join("    " + line for line in yaml.safe_dump(shown).splitlines()),
     ]
-    return "\n\n".join(sections) + "\n\n"
+    folder.save_card("\n\n".join(sections) + "\n\n")
 
 
 def _is_private(setting: str, value: object) -> bool:

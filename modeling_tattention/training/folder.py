@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 RECIPE_FILE, METRICS_FILE, PLOT_FILE = RECORDS = RUN_RECIPE, "metrics.json", "loss.png"
 CONFIG_FILE, CARD_FILE, LOCK_FILE = "config.json", "README.md", ".tattention-lock"
 NEW_RUN = ".tattention-new-run"  # where a run works until it can replace an earlier one
+NEW_RECIPE = ".tattention-new-recipe"  # of a finished run that is being trained on, until its new model is saved
 INCOMING = ".tattention-incoming"  # a complete model whose files are being moved into place
 SEAL = "<!-- Written by tattention, which replaces this card only while it is unedited: {} -->\n"
 FAILED_WRITE = re.compile("No space left|not enough space|quota exceeded|File too large|failed writing|unexpected pos")
@@ -127,7 +128,8 @@ class RunFolder:
         if (taken := self._taken()) and not overwrite:
             raise InputError(
                 f"{self.path} already holds {taken[0].name}: "
-                "pass --resume to go on training, --overwrite to replace it, or another --output"
+                "pass --resume to go on training, --overwrite to replace it, or another --output "
+                "(in Python: resume=True, overwrite=True or output=)"
             )
 
     def refuse_others(self, names: Collection[str], after_step: float) -> None:
@@ -167,9 +169,10 @@ class RunFolder:
         return names
 
     def saved_recipe(self) -> Recipe:
-        if not (self.path / RECIPE_FILE).is_file():
-            raise self._nothing_to_resume(f" (it has no {RECIPE_FILE})")
-        return load_recipe(self.path / RECIPE_FILE)
+        for name in (NEW_RECIPE, RECIPE_FILE):
+            if (self.path / name).is_file():
+                return load_recipe(self.path / name)
+        raise self._nothing_to_resume(f" (it has no {RECIPE_FILE})")
 
     def last_checkpoint(self) -> tuple[Path | None, int]:
         """Returns the newest whole checkpoint and its step; or none, if the run was cut off before it saved one."""
@@ -193,8 +196,10 @@ class RunFolder:
         if after_step == 0:
             _remove(*(self.path / name for name in self._written() - {RECIPE_FILE}))
         add_to_list(self.path, {*names, RECIPE_FILE})
-        recipe.save(self.path / f"{DRAFT}{RECIPE_FILE}")
-        (self.path / f"{DRAFT}{RECIPE_FILE}").replace(self.path / RECIPE_FILE)
+        recipe.save(draft := self.path / f"{DRAFT}{RECIPE_FILE}")
+        draft.replace(self.path / NEW_RECIPE)
+        if not (self.path / CONFIG_FILE).exists():  # or the recipe would not describe the model beside it
+            (self.path / NEW_RECIPE).replace(self.path / RECIPE_FILE)
         self.has_begun = True
 
     def thin_checkpoints(self, limit: int, newest: int, best: int | None) -> None:
@@ -211,6 +216,8 @@ class RunFolder:
         share_weights(draft)
         add_to_list(draft, RunFolder(draft)._names() | (listed_in(self.path) if self.has_begun else set()))
         self._take_over(draft)
+        with suppress(FileNotFoundError):
+            (self.path / NEW_RECIPE).replace(self.path / RECIPE_FILE)
 
     def save_metrics(self, metrics: dict[str, Any]) -> None:
         add_to_list(self.path, [METRICS_FILE])
@@ -240,7 +247,7 @@ class RunFolder:
                 if RECIPE_FILE in listed_in(incoming) and not (incoming / RECIPE_FILE).exists():  # the run goes on
                     old = [name for name in old if name not in (RECIPE_FILE, PLOT_FILE)]
                 else:
-                    old += [NEW_RUN, *(path.name for path in self._own_checkpoints())]
+                    old += [NEW_RUN, NEW_RECIPE, *(path.name for path in self._own_checkpoints())]
                 for name in [CONFIG_FILE, *old, RUN_LIST]:
                     move(self.path / name, incoming / f"{DRAFT}old-{name}")
             new = [path.name for path in incoming.iterdir() if not path.name.startswith(DRAFT)]

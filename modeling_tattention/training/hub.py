@@ -3,8 +3,6 @@
 import logging
 import re
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +12,13 @@ from huggingface_hub.utils import validate_repo_id
 
 from modeling_tattention.models.common.source import is_saved_source
 from modeling_tattention.training.folder import MODEL_FILE, RunFolder
-from tattention_runtime.errors import InputError, one_line
+from modeling_tattention.training.options import reported_as
+from tattention_runtime.errors import one_line
 
 logger = logging.getLogger(__name__)
 
 PUBLIC = "--private was given, but the repository exists and is public"
+MAY_WRITE = {"repo.write", "repo.content.write"}  # unlike "discussion.write" or "inference.serverless.write"
 # Parts of an earlier model that are loaded only on request, as with `use_safetensors=False`, or by other tools.
 EARLIER_PART = re.compile(
     r"(adapter|pytorch)_model(-\d+-of-\d+)?\.(bin|safetensors)(\.index\.json)?"
@@ -28,7 +28,7 @@ EARLIER_PART = re.compile(
 
 def check_access(repo_id: str, private: bool) -> None:
     """Finds before training what would stop the upload, and creates nothing."""
-    with _reported(f"--push-to-hub {one_line(repo_id)}"):
+    with reported_as(f"--push-to-hub {one_line(repo_id)}", Exception):
         validate_repo_id(repo_id)
         if get_token() is None:
             raise ValueError("not logged in: run `hf auth login`, or set HF_TOKEN")
@@ -49,7 +49,7 @@ def _check_may_create(user: dict[str, Any], owner: str) -> None:
     if token.get("role") == "read":
         raise ValueError("your token may only read: log in with one that may write")
     if scopes := token.get("fineGrained"):
-        granted = [scope["entity"] for scope in scopes.get("scoped", ()) if "write" in str(scope["permissions"])]
+        granted = [scope["entity"] for scope in scopes.get("scoped", ()) if MAY_WRITE & set(scope["permissions"])]
     else:
         granted = [user, *(org for org in user.get("orgs", ()) if org.get("roleInOrg") != "read")]
     if owner.lower() not in [account.get("name", "").lower() for account in granted]:
@@ -59,7 +59,8 @@ def _check_may_create(user: dict[str, Any], owner: str) -> None:
 def push_folder(output: str | Path, repo_id: str, private: bool) -> None:
     """Replaces the repository's model in one commit, and leaves its other files alone."""
     folder, api = RunFolder(output), HfApi()
-    with _reported(f"the model is saved in {folder.path}, but was not uploaded to {repo_id}"):
+    # The Hub's client passes on the exceptions of its HTTP library.
+    with reported_as(f"the model is saved in {folder.path}, but was not uploaded to {repo_id}", Exception):
         repo = api.create_repo(repo_id, private=private or None, exist_ok=True)
         if private and not api.model_info(repo.repo_id).private:
             raise ValueError(PUBLIC)
@@ -76,11 +77,3 @@ def _is_of_a_model(api: HfApi, repo_id: str, name: str) -> bool:
         with tempfile.TemporaryDirectory() as cache:
             return is_saved_source(Path(api.hf_hub_download(repo_id, name, local_dir=cache)))
     return bool(MODEL_FILE.fullmatch(name.partition("/")[0]) or EARLIER_PART.fullmatch(name))
-
-
-@contextmanager
-def _reported(context: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the Hub's client passes on the exceptions of its HTTP library
-        raise InputError(f"{context}: {one_line(error)}") from error

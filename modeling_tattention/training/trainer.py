@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from transformers import PrinterCallback, ProgressCallback, Trainer
+from transformers import Trainer
 
 from modeling_tattention.training.callbacks import Progress, StopOnDivergence, StopOnSignal, TendFolder
 from modeling_tattention.training.folder import PLOT_FILE, RunFolder
@@ -17,25 +17,19 @@ def run_trainer(
     trainer: Trainer, folder: RunFolder, checkpoint: Path | None, stopping: Stopping, on_first_step: Callable[[], None]
 ) -> None:
     """Trains to the end, or raises Interrupted after saving a checkpoint."""
-    progress, stop = Progress(), StopOnSignal(trainer.accelerator)
-    for stock in (PrinterCallback, ProgressCallback):
-        trainer.remove_callback(stock)
+    stop = StopOnSignal(trainer.accelerator)
     if stopping.max_time:
         trainer.add_callback(Deadline(stopping.max_time, trainer.accelerator))
     tend = TendFolder(folder, trainer.args, on_first_step)  # last, since a run that diverges at once writes nothing
-    for callback in (WatchValidation(stopping), progress, stop, StopOnDivergence(), tend):
+    for callback in (WatchValidation(stopping), stop, StopOnDivergence(), tend):
         trainer.add_callback(callback)
-    if checkpoint and not [
-        *checkpoint.glob("optimizer*"),
-        *checkpoint.glob("global_step*"),
-    ]:  # the latter is DeepSpeed's
+    if checkpoint and not [*checkpoint.glob("optimizer*"), *checkpoint.glob("global_step*")]:  # or DeepSpeed's
         raise InputError(f"{checkpoint} has no optimizer state to go on with: start a new run from it with --model")
     logging.getLogger(Trainer.__module__).addFilter(_is_not_about_tied_weights)
     try:
-        with stop.listening():
+        with Progress().shown_by(trainer), stop.listening():
             trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
     finally:
-        progress.close()
         logging.getLogger(Trainer.__module__).removeFilter(_is_not_about_tied_weights)
     state = trainer.state
     if trainer.is_world_process_zero():

@@ -30,9 +30,10 @@ from modeling_tattention.tasks.conversion.convert import convert_model
 from modeling_tattention.tasks.conversion.distillation import WindowBatches
 from modeling_tattention.tasks.conversion.selection import cheapest_layers
 from modeling_tattention.tasks.conversion.swap import DEFAULT_CONTEXT_LENGTH, SELECTION_TOKENS
-from modeling_tattention.tasks.lm.evaluate import score
+from modeling_tattention.tasks.lm.evaluate import score_windows
 from tattention_runtime.data.text.corpus import read_corpus
 from tattention_runtime.data.text.encoding import encode_corpus, separator_id
+from tattention_runtime.data.text.windows import EvaluationWindows
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 from measure import environment
@@ -123,7 +124,7 @@ class Study:
         model, separator = self.model(row), separator_id(self.tokenizer)
         tokens = np.append(self.tokens("test")[: count + 1], separator)
         with torch.autocast("cpu", torch.bfloat16):
-            return score(model, tokens, separator, 1, length)["perplexity"]
+            return score_windows(model, EvaluationWindows(tokens, length, separator), 1)["perplexity"]
 
     @torch.no_grad()
     def speed(self) -> dict[str, dict[str, float]]:

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from runs import spread, table
 
 from modeling_tattention.configuration.recipe import Recipe
-from modeling_tattention.tasks.comparison.compare import Plan, compare
+from modeling_tattention.tasks.comparison.compare import compare
 from modeling_tattention.tasks.comparison.contenders import CONTROL, OURS, REFERENCE
 from modeling_tattention.tasks.comparison.report import summarise
 from tattention_runtime.plot import save_picture
@@ -37,9 +37,8 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     for layers, width in SIZES:
         ours = Recipe(data={"train": args.train, "eval": args.validation}, model=shape(layers, width))
         for steps in args.steps:
-            reference = Recipe(model=ours.model)
-            plan = Plan(ours=ours, reference=reference, max_steps=steps, seeds=args.seeds, lengths=[EQUAL_TOKENS])
-            found = compare(plan, args.json.with_suffix("") / f"{layers}x{width}")
+            reference, output = Recipe(model=ours.model), args.json.with_suffix("") / f"{layers}x{width}"
+            found = compare(ours, reference, output, max_steps=steps, seeds=args.seeds, lengths=[EQUAL_TOKENS])
             runs += [{"size": f"{layers} × {width}"} | run for run in found["runs"]]
     return {"conditions": found["conditions"], "runs": [{k: v for k, v in run.items() if k != "curve"} for run in runs]}
 

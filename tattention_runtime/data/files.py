@@ -134,6 +134,13 @@ def library_errors(message: str) -> Iterator[None]:
         raise InputError(f"{message} ({one_line(error)})") from error
 
 
+def refuse_if(strict: bool, message: str) -> None:
+    """Refuses data that is probably being misread. A run that has begun on such data must go on, and only warns."""
+    if strict:
+        raise InputError(message)
+    logger.warning("%s (read all the same, since data.strict is false)", message)
+
+
 def detect_text(path: Path, content: bytes | None = None) -> TextFile:
     """Finds the encoding of a file, and refuses one that is binary or damaged anywhere."""
     file = TextFile(path, content=content)

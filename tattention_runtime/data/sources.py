@@ -13,7 +13,7 @@ from tattention_runtime.data.tables.records import read_json
 from tattention_runtime.data.tables.table import Table, list_names
 from tattention_runtime.errors import InputError
 
-from .files import BinaryFileError, InMemory, TextFile, detect_text, find_local, format_suffix
+from .files import BinaryFileError, InMemory, TextFile, detect_text, find_local, format_suffix, refuse_if
 from .tables import arrow
 
 logger = logging.getLogger(__name__)
@@ -64,11 +64,11 @@ def open_source(
 
 
 def open_parts(
-    source: str, names: Collection[str], config_name: str | None, split: str | None
+    source: str, names: Collection[str], config_name: str | None, split: str | None, strict: bool = True
 ) -> Iterator[Table | TextFile]:
     """Yields the source, or each file of a folder, as a table with a header or as plain text."""
     opened = open_source(source, names, config_name, split)
-    for part in _open_folder(opened, names, split) if isinstance(opened, Path) else [opened]:
+    for part in _open_folder(opened, names, split, strict) if isinstance(opened, Path) else [opened]:
         yield read_csv(part, names) if isinstance(part, TextFile) and is_delimited(part) else part
 
 
@@ -104,8 +104,8 @@ def _open_file(path: Path, names: Collection[str]) -> Table | TextFile:
     return read_json(file, names) if format_suffix(path) in _JSON_SUFFIXES else file
 
 
-def _open_folder(folder: Path, names: Collection[str], split: str | None) -> Iterator[Table | TextFile]:
-    paths, skipped = _files_of_split(folder, split), []
+def _open_folder(folder: Path, names: Collection[str], split: str | None, strict: bool) -> Iterator[Table | TextFile]:
+    paths, skipped = _files_of_split(folder, split, strict), []
     for path in paths:
         try:
             yield arrow.read_saved_dataset(path) if path.is_dir() else _open_file(path, names)
@@ -120,7 +120,7 @@ def _open_folder(folder: Path, names: Collection[str], split: str | None) -> Ite
         logger.warning("%s: skipped %d binary file(s): %s", folder, len(skipped), list_names(skipped))
 
 
-def _files_of_split(folder: Path, split: str | None) -> list[Path]:
+def _files_of_split(folder: Path, split: str | None, strict: bool) -> list[Path]:
     """Returns the folder's files. Data named like train.txt and test.txt, side by side, are splits."""
     paths, splits_of, files = list(_walk(folder, set())), defaultdict(set), defaultdict(list)
     for path in paths:
@@ -131,7 +131,7 @@ def _files_of_split(folder: Path, split: str | None) -> list[Path]:
             files[match[0]].append(path)
     if split is None and any("train" in splits and len(splits) > 1 for splits in splits_of.values()):
         choices = f"choose one, or 'all', with {arrow.SPLIT_FLAGS}"
-        raise InputError(f"{folder}: holds the splits {list_names(files)}; {choices}")
+        refuse_if(strict, f"{folder}: holds the splits {list_names(files)}; {choices}")
     if split not in (None, "all", *files):
         raise InputError(f"{folder}: no data file has {split!r} as the split in its name ({arrow.SPLIT_FLAGS})")
     return files.get(split or "all", paths)

@@ -12,7 +12,7 @@ import torch
 from datasets import Dataset
 from huggingface_hub import ModelCard
 from torch.testing import assert_close
-from transformers import AutoConfig, SchedulerType
+from transformers import AutoConfig, SchedulerType, TrainerCallback
 
 from modeling_tattention import TAttentionConfig, WienerConfig
 from modeling_tattention.configuration.recipe import load_recipe
@@ -86,6 +86,19 @@ def test_threads_get_the_same_model_even_with_gradients_off(text, tmp_path):
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(trained, "ab")
     assert first == second
+
+
+def test_a_notebooks_cell_gets_one_progress_bar_and_its_rerun_is_told_the_keywords(text, tmp_path, monkeypatch):
+    class NotebookProgress(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            pytest.fail("a second bar")
+
+    monkeypatch.setattr("transformers.trainer.DEFAULT_PROGRESS_CALLBACK", NotebookProgress)
+    monkeypatch.chdir(tmp_path)
+    with torch.inference_mode():
+        train("lm", max_steps=1, **text)
+    with pytest.raises(ValueError, match=r"runs.lm already holds .* overwrite=True"):
+        train("lm", max_steps=1, **text)
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,17 @@ def test_after_ctrl_c_the_new_run_resumes_to_the_files_of_an_unbroken_one(folder
         assert (folder / name).read_bytes() == (whole / name).read_bytes()
 
 
+def test_a_finished_run_keeps_its_recipe_until_training_on_has_given_a_new_model(folder, ctrl_c_in_step):
+    resume, recipe = ["train", "classifier", "--output", folder, "--resume"], folder / "training_recipe.yaml"
+    before = recipe.read_text()
+    ctrl_c_in_step(4)
+    assert "stopped at step 4 of 5" in run(*resume, "--max-steps", 5).err
+    assert recipe.read_text() == before
+    assert run(*resume).status == 0
+    assert recipe.read_text() == before.replace("max_steps: 3", "max_steps: 5")
+    assert [path.name for path in folder.glob(".*")] == [".tattention-files"]
+
+
 def test_a_fit_without_steps_leaves_no_trace_when_it_fails(folder, tmp_path, monkeypatch):
     series = job("classifier", tmp_path)[4:9]
     ridge, before = ["train", "classifier", *series, "--output", folder, "--overwrite"], contents(folder)

@@ -123,6 +123,7 @@ def scoped(owner, permission):
         ({}, "them/new", "may not create"),
         ({}, "read-only/new", "may not create"),
         (scoped("me", "repo.content.read"), "new", "may not create"),
+        (scoped("me", "inference.serverless.write"), "new", "may not create"),
         ({}, "me/forbidden", "403"),
         (scoped("me", "repo.write"), "me/forbidden", "403"),
         ({"role": "write"}, "ours/old", "public"),

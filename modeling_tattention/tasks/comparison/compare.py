@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 import transformers
 from transformers import set_seed
 
+from modeling_tattention.configuration.migration import COMPARISON_VERSION, migrated_comparison
 from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.tasks.comparison import ladder, report
 from modeling_tattention.tasks.comparison.contenders import OURS, REFERENCE, contenders, llama
@@ -33,44 +34,49 @@ from tattention_runtime.lm_scoring import encode_enough
 
 logger = logging.getLogger(__name__)
 
-RESULTS_FILE, PLOT_FILE, FORMAT_VERSION = "comparison.json", "comparison.png", 1
+RESULTS_FILE, PLOT_FILE = "comparison.json", "comparison.png"
 CURVE_POINTS, CURVE_TOKENS = 8, 8192
 UNUSED = ("default_steps", "max_steps", "keep_best", "hub_token")  # of `training`
 MOST_DEFAULT_STEPS, LEAST_DEFAULT_STEPS, MOST_DEFAULT_PASSES = 4000, 50, 3
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    ours: Recipe  # with the data, which all share
-    reference: Recipe = field(default_factory=Recipe)
-    mixers: Sequence[str] = ()
-    recipes: Sequence[str] = ()
-    max_steps: int | None = None  # of the reference
-    seeds: int = 2
-    lengths: Sequence[float] = ()  # of the others' runs, as shares of those steps; none: 1, and what the goal needs
+def compare(
+    ours: Recipe,
+    reference: Recipe,
+    output: str | Path,
+    *,
+    mixers: Sequence[str] = (),
+    others: Sequence[str] = (),
+    max_steps: int | None = None,
+    seeds: int = 2,
+    lengths: Sequence[float] = (),
+    device: str = "auto",
+) -> dict[str, Any]:
+    """Returns what it saves in `output`: conditions, runs and a summary. Runs found there are not repeated.
 
-
-def compare(plan: Plan, output: str | Path, device: str = "auto") -> dict[str, Any]:
-    """Returns what it saves in `output`: conditions, runs and a summary. Runs found there are not repeated."""
+    `ours` holds the data, which all share. `others` name recipes, and the other keywords are the command's flags.
+    """
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError("a comparison times one process: run it without torchrun")
     folder, chosen = RunFolder(output), choose_device(device)
-    recipes = contenders(plan.ours, plan.reference, plan.mixers, plan.recipes)
-    data = TextData(**checked_options("data", plan.ours.data, TextData))
+    recipes = contenders(ours, reference, mixers, others)
+    data = TextData(**checked_options("data", ours.data, TextData))
     for recipe in recipes.values():  # a mistake is found before any work
         check_context_fits(setup.lm_config(recipe, data), data.context_length or setup.DEFAULT_CONTEXT_LENGTH)
         training_arguments(recipe.training, folder.path, chosen, steps=1)
     with folder.locked():
         for source in filter(None, (data.train, data.eval)):
             folder.refuse_among_data(source)
+        saved = _Saved(folder.path)
+        data = replace(data, **saved.content["data"] | dict(ours.data))
         train_text, eval_text = data.read()
         conditions = {"text": fingerprint(train_text, eval_text), "hardware": describe_device(chosen)}
         conditions |= {"torch": torch.__version__, "transformers": transformers.__version__}
         conditions |= {name: str(getattr(data, name) or "default") for name in ("tokenizer", "context_length", "bos")}
-        saved = _Saved(folder.path, conditions, recipes)
+        saved.require(conditions, recipes)
         trials = _Trials(recipes, data, train_text, eval_text, chosen, saved)
-        steps = plan.max_steps or trials.default_steps()
-        runs = [run for seed in range(plan.seeds) for run in _one_seed(trials, plan.lengths, steps, seed)]
+        steps = max_steps or trials.default_steps()
+        runs = [run for seed in range(seeds) for run in _one_seed(trials, lengths, steps, seed)]
         summary = report.summarise(runs, steps)
         report.save_plot(runs, summary, draft := folder.path / f"{DRAFT}{PLOT_FILE}")
         saved.write(**summary)
@@ -93,35 +99,33 @@ def _one_seed(trials: "_Trials", lengths: Sequence[float], steps: int, seed: int
 class _Saved:
     """The results file. A run in it counts only under the conditions and the recipe that it was made with."""
 
-    def __init__(self, folder: Path, conditions: dict[str, Any], recipes: dict[str, Recipe]) -> None:
+    def __init__(self, folder: Path) -> None:
         self.path = folder / RESULTS_FILE
+        self.content: Any = {"format_version": COMPARISON_VERSION}
+        self.content |= {"conditions": {}, "data": {}, "recipes": {}, "runs": []}
+        if self.path.exists() or (folder / PLOT_FILE).exists():
+            try:
+                found = migrated_comparison(json.loads(self.path.read_bytes()))
+                self.content = {name: found[name] for name in self.content} | found
+            except (OSError, ValueError, KeyError, TypeError):
+                cause = "holds files of that name that no comparison wrote"
+                raise InputError(f"{folder} {cause}: use another --output") from None
+
+    def require(self, conditions: dict[str, Any], recipes: dict[str, Recipe]) -> None:
+        """Records the conditions and recipes, and refuses a file that has others."""
         settings = {name: _settings(vars(recipe)) for name, recipe in recipes.items()}
-        self.content = {"format_version": FORMAT_VERSION, "conditions": conditions, "recipes": settings, "runs": []}
-        if not self.path.exists() and not (folder / PLOT_FILE).exists():
-            return
-        try:
-            before = json.loads(self.path.read_bytes())
-            known = before["conditions"] | {name: _settings(entries) for name, entries in before["recipes"].items()}
-            runs = before["runs"]
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            raise InputError(
-                f"{folder} holds files of that name that no comparison wrote: use another --output"
-            ) from None
+        known = self.content["conditions"] | {name: _settings(one) for name, one in self.content["recipes"].items()}
         for name, value in json.loads(json.dumps(conditions | settings)).items():
             if known.get(name, value) != value:
                 what = f"other settings for {name}" if name in settings else f"another {name}"
-                raise InputError(f"{folder} holds a comparison with {what}: use another --output")
-        self.content = before | {"recipes": before["recipes"] | settings, "runs": runs}
-
-    @property
-    def runs(self) -> Any:
-        return self.content["runs"]
+                raise InputError(f"{self.path.parent} holds a comparison with {what}: use another --output")
+        self.content |= {"conditions": conditions, "recipes": self.content["recipes"] | settings}
 
     def write(self, **summary: Any) -> None:
         """An earlier summary stays, as its plot does, until there is a new one."""
         head = json.dumps({name: value for name, value in self.content.items() if name != "runs"} | summary)
         draft = self.path.with_name(f"{DRAFT}{RESULTS_FILE}")  # an interruption must not cost the finished runs
-        draft.write_text(f'{head[:-1]},\n"runs": [\n' + ",\n".join(map(json.dumps, self.runs)) + "\n]}\n")
+        draft.write_text(f'{head[:-1]},\n"runs": [\n' + ",\n".join(map(json.dumps, self.content["runs"])) + "\n]}\n")
         draft.replace(self.path)
 
 
@@ -163,10 +167,10 @@ class _Trials:
 
     def run(self, name: str, steps: int, seed: int) -> dict[str, Any]:
         trial = {"model": name, "steps": steps, "seed": seed}
-        run = next((run for run in self.saved.runs if trial.items() <= run.items()), None)
+        run = next((run for run in self.saved.content["runs"] if trial.items() <= run.items()), None)
         if run is None:
             logger.info("training %s for %s steps, seed %d", name, f"{steps:,}", seed)
-            self.saved.runs.append(run := trial | self._train(name, steps, seed))
+            self.saved.content["runs"].append(run := trial | self._train(name, steps, seed))
             self.saved.write()
         logger.info(
             "%s, %s steps, seed %d: %.3f bits per byte in %.0f s",

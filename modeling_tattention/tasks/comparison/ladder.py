@@ -22,7 +22,7 @@ class Arrival(NamedTuple):
 
 
 def next_length(points: list[Point], goal: float, reference_steps: int) -> int | None:
-    """The steps of the next run, or None once two neighbouring lengths lie on either side of `goal`."""
+    """Returns the steps of the next run, or None once two neighbouring lengths lie on either side of `goal`."""
     lengths = sorted({steps_of(rung, reference_steps) for rung in RUNGS})
     enough = min((point.steps for point in points if point.loss <= goal), default=math.inf)
     short = max((point.steps for point in points if point.steps < enough), default=0)
@@ -35,7 +35,7 @@ def steps_of(share: float, reference_steps: int) -> int:
 
 
 def arrival(points: list[Point], goal: float) -> Arrival | None:
-    """Between the first run that ends at `goal` or below and the one before, loss is taken as linear in log time."""
+    """Returns the time at which the loss reaches `goal`, taking it as linear in log time between two runs."""
     ordered = sorted(points)
     for before, point in zip([None, *ordered], ordered, strict=False):
         if point.loss <= goal:

@@ -31,17 +31,16 @@ class WindowBatches:
         return batch
 
     def sample(self, tokens: np.ndarray, num_tokens: int) -> list[dict[str, np.ndarray]]:
-        """Evenly spaced windows, of about `num_tokens` in all."""
-        whole = (
-            tokens[: (len(tokens) - 2) // self.length * self.length + 2] if len(tokens) - 2 > self.length else tokens
-        )
+        """Returns evenly spaced windows, of about `num_tokens` in all."""
+        spare = (len(tokens) - 2) % self.length if len(tokens) - 2 > self.length else 0  # it would be a padded window
+        whole = tokens[: len(tokens) - spare]
         windows = EvaluationWindows(
             whole, self.length, separator_id(self.tokenizer), math.ceil(num_tokens / self.length)
         )
         return [windows[index] for index in range(len(windows))]
 
     def inputs(self, tokens: np.ndarray, num_tokens: int) -> Tensor:
-        """The ids of a sample, [windows, time]."""
+        """Returns the ids of a sample, [windows, time]."""
         return self(self.sample(tokens, num_tokens))["input_ids"]
 
 
@@ -65,7 +64,7 @@ class DistillationTrainer(Trainer):
 
 @torch.no_grad()
 def compare(teacher: PreTrainedModel, student: PreTrainedModel, batches: Iterable[dict[str, Tensor]]) -> dict[str, Any]:
-    """Both perplexities, and the divergence in nats a token."""
+    """Returns both perplexities, and the divergence in nats a token."""
     student.eval()
     nats, count = torch.zeros(3), 0
     for batch in batches:
@@ -85,5 +84,5 @@ def compare(teacher: PreTrainedModel, student: PreTrainedModel, batches: Iterabl
 
 
 def _predictions(model: nn.Module, ids: Tensor) -> Tensor:
-    """Log-probabilities, [batch, time, vocabulary]."""
+    """Returns log-probabilities, [batch, time, vocabulary]."""
     return model(input_ids=ids, use_cache=False).logits.log_softmax(dim=-1, dtype=torch.float32)

@@ -12,7 +12,7 @@ from modeling_tattention.models.t_attention.modeling import TAttentionForCausalL
 
 
 def embed_windows(model: TAttentionForCausalLM, windows: Tensor) -> tuple[Tensor, MixerContext]:
-    """The first layer's inputs for `windows` [count, time]. Nothing is padded, so the context fits any of the rows."""
+    """Returns the first layer's inputs for `windows` [count, time], and a context that fits any of these rows."""
     embeddings = model.model.embed_tokens(windows.to(model.device))
     context = build_context(model.config, embeddings[:1], None, None, None)
     return model.model._add_positions(embeddings, context), context
@@ -28,15 +28,15 @@ def after_mlp(block: Any, states: Tensor) -> Tensor:
 
 @torch.no_grad()
 def by_window(function: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
-    """`function` of [count, time, width], a window at a time to bound the memory."""
+    """Applies `function` to [count, time, width], a window at a time to bound the memory."""
     return torch.cat([function(window) for window in states.split(1)])
 
 
 def log_probabilities(model: TAttentionForCausalLM, states: Tensor) -> Tensor:
-    """The last layer's output → [..., vocabulary]."""
+    """Turns the last layer's output into log-probabilities [..., vocabulary]."""
     return model.lm_head(model.model.norm(states)).float().log_softmax(dim=-1)
 
 
 def divergence(original: Tensor, changed: Tensor) -> Tensor:
-    """KL(original ‖ changed) in nats a token, from log-probabilities [..., vocabulary]."""
+    """Returns KL(original ‖ changed) in nats a token, from log-probabilities [..., vocabulary]."""
     return F.kl_div(changed.flatten(0, -2), original.flatten(0, -2), reduction="batchmean", log_target=True)

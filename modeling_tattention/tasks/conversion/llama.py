@@ -47,7 +47,7 @@ UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
 
 
 def read_llama_config(source: str) -> TAttentionConfig:
-    """Our config of the same function. Reads no weights, so a refusal is quick."""
+    """Returns our config for the same function. It reads no weights, so a refusal is quick."""
     with reading_model(source) as location, no_load_report():
         fields, _ = PreTrainedConfig.get_config_dict(location)
         if not (fields and isinstance(fields, dict)):
@@ -69,7 +69,7 @@ def read_llama_config(source: str) -> TAttentionConfig:
 
 
 def load_llama(source: str, config: TAttentionConfig) -> TAttentionForCausalLM:
-    """The checkpoint's weights, in the dtype of its files, and its generation config."""
+    """Returns our model with the checkpoint's weights, in the dtype of its files, and its generation config."""
     with reading_model(source) as location, no_load_report():
         if Path(location, GENERATION_CONFIG_NAME).is_file():
             GenerationConfig.from_pretrained(location)  # with the model, a damaged one would be passed over in silence
@@ -96,16 +96,13 @@ def load_llama(source: str, config: TAttentionConfig) -> TAttentionForCausalLM:
     config = copy(config)
     config.tie_word_embeddings = llama.lm_head.weight is llama.model.embed_tokens.weight
     weights = {name.replace(".self_attn.", ".mixer."): weight for name, weight in llama.state_dict().items()}
-    model = assemble(config, weights, llama.dtype, llama.generation_config)
-    if strays := model.state_dict().keys() ^ weights.keys():
-        raise InputError(f"{source}: cannot be converted exactly: the weight {min(strays)} has no counterpart")
-    return model
+    return assemble(config, weights, llama.dtype, llama.generation_config)
 
 
 def assemble(
     config: TAttentionConfig, weights: dict[str, Tensor], dtype: torch.dtype, generation: GenerationConfig | None
 ) -> TAttentionForCausalLM:
-    """A model that shares the memory of those `weights` that are of `dtype` already. Absent ones are initialised."""
+    """Builds a model that shares the memory of those `weights` that are of `dtype` already. Absent ones are new."""
     with no_load_report():
         model = TAttentionForCausalLM.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
     model.generation_config = generation or model.generation_config

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 
 from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
@@ -24,20 +24,14 @@ logger = logging.getLogger(__name__)
 POSITIONS_AT_ONCE = 128  # bounds the size of the logits
 
 
-class _WithoutAttention(nn.Module):
-    """A block whose attention is replaced by its mean output: the least that any fitted mixer will give."""
-
-    def __init__(self, block: Any, mean: Tensor) -> None:
-        super().__init__()
-        self.block, self.mean = block, mean
-
-    def forward(self, states: Tensor, context: object) -> Tensor:
-        return after_mlp(self.block, states + self.mean)
+def _without_attention(block: Any, mean: Tensor, states: Tensor, context: object) -> Tensor:
+    """Runs a block with its attention's mean output in place of the attention: any fitted mixer gives that much."""
+    return after_mlp(block, states + mean)
 
 
 @torch.no_grad()
 def cheapest_layers(model: TAttentionForCausalLM, windows: Tensor, count: int) -> list[int]:
-    """`count` layers in the order chosen: each adds least to the divergence, given those before it.
+    """Returns `count` layers in the order chosen: each adds least to the divergence, given those before it.
 
     Layers stand in for each other, so a cost depends on what is gone already. It seldom falls as more goes, so only
     the layer that leads on an old cost is measured again (lazy greedy search). The first costs come from one window.
@@ -48,12 +42,12 @@ def cheapest_layers(model: TAttentionForCausalLM, windows: Tensor, count: int) -
     for block in blocks:
         inputs.append(states)
         mixed = by_window(partial(after_mixer, block, context), states)
-        stand_ins.append(_WithoutAttention(block, (mixed - states).mean(dim=(0, 1))))
+        stand_ins.append(partial(_without_attention, block, (mixed - states).mean(dim=(0, 1))))
         states = by_window(partial(after_mlp, block), mixed)
     expected = [log_probabilities(model, part) for part in states.flatten(0, 1).split(POSITIONS_AT_ONCE)]
 
     def without(layer: int, num_windows: int) -> tuple[float, list[Tensor]]:
-        """The divergence, and the inputs of the layers from `layer` on."""
+        """Returns the divergence, and the inputs of the layers from `layer` on."""
         trace = [inputs[layer][:num_windows]]
         for block in (stand_ins[layer], *blocks[layer + 1 :]):
             trace.append(by_window(partial(block, context=context), trace[-1]))

@@ -43,8 +43,8 @@ def swapped_config(
 def build_student(
     teacher: TAttentionForCausalLM, config: TAttentionConfig, layers: Collection[int]
 ) -> TAttentionForCausalLM:
-    """The blocks in `layers` can be trained, and the MLPs above the first of them have output matrices of their own,
-    for fitting. All other weights are the teacher's, and take no more memory."""
+    """Returns a model in which only the blocks in `layers` can be trained. The MLPs above the first of them get output
+    matrices of their own, for fitting. All other weights are the teacher's, and take no more memory."""
     changing = tuple(
         f"model.layers.{layer}." if layer in layers else f"model.layers.{layer}.mlp.down_proj."
         for layer in range(min(layers), config.num_hidden_layers)

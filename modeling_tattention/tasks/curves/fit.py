@@ -13,6 +13,7 @@ from modeling_tattention.data.vocabulary import Vocabulary, read_groups
 from modeling_tattention.models.curves.embedding import TimeAwareEmbedding
 from modeling_tattention.tasks.curves.files import check_output, load_embeddings, save_curves
 from modeling_tattention.training.folder import RunFolder
+from modeling_tattention.training.options import reported_as
 from tattention_runtime.data.files import find_local
 from tattention_runtime.data.text.word_pairs import RatedPair, read_word_pairs
 from tattention_runtime.errors import InputError
@@ -33,10 +34,8 @@ def fit_curves(
         ratings, groups_file = _read_ratings(similarity), None if groups is None else _local_file(groups)
         vocabulary, matrix, _ = load_embeddings(source, limit)
         own_groups = read_groups(groups_file, vocabulary, words_per_curve) if groups_file else []
-        try:
+        with reported_as(source):
             curves = TimeAwareEmbedding.from_vectors(matrix, words_per_curve, num_harmonics, own_groups)
-        except ValueError as error:
-            raise InputError(f"{source}: {error}") from error
         save_curves(curves, vocabulary, folder.path)
     fitted = curves._table().detach()
     scores = [

@@ -1,9 +1,10 @@
 """The text that an lm recipe names."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from tattention_runtime.data.text.corpus import Conversations, Corpus, read_corpus
 from tattention_runtime.data.text.holdout import hold_out_end, hold_out_pieces, without_copies
@@ -27,6 +28,8 @@ class TextData:
             set, or 512 for conversations.
         bos: Whether each document and window opens with the tokenizer's BOS token, as a model that rests its attention
             there needs. None: if the tokenizer adds one. With false, the saved tokenizer adds none.
+        strict: Whether to refuse text that is probably misread, such as a folder with a test split, a chat that would
+            be read as plain text, or text that the tokenizer hardly knows. It is false in the runs of earlier releases.
     """
 
     train: str | None = None
@@ -42,6 +45,7 @@ class TextData:
     tokenizer: str | None = None
     context_length: int | None = None
     bos: bool | None = None  # see opening.py
+    strict: bool = True
 
     def __post_init__(self) -> None:
         if self.context_length is not None and self.context_length < 2:
@@ -52,10 +56,13 @@ class TextData:
             raise InputError("data.holdout cannot be used with --eval or --eval-split, which name the validation text")
 
     def read(self, takes_conversations: bool = False) -> tuple[Corpus, Corpus]:
-        """The training and the validation text."""
-        read = partial(
-            read_corpus, column=self.column, default=self.default_corpus, takes_conversations=takes_conversations
-        )
+        """Returns the training and the validation text."""
+        options: dict[str, Any] = {"column": self.column, "default": self.default_corpus, "strict": self.strict}
+        train, validation = self._divided(partial(read_corpus, takes_conversations=takes_conversations, **options))
+        train.strict = validation.strict = self.strict
+        return train, validation
+
+    def _divided(self, read: Callable[..., Corpus]) -> tuple[Corpus, Corpus]:
         corpus = read(self.train, config_name=self.dataset_config, split=self.train_split)
         if self.eval is None and self.eval_split is None and self.eval_config is None:
             return self._hold_out(corpus)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -66,17 +65,11 @@ def check_context_fits(config: PreTrainedConfig, length: int) -> None:
         raise InputError(f"a context of {length} tokens does not fit the model's {limit} positions")
 
 
-def score(
-    model: PreTrainedModel, tokens: np.ndarray, separator: int, num_bytes: int, length: int, opener: int | None = None
-) -> dict[str, float]:
-    """Scores every token of the text once, in windows of `length` that do not overlap."""
-    return score_windows(model, EvaluationWindows(tokens, length, separator, opener=opener), num_bytes)
-
-
 @torch.no_grad()
 def score_windows(
     model: PreTrainedModel, windows: EvaluationWindows | ConversationWindows, num_bytes: int
 ) -> dict[str, float]:
+    """Scores each target of the windows once. `num_bytes` is the length of the text that they cover."""
     model.eval()
     positions = max(1, LOGITS_PER_BATCH // model.config.get_text_config().vocab_size)
     length, indices = len(windows[0]["input_ids"]), range(len(windows))  # no later window is longer

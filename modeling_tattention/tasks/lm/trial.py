@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback
 
 from modeling_tattention.tasks.lm import setup
 from modeling_tattention.tasks.lm.evaluate import score_windows
@@ -58,17 +58,13 @@ def timed_run(
         args = training_arguments(options, output, device, steps)
         if "bf16" not in options and setup.takes_bf16(model, args, windows, steps):
             args = training_arguments(options | {"bf16": True}, output, device, steps)
-        trainer, progress = setup.lm_trainer(model, options, args, windows), Progress(leave=False)
+        trainer = setup.lm_trainer(model, options, args, windows)
         trainer.optimizer_cls_and_kwargs = optimizer_of(options, args)
         try_step(model, setup.first_batch(model, args, windows), args.bf16)  # loads or compiles the kernels
-        for stock in (PrinterCallback, ProgressCallback):
-            trainer.remove_callback(stock)
-        for callback in (progress, StopOnDivergence(), curve):
+        for callback in (StopOnDivergence(), curve):
             trainer.add_callback(callback)
-        try:
+        with Progress(leave=False).shown_by(trainer):
             trainer.train()
-        finally:
-            progress.close()
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # every model is scored in fp32
     return Timing(curve.seconds, curve.entries, args.bf16)
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
 from typing import Any
 
 import torch
@@ -91,12 +92,8 @@ def search_batch(
 
 def _batches(sources: list[list[int]], num_beams: int) -> list[list[int]]:
     """Groups sources of equal length, so that nothing is padded and no translation depends on another."""
-    by_length: dict[int, list[int]] = {}
-    for index, ids in enumerate(sources):
-        by_length.setdefault(len(ids), []).append(index)
-    sizes = {length: max(1, TOKENS_PER_BATCH // (length * num_beams)) for length in by_length}
-    return [
-        indices[start : start + sizes[length]]
-        for length, indices in sorted(by_length.items())
-        for start in range(0, len(indices), sizes[length])
-    ]
+    batches, indices = [], sorted(range(len(sources)), key=lambda index: len(sources[index]))
+    for length, group in groupby(indices, key=lambda index: len(sources[index])):
+        while batch := list(islice(group, max(1, TOKENS_PER_BATCH // (length * num_beams)))):
+            batches.append(batch)
+    return batches

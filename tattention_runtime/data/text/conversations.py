@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from tattention_runtime.data.files import refuse_if
 from tattention_runtime.data.tables.table import Table, fold_name, list_names, shown
 from tattention_runtime.errors import InputError
 
@@ -28,7 +29,7 @@ _LIST_AS_TEXT = re.compile(
 Message = dict[str, Any]  # "role" and "content"; and "weight": 0 on words of the assistant that are not to be learned
 
 
-def conversation_columns(table: Table, column: str | None) -> list[str]:
+def conversation_columns(table: Table, column: str | None, strict: bool = True) -> list[str]:
     """Returns the column of messages, or those of the prompt and the reply. A table of plain text has none."""
     if column and not table.matches(column) and column.count(",") == 1:
         return list(map(table.find_column, column.split(",")))
@@ -44,13 +45,14 @@ def conversation_columns(table: Table, column: str | None) -> list[str]:
         found = next((list(map(table.find_column, pair)) for pair in _OTHER_PAIRS if all(map(table.matches, pair))), [])
     if found and table.matches("text"):
         choices = f"--column {','.join(found)} learns the replies, and --column text all of that text"
-        raise InputError(f"{table.name}: holds both conversations and a column of text; {choices}")
+        refuse_if(strict, f"{table.name}: holds both conversations and a column of text; {choices}")
+        return []
     if not found and any("assistant" in table.sample[name] for name in table.matches("role")):
         choices = "gather each conversation in a column `messages`, or name a --column to learn every speaker's words"
-        raise InputError(f"{table.name}: has a row for each message; {choices}")
+        refuse_if(strict, f"{table.name}: has a row for each message; {choices}")
     if len(found) == 2 and any(any(table.sample[name]) for name in table.matches("history")):
         choices = f"gather each conversation in a column `messages`, or pass --column {','.join(found)} to do without"
-        raise InputError(f"{table.name}: its column `history` cannot be read; {choices}")
+        refuse_if(strict, f"{table.name}: its column `history` cannot be read; {choices}")
     return found
 
 

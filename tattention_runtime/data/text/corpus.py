@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tattention_runtime.data.files import BLOCK_SIZE, TextFile
+from tattention_runtime.data.files import BLOCK_SIZE, TextFile, refuse_if
 from tattention_runtime.data.sources import open_parts, refuse_hub_options
 from tattention_runtime.errors import InputError
 
@@ -42,6 +42,8 @@ class Corpus:
 
     The file has no name and goes when the process ends, so memory stays flat and no cache can become stale.
     """
+
+    strict = True  # whether encoding refuses a tokenizer that does not know the text
 
     def __init__(self, name: str, content: np.ndarray) -> None:
         """`content` is the documents' bytes with an end mark between them. See `read_corpus` and `from_texts`."""
@@ -111,6 +113,7 @@ def read_corpus(
     split: str | None = None,
     default: str = "reference",
     takes_conversations: bool = False,
+    strict: bool = True,
 ) -> Corpus:
     """Reads a file, a folder or a data set. Without a source, it reads the `default` corpus."""
     if source is None:
@@ -120,12 +123,12 @@ def read_corpus(
 
     def documents() -> Iterator[tuple[type[Corpus], Iterable[str]]]:
         names = (*TEXT_COLUMNS, *PAIR, "role") if column is None else [column, *column.split(",")]
-        for part in open_parts(source, names, config_name, split):
+        for part in open_parts(source, names, config_name, split, strict):
             if isinstance(part, TextFile):
                 if _JSON_LINES.match(next(part.blocks(), "")):
-                    raise InputError(f"{part.path}: holds JSON records, not plain text; end its name in .jsonl")
+                    refuse_if(strict, f"{part.path}: holds JSON records, not plain text; end its name in .jsonl")
                 yield Corpus, part.blocks()
-            elif not (columns := conversation_columns(part, column)):
+            elif not (columns := conversation_columns(part, column, strict)):
                 yield from ((Corpus, [text]) for text in read_texts(part, column))
             elif takes_conversations:
                 chats = read_conversations(part, columns)

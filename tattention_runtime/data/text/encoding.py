@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tattention_runtime.data.files import refuse_if
 from tattention_runtime.errors import InputError
 
 from .chat import ChatTemplate, new_template
@@ -95,7 +96,7 @@ def encode_corpus(corpus: Corpus, tokenizer: Any, opener: int | None = None) -> 
     if num_unknown:
         cause = f"{corpus.name}: {num_unknown:,} of {num_tokens:,} tokens are unknown to the tokenizer"
         if num_unknown > MAX_UNKNOWN_SHARE * num_tokens:  # they are easy to predict, so the loss would look good
-            raise InputError(f"{cause}; this text needs another one, such as --tokenizer bpe")
+            refuse_if(corpus.strict, f"{cause}; this text needs another one, such as --tokenizer bpe")
         logger.warning("%s, and their text is lost", cause)
     return tokens
 
