@@ -122,8 +122,8 @@ def _names(label: Any, problem_type: str, where: str) -> list[str]:
         name = json.dumps(value) if isinstance(value, bool) else str(value).strip()
         if value is None or name in ("", "?") or (isinstance(value, float) and math.isnan(value)):
             raise InputError(f"{where}: the label is missing")
-        if isinstance(value, list | dict) or re.search("[\x00-\x1f\x7f\x85\u2028\u2029\ud800-\udfff]", name):
-            raise InputError(f"{where}: a label must be one line of text, not {shown(value)}")
+        if isinstance(value, list | dict) or re.search("[\ud800-\udfff]", name):
+            raise InputError(f"{where}: a label must be a number or valid text, not {shown(value)}")
         names.append(name)
     return names
 

@@ -51,6 +51,15 @@ def test_a_label_is_one_cell_of_text_and_exact_in_json(tmp_path):
     assert all(line.isprintable() for line in exact.splitlines())
 
 
+def test_a_label_with_tabs_or_line_breaks_is_learned_and_scored(tmp_path):
+    labels = ["a\tb", "a\nb", "\x1b[2J", "a b"] * 3
+    series = RANDOM.normal(size=(12, 8)) + 9 * (np.arange(12) % 4)[:, None]
+    data, model = write_json(tmp_path / "a.jsonl", series.tolist(), labels), tmp_path / "model"
+    assert train(data, model, "--set", "model.num_units=64")["classes"].keys() == {*labels}
+    assert run("classify", model, data).out.splitlines() == [r"a\tb", r"a\nb", r"\x1b[2J", "a b"] * 3
+    assert json.loads(run("evaluate", model, "--data", data, "--json").out)["accuracy"] == 1
+
+
 def test_the_table_of_classes_has_a_line_for_each(capsys):
     print_metrics({"classes": {name: {"precision": 1, "recall": 1, "examples": 1} for name in CELLS}}, False)
     lines = capsys.readouterr().out.splitlines()[2:]
