@@ -76,6 +76,10 @@ def test_the_light_requirements_are_what_the_runtime_imports(tmp_path):
     np.savez(rows := tmp_path / "series.npz", x=np.ones((2, 5, 2)))
     commands = [("generate", LANGUAGE), ("chat", LANGUAGE), ("translate", TRANSLATION, texts)]
     commands += [("classify", RESERVOIR, rows)]
+    for index, time in enumerate(("0.{}", "12:00:0{}.5", "2024-03-0{}", "2024-03-01T12:00:0{}.25+01:00")):
+        steps = [f"{name},{time.format(step)},{step * 7 % 5},{step % 3}" for name in "ab" for step in range(1, 9)]
+        (table := tmp_path / f"steps{index}.csv").write_text("\n".join(["id,time,x,y", *steps]))
+        commands += [("classify", RESERVOIR, table), ("classify", RESERVOIR, table, "--window", 4)]
     program = f"""
 import importlib.metadata, io, sys
 sys.path[:0] = {[str(ROOT), str(tmp_path)]}

@@ -1,13 +1,9 @@
-"""Reads a table with a row for each step: a column for each channel, or one that names the channel beside its value.
-
-The functions here share `rows`, a frame indexed by place: `id` and `time` as text, and `series`, `moment` and `kind` as
-numbers that order the series, their steps, and the channels that a column names.
-"""
+"""Reads a table with a row for each step: a column for each channel, or one that names the channel beside its value."""
 
 import logging
 import re
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,12 +16,31 @@ from .columns import CHANNEL_NAMES, Roles
 from .evidence import MIN_STEPS, Column, as_numbers, codes_of, joined, names_of, read_values, steps_within
 from .examples import Examples, Expected, Layout, label_key
 from .periods import bare_numbers, respelled
-from .times import CLOCK, time_orders
+from .times import CLOCK, factorized, time_orders
 
 logger = logging.getLogger(__name__)
 
 _PART_OF_TIME = re.compile(r"year|month|day|hour|minute|([mun]|milli|micro|nano)?sec(ond)?s?")
 _IN_FILE_ORDER = "--time-column none takes the rows in the file's order"
+
+
+class _Rows(NamedTuple):
+    """A value for each row of the table. The arrays order the series, their steps, and the channels that are named."""
+
+    places: list[str]
+    ids: list[str]
+    times: list[str]
+    series: np.ndarray
+    moments: np.ndarray
+    kinds: np.ndarray
+
+    @property
+    def tracks(self) -> np.ndarray:
+        """Numbers the named channels of all series."""
+        return _group_numbers(self.series, self.kinds)
+
+    def of_one_kind(self) -> "_Rows":
+        return self._replace(kinds=np.zeros_like(self.kinds))
 
 
 def read_long(roles: Roles, layout: Layout, expected: Expected) -> Examples:
@@ -34,10 +49,10 @@ def read_long(roles: Roles, layout: Layout, expected: Expected) -> Examples:
     day = next((column for column in words if _dates_the_times(column, roles.time)), None)
     naming = next((column for column in free if column.plain in CHANNEL_NAMES), None)
     rows = _read_rows(roles, day, naming)
-    repeats = rows.duplicated(["series", "moment"]).any()
+    repeats = _group_numbers(rows.series, rows.moments).max() + 1 < len(rows.series)
     if naming and not (naming in words or repeats):  # numbers may name the channels, or be a channel called "sensor"
         is_code = not roles.time and len(roles.values) == 2 and not (as_numbers(naming.sample) % 1).any()
-        naming, rows = (naming, rows) if is_code else (None, rows.assign(kind=0))
+        naming, rows = (naming, rows) if is_code else (None, rows.of_one_kind())
     reasons = {day: "the date of each time", naming: "names the channels"}
     if {*roles.values} - {*words, *reasons}:  # or else they are read, as true and false can be, or a cell is named
         reasons = dict.fromkeys(words, "holds no numbers") | reasons
@@ -48,26 +63,27 @@ def read_long(roles: Roles, layout: Layout, expected: Expected) -> Examples:
     measured = dict(zip(names, values.T, strict=True))
     roles = roles.without(idle := _no_measurements(measured, rows, roles, expected))
     if naming and len(roles.values) > 1 and not repeats:
-        roles, naming, rows = roles.without({naming.name: "holds no numbers"}), None, rows.assign(kind=0)
+        roles, naming, rows = roles.without({naming.name: "holds no numbers"}), None, rows.of_one_kind()
 
     is_guessed = layout.time_column is None and expected.layout.time_column is None
     steps = _step_numbers(roles, rows, is_guessed, may_tie=expected.per_step and not naming)
     kinds, names = list(dict.fromkeys(naming.texts)) if naming else [""], names_of(roles.values)
     grid = np.full((steps.max() + 1, len(kinds), len(names)), np.nan)
-    grid[steps, rows["kind"]] = np.stack([measured[name] for name in names], axis=1)
-    by_step, by_series = rows.iloc[np.unique(steps, return_index=True)[1]], rows.drop_duplicates("series")
-    spans = [slice(*span) for span in pairwise(np.searchsorted(by_step["series"], range(len(by_series) + 1)))]
+    grid[steps, rows.kinds] = np.stack([measured[name] for name in names], axis=1)
+    by_step, by_series = (np.unique(numbers, return_index=True)[1] for numbers in (steps, rows.series))  # first rows
+    spans = [slice(*span) for span in pairwise(np.searchsorted(rows.series[by_step], range(len(by_series) + 1)))]
 
     channels = kinds if naming and len(names) == 1 else [f"{kind} {name}".strip() for kind in kinds for name in names]
     inputs = [grid[span].reshape(-1, len(channels)) for span in spans]
-    examples = Examples(table.name, list(by_series.index), inputs, channel_names=channels, layout=layout.ignoring(idle))
+    places = [rows.places[row] for row in by_series]
+    examples = Examples(table.name, places, inputs, channel_names=channels, layout=layout.ignoring(idle))
     examples.roles = roles.describe(f"channels {list_names(channels)}")
-    examples.ids = list(by_series["id"]) if roles.ids else None
+    examples.ids = [rows.ids[row] for row in by_series] if roles.ids else None
     if roles.label:
-        labels = _shared_labels(roles.label, rows, steps if expected.per_step else rows["series"].to_numpy())
+        labels = _shared_labels(roles.label, rows, steps if expected.per_step else rows.series)
         examples.labels = [labels[span] for span in spans] if expected.per_step else labels
     if roles.time and expected.per_step:
-        examples.times = [list(by_step["time"].iloc[span]) for span in spans]
+        examples.times = [[rows.times[row] for row in by_step[span]] for span in spans]
     return examples
 
 
@@ -76,63 +92,84 @@ def _dates_the_times(column: Column, time: Column | None) -> bool:
     return has_clock and column.plain in ("date", "day") and not np.isnan(time_orders(column.sample)).any()
 
 
-def _read_rows(roles: Roles, day: Column | None, naming: Column | None) -> Any:
-    import pandas as pd
-
-    table, rows = roles.table, pd.DataFrame({"id": "", "time": ""}, roles.table.places, dtype=object)
+def _read_rows(roles: Roles, day: Column | None, naming: Column | None) -> _Rows:
+    table, count = roles.table, len(roles.table.places)
     if roles.ids and "" in roles.ids[-1].texts:
         cause = f"column {roles.ids[-1].name!r} is empty, so the row belongs to no series"
         raise InputError(f"{table.name}, {table.places[roles.ids[-1].texts.index('')]}: {cause}")
-    if roles.ids:
-        rows["id"] = pd.Series(joined(roles.ids, "/"), rows.index, object)
-    rows = rows.assign(series=rows["id"].factorize()[0], kind=codes_of(naming) if naming else 0)
+    ids = joined(roles.ids, "/") if roles.ids else [""] * count
+    kinds = codes_of(naming) if naming else np.zeros(count, int)
+    rows = _Rows(list(table.places), ids, [""] * count, factorized(ids)[0], np.arange(count), kinds)
     if not roles.time:
-        return rows.assign(moment=range(len(rows)))
+        return rows
     times = roles.time.texts
     if day:  # Excel gives each date a time of its own
         times = [re.sub(r"[ T]00:00:00 (?=\d)", " ", time) for time in joined([day, roles.time], " ")]
-    rows["time"] = pd.Series(times, rows.index, object)
-    return rows.assign(moment=_moments(table.name, rows))
+    rows = rows._replace(times=times)
+    return rows._replace(moments=_moments(table.name, rows))
 
 
-def _moments(name: str, rows: Any) -> np.ndarray:
+def _moments(name: str, rows: _Rows) -> np.ndarray:
     def fault(row: int, cause: str) -> InputError:
-        return InputError(f"{name}, {rows.index[row]}: the time {shown(rows['time'].iloc[row])} {cause}")
+        return InputError(f"{name}, {rows.places[row]}: the time {shown(rows.times[row])} {cause}")
 
-    texts = rows["time"].tolist()
-    with_commas = (Row(rows.index[at], [time]) for at, time in enumerate(texts) if "," in time and parse_number(time))
+    texts = rows.times
+    with_commas = (Row(rows.places[at], [time]) for at, time in enumerate(texts) if "," in time and parse_number(time))
     list(read_numbers(name, with_commas))  # 1,000 must not come before 2
     moments, *others = time_orders(texts)
     if np.isnan(moments).any():
-        codes, times = rows["time"].map(fold_name).factorize()
-        moments, *others = (order[codes] for order in time_orders(bare_numbers(respelled(list(times)))))
+        codes, times = factorized(list(map(fold_name, texts)))
+        moments, *others = (order[codes] for order in time_orders(bare_numbers(respelled(times))))
     if np.isnan(moments).any():
         raise fault(int(np.isnan(moments).argmax()), f"is no number, date or time of day; {_IN_FILE_ORDER}")
     if all(re.fullmatch(CLOCK, time.lower()) for time in texts):
         moments = _past_midnight(rows, moments)
-    order = np.lexsort((moments, rows["series"]))
+    order = np.lexsort((moments, rows.series))
     for other in others:
-        if len(moved := order[order != np.lexsort((other, rows["series"]))]):
+        if len(moved := order[order != np.lexsort((other, rows.series))]):
             cause = "may have the day or the month first, and the order of the rows depends on which"
             raise fault(moved.min(), f"{cause}; save dates as 2024-12-31, or {_IN_FILE_ORDER}")
     return moments
 
 
-def _past_midnight(rows: Any, moments: np.ndarray) -> np.ndarray:
+def _past_midnight(rows: _Rows, moments: np.ndarray) -> np.ndarray:
     """Times of day that only ever go back from the late evening to the small hours are in order as they stand."""
-    time, tracks = rows["time"].str.lower(), [rows["series"], rows["kind"]]
-    was_late = time.str.match(r"2[0-3]:|(9|1[01])\D.*pm").groupby(tracks).shift(fill_value=False)
-    goes_back = rows.assign(moment=moments)["moment"].groupby(tracks).diff() < 0
-    if (goes_back & ~(was_late & time.str.match(r"0?[0-5]:(?!.*pm)|12\D.*am"))).any():
-        return moments
-    return moments + goes_back.groupby(tracks).cumsum().to_numpy() * moments.max()
+    before = _previous(tracks := rows.tracks)
+    goes_back = moments < moments[before]
+    for row in np.flatnonzero(goes_back):
+        was_late = re.match(r"2[0-3]:|(9|1[01])\D.*pm", rows.times[before[row]].lower())
+        if not (was_late and re.match(r"0?[0-5]:(?!.*pm)|12\D.*am", rows.times[row].lower())):
+            return moments
+    return moments + _running_totals(goes_back, tracks) * moments.max()
 
 
-def _no_measurements(channels: dict[str, np.ndarray], rows: Any, roles: Roles, expected: Expected) -> dict[str, str]:
-    """With the reasons. None are left out if a model takes them, or if nothing else would be left."""
+def _group_numbers(*keys: np.ndarray) -> np.ndarray:
+    """Numbers the rows in the order of their keys, from 0. Rows with the same keys get the same number."""
+    order, numbers = np.lexsort(keys[::-1]), np.zeros(len(keys[0]), int)
+    numbers[order[1:]] = np.cumsum(np.any([np.diff(key[order]) != 0 for key in keys], axis=0))
+    return numbers
+
+
+def _previous(groups: np.ndarray) -> np.ndarray:
+    """Returns the row before each row in its group. A group's first row gets its own index."""
+    order, previous = np.argsort(groups, kind="stable"), np.arange(len(groups))
+    previous[order[1:]] = np.where(np.diff(groups[order]) == 0, order[:-1], order[1:])
+    return previous
+
+
+def _running_totals(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Returns the sum of the values in each row's group, up to and with that row."""
+    order, totals = np.argsort(groups, kind="stable"), np.zeros(len(groups), int)
+    sums = np.cumsum(values[order])
+    totals[order] = sums - (sums - values[order])[np.searchsorted(groups[order], groups[order])]
+    return totals
+
+
+def _no_measurements(channels: dict[str, np.ndarray], rows: _Rows, roles: Roles, expected: Expected) -> dict[str, str]:
+    """Returns the columns to leave out, with the reasons: none if a model takes them, or if no other would be left."""
     if len(channels) == expected.channels and not expected.channel_names:
         return {}
-    groups, moments = rows.groupby(["series", "kind"]).ngroup().to_numpy(), rows["moment"].to_numpy()
+    groups, moments = rows.tracks, rows.moments
     order = np.lexsort((moments, groups))  # one series after another
     free, reasons, rising = [column for column in roles.values if not column.is_kept], {}, []
     labels = codes_of(roles.label) if roles.label and expected.per_step else np.zeros(len(groups), int)
@@ -177,26 +214,25 @@ def _ticks(values: np.ndarray, groups: np.ndarray, order: np.ndarray) -> bool:
     return bool(has_one_rate or evidence.is_shared(values, groups) or are_apart or evidence.are_unix_times(values))
 
 
-def _step_numbers(roles: Roles, rows: Any, is_guessed: bool, may_tie: bool) -> np.ndarray:
+def _step_numbers(roles: Roles, rows: _Rows, is_guessed: bool, may_tie: bool) -> np.ndarray:
     """Where each row goes among the steps of all series, laid end to end."""
-    name, tracks = roles.table.name, rows.groupby(["series", "kind"])
-    is_in_order = not (tracks["moment"].diff() < 0).any()
+    name, tracks, moments = roles.table.name, rows.tracks, rows.moments
+    is_in_order = (moments >= moments[_previous(tracks)]).all()
     if not roles.time or (may_tie and is_in_order):  # a coarse clock gives several rows of a recording one time
-        rows = rows.assign(moment=tracks.cumcount().to_numpy())
-    if (twice := rows.duplicated(["series", "moment", "kind"])).any():
-        row = rows[twice.to_numpy()].iloc[0]
-        cause = f"series {row['id']!r} already has the time {row['time']!r}"
-        raise InputError(f"{name}, {row.name}: {cause}; --id-column names the series, and {_IN_FILE_ORDER}")
+        moments = _running_totals(np.ones_like(tracks), tracks)
+    for row in np.flatnonzero(_previous(_group_numbers(tracks, moments)) != np.arange(len(tracks))):
+        cause = f"series {rows.ids[row]!r} already has the time {rows.times[row]!r}"
+        raise InputError(f"{name}, {rows.places[row]}: {cause}; --id-column names the series, and {_IN_FILE_ORDER}")
     if roles.time and is_guessed and not is_in_order:
         message = "%s: the rows are put in the order of column %r; if that is not the time, pass --time-column"
         logger.warning(message, name, roles.time.name)
-    return rows.groupby(["series", "moment"]).ngroup().to_numpy()
+    return _group_numbers(rows.series, moments)
 
 
-def _shared_labels(column: Column, rows: Any, groups: np.ndarray) -> list[Any]:
+def _shared_labels(column: Column, rows: _Rows, groups: np.ndarray) -> list[Any]:
     """One for each group of rows. It may stand on only one of them."""
     labels: list[Any] = [None] * (groups.max() + 1)
-    for place, name, label, group in zip(rows.index, rows["id"], column.cells, groups.tolist(), strict=True):
+    for place, name, label, group in zip(rows.places, rows.ids, column.cells, groups.tolist(), strict=True):
         if label is None or label != label or label == labels[group] or not label_key(label):
             continue
         if labels[group] is None:

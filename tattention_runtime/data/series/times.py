@@ -1,7 +1,9 @@
 """Puts numbers, dates and times of day in order."""
 
+import math
 import re
 from collections.abc import Collection, Sequence
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,9 @@ import numpy as np
 from tattention_runtime.data.tables.number_cells import parse_number, plain_numbers
 
 CLOCK = r"\d\d?(?::\d\d){1,2}(?:[.,]\d+)?(?: ?[ap]m|z|[+-]\d\d:\d\d)?|\d\d? ?[ap]m(?![a-z])"
-_ISO = re.compile(r"\d{4}-\d\d-\d\d[ t]\d\d:\d\d:\d\d(\.\d{1,9})?(z|[+-]\d\d:\d\d)?")
+_ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[ t]\d\d:\d\d(?::\d\d(?:\.\d{1,6}(\d{0,3}))?)?(?:z|[+-]\d\d:\d\d)?)?", re.ASCII)
+_STOPWATCH = re.compile(r"\d{1,4}:[0-5]\d:[0-5]\d(\.\d{1,9})?")
+_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 _DURATION = re.compile(r"(-?\d+ days?,? \+?)?\d+(:\d\d){1,2}(\.\d+)?")
 _SHORT_DATE = re.compile(r"(?<![\d/.:-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
 _WHOLE_DATE = re.compile(r"\d{4}|\w\W+\w+\W+\d")  # pandas would make up the year of "Jan-24"
@@ -38,12 +42,46 @@ _DATES_AS_NUMBERS = {
 
 def time_orders(cells: Sequence[Any], takes_rare: bool = True) -> list[np.ndarray]:
     """The rank of each cell, or NaN if it is no time: once for each way in which dates such as 01/02/03 can be read."""
+    codes, unique = factorized([str(cell).strip().lower() for cell in cells])
+    if (keys := _common_keys(unique)) is None:
+        return [order[codes] for order in _other_orders(unique, takes_rare)]
+    ranks = {key: rank for rank, key in enumerate(sorted({key for key in keys if key == key}), 1)}
+    return [np.array([ranks.get(key, math.nan) for key in keys], float)[codes]]
+
+
+def factorized(texts: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+    """Returns each text's number among the different texts, and those in the order in which they first come."""
+    codes: dict[str, int] = {}
+    return np.array([codes.setdefault(text, len(codes)) for text in texts], int), list(codes)
+
+
+def _common_keys(texts: list[str]) -> list[Any] | None:
+    """Returns sort keys for the usual forms of time. They need no pandas, which the light install lacks."""
+    if all(map(_ISO.fullmatch, texts)):
+        return list(map(_nanoseconds, texts))
+    if all(map(_STOPWATCH.fullmatch, texts)):
+        return [tuple(map(float, text.split(":"))) for text in texts]
+    if not any(re.search(r"\d", text) for text in texts):
+        return [math.nan] * len(texts)
+    may_be_dates = any(all(re.match(pattern, text) for text in texts) for pattern in _DATES_AS_NUMBERS)
+    if may_be_dates or plain_numbers(texts) is None:
+        return None
+    return [math.nan if (number := _exact_number(text)) is None else number for text in texts]
+
+
+def _nanoseconds(text: str) -> float:
+    try:
+        moment = datetime.fromisoformat(text.upper())
+    except ValueError:
+        return math.nan
+    last_digits = match[1] if (match := _ISO.fullmatch(text)) and match[1] else "0"  # datetime drops them
+    elapsed = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH
+    return elapsed // _MICROSECOND * 1000 + int(last_digits.ljust(3, "0"))
+
+
+def _other_orders(unique: list[str], takes_rare: bool) -> list[np.ndarray]:
     import pandas as pd
 
-    codes, unique = pd.Series([str(cell).strip().lower() for cell in cells], dtype=object).factorize()
-    if len(unique) and all(map(_ISO.fullmatch, unique)):  # most are, and a recording has millions
-        moments = pd.to_datetime(pd.Series(unique).str.upper(), format="ISO8601", utc=True, errors="coerce")
-        return [moments.rank(method="dense").to_numpy(float)[codes]]
     texts = pd.Series(unique, dtype=object)
     if plain_numbers(list(texts)) is None:
         texts = texts.replace(_RARE_SPELLINGS | _RESPELLINGS if takes_rare else _RESPELLINGS, regex=True)
@@ -61,7 +99,7 @@ def time_orders(cells: Sequence[Any], takes_rare: bool = True) -> list[np.ndarra
         spellings = [words.str.replace(_SHORT_DATE, order, regex=True) for order in _month_first(words)]
         readings = [pd.to_datetime(one, format="mixed", utc=True, errors="coerce") for one in spellings]
     ranks = numbers.dropna().rank(method="dense").reindex(texts.index)
-    return [ranks.fillna(one.rank(method="dense") + len(ranks)).to_numpy(float)[codes] for one in readings]
+    return [ranks.fillna(one.rank(method="dense") + len(ranks)).to_numpy(float) for one in readings]
 
 
 def _exact_number(text: str) -> float | None:

@@ -3,6 +3,7 @@
 import pytest
 
 from tattention_runtime.data.series.examples import Expected
+from tattention_runtime.data.series.times import time_orders
 from tattention_runtime.errors import InputError
 from tests.data.helpers import read
 
@@ -183,6 +184,19 @@ def test_a_long_tables_steps_are_in_the_order_of_time(times, tmp_path):
 def test_times_that_give_no_sure_order_are_refused(times, tmp_path):
     with pytest.raises(InputError, match="--time-column none"):
         read(tmp_path / "a.csv", "id,time,x,label\n" + "".join(f"1,{time},5,a\n" for time in times.split("|")))
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        ["2024-01-01T12:00+02:00", "2024-01-01 10:00:00.000000001", "2024-01-01T10:00:00.00000001Z", "2024-01-02"],
+        ["9:59:59.9", "9:59:59.95", "10:00:00", "100:00:00"],
+        ["-1", "0.5", "1700000000000000001", "1700000000000000002"],
+    ],
+)
+def test_the_usual_times_are_ordered_to_the_last_digit_without_pandas(times, monkeypatch):
+    monkeypatch.delattr("tattention_runtime.data.series.times._other_orders")
+    assert [order.tolist() for order in time_orders([*times[::-1], times[1]])] == [[4, 3, 2, 1, 2]]
 
 
 def test_a_fiscal_year_does_not_begin_in_january_and_a_channel_is_no_foreign_month(tmp_path):
