@@ -26,6 +26,7 @@ class ClassificationData(Layout):
 
     Args:
         holdout: The share of the examples to validate on; may be 0. None: a tenth for gradient, and none for ridge.
+        holdout_with_copies: An example's copies are held out with it. Older runs resume with False, as they began.
         class_weight: "balanced", or a weight for some of the classes, as in {fall: 20}.
     """
 
@@ -38,6 +39,7 @@ class ClassificationData(Layout):
     tokenizer: str | None = None
     method: str = "ridge"
     holdout: float | None = None
+    holdout_with_copies: bool = True
     window: int | None = None
     stride: int | None = None
     class_weight: str | dict | None = None
@@ -80,9 +82,11 @@ class ClassificationData(Layout):
         if not (self.holdout or (self.holdout is None and self.method == "gradient")):
             return None
         if isinstance(examples, Windows):
-            held, folds = window_folds(examples, labels, max(2, round(1 / (self.holdout or 0.1))))
+            make_folds = window_folds if self.holdout_with_copies else Windows.folds
+            held, folds = make_folds(examples, labels, max(2, round(1 / (self.holdout or 0.1))))
             return *folds[0], held
-        firsts = first_copies(examples.inputs, labels if labels.ndim == 1 else None)
+        classes = labels if labels.ndim == 1 else None
+        firsts = first_copies(examples.inputs, classes) if self.holdout_with_copies else np.arange(len(labels))
         order = np.random.default_rng(0).permutation(np.unique(firsts))
         count = round(len(order) * self.holdout) if self.holdout else min(round(len(order) / 10), MAX_HELD_OUT)
         if labels.ndim == 1:
