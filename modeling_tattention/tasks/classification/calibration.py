@@ -7,43 +7,43 @@ from modeling_tattention.tasks.classification.ridge import Ridge, Rows
 
 LEAST_FACTOR, MOST_FACTOR = 0.1, 1e3
 OFFSET_FREEDOM = 3.0  # the prior's spread for an offset, over the spread of the classes' log weights
+STRONG_SIGNAL = 0.4  # from about here on, a class's mean score grows no faster than its spread
 
 
-def unbiased_scores(ridge: Ridge, sample: Rows) -> Tensor:
+def unbiased_scores(ridge: Ridge, sample: Rows, has_classes: bool) -> Tensor:
     """Returns the leave-one-out scores of classes or labels as new examples would get them.
 
     Leaving an example out shrinks its own class and no other, so that a small class always loses. Here each class keeps
-    the share that it has in the whole data, and the spread that its score has with all its examples.
+    the share that it has in the whole data, and the spread and the mean that its score has with all its examples. For
+    examples that are equally alike, the spread grows as the root of their number, and the mean's odds as their number.
     """
     weights, totals = sample.weights[:, None], ridge.mean * ridge.mass
     others = totals - weights * sample.targets
-    gain = (totals / others).nan_to_num(1.0).clamp(1, 2).sqrt()
-    return ridge.mean + gain * (ridge.held_out - others / (ridge.mass - weights))
+    growth, shares = (totals / others).nan_to_num(1.0).clamp(1, 2), others / (ridge.mass - weights)
+    scores = ridge.mean + growth.sqrt() * (ridge.held_out - shares)
+    lacking = (growth - 1) * (others > 1e-6 * weights)  # it is 0 but for an example's own class, if that has others
+    if not has_classes or not lacking.any():
+        return scores
+    signal = (lacking * (ridge.held_out - shares)).sum() / (lacking * (1 - shares)).sum()
+    signal = signal.clamp(-STRONG_SIGNAL, STRONG_SIGNAL)
+    return scores + (1 - ridge.mean) * signal * (growth / (1 + (growth - 1) * signal) - growth.sqrt())
 
 
-def softmax_scale(scores: Tensor, one_hot: Tensor) -> float:
-    """The factor that makes softmax(factor · scores) likeliest."""
-    targets, low, high = _doubted(one_hot), LEAST_FACTOR, MOST_FACTOR
-    for _ in range(20):  # the loss is convex, so the sign of its slope halves the range
-        middle = (low * high) ** 0.5
-        slope = (((middle * scores).softmax(-1) - targets) * scores).sum()
-        low, high = (low, middle) if slope > 0 else (middle, high)
-    return middle
-
-
-def weighted_softmax(scores: Tensor, one_hot: Tensor, weights: Tensor) -> tuple[float, Tensor]:
-    """The factor and the offsets that make softmax(factor · scores + offsets) likeliest under `weights` [N].
+def softmax_scales(scores: Tensor, one_hot: Tensor, weights: Tensor) -> tuple[float, Tensor]:
+    """Returns the factor and the offsets that make softmax(factor · scores + offsets) likeliest under `weights` [N].
 
     With more features than examples, ridge regression fits every example whatever its weight, so it is the offsets
     that favour a heavy class. They are free only as far as the classes' weights differ.
     """
     from scipy.optimize import minimize
 
-    counts, targets = one_hot.sum(0), _doubted(one_hot)
+    # As in Platt scaling, N right answers count for a certainty of (N + 1) / (N + 2), which keeps the factor finite.
+    counts, doubt = one_hot.sum(0), 1 / (len(one_hot) + 2)
+    targets = (1 - doubt) * one_hot + doubt * (1 - one_hot) / (one_hot.shape[1] - 1)
     freedom = OFFSET_FREEDOM * float((weights @ one_hot / counts)[counts > 0].log().std(correction=0))
 
     def loss(parameters: object) -> tuple[float, object]:
-        """Of the factor's log, and of the offsets in units of their freedom."""
+        """Returns the loss and its gradient, at the factor's log and the offsets in units of their freedom."""
         point = torch.tensor(parameters, dtype=scores.dtype)
         scaled, shifts = point[0].exp() * scores, point[1:]
         log_chances = (scaled + freedom * shifts).log_softmax(-1)
@@ -54,12 +54,6 @@ def weighted_softmax(scores: Tensor, one_hot: Tensor, weights: Tensor) -> tuple[
     bounds = [torch.tensor([LEAST_FACTOR, MOST_FACTOR]).log().tolist(), *[(None, None)] * len(counts)]
     best = torch.from_numpy(minimize(loss, [1.0] + [0.0] * len(counts), jac=True, bounds=bounds).x)
     return float(best[0].exp()), freedom * best[1:]
-
-
-def _doubted(one_hot: Tensor) -> Tensor:
-    """As in Platt scaling, N right answers count for a certainty of (N + 1) / (N + 2), which keeps a factor finite."""
-    doubt = 1 / (len(one_hot) + 2)
-    return (1 - doubt) * one_hot + doubt * (1 - one_hot) / (one_hot.shape[1] - 1)
 
 
 def sigmoid_scales(scores: Tensor, is_present: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

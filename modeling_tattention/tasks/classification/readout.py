@@ -12,12 +12,7 @@ from torch.utils.data import Subset
 
 from modeling_tattention.models.reservoir.modeling import IGNORED, ReservoirAttentionClassifier
 from modeling_tattention.tasks.classification.batches import length_batches
-from modeling_tattention.tasks.classification.calibration import (
-    sigmoid_scales,
-    softmax_scale,
-    unbiased_scores,
-    weighted_softmax,
-)
+from modeling_tattention.tasks.classification.calibration import sigmoid_scales, softmax_scales, unbiased_scores
 from modeling_tattention.tasks.classification.copies import first_copies
 from modeling_tattention.tasks.classification.ridge import (
     Ridge,
@@ -155,19 +150,14 @@ def _calibrated(model: ReservoirAttentionClassifier, ridge: Ridge, sample: Rows)
     rows, labels, ones = _regression(model, sample), sample.targets, torch.ones_like(ridge.bias)
     if model.config.problem_type == REGRESSION:
         return ones, 0 * ones, ReadoutFit(ridge.held_out, labels, ridge.error)
-    scores, (_, targets, weights) = unbiased_scores(ridge, rows), rows
+    scores, (_, targets, weights) = unbiased_scores(ridge, rows, model.config.problem_type == SINGLE_LABEL), rows
     if model.config.problem_type == MULTI_LABEL:
         factor, offset = sigmoid_scales(scores, targets, weights)
         return factor, offset, ReadoutFit(scores * factor + offset, labels, ridge.error)
     # Once the only example of a class is left out, there is no such class to predict.
     has_others = targets @ ridge.mean * ridge.mass > (1 + 1e-6) * weights
     scores, targets, weights, labels = (part[has_others] for part in (scores, targets, weights, labels))
-    if not len(scores):
-        scale, offset = 1.0, 0 * ones
-    elif weights.min() == weights.max():
-        scale, offset = softmax_scale(scores, targets), 0 * ones
-    else:
-        scale, offset = weighted_softmax(scores, targets, weights)
+    scale, offset = softmax_scales(scores, targets, weights) if len(scores) else (1.0, 0 * ones)
     return scale * ones, offset, ReadoutFit(scores * scale + offset, labels, ridge.error)
 
 

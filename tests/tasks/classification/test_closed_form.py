@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from modeling_tattention import ReservoirAttentionEstimator, fit_readout
 from modeling_tattention.tasks.classification import readout
 from modeling_tattention.tasks.classification.batches import predict_logits
-from modeling_tattention.tasks.classification.calibration import sigmoid_scales, softmax_scale
+from modeling_tattention.tasks.classification.calibration import sigmoid_scales, softmax_scales
 from modeling_tattention.tasks.classification.ridge import Rows, fit_ridge, solve_ridge
 from tests.models.reservoir.models import build, sequences, waves
 
@@ -38,10 +38,10 @@ def test_calibration_finds_the_true_scale():
     torch.manual_seed(0)
     scores = torch.randn(8000, 3).double()
     one_hot = torch.distributions.OneHotCategorical(logits=2.5 * scores).sample()
-    assert softmax_scale(scores, one_hot) == pytest.approx(2.5, rel=0.05)
+    assert softmax_scales(scores, one_hot, torch.ones(8000).double())[0] == pytest.approx(2.5, rel=0.05)
     factor, offset = sigmoid_scales(scores, (2 * scores - 1).sigmoid().bernoulli(), torch.ones(8000).double())
     assert_close(torch.stack((factor, offset)).T, torch.tensor([[2.0, -1]] * 3).double(), atol=0.15, rtol=0)
-    certain = softmax_scale(one_hot[:8], one_hot[:8]) * one_hot[0]
+    certain = softmax_scales(one_hot[:8], one_hot[:8], torch.ones(8).double())[0] * one_hot[0]
     assert certain.softmax(0).max() == pytest.approx(0.9, abs=1e-3), "8 right answers are no proof"
 
 

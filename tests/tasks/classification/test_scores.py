@@ -41,6 +41,12 @@ def test_a_text_is_held_out_with_its_copies():
     assert (len(set(held % 60)), len(held), set(held % 60) & set(kept % 60)) == (6, 12, set())
 
 
+def test_a_run_from_before_copies_were_found_keeps_its_hold_out():
+    data = ClassificationData(train="data", method="gradient", holdout_with_copies=False)
+    held = data.split(Examples("data", [""] * 120, [*NOISE, *NOISE]), Y)[1]
+    assert held.tolist() == [15, 18, 19, 34, 45, 58, 67, 74, 99, 102, 103, 114]
+
+
 @pytest.mark.parametrize(
     ("labels", "options", "score", "most"),
     [
@@ -79,7 +85,7 @@ def test_small_classes_score_near_new_data_and_a_class_of_one_is_not_scored(tmp_
     said = train(tmp_path / "pairs.npz", tmp_path / "model", *SIZE)
     got = json.loads(run("evaluate", tmp_path / "model", "--data", tmp_path / "test.npz", "--json").out)["accuracy"]
     assert said["examples"] == 110
-    assert 0.6 * got < said["accuracy"] < got + 0.05
+    assert said["accuracy"] == pytest.approx(got, abs=0.08)
     assert train(tmp_path / "single.npz", tmp_path / "other", *SIZE).keys() == {"examples", "scored_on"}
 
 
