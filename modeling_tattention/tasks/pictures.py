@@ -38,7 +38,7 @@ class Weights(NamedTuple):
 def plot_attention(
     source: str, text: str | None, data: str | None, layer: int | None, output: str, device: str
 ) -> None:
-    """Each layer's mean over its heads, or every head of one `layer`."""
+    """Draws each layer's mean over its heads, or every head of one `layer`."""
     path, chosen, kind = picture_path(output), choose_device(device), model_kind(load_config(source))
     if kind == "reservoir":
         if layer is not None:
@@ -69,7 +69,7 @@ def plot_attention(
 
 @torch.no_grad()
 def plot_projections(source: str, layer: int | None, output: str, device: str) -> None:
-    """f_q, f_k and f_v (with its gain) for evenly spaced channels."""
+    """Draws f_q, f_k and f_v (with its gain) for evenly spaced channels."""
     path, chosen = picture_path(output), choose_device(device)
     if "t_attention" not in getattr(load_config(source), "layer_mixers", ()):
         raise InputError(f"{source} has no t_attention layer, and so no learned functions")
@@ -134,7 +134,7 @@ def _language_weights(source: str, text: str, device: torch.device) -> dict[int,
 
 
 def _translation_weights(source: str, text: str, device: torch.device) -> dict[int, list[Weights]]:
-    """For the model's own translation. A decoder's row bears the token that it predicts."""
+    """Returns the weights for the model's own translation. A decoder's row bears the token that it predicts."""
     model, tokenizer, ids = _prepared(source, AutoModelForSeq2SeqLM, text, device)
     target = search_batch(model, tokenizer, ids, model.generation_config.num_beams, MAX_TOKENS)
     output = model(ids, decoder_input_ids=target[:, :-1], output_attentions=True, use_cache=False)
@@ -147,7 +147,7 @@ def _translation_weights(source: str, text: str, device: torch.device) -> dict[i
 
 
 def _reservoir_weights(source: str, text: str | None, data: str | None, device: torch.device) -> list[Weights]:
-    """For evenly spaced units, each step's weights over the steps that the unit still holds."""
+    """Returns, for evenly spaced units, each step's weights over the steps that the unit still holds."""
     classifier = Classifier.load(source)
     model, names = classifier.model, None
     if data is not None:

@@ -42,13 +42,10 @@ def evaluate_classifier(
     if plot is not None and label_set.problem_type != SINGLE_LABEL:
         raise InputError(f"--plot draws a confusion matrix, and {source} is for {label_set.problem_type}")
     examples = classifier.read(data, layout, chosen_windowing(window, stride, classifier.config), **hub)
-    if list(label_set.names) == [f"LABEL_{index}" for index in range(len(label_set.names))]:  # as if it had no names
-        is_by_name = any("LABEL_" in str(label) for label in examples.labels or ())
-        label_set = (
-            label_set
-            if is_by_name
-            else replace(label_set, names=[name.removeprefix("LABEL_") for name in label_set.names])
-        )
+    numbers = list(map(str, range(len(label_set.names))))
+    is_unnamed = list(label_set.names) == [f"LABEL_{number}" for number in numbers]  # transformers' placeholders
+    if is_unnamed and not any("LABEL_" in str(label) for label in examples.labels or ()):
+        label_set = replace(label_set, names=numbers)
     labels, logits = label_set.encode(examples), classifier.logits(examples)
     if label_set.problem_type == SINGLE_LABEL and (plot is not None or folder.is_dir()):
         path = path or folder / CONFUSION_FILE
@@ -74,7 +71,7 @@ def classify(
     stride: int | None = None,
     **hub: Any,
 ) -> list[dict[str, Any]]:
-    """For each example: its "id" if it has one, then "label" or "labels" with "probabilities", or "values".
+    """Returns each example's "id" if it has one, then "label" or "labels" with "probabilities", or "values".
 
     A window also has its "start" and "end", as in a slice, and the "start_time" and "end_time" of its rows, if any.
     """
@@ -85,7 +82,7 @@ def classify(
 def classify_stream(
     classifier: Labeller, lines: Iterable[str], layout: Layout, window: int | None, stride: int | None
 ) -> Iterator[dict[str, Any]]:
-    """What `classify` gives for each text or window, as soon as its last line has come. Only one window is kept."""
+    """Yields what `classify` gives for each text or window, as soon as its last line has come. It keeps one window."""
     config, expected = classifier.config, classifier.expects(needs_labels=False)
     if expected.is_text:
         chosen_windowing(window, stride, config)  # refuses them

@@ -41,7 +41,7 @@ class Span(NamedTuple):
 
 @dataclass
 class Windows(Examples):
-    """In the order of their recordings, and of time. The inputs are views of the recordings."""
+    """Windows in the order of their recordings, and of time. The inputs are views of the recordings."""
 
     spans: list[Span] = field(default_factory=list)
 
@@ -59,7 +59,7 @@ class Windows(Examples):
         return chosen
 
     def folds(self, labels: np.ndarray, count: int) -> tuple[str, list[tuple[np.ndarray, np.ndarray]]]:
-        """What is held out, and up to `count` ways to do so, each as the indices to train on and to score.
+        """Returns what is held out, and up to `count` ways to do so, each as the indices to train on and to score.
 
         Neighbouring windows are alike even if they share no step. So whole recordings are held out if that leaves each
         class one, or else whole runs of one label. Only a class's single run is cut into stretches.

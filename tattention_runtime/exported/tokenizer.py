@@ -33,9 +33,7 @@ class PlainTokenizer:
             raise damaged(path, one_line(error)) from error
         self._backend, self.get_vocab, self.size = backend, backend.get_vocab, backend.get_vocab_size()
         self.all_special_tokens = self.convert_ids_to_tokens(self.all_special_ids)
-        if not {name for name in self.special_tokens_map.values() if isinstance(name, str)} <= {
-            *self.all_special_tokens
-        }:
+        if {name for name in self.special_tokens_map.values() if isinstance(name, str)} - {*self.all_special_tokens}:
             raise damaged(path, "its special tokens are not those described")
         self.eos_token_id, self.sep_token_id, self.bos_token_id, self.unk_token_id = (
             backend.token_to_id(self.special_tokens_map.get(f"{role}_token", ""))

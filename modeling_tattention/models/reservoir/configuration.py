@@ -149,7 +149,7 @@ class ReservoirAttentionConfig(VersionedConfig):
 
     @property
     def routed_size(self) -> int:
-        """The channels with their slopes and curvatures."""
+        """The number of channels, with their slopes and curvatures."""
         return (self.input_size or 1) * (1 + 2 * self.num_scales)
 
     @property
@@ -171,7 +171,7 @@ class ReservoirAttentionConfig(VersionedConfig):
 
     @property
     def sees_values(self) -> list[bool]:
-        """For each group. Those that do are evenly spaced, so that they cover all gaps."""
+        """Whether each group hears the channels' values. Those that do are evenly spaced, to cover all gaps."""
         share = self.value_fraction if self.num_scales else 1
         return [math.ceil(share * (group + 1)) > math.ceil(share * group) for group in range(len(self.gaps))]
 

@@ -105,10 +105,10 @@ class ReservoirAttentionFeatureExtractor(SavesOwnSource, SequenceFeatureExtracto
         return ((values - self.mean) / self.std).clip(-_FLOAT32_MAX, _FLOAT32_MAX).astype(np.float32)
 
 
-def pad_sequences(sequences: Sequence[np.ndarray], name: str) -> dict[str, np.ndarray]:
-    """Pads on the right with zeros, and adds the `attention_mask`."""
+def pad_sequences(sequences: Sequence[np.ndarray], name: str, value: int = 0) -> dict[str, np.ndarray]:
+    """Pads on the right, and adds the `attention_mask`."""
     lengths = np.array([len(sequence) for sequence in sequences])
     mask = np.arange(lengths.max()) < lengths[:, None]
-    padded = np.zeros((*mask.shape, *sequences[0].shape[1:]), sequences[0].dtype)
+    padded = np.full((*mask.shape, *sequences[0].shape[1:]), value, sequences[0].dtype)
     padded[mask] = np.concatenate(sequences)
     return {name: padded, "attention_mask": mask.astype(np.int64)}

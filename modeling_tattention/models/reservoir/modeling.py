@@ -233,7 +233,7 @@ class ReservoirAttentionClassifier(ReservoirAttentionPreTrainedModel):
         )
 
     def features(self, pooler_output: Tensor) -> Tensor:
-        """What the readout sees."""
+        """Returns the standardised pooling, which the readout sees."""
         standardised = self.feature_norm(pooler_output)
         return standardised.tanh() if self.config.squash_features else standardised
 
@@ -250,7 +250,7 @@ class ReservoirAttentionClassifier(ReservoirAttentionPreTrainedModel):
         return scores * scores.new_tensor(self.config.target_std or 1.0) + scores.new_tensor(self.config.target_mean)
 
     def problem_type(self, labels: Tensor) -> str:
-        """The config's, which the first labels settle if it has none."""
+        """Returns the config's problem type. If it has none, the first labels settle it."""
         if self.config.problem_type is None:
             has_one_class = not labels.is_floating_point() and labels.ndim == 1 + self.config.output_per_step
             kind = "single_label_classification" if has_one_class else "multi_label_classification"
@@ -258,7 +258,7 @@ class ReservoirAttentionClassifier(ReservoirAttentionPreTrainedModel):
         return cast(str, self.config.problem_type)
 
     def _loss(self, logits: Tensor, labels: Tensor, mask: Tensor | None, num_items: Tensor | int | None) -> Tensor:
-        """A sum over `num_items`, which Trainer counts over all the batches that it accumulates."""
+        """Returns the summed loss over `num_items`, which Trainer counts over all the batches that it accumulates."""
         logits, labels = logits.to(torch.promote_types(logits.dtype, torch.float32)), labels.to(logits.device)
         problem = self.problem_type(labels)
         shape = logits.shape[:-1] if problem == "single_label_classification" else logits.shape

@@ -25,7 +25,7 @@ NORM_EPS = 1e-6
 
 
 class Form(NamedTuple):
-    """What is not a tensor about the units."""
+    """The units' settings that are no tensors."""
 
     context: int
     gaps: tuple[int, ...]  # one for each group, and the groups are of one size

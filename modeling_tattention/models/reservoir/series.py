@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .shares import features_of, sums_of, sums_per_step
+from .shares import features_of, sums_per_step
 
 
 class ReservoirState(NamedTuple):
@@ -73,12 +73,6 @@ def with_scales(values: Tensor, num_scales: int) -> Tensor:
         channels += [slope, slope[:, lag:] - slope[:, :-lag]]
         smooth = (smooth[:, lag:] + smooth[:, :-lag]) / 2
     return torch.cat([channel[:, -length:] for channel in channels]).permute(2, 1, 0)
-
-
-def add_to_shares(state: ReservoirState, outputs: Tensor, lengths: Tensor | None, thresholds: Tensor) -> ReservoirState:
-    """Counts the first `lengths` steps of `outputs` [B, T, H], or all, which follow `state.outputs`."""
-    sums = sums_of(outputs, state.outputs[:, -1], thresholds, lengths, state.steps.to(state.total.dtype))
-    return state._replace(total=state.total + sums)
 
 
 def add_to_pooling(state: ReservoirState, outputs: Tensor, lengths: Tensor | None, pooling: str) -> ReservoirState:

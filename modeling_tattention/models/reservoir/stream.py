@@ -12,14 +12,13 @@ from .recurrence import Form, Units, block, queue, queue_outputs
 from .series import (
     ReservoirState,
     add_to_pooling,
-    add_to_shares,
     hold_missing,
     pooled_per_step,
     scale_reach,
     take_steps,
     with_scales,
 )
-from .shares import features_of, whole_sums
+from .shares import features_of, sums_of, whole_sums
 
 INPUT_LIMIT = 1e9  # the square of a far larger value would overflow float32
 CHUNK_OUTPUTS = 1 << 21  # numbers that one chunk of steps gives, which bounds the memory of a pass without gradients
@@ -47,7 +46,7 @@ class Stream:
         cache: ReservoirState | None = None,
         wanted: tuple[bool, bool, bool] = (False, False, False),
     ) -> tuple[ReservoirState, list[Tensor | None]]:
-        """The final state, and those that are `wanted` of the outputs, poolings and attention weights of each step."""
+        """Returns the final state, and each step's outputs, poolings and attention weights where they are `wanted`."""
         config, length = self.config, values.shape[1]
         state, values = self._start(values, cache), _real_first(values, is_real)
         truncation = config.truncation_length if torch.is_grad_enabled() else None
@@ -77,7 +76,7 @@ class Stream:
         return state, [next(joined) if is_wanted else None for is_wanted in wanted]
 
     def shares(self, values: Tensor, is_real: Tensor | None, units: Units) -> Tensor:
-        """The pooling of whole series, without the state that a stream would need, which is far larger."""
+        """Returns the pooling of whole series, without the state that a stream would need, which is far larger."""
         lengths = values.new_full(values.shape[:1], values.shape[1], dtype=torch.long)
         lengths = lengths if is_real is None else is_real.sum(1)
         with maybe_autocast(values.device.type, enabled=False):
@@ -86,12 +85,10 @@ class Stream:
             return features_of(whole_sums(routed, lengths, self.thresholds, self.form, *units), lengths)
 
     def outputs(self, values: Tensor, units: Units) -> Tensor:
-        """Of whole sequences, in one chunk."""
-        start = self._start(values, None)
-        operands = self.input_norm(self.scales(values)), start.outputs, start.steps, values.shape[1], self.form
-        if self.config.working_memory == "block":
-            return block(*operands, units)[0][:, :, -1]
-        return queue_outputs(*operands, *units)
+        """Returns the outputs of whole sequences, which it runs in one chunk."""
+        routed, start = self.input_norm(self.scales(values)), self._start(values, None)
+        outputs, _ = self.recur(routed, start, values.shape[1], units, output_attentions=False)
+        return outputs[:, :, -1] if self.config.working_memory == "block" else outputs
 
     def scales(self, values: Tensor) -> Tensor:
         """What `input_norm` sees of whole sequences: [batch, time, routed_size]."""
@@ -99,7 +96,7 @@ class Stream:
         return with_scales(torch.cat((values[:, :1].expand(-1, scale_reach(scales), -1), values), dim=1), scales)
 
     def _chunk_steps(self, values: Tensor) -> int:
-        """Never so few that refilling the queue is most of the work. A traced program's batch may be of any size."""
+        """Returns a chunk's length: enough that refilling the queue is a small part, and fixed in a traced program."""
         if torch.compiler.is_compiling():
             return CHUNK_STEPS[1]
         fitting = CHUNK_OUTPUTS // (len(values) * self.config.hidden_size)
@@ -133,7 +130,7 @@ class Stream:
     def recur(
         self, routed: Tensor, state: ReservoirState, length: int, units: Units, output_attentions: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """What `queue` or `block` gives."""
+        """Returns the outputs and the attention weights of `queue` or `block`."""
         operands = routed, state.outputs, state.steps, length, self.form
         if self.config.working_memory == "block":
             return block(*operands, units)
@@ -142,7 +139,7 @@ class Stream:
     def _advance(
         self, values: Tensor, lengths: Tensor | None, state: ReservoirState, units: Units, output_attentions: bool
     ) -> tuple[ReservoirState, Tensor, Tensor | None]:
-        """One chunk, of which each row has `lengths` real steps and then padding."""
+        """Runs one chunk, of which each row has `lengths` real steps and then padding."""
         config, length, series = self.config, values.shape[1], self._after_history(values, state)
         routed = self.input_norm(with_scales(series, config.num_scales))
         outputs, weights = self.recur(routed, state, length, units, output_attentions)
@@ -151,7 +148,8 @@ class Stream:
         else:
             memory = _last_steps(state.outputs, outputs, lengths)
         if self.thresholds is not None:
-            state = add_to_shares(state, outputs, lengths, self.thresholds)
+            sums = sums_of(outputs, state.outputs[:, -1], self.thresholds, lengths, state.steps.to(state.total.dtype))
+            state = state._replace(total=state.total + sums)
         state = state._replace(inputs=_last_steps(series[:, :-length], series[:, -length:], lengths))
         state = add_to_pooling(state._replace(outputs=memory), outputs, lengths, config.pooling)
         if weights is None or not output_attentions:
@@ -169,7 +167,7 @@ def _real_first(values: Tensor, is_real: Tensor | None) -> Tensor:
 
 
 def _last_steps(history: Tensor, steps: Tensor, lengths: Tensor | None) -> Tensor:
-    """`history` [B, N, ...], moved on by each row's first `lengths` of `steps`."""
+    """Returns the last N steps of `history` [B, N, ...] followed by each row's first `lengths` of `steps`."""
     size = history.shape[1]
     if lengths is None:
         return torch.cat((history[:, steps.shape[1] :], steps[:, -size:]), dim=1)

@@ -17,6 +17,10 @@ BATCH_VALUES = 1 << 22  # in a batch of very long series; one of only MIN_BATCH 
 MIN_BATCH = 16  # the kernel takes as long for fewer
 
 
+def padded(sequences: Sequence[np.ndarray], name: str, pad_id: int = 0) -> dict[str, Tensor]:
+    return {key: torch.from_numpy(array) for key, array in pad_sequences(sequences, name, pad_id).items()}
+
+
 def length_batches(
     config: ReservoirAttentionConfig, device: torch.device, inputs: Sequence[Any], indices: Sequence[int] | np.ndarray
 ) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
@@ -32,10 +36,10 @@ def length_batches(
         fitting = BATCH_VALUES / max(1, longest * width)
         count = -(-min(similar, int(fitting) + 1) // MIN_BATCH) * MIN_BATCH
         batch = loaded[start : start + min(count, max(1, int(8 * fitting)))]
-        padded = pad_sequences([sequence for sequence, _ in batch], input_name)
-        if padded["attention_mask"].all():
-            del padded["attention_mask"]
-        yield [i for _, i in batch], {name: torch.from_numpy(array).to(device) for name, array in padded.items()}
+        arguments = padded([sequence for sequence, _ in batch], input_name)
+        if arguments["attention_mask"].all():
+            del arguments["attention_mask"]
+        yield [i for _, i in batch], {name: tensor.to(device) for name, tensor in arguments.items()}
         start += len(batch)
 
 

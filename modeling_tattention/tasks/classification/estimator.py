@@ -1,6 +1,7 @@
 """The closed form as scikit-learn's classifier and regressor."""
 
 import hashlib
+from collections.abc import Callable
 from os import PathLike
 from typing import Any, Self
 
@@ -28,6 +29,11 @@ SIZES = ("num_units", "unit_size", "context_length")
 
 class _ClosedForm(TransformerMixin):
     problem_type: str
+    _checked_targets: Callable[[Any], np.ndarray]
+    _encoded: Callable[..., tuple]  # gives the labels, their weights, config fields, and the estimator's attributes
+    _was_table = False
+    _columns: Any = None  # of the table that `fit` was given, or of its first series
+    _targets: Any = None  # the columns of a data frame of targets
 
     def __init__(
         self,
@@ -50,7 +56,10 @@ class _ClosedForm(TransformerMixin):
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
         y, sample_weight = _matched(X, y, sample_weight)
-        X, y, targets, settings = unnested(X), self._checked_targets(y), getattr(y, "columns", None), self._settings()
+        X, y, targets = unnested(X), self._checked_targets(y), getattr(y, "columns", None)
+        sizes = {name: size for name in SIZES if (size := getattr(self, name)) is not None}
+        settings = without_numpy({**(self.settings or {}), **sizes})
+        settings = checked_options("settings", settings, ReservoirAttentionConfig)
         X = _split_by_index(X) if _is_table(X) and has_levels(X) and len(X) != len(y) else X
         series, width = _series_of(X)
         check_consistent_length(series, y)
@@ -113,17 +122,6 @@ class _ClosedForm(TransformerMixin):
         estimator.model_, estimator.feature_extractor_ = loaded.model.to(device), loaded.preprocessor
         return estimator
 
-    def _checked_targets(self, y: Any) -> np.ndarray:
-        raise NotImplementedError
-
-    def _encoded(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, dict, dict]:
-        """The model's labels, their weights, the config fields that follow, and the estimator's own attributes."""
-        raise NotImplementedError
-
-    def _settings(self) -> dict[str, Any]:
-        sizes = {name: size for name in SIZES if (size := getattr(self, name)) is not None}
-        return checked_options("settings", without_numpy({**(self.settings or {}), **sizes}), ReservoirAttentionConfig)
-
     def _inputs(self, X: Any) -> list[np.ndarray]:
         check_is_fitted(self)
         X, extractor = unnested(X), self.feature_extractor_
@@ -140,10 +138,6 @@ class _ClosedForm(TransformerMixin):
     def _logits(self, X: Any) -> torch.Tensor:
         inputs = self._inputs(X)
         return predict_logits(self.model_, inputs)
-
-    _was_table = False
-    _columns: Any = None  # of the table that `fit` was given, or of its first series
-    _targets: Any = None  # the columns of a data frame of targets
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -308,7 +302,7 @@ def _in_order(frame: Any, columns: Any) -> Any:
 
 
 def _as_steps(series: Any, index: int, columns: Any, names: list[str] | None) -> np.ndarray:
-    """[time, channels], with a data frame's columns in the order that `fit` saw."""
+    """Returns [time, channels], with a data frame's columns in the order that `fit` saw."""
     if not hasattr(series, "columns"):
         if np.ndim(series) not in (1, 2):
             raise ValueError("X must be [series, channels, time], [series, time], or a list of series")

@@ -12,10 +12,11 @@ from transformers import AutoModelForSequenceClassification
 
 from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.tasks.classification.balance import weighted_loss
+from modeling_tattention.tasks.classification.batches import padded
 from modeling_tattention.tasks.classification.classifier import Classifier
 from modeling_tattention.tasks.classification.data import Prepared
 from modeling_tattention.tasks.classification.sizing import label_fields
-from modeling_tattention.tasks.classification.texts import PieceTrainer, padded, text_limit
+from modeling_tattention.tasks.classification.texts import PieceTrainer, text_limit
 from modeling_tattention.training.callbacks import OnEpochBegin
 from modeling_tattention.training.loading import load_model
 from modeling_tattention.training.options import reported_as
@@ -110,5 +111,7 @@ class _Rows:
 
 def _collate(pad_id: int, rows: Sequence[dict[str, Any]]) -> dict[str, torch.Tensor]:
     texts, labels = [row["input_ids"] for row in rows], torch.from_numpy(np.stack([row["labels"] for row in rows]))
-    batch = padded(list(chain.from_iterable(texts)), pad_id) | {"pieces": torch.tensor(list(map(len, texts)))}
+    batch = padded(list(chain.from_iterable(texts)), "input_ids", pad_id) | {
+        "pieces": torch.tensor(list(map(len, texts)))
+    }
     return batch | {"labels": labels.float() if labels.ndim > 1 else labels}

@@ -17,7 +17,7 @@ MAX_CHANNELS = 12
 
 
 def plot_evidence(source: str, data: str, number: int, output: str, device: str) -> None:
-    """Each channel over the evidence of its steps. Of many channels, those that weigh most."""
+    """Draws each channel over the evidence of its steps. Of many channels, it draws those that weigh most."""
     path, chosen, classifier = picture_path(output), choose_device(device), Classifier.load(source)
     config, names = classifier.model.config, [one_line(name, 24) for name in classifier.labels.names]
     if reads_text(config) or config.pooling != "shares" or config.squash_features:

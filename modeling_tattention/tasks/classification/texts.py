@@ -1,6 +1,6 @@
 """Runs a language model with a classifier's head on texts of any length, in bounded memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from transformers import Trainer
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from modeling_tattention.models.wiener.pipeline import source_limit
+from modeling_tattention.tasks.classification.batches import padded
 from tattention_runtime.classification.texts import piece_length
 from tattention_runtime.data.series.labels import REGRESSION, SINGLE_LABEL
 
@@ -25,29 +26,18 @@ def text_limit(config: Any, tokenizer: Any) -> int:
     return piece_length(min(limit, tokenizer.model_max_length), is_hard_limit=True)
 
 
-def padded(inputs: Sequence[np.ndarray], pad_id: int) -> dict[str, Tensor]:
-    lengths = torch.tensor(list(map(len, inputs)))
-    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.from_numpy, inputs)), True, pad_id)
-    return {"input_ids": ids, "attention_mask": (torch.arange(ids.shape[1]) < lengths[:, None]).long()}
-
-
 @torch.no_grad()
 def row_logits(model: Any, inputs: Sequence[np.ndarray]) -> np.ndarray:
     """Returns [rows, outputs] for rows of token ids, which it runs in batches of similar length."""
-    pad_id = model.config.pad_token_id
-    logits = torch.empty(len(inputs), model.config.num_labels, dtype=torch.float64)
-    for indices in _batches(inputs, 1 if pad_id is None else TOKENS_PER_BATCH):
-        batch = padded([inputs[index] for index in indices], pad_id or 0)
-        output = model.eval()(**{name: values.to(model.device) for name, values in batch.items()})
-        logits[indices] = output.logits.cpu().double()
-    return logits.numpy()
-
-
-def _batches(inputs: Sequence[np.ndarray], num_tokens: int) -> Iterator[list[int]]:
-    order, start = sorted(range(len(inputs)), key=lambda index: -len(inputs[index])), 0
+    pad_id, order = model.config.pad_token_id, sorted(range(len(inputs)), key=lambda index: -len(inputs[index]))
+    logits, start = np.empty((len(inputs), model.config.num_labels)), 0
     while start < len(order):
-        yield (batch := order[start : start + max(1, num_tokens // len(inputs[order[start]]))])
-        start += len(batch)
+        count = 1 if pad_id is None else max(1, TOKENS_PER_BATCH // len(inputs[order[start]]))
+        indices, start = order[start : start + count], start + count
+        batch = padded([inputs[index] for index in indices], "input_ids", pad_id or 0)
+        output = model.eval()(**{name: values.to(model.device) for name, values in batch.items()})
+        logits[indices] = output.logits.cpu().double().numpy()
+    return logits
 
 
 class PieceTrainer(Trainer):

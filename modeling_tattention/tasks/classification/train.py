@@ -14,10 +14,10 @@ from transformers import PreTrainedConfig, Trainer
 
 from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
-from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor, pad_sequences
+from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
 from modeling_tattention.models.reservoir.modeling import ReservoirAttentionClassifier
 from modeling_tattention.tasks.classification.balance import weighted_loss
-from modeling_tattention.tasks.classification.batches import predict_logits
+from modeling_tattention.tasks.classification.batches import padded, predict_logits
 from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs, refuse_output_per_step
 from modeling_tattention.tasks.classification.data import ClassificationData, Prepared, prepare, window_folds
 from modeling_tattention.tasks.classification.finetune import finetune
@@ -56,11 +56,8 @@ def train_classifier(requested: Recipe, output: str | Path, resume: bool = False
 
 
 def _train(run: Run) -> dict[str, Any]:
-    source, data = (
-        run.starting_model,
-        ClassificationData(**checked_options("data", run.recipe.data, ClassificationData)),
-    )
-    config = load_config(source) if source else None
+    source, options = run.starting_model, checked_options("data", run.recipe.data, ClassificationData)
+    data, config = ClassificationData(**options), load_config(source) if source else None
     kind = RESERVOIR if config is None else model_kind(config)
     settings = _checked_settings(run, data, None if kind == RESERVOIR else config)
     start = Classifier.load(source, None if run.checkpoint else settings) if source and kind == RESERVOIR else None
@@ -244,6 +241,5 @@ def _descend(run: Run, classifier: Classifier, prepared: Prepared, fields: dict[
 
 
 def _collate(input_name: str, rows: Sequence[dict[str, Any]]) -> dict[str, torch.Tensor]:
-    batch = pad_sequences([row[input_name] for row in rows], input_name)
-    batch["labels"] = np.stack([row["labels"] for row in rows])
-    return {name: torch.from_numpy(array) for name, array in batch.items()}
+    labels = torch.from_numpy(np.stack([row["labels"] for row in rows]))
+    return padded([row[input_name] for row in rows], input_name) | {"labels": labels}

@@ -1,5 +1,6 @@
 """Runs a sample through a model and through its exported folder, in calls of several sizes that hand their state on."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -29,7 +30,9 @@ def both_logits(model: Any, preprocessor: Any, exported: ExportedModel) -> Pair:
         raise InputError(f"cannot export {type(preprocessor).__name__}, which does more than its tokenizer.json says")
     ids = ids[: settings["context_length"]]
     if settings["kind"] == TRANSLATION:
-        return _of_translation(model, ids, exported)
+        target = _continued(model, ids, OWN_TOKENS)
+        expected = model(torch.tensor([ids]), decoder_input_ids=torch.tensor([target])).logits[0]
+        return expected.numpy(), decoded(exported, ids, target, _parts(len(target)))
     if settings["kind"] == RESERVOIR:
         return _of_reservoir(model, exported, {"input_ids": torch.tensor([ids])}, np.array([ids], np.int64))
     graph, is_language = exported._graphs["model"], settings["kind"] == LANGUAGE
@@ -69,16 +72,16 @@ def _continued(model: Any, ids: list[int], count: int) -> list[int]:
     return model.generate(given, attention_mask=torch.ones_like(given), **options)[0].tolist()
 
 
-def _of_translation(model: Any, ids: list[int], exported: ExportedModel) -> Pair:
-    target, decoder = _continued(model, ids, OWN_TOKENS), exported._graphs["decoder"]
-    beams = np.array([target, target[::-1]], np.int64)
-    attended, _ = exported._graphs["encoder"].run({}, input_ids=np.array([ids], np.int64))
+def decoded(exported: ExportedModel, source: list[int], target: list[int], parts: Sequence[slice] = ()) -> np.ndarray:
+    """Returns the logits [tokens, vocabulary] along `target`, fed in `parts`. A second beam holds it in reverse."""
+    decoder, beams = exported._graphs["decoder"], np.array([target, target[::-1]], np.int64)
+    attended, _ = exported._graphs["encoder"].run({}, input_ids=np.array([source], np.int64))
     state, found = decoder.first_state(len(beams)), []
-    for part in _parts(len(target)):
+    for part in parts or [slice(0, None)]:
         position = np.array(part.start, np.int64)
         outputs, state = decoder.run(state, input_ids=beams[:, part], position=position, **attended)
         found.append(outputs["logits"][0])
-    return model(torch.tensor([ids]), decoder_input_ids=torch.tensor([target])).logits[0].numpy(), np.concatenate(found)
+    return np.concatenate(found)
 
 
 def _of_series(model: Any, extractor: Any, exported: ExportedModel) -> Pair:

@@ -16,15 +16,8 @@ from tattention_runtime.errors import InputError
 from tattention_runtime.exported.folder import FIELDS, LANGUAGE, RESERVOIR, TOKENIZER_FILE, TRANSLATION
 
 MODEL_TYPES = ("t_attention", "wiener", "reservoir_attention")
-READING_FIELDS: tuple[str, ...] = (
-    "vocab_size",
-    "input_size",
-    "data_layout",
-    "series_length",
-    "window_length",
-    "window_stride",
-)
-READING_FIELDS += ("target_mean",)
+READING_FIELDS = ["vocab_size", "input_size", "data_layout", "target_mean"]
+READING_FIELDS += ["series_length", "window_length", "window_stride"]
 # Settings of `generate` that the runtime does not have, each with the value that does nothing.
 IDLE_SETTINGS: dict[str, Any] = {"repetition_penalty": 1, "encoder_repetition_penalty": 1, "guidance_scale": 1}
 IDLE_SETTINGS |= dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length"), 0)
@@ -40,9 +33,7 @@ def refuse_config(source: str, config: Any, kind: str, int8: bool) -> None:
         ),
         f"a {kind} model": kind not in FIELDS,
         "is_causal=false, since a stream cannot look ahead": getattr(config, "is_causal", True) is False,
-        "output_per_step; an exported reservoir gives the logits after each call": getattr(
-            config, "output_per_step", 0
-        ),
+        "output_per_step; an export gives the logits after each call": getattr(config, "output_per_step", False),
         "a reservoir with --int8, as its matrices are too small to gain": int8 and kind == RESERVOIR,
     }
     for cause in filter(refusals.get, refusals):

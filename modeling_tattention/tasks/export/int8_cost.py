@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from modeling_tattention.tasks.export.checks import decoded
 from tattention_runtime import ExportedModel
 from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION
 from tattention_runtime.data.text.default_corpus import reference_documents
@@ -36,7 +37,8 @@ def _of_language(exact: ExportedModel, rounded: ExportedModel) -> float:
     ids = exact._tokenizer.encode("\n".join(_paragraphs()), add_special_tokens=False)[:REAL_TOKENS]
     for start in range(0, len(ids), length - 1):
         *window, _ = tokens = opening + ids[start : start + length - 1]
-        real.append([_losses(model.logits(window), tokens[1:]) for model in (exact, rounded)])
+        chances = (log_softmax(model.logits(window))[range(len(window)), tokens[1:]] for model in (exact, rounded))
+        real.append([-logs.sum(dtype=float) for logs in chances])
     for seed in range(OWN_TOKENS // length):
         stream, choose, tokens = TokenStream(exact._graphs["model"], length), Sampler(1, 0, 1, seed), list(opening)
         logits = []
@@ -52,8 +54,8 @@ def _of_translation(exact: ExportedModel, rounded: ExportedModel) -> float:
     graphs, settings, losses = (exact._graphs["encoder"], exact._graphs["decoder"]), exact.description, []
     for source in _sentences(exact, count=32):
         target = [settings["start_id"], *beam_search(*graphs, source, len(source), 1, settings)[:-1]]
-        losses.append(_expected_losses(*(_decode(model, source, target) for model in (exact, rounded))))
-    _check_causal(partial(_decode, rounded, source), source)
+        losses.append(_expected_losses(*(decoded(model, source, target) for model in (exact, rounded))))
+    _check_causal(partial(decoded, rounded, source), source)
     return _increase(losses)
 
 
@@ -81,25 +83,12 @@ def _sentences(model: ExportedModel, count: int) -> list[list[int]]:
     return [model._tokenizer.encode(text)[: model.description["context_length"]] or [0] for text in texts]
 
 
-def _decode(model: ExportedModel, source: list[int], target: list[int]) -> np.ndarray:
-    """Returns the logits [tokens, vocabulary] along `target`. A second beam holds its tokens in reverse."""
-    attended, _ = model._graphs["encoder"].run({}, input_ids=np.array([source], np.int64))
-    decoder, beams = model._graphs["decoder"], np.array([target, target[::-1]], np.int64)
-    return decoder.run(decoder.first_state(2), input_ids=beams, position=np.array(0, np.int64), **attended)[0][
-        "logits"
-    ][0]
-
-
 def _check_causal(logits_of: Callable[[list[int]], np.ndarray], ids: list[int]) -> None:
     """Changes the later half of the tokens. Both calls are of one length, so they round alike."""
     half = (len(ids) + 1) // 2
     first, second = (logits_of(tokens)[:half] for tokens in (ids, ids[:half] + [ids[0]] * (len(ids) - half)))
     if not (moved := abs(first - second).max()) <= 1e-4:
         raise InputError(f"with --int8, later tokens would move earlier logits by {moved:.2g}: leave it out")
-
-
-def _losses(logits: np.ndarray, targets: list[int]) -> float:
-    return -log_softmax(logits)[np.arange(len(targets)), targets].sum(dtype=float)
 
 
 def _expected_losses(exact: np.ndarray, rounded: np.ndarray) -> list[float]:
