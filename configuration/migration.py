@@ -31,6 +31,8 @@ def migrated(content: dict[str, Any], version: int, task: str | None) -> dict[st
             model = {"gate_and_path": False, "ngram_length": 1} | model
     if task == "translation" and "lr_scheduler_kwargs" in training:
         training.setdefault("lr_scheduler_type", "warmup_stable_decay")
+    if task == "translation":
+        data.setdefault("keep_copies", True)
     if task == "translation" and data.get("streaming"):
         data.setdefault("sample_from", "start")
     if task == "classifier" and "pretrained" not in content:

@@ -37,7 +37,8 @@ training.torch_compile says otherwise; naming a backend or mode leaves compilati
 Conversations come as `messages`, or as `prompt` and `completion`, and only the assistant's words are learned, except in
 a message with `weight` 0. Their windows hold up to 512 tokens and vary in length, so compiling must be asked for."""
 ABOUT_TRANSLATION = """Trains for at most 20 passes over the pairs, unless a length is given, and ends by translating
-and scoring the validation pairs. Without --eval those are evenly spaced, and their repeats are held out too."""
+and scoring the validation pairs. Without --eval those are evenly spaced, and their repeats are held out too.
+No pair of --eval is trained on."""
 ABOUT_CLASSIFIER = """The method ridge sizes a reservoir to the data, fits only its readout, and has no steps to resume.
 Without --eval it fits all examples and reports leave-one-out scores; `scored_on` says what the scores are from. The
 method gradient trains every weight, of 16 units of 16 or of --model, for at most 60 passes, and holds out a tenth, at

@@ -6,6 +6,7 @@ import pickle
 import pytest
 from datasets import ClassLabel, Dataset, DatasetDict
 
+from modeling_tattention.tasks.translation.data import TranslationData
 from tattention_runtime.data.parallel.pairs import read_parallel
 from tattention_runtime.data.series.examples import Expected, Layout
 from tattention_runtime.data.series.labelled import read_examples
@@ -73,3 +74,15 @@ def test_what_cannot_be_read_is_refused():
     for data, cause in [(["a"], "not a list"), (rows.with_transform(dict), "map"), ("<train data>", "pass it again")]:
         with pytest.raises(InputError, match=cause):
             corpus(as_source(data, "train"))
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize(("validated", "sizes"), [(5, (35, 5)), (40, (36, 4))])
+def test_no_validation_pair_is_trained_on(validated, sizes, streaming):
+    rows = Dataset.from_list([{"source": f"cat {number}", "target": f"chat {number}"} for number in range(40)])
+    sources = {"train": as_source(rows, "train"), "eval": as_source(rows.take(validated), "eval")}
+    pairs = TranslationData(**sources, streaming=streaming).read()
+    assert (len(pairs.train), len(pairs.validation)) == sizes
+    assert pairs.held_out == set(pairs.validation)
+    assert pairs.held_out.isdisjoint(pairs.train)
+    assert len(TranslationData(**sources, keep_copies=True).read().train) == 40

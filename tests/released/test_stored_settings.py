@@ -83,4 +83,5 @@ def test_a_run_keeps_a_tokenizer_that_hardly_knows_its_text(tmp_path):
 
 
 def test_a_fine_tuning_of_a_translator_goes_on_without_a_prefix(tmp_path):
-    assert stored(tmp_path, "translation", {"pretrained": "facebook/m2m100_418M"}).data == {"prefix": ""}
+    recipe = stored(tmp_path, "translation", {"pretrained": "facebook/m2m100_418M"})
+    assert recipe.data == {"prefix": "", "keep_copies": True}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from tattention_runtime.data.files import user_path
 from tattention_runtime.data.text.corpus import Conversations, Corpus, read_corpus
 from tattention_runtime.data.text.holdout import hold_out_end, hold_out_pieces, without_copies
 from tattention_runtime.errors import InputError
@@ -63,7 +64,9 @@ class TextData:
         return train, validation
 
     def _divided(self, read: Callable[..., Corpus]) -> tuple[Corpus, Corpus]:
-        corpus = read(self.train, config_name=self.dataset_config, split=self.train_split)
+        has_splits = self.train and self.eval_split and not self.eval and user_path(self.train).is_dir()
+        split = self.train_split or ("train" if has_splits else None)  # otherwise a folder's splits are refused
+        corpus = read(self.train, config_name=self.dataset_config, split=split)
         if self.eval is None and self.eval_split is None and self.eval_config is None:
             return self._hold_out(corpus)
         source = self.eval or self.train

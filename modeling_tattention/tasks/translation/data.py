@@ -2,13 +2,16 @@
 
 import hashlib
 import json
+import logging
 from dataclasses import dataclass
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from tattention_runtime.data.files import find_local
+from tattention_runtime.data.files import InMemory, find_local
 from tattention_runtime.data.parallel.pairs import Pair, ParallelText, read_parallel
 from tattention_runtime.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 MAX_HELD_OUT = 1000
 STREAM_SAMPLE = 300_000  # pairs of a stream that the tokenizer is trained on, and that vouch for it on resuming
@@ -38,6 +41,7 @@ class TranslationData:
         streaming: In place of holding all pairs in memory, shuffles them in pools of 50,000, and trains the tokenizer
             on 300,000. Resuming reads the stream again up to its step.
         sample_from: Where in a streamed file those 300,000 lie, among which are the held-out pairs.
+        keep_copies: Whether to train also on pairs that `eval` has too, which flatters the scores.
     """
 
     train: str | None = None
@@ -55,6 +59,7 @@ class TranslationData:
     max_length: int = 256
     streaming: bool = False
     sample_from: Literal["everywhere", "start"] = "everywhere"
+    keep_copies: bool = False
 
     def __post_init__(self) -> None:
         if self.max_length < 2:
@@ -73,8 +78,11 @@ class TranslationData:
         if self.eval or self.eval_split or self.eval_config:
             source = self.eval or self.train
             config = self.eval_config or (self.dataset_config if source == self.train else None)
-            validation = self._open(source, self.eval_target, config, self.eval_split)
-            return TrainingPairs(text, pairs, list(validation), frozenset())
+            validation = list(self._open(source, self.eval_target, config, self.eval_split))
+            excluded = frozenset(() if self.keep_copies else validation)
+            if train := [pair for pair in pairs if pair not in excluded]:
+                return TrainingPairs(text, train, validation, excluded)
+            logger.info("the validation pairs are the training pairs, so only a held-out part of them is validated on")
 
         # Evenly spaced, since corpora are often sorted; and repeats of a held-out pair go with it.
         held_out = pairs[:: -max(10, -(-len(pairs) // MAX_HELD_OUT))][::-1]
@@ -90,8 +98,8 @@ class TranslationData:
 
     def _sample(self, text: ParallelText) -> list[Pair]:
         """Returns evenly spaced pairs of a file, or the first of a Hub stream, which is too long to read through."""
-        is_spread = self.sample_from == "everywhere" and find_local(str(self.train)) is not None
-        step = -(-sum(1 for _ in text) // STREAM_SAMPLE) if is_spread else 1
+        is_local = isinstance(self.train, InMemory) or find_local(str(self.train))
+        step = -(-sum(1 for _ in text) // STREAM_SAMPLE) if is_local and self.sample_from == "everywhere" else 1
         return list(islice(text.shuffled(0), 0, step * STREAM_SAMPLE, step))
 
     def _open(self, source: str, target: str | None, config: str | None, split: str | None) -> ParallelText:

@@ -1,13 +1,14 @@
 """Divides a corpus into training and validation text."""
 
 import hashlib
+import heapq
 import logging
 import math
 import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import groupby
+from itertools import groupby, islice, pairwise
 from statistics import median_low
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ STRATA = 32  # each of so many stretches of the corpus gives its share of the va
 FEW_COPIES = 4  # more copies than this are no accident: the text is common, and the model has to learn it
 CANDIDATE_BYTES = 32_000_000  # a larger corpus is sampled by hash first, so that memory stays flat
 EDGE_BYTES = 64
+EXCERPTS, EXCERPT_BYTES = 16, 256  # so many of the longest validation documents are looked for inside longer ones
 
 _DOCUMENT = re.compile(rb"[^\xff]+")
 _LINE = re.compile(rb"[^\n]*\n+|[^\n]+")
@@ -81,7 +83,8 @@ def hold_out_end(corpus: Corpus, fraction: float) -> tuple[Corpus, Corpus]:
 
 
 def without_copies(train: Corpus, validation: Corpus) -> Corpus:
-    """Returns the training text without the documents of the validation text, except for common ones."""
+    """Returns the training text without the documents of the validation text, except for common ones.
+    A long one is also cut out of the document that it is an excerpt of."""
 
     def documents(corpus: Corpus) -> Iterator[tuple[int, _Piece]]:
         content = corpus.content.data
@@ -91,13 +94,37 @@ def without_copies(train: Corpus, validation: Corpus) -> Corpus:
     shared = {
         key: n for key, n in Counter(key for key, _ in documents(train) if key in held_out).items() if n <= FEW_COPIES
     }
-    if not shared:
+    longest = heapq.nlargest(EXCERPTS, _pieces(validation.content.data, math.inf), key=lambda piece: piece.size)
+    cuts = sorted(cut for piece in longest for cut in _copies_of(validation.content[piece.start : piece.end], train))
+    if not shared and not cuts:
         return train
-    rest = _joined(train, train.name, (piece for key, piece in documents(train) if key not in shared))
+    kept = (part for key, piece in documents(train) if key not in shared for part in _outside(piece, cuts))
+    rest = _joined(train, train.name, kept)
     if not len(rest.content):
         raise InputError(f"{train.name}: all of it is also in {validation.name}; leave out --eval to hold out a part")
-    logger.info("%s: left out %d document(s) that the validation text has too", train.name, sum(shared.values()))
+    logger.info("%s: left out %d bytes that the validation text has too", train.name, train.num_bytes - rest.num_bytes)
     return rest
+
+
+def _copies_of(text: np.ndarray, corpus: Corpus) -> list[tuple[int, int]]:
+    """Returns the start and end of each copy of a long text in the corpus, or none if the text is short or common."""
+    whole = text.tobytes().strip()
+    if len(whole) < EXCERPT_BYTES:
+        return []
+    starts = (found.start() for found in re.finditer(re.escape(whole[:EXCERPT_BYTES]), corpus.content.data))
+    copies = (start for start in starts if corpus.content.data[start : start + len(whole)] == whole)
+    cuts = [(start, start + len(whole)) for start in islice(copies, FEW_COPIES + 1)]
+    is_periodic = any(start < end for (_, end), (start, _) in pairwise(cuts))
+    return [] if is_periodic or len(cuts) > FEW_COPIES else cuts
+
+
+def _outside(piece: _Piece, cuts: list[tuple[int, int]]) -> Iterator[_Piece]:
+    """Yields the parts of a piece that lie in none of the sorted `cuts`."""
+    start = piece.start
+    for first, last in [*(cut for cut in cuts if piece.start <= cut[0] < piece.end), (piece.end, piece.end)]:
+        if start < first:
+            yield _Piece(start, first, is_whole=False)
+        start = max(start, last)
 
 
 def _pieces(content: memoryview, size: float) -> Iterator[_Piece]:

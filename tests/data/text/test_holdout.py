@@ -98,3 +98,25 @@ def test_a_named_validation_text_is_not_trained_on(tmp_path):
     assert sorted(train + held_out) == list(range(10_000, 10_099))
     with pytest.raises(InputError, match="all of it is also in"):
         read(second, tmp_path)
+
+
+@pytest.mark.parametrize("excerpt", [slice(40), slice(100, 140), slice(-40, None)])
+def test_validation_text_that_was_cut_from_a_training_file_is_not_trained_on(excerpt, tmp_path):
+    lines = [f"This is line {number}, née {number * 7}.\n" for number in range(300)]
+    (tmp_path / "all.txt").write_text("".join(lines), encoding="utf-8")
+    (tmp_path / "part.txt").write_text("".join(lines[excerpt]), encoding="utf-8")
+    train, _ = TextData(train=str(tmp_path / "all.txt"), eval=str(tmp_path / "part.txt")).read()
+    del lines[excerpt]
+    assert "".join(train.documents()).split() == "".join(lines).split()
+
+
+def test_a_folder_with_a_validation_split_trains_on_its_training_split(tmp_path):
+    for split in ("train", "valid", "test"):
+        (tmp_path / f"{split}.txt").write_text(split)
+    parts = TextData(train=str(tmp_path), eval_split="valid").read()
+    assert [list(part.documents()) for part in parts] == [["train"], ["valid"]]
+
+
+def test_a_text_that_only_repeats_itself_is_no_excerpt():
+    train, validation = (Corpus.from_texts("c", ["the cat sat. " * repeats]) for repeats in (100, 60))
+    assert holdout.without_copies(train, validation) is train

@@ -11,6 +11,7 @@ from transformers import ByT5Tokenizer, Gemma3Config, Gemma3ForConditionalGenera
 
 from modeling_tattention import TAttentionForCausalLM
 from modeling_tattention.tasks.lm import evaluate
+from tattention_runtime.data.text.windows import EvaluationWindows
 from tattention_runtime.generation import Continuation
 from tests.contract.models import build
 from tests.support.command import run, train
@@ -105,7 +106,8 @@ def test_a_long_window_is_scored_without_holding_its_logits(kind, monkeypatch):
     if kind == "headless":
         monkeypatch.setattr(model, "get_output_embeddings", lambda: None)
     monkeypatch.setattr(evaluate, "LOGITS_PER_BATCH", 5 * 20)
-    assert evaluate.score(model, tokens.numpy(), 0, 23, length=100)["loss"] == pytest.approx(expected, rel=1e-5)
+    windows = EvaluationWindows(tokens.numpy(), length=100, separator=0)
+    assert evaluate.score_windows(model, windows, 23)["loss"] == pytest.approx(expected, rel=1e-5)
     assert max(held) == (23 if kind == "headless" else 5)
 
 
