@@ -54,13 +54,13 @@ def path_or_name(keyword: str, value: object) -> str:
 
 
 @contextmanager
-def reported_as(context: str, *other_kinds: type[Exception]) -> Iterator[None]:
-    """Turns a library's complaint about values that the user chose into an InputError."""
+def reported_as(context: str, also: type[Exception] = ValueError) -> Iterator[None]:
+    """Turns a library's complaint about the user's values, and any error of the type `also`, into an InputError."""
     try:
         yield
     except InputError:
         raise
-    except (ValueError, TypeError, ImportError, StrictDataclassError, *other_kinds) as error:
+    except (ValueError, TypeError, ImportError, StrictDataclassError, also) as error:
         raise InputError(f"{context}: {one_line(error)}") from error
 
 
