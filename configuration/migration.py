@@ -7,6 +7,12 @@ FORMAT_VERSION, COMPARISON_VERSION = 3, 2
 POSTER_FIELDS = {"num_scales", "min_leak", "max_leak", "input_fraction", "squash_features", "pooling"}
 POSTER_FIELDS |= {"working_memory", "num_attention_only_units", "num_memory_only_units", "num_memories"}
 GROUPED_FIELDS = {"max_gap", "updates_per_gap", "max_delay", "value_fraction", "num_thresholds"}
+AS_RUNS_READ: dict[str, dict[str, Any]] = {
+    "lm": {"strict": False},
+    "convert": {"strict": False},
+    "translation": {"prefix": "", "keep_copies": True},
+    "classifier": {"holdout_with_copies": False},
+}
 
 
 def migrated(content: dict[str, Any], version: int, task: str | None) -> dict[str, Any]:
@@ -17,10 +23,8 @@ def migrated(content: dict[str, Any], version: int, task: str | None) -> dict[st
     entries = {"base": f"{task}-adamw" if version == 1 and task in ("lm", "translation") else task}
     if task in ("lm", "convert"):
         data.setdefault("holdout_from", "end")
-    if "data_fingerprint" in content and task in ("lm", "convert") and "train" in data:  # a run has read that text
-        data.setdefault("strict", False)
-    if "data_fingerprint" in content and task == "translation" and "pretrained" in content:
-        data.setdefault("prefix", "")
+    if "data_fingerprint" in content:  # a run has saved it, and must go on with the data as it read them
+        data = AS_RUNS_READ.get(task, {}) | data
     if task == "lm" and (version == 1 or "pretrained" in content) and "train" not in data:
         data.setdefault("default_corpus", "reference")
     if task == "lm" and "max_position_embeddings" in model:  # it did not lengthen the windows
@@ -31,8 +35,6 @@ def migrated(content: dict[str, Any], version: int, task: str | None) -> dict[st
             model = {"gate_and_path": False, "ngram_length": 1} | model
     if task == "translation" and "lr_scheduler_kwargs" in training:
         training.setdefault("lr_scheduler_type", "warmup_stable_decay")
-    if task == "translation":
-        data.setdefault("keep_copies", True)
     if task == "translation" and data.get("streaming"):
         data.setdefault("sample_from", "start")
     if task == "classifier" and "pretrained" not in content:
@@ -41,7 +43,7 @@ def migrated(content: dict[str, Any], version: int, task: str | None) -> dict[st
             entries |= {} if is_ridge else {"preset": "reservoir"}
         elif is_ridge and model.keys() & POSTER_FIELDS and not model.keys() & GROUPED_FIELDS:
             model.setdefault("group_size", None)
-    return entries | content | {"model": model, "training": training}
+    return entries | content | {"data": data, "model": model, "training": training}
 
 
 def migrated_comparison(content: dict[str, Any]) -> dict[str, Any]:

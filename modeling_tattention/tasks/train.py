@@ -27,8 +27,8 @@ TASKS: dict[str, tuple[Any, type]] = {
     "classifier": (train_classifier, ClassificationData),
 }
 OF_THE_SOURCE = {
-    "train": ("train_target", "dataset_config", "train_split", "eval_split", "strict"),
-    "eval": ("eval_config",),
+    "train": ("train_target", "dataset_config", "train_split", "eval_split", "strict", "holdout_with_copies"),
+    "eval": ("eval_config", "keep_copies"),
 }
 _ONE_AT_A_TIME = threading.RLock()  # runs share the process's random generators, and accelerate's state
 
@@ -124,7 +124,7 @@ def _as_fields(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _overridden(recipe: Recipe, flags: Recipe) -> Recipe:
-    """With another source, the config and splits of the recipe's own data set go too."""
+    """With another source, the options that describe the recipe's own data go too."""
     dropped = set()
     for source, options in OF_THE_SOURCE.items():
         if source in recipe.data and flags.data.get(source, recipe.data[source]) != recipe.data[source]:
