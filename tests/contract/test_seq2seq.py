@@ -284,6 +284,15 @@ def test_the_loss_has_no_shift_with_or_without_label_smoothing(tmp_path):
         assert_close(loss, torch.nn.functional.cross_entropy(scores, LABELS, label_smoothing=smoothing))
 
 
+@pytest.mark.parametrize("objective", ["wiener", "both"])
+def test_label_smoothing_cannot_replace_the_wiener_loss(objective, tmp_path):
+    model = build_seq2seq({"objective": objective}).train()
+    inputs = {"input_ids": SOURCE, "decoder_input_ids": TARGET, "labels": LABELS}
+    loss = trainer_for(model, tmp_path, label_smoothing_factor=0.1).compute_loss(model, inputs)
+    with pytest.raises(RuntimeError, match="label smoothing"):
+        loss.backward()
+
+
 def test_the_wiener_objectives_by_hand():
     plain, alone, both = (
         build_seq2seq({"objective": name, "wiener_loss_weight": 3}) for name in ("cross_entropy", "wiener", "both")

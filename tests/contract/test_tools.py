@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from modeling_tattention import TAttentionForSequenceClassification, lora_config
 from tests.contract.models import ADDITIONS, MODELS, VARIANTS, build, tokens
 from tests.support.jobs import TOKENIZER
+from tests.support.mock_hub import run_client
 from tests.support.samples import sample
 
 
@@ -51,6 +52,34 @@ def test_lora_trains_saves_reloads_and_merges(make, tmp_path):
     assert merged.state_dict().keys() == make()[0].state_dict().keys()
     assert_close(merged(**batch).logits, after.logits, atol=1e-4, rtol=1e-4)
     assert generated is None or torch.equal(merged.generate(**prompt, use_cache=False), generated)
+
+
+def test_a_model_that_is_saved_over_an_adapter_loads_as_itself(tmp_path):
+    model, ids = build({}), tokens(2, 6)
+    adapted = peft.get_peft_model(build({}), lora_config(model, init_lora_weights=False))
+    adapted.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_close(loaded(ids).logits, model(ids).logits)
+    loaded.load_adapter(str(tmp_path / "earlier_adapter"))
+    loaded.save_pretrained(tmp_path)  # as an adapter, which stays
+    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path)(ids).logits, adapted(ids).logits)
+
+
+@pytest.mark.parametrize("push", ["push_to_hub(REPO)", "save_pretrained('saved', push_to_hub=True, repo_id=REPO)"])
+def test_a_push_deletes_an_earlier_adapter(push, tmp_path):
+    client = f"""
+import os
+os.environ["HF_TOKEN"], REPO = "dummy", "someone/tales"
+huggingface_hub.constants.HF_HUB_DISABLE_XET = True
+from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
+TAttentionForCausalLM(TAttentionConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1)).{push}
+print("null")
+"""
+    files = dict.fromkeys(("adapter_config.json", "adapter_model.safetensors", "LICENSE"), b"{}")
+    run_client(client, files, tmp_path)
+    assert {"LICENSE", "model.safetensors"} <= files.keys()
+    assert not any("adapter" in name for name in files)
 
 
 @torch.no_grad()

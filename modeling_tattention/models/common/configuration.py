@@ -3,7 +3,6 @@
 import copy
 import math
 import operator
-import warnings
 from collections.abc import Callable, Collection
 from dataclasses import fields
 from difflib import get_close_matches
@@ -49,6 +48,7 @@ class VersionedConfig(SavesOwnSource, PreTrainedConfig):
     auto_classes: ClassVar[dict[str, str]]
     pipelines: ClassVar[dict[str, tuple[str, str]]] = {}
     lora_targets: ClassVar[list[str]] = []
+    preset_defaults: ClassVar[dict[str, Any]] = {}  # what the command gives a model whose preset leaves it open
     load_preset: ClassVar[Callable[[str, str], dict[str, Any]] | None] = None  # set by the package
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache"]
 
@@ -56,7 +56,8 @@ class VersionedConfig(SavesOwnSource, PreTrainedConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         self._check_format(self.format_version)
-        self._warn_of_misspellings(kwargs)
+        if "model_type" not in kwargs:  # a stored config has it, and must load with whatever its user added
+            self._refuse_misspellings(kwargs, cutoff=0.85)
         if IS_PACKAGED and "custom_pipelines" in kwargs:
             # The package registers its pipelines itself. Listed here, they would demand `trust_remote_code`.
             listed = kwargs.pop("custom_pipelines").items()
@@ -68,17 +69,18 @@ class VersionedConfig(SavesOwnSource, PreTrainedConfig):
 
     @classmethod
     def from_preset(cls, name: str, **fields: Any) -> Self:
-        """Returns the config of one of the command's presets, with `fields` in place of the preset's own.
+        """Returns the config that the command builds from a preset, with `fields` in place of the preset's own.
 
         The family's name may be left out, so "quick" is what the command trains by default in each family.
         """
         if VersionedConfig.load_preset is None:
             raise ImportError("a checkpoint's source has no presets: import the config from modeling_tattention")
+        cls._refuse_misspellings(fields, cutoff=0)
         try:
             preset = VersionedConfig.load_preset(f"{cls.family}-{name}", cls.model_type)
         except ValueError:
             preset = None
-        return cls(**(preset or VersionedConfig.load_preset(name, cls.model_type)) | fields)
+        return cls(**cls.preset_defaults | (preset or VersionedConfig.load_preset(name, cls.model_type)) | fields)
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
@@ -120,13 +122,16 @@ class VersionedConfig(SavesOwnSource, PreTrainedConfig):
                 f"versions up to {cls.newest_format}: upgrade tattention"
             )
 
-    def _warn_of_misspellings(self, extra_keywords: Collection[str]) -> None:
-        """Only a warning: users may store their own attributes in a config, and what they saved must always load."""
-        known = [field.name for field in fields(self)]
-        for keyword in extra_keywords:
-            if not hasattr(type(self), keyword) and (near := get_close_matches(keyword, known, n=1, cutoff=0.85)):
-                warnings.warn(
-                    f"{type(self).__name__} has no field {keyword!r}; did you mean {near[0]!r}?", stacklevel=5
+    @classmethod
+    def _refuse_misspellings(cls, keywords: Collection[str], cutoff: float) -> None:
+        """Refuses an unknown keyword that is at least `cutoff` alike a field. transformers would only store it."""
+        known = [field.name for field in fields(cls)]
+        for keyword in keywords:
+            is_known = hasattr(cls, keyword) or keyword in (*known, *cls.attribute_map, "attn_implementation")
+            if not is_known and (near := get_close_matches(keyword, known, n=1, cutoff=cutoff)):
+                raise ValueError(
+                    f"{cls.__name__} has no field {keyword!r}; did you mean {near[0]!r}? "
+                    "Set an attribute of your own after building the config"
                 )
 
     def _require_positive(self, *names: str) -> None:

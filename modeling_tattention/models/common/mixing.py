@@ -182,16 +182,19 @@ def allowed_pairs(mask: Tensor) -> Tensor:
     return (mask > -1e3 if mask.is_floating_point() else mask.bool()).any(dim=1)
 
 
-def check_layer(width: int, heads: int, temporal_kernel: int, dropout: float) -> None:
-    if min(width, heads, temporal_kernel) < 1 or width % heads:
-        raise ValueError(f"{width=} must be a multiple of {heads=}, and both and {temporal_kernel=} be positive")
+def check_layer(width: int, heads: int, dropout: float, **sizes: int | None) -> None:
+    for name, size in {"width": width, "heads": heads, **sizes}.items():
+        if size is not None and size < 1:
+            raise ValueError(f"{name} must be positive, not {size}")
+    if width % heads:
+        raise ValueError(f"{width=} must be a multiple of {heads=}")
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}")
 
 
 def layer_context(x: Tensor, attention_mask: Tensor | None, width: int, causal: bool) -> tuple[Tensor, MixerContext]:
     """Checks the input of a stand-alone layer, and returns it with zeros on its padding, and its context."""
-    if x.ndim != 3 or x.shape[2] != width or x.shape[1] == 0:
+    if x.ndim != 3 or x.shape[2] != width or 0 in x.shape:
         raise ValueError(f"the input must be [batch, time, {width}] and not empty, but it is {list(x.shape)}")
     steps = torch.arange(x.shape[1], device=x.device)
     if attention_mask is None:

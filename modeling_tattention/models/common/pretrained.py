@@ -9,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import HfApi
 from transformers import PreTrainedModel
 from transformers.utils.deprecation import deprecate_kwarg
 
@@ -16,6 +17,8 @@ from .private_tables import offer_architecture
 from .source import IS_PACKAGED, SavesOwnSource, is_our_class
 
 accept_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")  # as transformers' models do
+# With these beside a whole model, `from_pretrained` applies the adapter, or loads the model that the adapter names.
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
 _is_in_model = ContextVar("is_in_model", default=False)
 
 
@@ -32,8 +35,22 @@ class PortableModel(SavesOwnSource, PreTrainedModel):
         super().__init__(config)
 
     def save_pretrained(self, save_directory: str | PathLike, *args: Any, **kwargs: Any) -> None:
+        """Also moves an earlier adapter in the folder to `earlier_adapter/`, unless this model is saved as one."""
         super().save_pretrained(save_directory, *args, **kwargs)
         share_weights(save_directory, kwargs.get("variant"))
+        for name in () if self._hf_peft_config_loaded else ADAPTER_FILES:
+            if (path := Path(save_directory, name)).exists():
+                (aside := path.with_name("earlier_adapter")).mkdir(exist_ok=True)
+                with suppress(FileNotFoundError):  # another rank was quicker
+                    path.replace(aside / name)
+
+    def _upload_modified_files(self, working_dir: Any, repo_id: str, *args: Any, **kwargs: Any) -> Any:
+        """Ends every push of a model. It also deletes an earlier adapter, which the repository's history keeps."""
+        commit = super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)
+        hub, revision = HfApi(token=kwargs.get("token")), commit.pr_revision or kwargs.get("revision")
+        if not self._hf_peft_config_loaded and hub.file_exists(repo_id, ADAPTER_FILES[0], revision=revision):
+            return hub.delete_files(repo_id, ADAPTER_FILES, revision=revision)
+        return commit
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no continuous batching: use generate() on a padded batch")

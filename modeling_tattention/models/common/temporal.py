@@ -181,13 +181,20 @@ class NgramEmbedding(nn.Embedding):
         self.is_counted()  # loading ends with this call, and a compiled forward pass could not find out itself
         return super().train(mode)
 
+    def clear(self, rows: int) -> None:
+        """Makes this an uncounted table of `rows` zeros. The parameter stays the same, as an optimizer may hold it."""
+        self.num_embeddings, self.was_counted = rows, False
+        self.owners, zeros = self.owners.new_full((rows,), UNCOUNTED), self.weight.new_zeros(rows, self.embedding_dim)
+        # While an earlier graph lives, autograd sums each gradient to the old shape. Only a new dtype makes it forget.
+        self.weight.grad, self.weight.data = None, zeros.new_empty(0, dtype=torch.complex64)
+        self.weight.data = zeros
+
     def reserve(self, keys: Tensor, rows: int | None) -> None:
         """Clears the table, and lets each row serve the first of `keys` that is hashed to it. None sizes it to them."""
-        self.num_embeddings = rows = rows or min(MOST_ROWS, 1 + ROWS_PER_NGRAM * len(keys))
+        self.clear(rows or min(MOST_ROWS, 1 + ROWS_PER_NGRAM * len(keys)))
         ranks = torch.arange(len(keys))
-        first = torch.full((rows,), len(keys)).scatter_reduce(0, self._rows(keys), ranks, "amin")
+        first = torch.full((self.num_embeddings,), len(keys)).scatter_reduce(0, self._rows(keys), ranks, "amin")
         self.owners, self.was_counted = F.pad(keys, (0, 1), value=NONE)[first].to(self.owners), True
-        self.weight.data = self.weight.new_zeros(rows, self.embedding_dim)  # an optimizer may hold the parameter
 
     def forward(self, tokens: Tensor, *layout: Tensor | None) -> Tensor:
         keys = ngram_keys(tokens, self.length, *layout)

@@ -90,10 +90,14 @@ class TAttention(nn.Module):
         basis = BasisSettings(basis, num_basis) if isinstance(basis, str) else basis
         if basis.name not in BASES:
             raise ValueError(f"unknown basis {basis.name!r}: choose from {', '.join(BASES)}")
-        check_layer(width, heads, temporal_kernel, dropout)
+        sizes = {"temporal_kernel": temporal_kernel, "num_basis": basis.size, "projection_size": projection_size}
+        check_layer(width, heads, dropout, **sizes)
         self.score_width, remainder = divmod(projection_size or width, heads)
         if remainder or (positions and self.score_width % 2):
-            raise ValueError(f"{projection_size or width} channels must split into {heads} heads of an even width")
+            raise ValueError(
+                f"{projection_size or width} channels must split into {heads} heads, "
+                "whose width must be even unless positions=False"
+            )
         self.width, self.num_heads, self.kernel_size = width, heads, temporal_kernel
         self.is_causal, self.has_positions, self.attention_dropout = causal, positions, dropout
         self.resamples = projection_size is not None

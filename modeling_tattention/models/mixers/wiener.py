@@ -47,7 +47,7 @@ class WienerAttention(ProjectedAttention):
         dropout: float = 0.0,
         scores: Mapping[str, Any] | DotScores | None = None,
     ) -> None:
-        check_layer(width, heads, temporal_kernel, dropout)
+        check_layer(width, heads, dropout, temporal_kernel=temporal_kernel)
         super().__init__(width, heads, heads, temporal_kernel, gate_and_path)
         if not isinstance(scores, DotScores):
             settings = WienerScoresConfig.of_layer(width, heads, dropout, scores or {})
@@ -76,6 +76,8 @@ class WienerAttention(ProjectedAttention):
             mask = self._bias_both_ways(context, keys) if self.has_positions and not causal else context.attention_mask
         else:
             source, seen = layer_context(source, source_mask, self.width, causal=False)
+            if len(source) not in (1, len(x)):
+                raise ValueError(f"the source has {len(source)} rows, but the input has {len(x)}")
             keys, value = self.keys_and_values(source, (None, seen.is_real, None), torch.zeros_like(seen.position_ids))
             mask = seen.attention_mask
         mixed, _ = self.scores(self.queries(x, layout), keys, value, mask, is_causal=causal)

@@ -25,7 +25,7 @@ MIXERS: dict[str, type[Mixer]] = {
 class TAttentionConfig(WienerScoresConfig):
     """A decoder with a choice of sequence mixer in each layer. `WienerScoresConfig` has the `wiener_` fields.
 
-    An impossible value raises an error that names it, and a keyword that looks like a misspelled field gives a warning.
+    An impossible value, or a keyword that looks like a misspelled field, raises an error that names it.
 
     Args:
         format_version: Becomes 2 with the gate and path or n-grams. A release refuses a format that it does not know.
@@ -82,6 +82,12 @@ class TAttentionConfig(WienerScoresConfig):
         "AutoModelForCausalLM": "TAttentionForCausalLM",
         "AutoModelForSequenceClassification": "TAttentionForSequenceClassification",
         "AutoModelForTokenClassification": "TAttentionForTokenClassification",
+    }
+    preset_defaults: ClassVar[dict[str, Any]] = {
+        "vocab_size": 1024,
+        "max_position_embeddings": 128,
+        "gate_and_path": True,
+        "ngram_length": 3,
     }
     # Every matrix of a block. A t_attention mixer has none.
     lora_targets: ClassVar[list[str]] = [

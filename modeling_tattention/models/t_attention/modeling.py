@@ -233,6 +233,14 @@ class TAttentionModel(TAttentionPreTrainedModel):
         phases = tuple(travel.phases for travel in travels if travel) if output_phases else None
         return BackboneOutput(last_hidden_state=self.norm(hidden_states), cache=cache, phases=phases)
 
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Gives the table of n-grams its stored size, which a resumed run may have counted otherwise, or not at all."""
+        owners = state_dict.get(f"{prefix}embed_ngrams.owners")
+        if owners is not None and self.config.ngram_length > 1 and len(owners) != self.embed_ngrams.num_embeddings:
+            self.embed_ngrams.clear(len(owners))
+            self.config.ngram_rows = len(owners)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
     def _ids(self, input_ids: Tensor | None, inputs_embeds: Tensor | None, context: MixerContext) -> Tensor:
         """An embedding that comes without its id counts as the word that is closest to it."""
         if input_ids is None:
@@ -342,9 +350,12 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
     def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         # transformers goes on from each row's last column, so padding on the right is moved to the left, and back.
         ids, mask = kwargs.pop("input_ids", inputs), kwargs.get("attention_mask")
-        is_new = kwargs.get("cache") is None or kwargs["cache"].get_seq_length() == 0
-        if not (is_new and isinstance(mask, Tensor) and mask.ndim == 2) or mask[:, -1].all():
+        if not (isinstance(mask, Tensor) and mask.ndim == 2) or mask[:, -1].all():
             return super().generate(ids, *args, **kwargs)
+        if (cache := kwargs.get("cache", kwargs.get("past_key_values"))) is not None and cache.get_seq_length():
+            raise ValueError(
+                "after a cache that holds tokens, each row must end in a real one: pad before the new tokens"
+            )
         order = torch.arange(len(mask), device=mask.device)[:, None], mask.int().argsort(dim=1, stable=True)
         for name in ("attention_mask", "inputs_embeds", "position_ids"):
             if (value := kwargs.get(name)) is not None:

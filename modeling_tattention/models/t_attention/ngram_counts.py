@@ -35,8 +35,9 @@ def count_ngrams(self: Any, examples: Any, epochs: Any, overlap: float | None = 
     table = getattr(self.base_model, "embed_ngrams", None)
     if table is None or table.is_counted():
         return
-    if not (hasattr(examples, "__len__") and len(examples)):
-        raise ValueError("count_ngrams needs a list of examples: of a stream, give list(stream.take(30_000))")
+    is_list = hasattr(examples, "__len__") and hasattr(examples, "__getitem__") and not isinstance(examples, Mapping)
+    if not (is_list and len(examples)):
+        raise ValueError("count_ngrams needs a list of examples or a Dataset: of a stream, list(stream.take(30_000))")
     keys = _frequent_ngrams(examples, table.length, _epochs(epochs, len(examples)), overlap)
     table.reserve(keys, self.config.ngram_rows)
     self.config.ngram_rows = table.num_embeddings
@@ -87,7 +88,9 @@ def _learned_tokens(example: Any) -> np.ndarray:
     ids = np.asarray(fields.get("input_ids", ()))
     if "input_ids" not in fields or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise ValueError("count_ngrams takes tokenized examples: each is a row of ids, or has one as `input_ids`")
-    tokens = (ids.astype(np.int64) + 1) * (np.asarray(fields.get("labels", 0)) != IGNORED)
+    tokens, labels = ids.astype(np.int64) + 1, np.asarray(fields.get("labels"))
+    if labels.shape == ids.shape:  # a classifier's labels say nothing about single tokens
+        tokens *= labels != IGNORED
     for name in MASKS:
         tokens *= np.asarray(fields.get(name, 1), bool)
     return tokens

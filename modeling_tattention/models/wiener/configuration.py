@@ -21,7 +21,7 @@ class WienerConfig(WienerScoresConfig):
             `wiener_learn_scale` too.
         objective: "cross_entropy"; "wiener", the Wiener loss between the decoder's output and the target's embedding,
             with the closest embedding as the prediction; or "both", their sum. Trainer's label smoothing bypasses a
-            model's own loss, so it cannot be combined with the last two.
+            model's own loss, so the last two refuse it.
         wiener_loss_weight: What the Wiener loss is multiplied by. Its filter follows `wiener_filter_scale`, and its
             eps is `hidden_size`.
         max_position_embeddings: The longest source, in tokens, that the command and the pipeline accept.

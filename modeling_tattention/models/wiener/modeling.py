@@ -15,7 +15,7 @@ from transformers.modeling_outputs import (
     Seq2SeqModelOutput,
 )
 from transformers.modeling_utils import slice_logits_to_keep
-from transformers.utils import can_return_tuple, logging
+from transformers.utils import can_return_tuple
 from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 
@@ -31,8 +31,6 @@ from .loss import WienerLoss
 from .pipeline import TranslationPipeline  # noqa: F401  (a saved config names it in this file)
 from .scores import DotScores
 from .source_layout import check_packed_pairs, count_positions, document_numbers, real_tokens, source_mask
-
-logger = logging.get_logger(__name__)
 
 
 class WienerPreTrainedModel(PortableModel):
@@ -285,8 +283,8 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
         loss = None
         if labels is not None:
             loss = self._loss(hidden_states, logits, labels.to(logits.device), num_items_in_batch)
-        elif self.training and self.config.objective != "cross_entropy":
-            logger.warning_once("no labels reached the model (as under label smoothing), so the Wiener loss is unused")
+        elif self.training and self.config.objective != "cross_entropy" and logits.requires_grad:
+            logits.register_hook(_refuse_other_loss)
         passed_on = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
         return Seq2SeqLMOutput(loss=loss, logits=logits, **passed_on)
 
@@ -330,6 +328,13 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
 
     def _get_static_cache_init_shape(self) -> None:
         """Key features are wider than values, so a static cache must take its shapes from the first call."""
+
+
+def _refuse_other_loss(gradient: Tensor) -> None:
+    raise RuntimeError(
+        "this model's objective has the Wiener loss, but it got no labels, as under Trainer's label smoothing: "
+        "give it the labels, or set objective='cross_entropy'"
+    )
 
 
 def _unit(vectors: Tensor) -> Tensor:

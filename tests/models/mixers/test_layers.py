@@ -120,6 +120,8 @@ def test_dropout_acts_only_in_training(kind):
     [
         (lambda kind: kind(30, 4), "multiple of heads"),
         (lambda kind: kind(32, 4, dropout=1), "dropout"),
+        (lambda kind: kind(32, 4, temporal_kernel=0), "temporal_kernel must be positive"),
+        (lambda kind: kind(32, 4)(torch.ones(0, 5, 32)), "not empty"),
         (lambda kind: kind(32, 4)(torch.ones(5, 32)), r"\[batch, time, 32\]"),
         (lambda kind: kind(32, 4)(torch.ones(1, 5, 32), attention_mask=torch.zeros(1, 5)), "booleans or integers"),
         (lambda kind: kind(32, 4, **{"basis": "x"} if kind is TAttention else {"scores": {"x": 1}}), "'x'"),
@@ -128,6 +130,11 @@ def test_dropout_acts_only_in_training(kind):
 def test_a_mistake_names_its_cause(kind, use, cause):
     with pytest.raises(ValueError, match=cause):
         use(kind)
+
+
+def test_a_source_may_not_have_more_rows_than_the_input():
+    with pytest.raises(ValueError, match="3 rows"):
+        layer_of(WienerAttention)(inputs(1), inputs(3))
 
 
 def test_our_models_are_built_on_the_layers():

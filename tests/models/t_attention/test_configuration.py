@@ -6,6 +6,9 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from modeling_tattention import TAttentionConfig, WienerConfig
+from modeling_tattention.configuration.recipe import Recipe, default_recipe
+from modeling_tattention.tasks.lm.data import TextData
+from modeling_tattention.tasks.lm.setup import lm_config
 from tests.contract.models import build
 
 
@@ -59,9 +62,15 @@ def test_a_field_of_the_wrong_type_is_refused():
         TAttentionConfig(num_basis="3")
 
 
-def test_a_misspelled_field_warns():
-    with pytest.warns(UserWarning, match="did you mean 'num_basis'"):
+def test_a_misspelled_field_is_refused_unless_it_was_stored(tmp_path):
+    with pytest.raises(ValueError, match="did you mean 'num_basis'"):
         TAttentionConfig(num_bases=4)
+    with pytest.raises(ValueError, match="no field 'depth'"):
+        TAttentionConfig.from_preset("quick", depth=4)
+    config = TAttentionConfig.from_preset("quick", num_labels=3, attn_implementation="eager")
+    config.num_bases = 4
+    config.save_pretrained(tmp_path)
+    assert AutoConfig.from_pretrained(tmp_path).num_bases == TAttentionConfig.from_pretrained(tmp_path).num_bases == 4
 
 
 def test_sizes_that_are_left_out_follow_the_width():
@@ -115,3 +124,9 @@ def test_a_preset_gives_its_fields_and_takes_others():
     for name, cause in (("papers", "no such preset"), ("wiener-quick", "for wiener models")):
         with pytest.raises(ValueError, match=cause):
             TAttentionConfig.from_preset(name)
+
+
+@pytest.mark.parametrize("name", ["quick", "tiny", "paper", "base", "hybrid-tiny", "ssm-tiny"])
+def test_a_preset_is_the_model_that_the_command_builds_from_it(name):
+    recipe = default_recipe("lm").overridden_by(Recipe(preset=name))
+    assert TAttentionConfig.from_preset(name) == lm_config(recipe, TextData(train="corpus.txt"))

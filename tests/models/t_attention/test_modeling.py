@@ -125,3 +125,10 @@ def test_a_prompt_that_is_padded_on_the_right_is_continued_as_it_is_alone(option
     prompts = ids.repeat_interleave(len(alone) // 3, dim=0)
     assert torch.equal(generated(input_ids=ids, attention_mask=mask), torch.cat((prompts, alone), dim=1))
     assert torch.equal(generated(inputs_embeds=model.get_input_embeddings()(ids), attention_mask=mask), alone)
+
+
+@pytest.mark.parametrize("name", ["cache", "past_key_values"])
+def test_padding_on_the_right_is_refused_after_a_filled_cache(name):
+    model, ids, mask = build({}), tokens(2, 5), torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 1, 0]])
+    with pytest.raises(ValueError, match="must end in a real one"):
+        model.generate(ids, attention_mask=mask, max_new_tokens=1, **{name: model(ids[:, :2]).cache})

@@ -4,7 +4,7 @@ import pytest
 import torch
 from datasets import Dataset
 from torch.testing import assert_close
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
 from modeling_tattention.models.common.temporal import ngram_keys
@@ -103,7 +103,43 @@ def test_overlapping_windows_do_not_make_rare_ngrams_frequent():
     assert not owners_after_counting(text.unfold(0, 64, 64), 8)  # the same training, without the overlap
 
 
-@pytest.mark.parametrize("examples", [[], iter([[1]]), ["some text"], [{"text": "a"}]])
+@pytest.mark.parametrize("examples", [[], iter([[1]]), ["some text"], [{"text": "a"}], {"input_ids": [[1]]}])
 def test_counting_needs_tokenized_examples(examples):
     with pytest.raises(ValueError, match="count_ngrams"):
         new_model().count_ngrams(examples, 1)
+
+
+def test_counting_after_the_refusal_trains_each_row_by_its_own_gradient():
+    def gradient(is_refused_first):
+        torch.manual_seed(0)
+        model, ids = new_model(), torch.tensor([[1, 2, 3] * 8])
+        optimizer, loss = torch.optim.SGD(model.parameters(), lr=1), model(ids, labels=ids).loss
+        if is_refused_first:
+            with pytest.raises(RuntimeError, match="count_ngrams"):
+                loss.backward()
+        else:
+            del loss
+        model.count_ngrams(ids, 1, overlap=1)
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        return model.model.embed_ngrams.weight
+
+    assert gradient(False).any()
+    assert_close(gradient(True), gradient(False))
+
+
+def test_a_resumed_run_takes_the_table_of_its_checkpoint(tmp_path):
+    examples, first, second = [{"input_ids": [1, 2] * 8, "labels": [1, 2] * 8}], new_model(), new_model()
+    first.count_ngrams(examples, 1)
+    for model, steps in ((first, 1), (second, 2)):
+        args = TrainingArguments(tmp_path, max_steps=steps, lr_scheduler_type="constant", use_cpu=True)
+        Trainer(model, args, train_dataset=examples).train(resume_from_checkpoint=model is second)
+    saved = TAttentionForCausalLM.from_pretrained(tmp_path / "checkpoint-2").model.embed_ngrams
+    assert torch.equal(saved.owners, first.model.embed_ngrams.owners)
+    assert not torch.equal(saved.weight, first.model.embed_ngrams.weight)
+
+
+@pytest.mark.parametrize("labels", [1, 0.5, [0.0, 1.0, 0.0]])
+def test_the_labels_of_a_classifier_hide_no_token(labels):
+    examples = Dataset.from_list([{"input_ids": [1, 2], "labels": labels}] * 9).with_format("torch")
+    assert owners_after_counting(examples, 1) == owners_after_counting([[1, 2]] * 9, 1) != set()
