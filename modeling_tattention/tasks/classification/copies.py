@@ -22,9 +22,10 @@ _ODD = 2 * np.random.default_rng(0).integers(1 << 63, size=RUN, dtype=np.uint64)
 def first_copies(inputs: Sequence[Any], classes: np.ndarray | None = None) -> np.ndarray:
     """Returns, for each series or text, the index of the first example of which it is a copy, or its own index.
 
-    Near copies are a few examples that lie much closer to each other than to any other, either value by value (a
-    rounded or noisy copy) or in the runs of values that they hold (a shifted, cropped or edited one). More than a tenth
-    of the data, or than half of one of the `classes`, are no copies: new data will have more of that kind.
+    Near copies are a few examples that lie much closer to each other than to any other: value by value (a rounded or
+    noisy copy), in the runs of values that they hold (a shifted, cropped or edited one), or in their spectra (a shifted
+    and noisy one). More than a tenth of the data, or than half of one of the `classes`, are no copies: new data will
+    have more of that kind.
     """
     sketches = np.stack([_sketches(inputs[index]) for index in range(len(inputs))])
     rows = sketches.reshape(len(sketches), -1)
@@ -43,7 +44,7 @@ def first_copies(inputs: Sequence[Any], classes: np.ndarray | None = None) -> np
 
 
 def _sketches(example: Any) -> np.ndarray:
-    """Returns [views, WIDTH]: random projections of its set of runs, and for a series of its values by position."""
+    """Returns [views, WIDTH]: random projections of its set of runs, and of a series' values and spectrum."""
     if isinstance(example, str):
         example = np.frombuffer(" ".join(example.casefold().split()).encode(errors="replace") or b" ", np.uint8)
     is_series = (values := np.asarray(example)).dtype.kind == "f"
@@ -52,10 +53,14 @@ def _sketches(example: Any) -> np.ndarray:
     runs = _scrambled(np.unique(np.convolve(steps, _ODD[: len(steps)], "valid")))
     views = [np.unpackbits(runs.view(np.uint8)).reshape(-1, WIDTH).sum(0, dtype=np.int32) - len(runs) / 2]
     if is_series:
-        flat = np.concatenate((values.ravel(), np.zeros(-values.size % WIDTH)))
-        signs = 0.5 - (_scrambled(np.arange(len(flat), dtype=np.uint64)) >> 63)
-        views.append((flat * signs).reshape(-1, WIDTH).sum(0))
+        views += [_projected(values), _projected(abs(np.fft.rfft(values, axis=0)))]
     return np.stack(views)
+
+
+def _projected(values: np.ndarray) -> np.ndarray:
+    flat = np.concatenate((values.ravel(), np.zeros(-values.size % WIDTH)))
+    signs = 0.5 - (_scrambled(np.arange(len(flat), dtype=np.uint64)) >> 63)
+    return (flat * signs).reshape(-1, WIDTH).sum(0)
 
 
 def _scrambled(keys: np.ndarray) -> np.ndarray:

@@ -171,7 +171,7 @@ def cross_fitted(grams: Tensor, targets: Tensor, weights: Tensor, penalty: float
     for is_held in (folds == fold for fold in folds.unique()):
         factors = relevance(grams[:, ~is_held][:, :, ~is_held], targets[~is_held], weights[~is_held])
         gram = _weighted(torch.tensordot(factors, grams, 1).double(), weights)
-        variance = float(gram.trace() / weights.sum()) or 1.0
+        variance = max(float(gram.trace() / weights.sum()), 1e-9)  # equal examples leave only rounding errors
         gram.addr_(roots[:, 0], roots[:, 0], alpha=1e4 * variance).diagonal().add_(penalty * variance)
         inverse = gram.inverse()
         held_out[is_held] -= (inverse @ centred / inverse.diagonal()[:, None] / roots)[is_held]

@@ -18,6 +18,7 @@ from tests.tasks.classification.test_classifier import train, write_json
 SIZE = "--set", "model.num_units=32"
 NOISE, OTHER = np.random.default_rng(0).normal(size=(2, 60, 40, 1))
 COPIES = {"exact": NOISE, "rounded": NOISE.round(1), "noisy": NOISE + 0.15 * OTHER, "cropped": NOISE[:, 2:]}
+COPIES["shifted and noisy"] = np.roll(NOISE, 3, axis=1) + 0.05 * OTHER
 Y = np.arange(120) % 2
 
 
@@ -70,6 +71,11 @@ def test_leave_one_out_gets_half_of_a_little_noise():
         fit = fit_reservoir(list(noise), Y[:12], fields, seed, "cpu")[1]
         scores.append((fit.logits.argmax(1) == fit.labels).double().mean())
     assert np.mean(scores) == pytest.approx(0.5, abs=0.08)
+
+
+def test_equal_series_with_different_labels_get_even_odds(tmp_path):
+    np.savez(data := tmp_path / "a.npz", X=np.tile(NOISE[0].T, (10, 1)), y=Y[:10])
+    assert train(data, tmp_path / "model", *SIZE)["loss"] == pytest.approx(np.log(2), abs=0.01)
 
 
 def test_the_estimator_is_unsure_of_noise_with_near_copies():
