@@ -22,7 +22,11 @@ from modeling_tattention.tasks.classification.ridge import (
     fit_ridge,
     solve_ridge,
 )
-from modeling_tattention.tasks.classification.statistics import feature_statistics, fit_input_statistics, fit_targets
+from modeling_tattention.tasks.classification.statistics import (
+    fit_feature_statistics,
+    fit_input_statistics,
+    fit_targets,
+)
 from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 
 FEW_COPIES = 0.02  # a share that moves a score by a point or two at most, which is not worth a second fit
@@ -84,6 +88,8 @@ def fit_readout(
     if len(judged) < len(everyone):  # an example that is all but repeated needs the penalty as many times
         kept, rest = ([sample], np.setdiff1d(everyone, judged)) if more is None else ([], everyone)
         sample, more = _sample_and_rest(model, chain(kept, _pooled_batches(model, inputs, labels, weights, rest)))
+        if disjoint is None:  # copies count once only in the score and the penalty
+            fit_feature_statistics(model, _regression(model, sample))
         weight, bias = solve_ridge(*_standardised(model, sample, more), ridge.penalty * weights.sum() / len(judged))
     if model.config.problem_type == REGRESSION:
         offset = -torch.from_numpy(fit_targets(model.config, sample.targets.numpy(), scales=False))
@@ -109,9 +115,7 @@ def _best_ridge(
 
     def fit(is_squashed: bool, more: Iterable[Rows] | None) -> Ridge:
         model.config.squash_features = is_squashed
-        *statistics, grams = feature_statistics(model.config, _regression(model, sample))
-        for buffer, values in zip((model.feature_norm.centre, model.feature_norm.spread), statistics, strict=True):
-            buffer.copy_(values)
+        grams = fit_feature_statistics(model, _regression(model, sample))
         rows, rest = _standardised(model, sample, more)
         ridge = fit_ridge(rows, rest)
         if grams is None or more is not None or len(rows.weights) > FEW_EXAMPLES:

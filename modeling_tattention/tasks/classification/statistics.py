@@ -80,19 +80,23 @@ def _fit_thresholds(model: ReservoirAttentionClassifier, sample: list[Any]) -> N
     thresholds.copy_(torch.from_numpy(found))
 
 
-def feature_statistics(config: ReservoirAttentionConfig, sample: Rows) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Returns each pooled column's centre and spread, and for shares the Gram matrices by which they were weighed."""
-    poolings = sample.features
+def fit_feature_statistics(model: ReservoirAttentionClassifier, sample: Rows) -> Tensor | None:
+    """Sets each pooled column's centre and spread. For shares, it returns the Gram matrices that weighed them."""
+    config, poolings, grams = model.config, sample.features, None
     if config.squash_features:  # by medians, so that the middle half of the examples spans tanh's straight part
         columns, middle = poolings.T.clone(memory_format=torch.contiguous_format), (len(poolings) - 1) // 2
         columns.numpy().sort()  # numpy's vectorised sort is several times faster than torch's median
         centre = columns[:, middle].clone()
         columns.sub_(centre[:, None]).abs_().numpy().sort()
-        return centre, (1.5 * columns[:, middle]).clamp(min=MIN_SPREAD), None
-    centre = poolings.mean(0)
-    spread = ((poolings - centre).square_().sum(0) / (len(poolings) - 1)).sqrt().clamp(min=MIN_SPREAD)
-    spread, grams = _by_relevance(config, sample, centre, spread) if config.pooling == "shares" else (spread, None)
-    return centre, spread, grams
+        spread = (1.5 * columns[:, middle]).clamp(min=MIN_SPREAD)
+    else:
+        centre = poolings.mean(0)
+        spread = ((poolings - centre).square_().sum(0) / (len(poolings) - 1)).sqrt().clamp(min=MIN_SPREAD)
+        if config.pooling == "shares":
+            spread, grams = _by_relevance(config, sample, centre, spread)
+    model.feature_norm.centre.copy_(centre)
+    model.feature_norm.spread.copy_(spread)
+    return grams
 
 
 def _by_relevance(

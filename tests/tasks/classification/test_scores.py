@@ -73,6 +73,16 @@ def test_leave_one_out_gets_half_of_a_little_noise():
     assert np.mean(scores) == pytest.approx(0.5, abs=0.08)
 
 
+def test_copies_leave_the_features_of_the_final_fit_as_they_are(monkeypatch):
+    series = list(np.concatenate((NOISE, NOISE[:20].round(1))).astype(np.float32))
+    fields = {"num_units": 32} | label_fields("ab", "single_label_classification")
+    model, fit = fit_reservoir(series, Y[:80], fields, 0, "cpu")
+    monkeypatch.setattr("modeling_tattention.tasks.classification.readout.FEW_COPIES", 1)
+    unaware, flattered = fit_reservoir(series, Y[:80], fields, 0, "cpu")
+    assert (len(fit.labels), len(flattered.labels)) == (60, 80)
+    torch.testing.assert_close(model.feature_norm.state_dict(), unaware.feature_norm.state_dict(), rtol=1e-2, atol=1e-5)
+
+
 def test_equal_series_with_different_labels_get_even_odds(tmp_path):
     np.savez(data := tmp_path / "a.npz", X=np.tile(NOISE[0].T, (10, 1)), y=Y[:10])
     assert train(data, tmp_path / "model", *SIZE)["loss"] == pytest.approx(np.log(2), abs=0.01)
