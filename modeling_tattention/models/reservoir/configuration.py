@@ -109,6 +109,8 @@ class ReservoirAttentionConfig(VersionedConfig):
     classifier_dropout: float | int = 0.0
     use_cache: bool = True
     pad_token_id: int | None = None
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.input_size is None:

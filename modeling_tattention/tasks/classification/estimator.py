@@ -181,6 +181,12 @@ class ReservoirAttentionEstimator(_ClosedForm, ClassifierMixin, BaseEstimator):
         super().__init__(settings, random_state, device, **sizes)
         self.class_weight = class_weight
 
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        classes = super().fit(X, y, sample_weight).classes_.tolist()
+        if all(isinstance(name, int | float) for name in classes):  # a checkpoint's labels are text
+            self.model_.config.classes = classes
+        return self
+
     def decision_function(self, X: Any) -> np.ndarray:
         """The logits, or for two classes the second's lead over the first."""
         logits = self._logits(X).numpy()
@@ -215,8 +221,6 @@ class ReservoirAttentionEstimator(_ClosedForm, ClassifierMixin, BaseEstimator):
             raise ValueError(f"at least two classes are needed, but y has one class: {classes.tolist()}")
         weights = weights * compute_class_weight(self.class_weight, classes=classes, y=y, sample_weight=weights)[labels]
         fields = label_fields([str(name) for name in classes], SINGLE_LABEL)
-        if all(isinstance(name, int | float) for name in classes.tolist()):  # a checkpoint's labels are text
-            fields["classes"] = classes.tolist()
         return labels, weights, fields, {"classes_": classes}
 
 
