@@ -14,6 +14,7 @@ NEARNESS = 0.4  # near copies are at most this far apart, as a share of the dist
 GAP_OVER_SPREAD, OUTSIDERS = 3, 8
 MOST_COPIES = 64
 WIDTH = 64  # of a sketch, which roughly keeps an example's distance to the others; a hash has as many bits
+SPECTRUM = 2  # its place among a series' sketches
 RUN = 4  # steps, tokens or bytes
 BLOCK = 2048  # examples that are compared at once
 _ODD = 2 * np.random.default_rng(0).integers(1 << 63, size=RUN, dtype=np.uint64) + 1
@@ -37,7 +38,11 @@ def first_copies(inputs: Sequence[Any], classes: np.ndarray | None = None) -> np
         most = np.minimum(most, sizes[members] // 2)
     links = [np.stack((np.arange(len(inputs)), distinct[exact]))]
     for view in range(sketches.shape[1]):
-        links += [distinct[pairs] for pairs in _near_pairs(sketches[distinct, view], most)]
+        for pairs in (distinct[found] for found in _near_pairs(sketches[distinct, view], most)):
+            if view != SPECTRUM:
+                links.append(pairs)
+            elif classes is not None:  # a mirror image has the same spectrum, and is a copy only within a class
+                links.append(pairs[:, np.equal(*classes[pairs])])
     ends = np.concatenate(links, axis=1)
     _, groups = connected_components(coo_array((np.ones(ends.shape[1]), ends), [len(inputs)] * 2), directed=False)
     return np.unique(groups, return_index=True)[1][groups]

@@ -48,7 +48,7 @@ def fitted(tmp_path_factory):
 
 def test_the_defaults_train_evaluate_and_classify(fitted, tmp_path):
     model, _, metrics = fitted
-    assert (metrics["accuracy"], metrics["examples"], metrics["scored_on"]) == (1, 26, "leave-one-out")  # 4 near copies
+    assert (metrics["accuracy"], metrics["examples"], metrics["scored_on"]) == (1, 24, "leave-one-out")  # 6 near copies
     series, labels = waves(9, seed=1, names=NAMES)
     test = write_long(tmp_path / "test.csv", series, [labels[1], *labels[1:]])
     outcome = run("evaluate", model, "--data", test, "--json")

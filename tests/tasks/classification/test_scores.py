@@ -24,7 +24,13 @@ Y = np.arange(120) % 2
 
 @pytest.mark.parametrize("kind", COPIES)
 def test_copies_are_found(kind):
-    assert first_copies([*NOISE, *COPIES[kind], *OTHER[::-1]])[60:].tolist() == [*range(60), *range(120, 180)]
+    firsts = first_copies([*NOISE, *COPIES[kind], *OTHER[::-1]], np.arange(180) % 2)
+    assert firsts[60:].tolist() == [*range(60), *range(120, 180)]
+
+
+@pytest.mark.parametrize("classes", [None, np.arange(120) // 60])
+def test_a_mirror_image_in_another_class_is_no_copy(classes):
+    assert len(set(first_copies([*NOISE, *NOISE[:, ::-1]], classes))) == 120
 
 
 def test_copies_are_found_among_many_and_a_tight_class_is_none(monkeypatch):
