@@ -36,7 +36,7 @@ def check_cache(model: Any, cache: Cache) -> None:
 
 
 def prepare_cache(config: PreTrainedConfig, cache: Cache | None) -> Cache:
-    """A cache with the layers that this model needs. A new `DynamicCache()` is filled in place."""
+    """Returns a cache with the layers that this model needs. A new `DynamicCache()` is filled in place."""
     if cache is None:
         cache = DynamicCache(config=config)
     elif not cache.layers:
@@ -59,7 +59,7 @@ def prepare_cache(config: PreTrainedConfig, cache: Cache | None) -> Cache:
 def cached_layout(
     inputs: Tensor, kernel_size: int, context: MixerContext, cache: Cache | None, layer_idx: int, state_idx: int = 0
 ) -> TapLayout:
-    """What a kernel needs to find the taps of `inputs` [batch, time, channels], which then join the history in `cache`.
+    """Returns (history, is_real, reach) for `temporal_taps`, and adds `inputs` to the history in `cache`.
 
     One column of the stock convolution state holds the whole history as it stands after one token. A padded step can
     then leave the history as it is, and `crop` still takes back one column per token.
@@ -98,7 +98,7 @@ def cached_layout(
 def cached_scan(
     scan: Scan, sequences: list[Tensor], context: MixerContext, cache: Cache | None, layer_idx: int
 ) -> Tensor:
-    """The output of `scan` on `sequences`, each [batch, time, ...]; reads and advances the state in `cache`."""
+    """Runs `scan` on `sequences`, each [batch, time, ...], from the state in `cache`, which it advances."""
     if hasattr(cache, "is_stream"):
         return cast(Any, cache).advance(f"scan_{layer_idx}", scan, sequences)
     starts = None
@@ -114,7 +114,7 @@ def cached_scan(
 
 
 def extend_cache(cache: Cache, key: Tensor, value: Tensor, layer_idx: int) -> tuple[Tensor, Tensor]:
-    """`cache.update`, for a mixer whose keys need not be as wide as a head."""
+    """Calls `cache.update`, after checking that the cached keys are as wide as the mixer's."""
     held = getattr(cache.layers[layer_idx], "keys", None) if layer_idx < len(cache.layers) else None
     if held is not None and held.ndim == 4 and held.shape[-1] != key.shape[-1]:
         raise ValueError(
@@ -156,9 +156,9 @@ class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
         return self.keys, self.values
 
     def room_for(self, token: Tensor) -> tuple[Tensor, Tensor, int] | None:
-        """Counts in one more key and value, for the caller to write: gives their storage, and the slot there.
+        """Grows the layer by one key and value for the caller to write, and returns their storage and slot.
 
-        None unless the layer holds heads like those of `token` [batch, 1, channels].
+        It returns None unless the layer holds heads like those of `token` [batch, 1, channels].
         """
         keys, values, (key_room, value_room) = self.keys, self.values, self.rooms
         if keys is None or values is None or keys.ndim != 4 or keys.shape != values.shape or keys.dtype != token.dtype:
@@ -170,7 +170,7 @@ class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
         return cast(Tensor, key_room.storage).data, cast(Tensor, value_room.storage).data, slot
 
     def slide(self, token: Tensor, state_idx: int) -> Tensor | None:
-        """The history before `token` [batch, 1, channels], which joins it. None if there is none yet, or a record."""
+        """Returns the history and then adds `token` [batch, 1, channels]; or None if it is empty or being recorded."""
         column = self.conv_states[state_idx]
         if column is None or self.record_past or not self.has_previous_state[state_idx]:
             return None
@@ -202,20 +202,20 @@ class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
 
 
 class _Room:
-    """Storage that continues beyond the tensor which it gave out last. What it has given out is never written again."""
+    """Storage for keys or values, with spare room for more tokens. A view that it has returned never changes."""
 
     def __init__(self) -> None:
         self.storage: Tensor | None = None
         self.given: Tensor | None = None
 
     def extended(self, cached: Tensor, new: Tensor) -> Tensor:
-        """`cached` and `new`, [batch, heads, tokens, width] each, joined along the tokens."""
+        """Joins `cached` and `new`, [batch, heads, tokens, width] each, along the tokens."""
         given = self.widened(cached, new.shape[-2])
         given.data[:, :, cached.shape[-2] :] = new  # `data`: to autograd, too, what was given is unchanged
         return given
 
     def widened(self, cached: Tensor, count: int) -> Tensor:
-        """`cached`, and `count` more tokens that are yet to be written."""
+        """Returns `cached`, followed by `count` more tokens that are yet to be written."""
         (batch, heads, length, width), storage = cached.shape, self.storage
         # After a crop, a reordering, or an update by a shallow copy of the layer, `cached` is another tensor.
         if cached is not self.given or storage is None or not _takes(storage, length + count):
@@ -230,7 +230,7 @@ def _takes(storage: Tensor, tokens: int) -> bool:
 
 
 def _continues(cached: Tensor | None, new: Tensor) -> bool:
-    """Otherwise `copy_` would broadcast or round where `cat` refuses or promotes."""
+    """Whether `new` has the sizes and dtype of `cached`. If not, `copy_` would broadcast or round in silence."""
     if cached is None or cached.ndim != 4 or cached.dtype != new.dtype:
         return False
     (batch, heads, _, width), shape = new.shape, cached.shape

@@ -28,7 +28,7 @@ def checked(config_class: type[Config]) -> type[Config]:
 
 
 def without_numpy(value: Any) -> Any:
-    """With Python's numbers and lists for NumPy's, which overflow, fail checks of type and cannot be saved."""
+    """Replaces NumPy's numbers and arrays, which overflow, fail checks of type and cannot be saved, by Python's."""
     if isinstance(value, (np.generic, np.ndarray)):  # a union of these cannot be traced
         return value.tolist()
     if type(value) not in (list, tuple, dict):
@@ -109,7 +109,7 @@ class VersionedConfig(SavesOwnSource, PreTrainedConfig):
         PreTrainedConfig.save_pretrained(saved, save_directory, push_to_hub=push_to_hub, **kwargs)
 
     def _is_our_pipeline(self, task: str, entry: dict[str, Any]) -> bool:
-        """By task and class, since the file's name differs between releases."""
+        """Recognises our pipeline by its task and class, since its file's name differs between releases."""
         return task in self.pipelines and entry.get("impl", "").endswith(f".{self.pipelines[task][0]}")
 
     @classmethod

@@ -20,7 +20,7 @@ EXPORTED_ATTENTION = "tattention_export"  # the backend of a model while it is e
 
 @dataclass
 class MixerContext:
-    """The layout of the tokens in this call. None always means the plain case, which takes the fastest path."""
+    """The positions, padding and documents of this call's tokens. None always means the plain, fastest case."""
 
     position_ids: Tensor  # [batch or 1, time]
     attention_mask: Any = None  # in the form that the attention backend takes; None: causal
@@ -53,7 +53,7 @@ class Mixer(nn.Module):
 
     @classmethod
     def cache_layer_type(cls, config: PreTrainedConfig) -> str:
-        """transformers' name for the cache layer that this mixer needs."""
+        """Returns transformers' name for the cache layer that this mixer needs."""
         return "hybrid" if cls.temporal_kernel(config) > 1 else "full_attention"
 
     @classmethod
@@ -68,7 +68,7 @@ class Mixer(nn.Module):
     def forward(
         self, hidden_states: Tensor, context: MixerContext, cache: Cache | None = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        """[batch, time, hidden] → the same shape, and the attention weights where they were formed."""
+        """Maps [batch, time, hidden] to the same shape. Also returns the attention weights, or None."""
         raise NotImplementedError
 
 
@@ -149,7 +149,7 @@ def eager_attention(
 
 
 def check_heads(field: str, config: PreTrainedConfig, rotated: bool) -> None:
-    """The width in `field` must split into heads, and rotary positions turn channels in pairs."""
+    """Checks that the width in `field` splits into heads, which rotary positions need to be of even width."""
     width, heads = getattr(config, field), config.num_attention_heads
     if width % heads:
         raise ValueError(f"{field} ({width}) must be a multiple of num_attention_heads ({heads})")
@@ -161,14 +161,14 @@ def check_heads(field: str, config: PreTrainedConfig, rotated: bool) -> None:
 
 
 def causal_pairs(scores: Tensor) -> Tensor:
-    """[queries, keys], for `scores` [..., queries, keys] whose queries are the last of the keys."""
+    """Returns a causal mask for `scores` [..., queries, keys] whose queries are the last of the keys."""
     queries, keys = scores.shape[-2:]
     slots = torch.arange(keys, device=scores.device)
     return slots <= torch.arange(queries, device=scores.device)[:, None] + (keys - queries)
 
 
 def apply_mask(scores: Tensor, mask: Tensor) -> Tensor:
-    """Blocked scores become the lowest number of their own dtype, so a row with no key stays finite."""
+    """Sets blocked scores to the lowest number of their dtype, so that a row with no key stays finite."""
     lowest = torch.finfo(scores.dtype).min
     if not mask.is_floating_point():
         return scores.masked_fill(~mask.bool(), lowest)
@@ -225,7 +225,7 @@ def input_sizes(input_ids: Tensor | None, inputs_embeds: Tensor | None, weight: 
 
 
 def embed(table: nn.Module, input_ids: Tensor | None, inputs_embeds: Tensor | None, is_real: Tensor | None) -> Tensor:
-    """Padding may hold anything, a wrong id or NaN included, so it is overwritten."""
+    """Returns the embeddings. Padding may hold anything, a wrong id or NaN included, so it is overwritten."""
     if input_ids is not None:
         inputs_embeds = table(input_ids if is_real is None else input_ids * is_real)
     assert inputs_embeds is not None
@@ -242,10 +242,11 @@ def build_context(
     attends: bool = True,
     lookback: float = 0,
 ) -> MixerContext:
-    """`inputs` [batch, time, ...] gives the sizes, the device and the dtype of an additive mask.
+    """Works out a call's positions, padding, documents and attention mask, once for all layers.
 
+    `inputs` [batch, time, ...] gives the sizes, the device and the dtype of an additive mask.
     `attends` is False for a model without attention, which is spared a mask that grows with the square of the length.
-    `lookback` is how many earlier tokens the model's kernels and scans read.
+    `lookback` is how many earlier tokens the model's temporal kernels and scans read.
     """
     batch, length = inputs.shape[:2]
     new_real = None
@@ -319,14 +320,14 @@ def _fits(position_ids: Tensor, batch: int, length: int) -> bool:
 
 
 def _known_true(flags: Tensor) -> bool:
-    """Waits for the device, as the stock mask does: once for the whole model, which lets every layer take less."""
+    """Whether all flags are known to be set. This waits for the device once, so that each layer can skip a mask."""
     return not is_tracing(flags) and bool(flags.all())
 
 
 def _real_keys(
     mask: Tensor | None, batch: int, length: int, cache: Cache | None
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Which of the cached and new tokens are real, [batch, keys]; and the allowed pairs, if the mask is over pairs."""
+    """Returns which cached and new tokens are real, [batch, keys], and for a 4D mask also its allowed pairs."""
     if mask is None:
         return None, None
     if not isinstance(mask, Tensor) or mask.ndim not in (2, 4):
@@ -348,7 +349,7 @@ def _real_keys(
 
 
 def document_reach(position_ids: Tensor, is_real: Tensor, rank: Tensor) -> Tensor:
-    """How many earlier real tokens belong to each token's own document. All shapes are [batch, time].
+    """Returns how many earlier real tokens belong to each token's own document. All shapes are [batch, time].
 
     `rank` counts all real tokens before each one, cached ones included. A document starts where the positions of two
     neighbouring real tokens do not rise, and never lies further back than position 0. The second rule needs no state,
@@ -362,7 +363,7 @@ def document_reach(position_ids: Tensor, is_real: Tensor, rank: Tensor) -> Tenso
 def _packed_mask(
     config: PreTrainedConfig, inputs: Tensor, real_keys: Tensor | None, first_rank: Tensor, cache: Cache | None
 ) -> Any:
-    """A causal mask in which each query sees the real keys from `first_rank` [batch, time] on."""
+    """Returns a causal mask in which each query sees the real keys from `first_rank` [batch, time] on."""
     batch, length = inputs.shape[:2]
     past = cache.get_seq_length() if cache is not None else 0
     num_keys = cache.get_mask_sizes(length, 0)[0] if cache is not None else length

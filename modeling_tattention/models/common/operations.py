@@ -50,21 +50,20 @@ def is_bare(module: nn.Module, kind: type[nn.Module]) -> bool:
     return fast_paths is not None and fast_paths.is_bare(module, kind)
 
 
+def at_least_fp32(x: Tensor) -> Tensor:
+    return x if x.element_size() >= 4 else x.float()
+
+
 @has_kernel("norm")
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x, weight.shape, weight, eps)
 
 
 class RMSNorm(nn.RMSNorm):
-    def __init__(self, size: int, eps: float) -> None:
-        super().__init__(size, eps)
+    eps: float
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips the branch only for this test alone
-            if type(x) is Tensor and weight is not None and self.eps is not None:
-                return rms_norm(x, weight, self.eps)
-        return F.rms_norm(x, self.normalized_shape, weight, self.eps)
+        return rms_norm(x, self.weight, self.eps)
 
 
 @has_kernel("swiglu")
@@ -85,8 +84,13 @@ class SwiGLU(nn.Module):
         return self.down_proj(gated(self.gate_proj(hidden_states), self.up_proj(hidden_states)))
 
 
+def dropped(dropout: nn.Dropout, x: Tensor) -> Tensor:
+    """Calls `dropout` only in training, since a decoding step's time is mostly that of its calls."""
+    return dropout(x) if dropout.training else x
+
+
 def position_table(position_ids: Tensor, width: int, base: float, dtype: torch.dtype) -> Tensor:
-    """Cosines and sines of position · base^(-2i / width): [2, *position_ids.shape, width / 2], in at least fp32.
+    """Returns cos and sin of position · base^(-2i / width): [2, *position_ids.shape, width / 2], in at least fp32.
 
     The table is computed from the positions in each call, so no buffer can go stale or be cast.
     """
@@ -97,7 +101,7 @@ def position_table(position_ids: Tensor, width: int, base: float, dtype: torch.d
 
 
 def sinusoidal_positions(position_ids: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    """[batch, time, width]. Divided by √width: the original Transformer scales the tokens up by that instead."""
+    """Returns [batch, time, width], divided by √width. The original Transformer scales the tokens up instead."""
     cos, sin = position_table(position_ids, width, SINUSOID_BASE, dtype)
     return (torch.stack((sin, cos), dim=-1).flatten(-2)[..., :width] * width**-0.5).to(dtype)
 
@@ -131,12 +135,12 @@ def summed_head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, differenti
 
 
 def rows_at_once(weight: Tensor) -> int:
-    """A block has 16 MB of logits on a CPU and 512 MB elsewhere, and enough rows to repay reading the matrix."""
+    """Returns the rows in a block of logits: 16 MB on a CPU, 512 MB elsewhere, and enough to repay reading `weight`."""
     return max(256, (1 << 22 if weight.is_cpu else 1 << 27) // weight.shape[0])
 
 
 def per_target(total: Tensor, targets: Tensor, count: Tensor | int | None) -> Tensor:
-    """`count` is Trainer's `num_items_in_batch`: the targets of all batches that make one step."""
+    """Averages a summed loss. `count` is Trainer's `num_items_in_batch`, the targets of all batches in a step."""
     if count is None:
         return total / (targets != IGNORED).sum()
     return total / (count.to(total.device) if isinstance(count, Tensor) else count)

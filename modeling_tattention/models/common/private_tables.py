@@ -1,4 +1,4 @@
-"""Every reach into PEFT's and transformers' own workings, for which neither has a public way."""
+"""The writes into PEFT's and transformers' private tables, for which neither has a public way."""
 
 import sys
 

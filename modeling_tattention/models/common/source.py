@@ -25,8 +25,9 @@ OWN_IMPORT = re.compile(r"^( *from )((?:tattention_runtime)?\.[\w.]+)(?= import 
 
 
 class SavesOwnSource:
-    """Listed before a transformers base class, keeps the stock way of saving source from our own classes. That way
-    cannot follow imports across folders, and would point a config at a second file, with a module folder of its own.
+    """Stops transformers from saving the source of our classes itself. List it before the transformers base class.
+
+    transformers cannot follow imports across folders, and would point a config at a second file.
     """
 
     @classmethod
@@ -41,7 +42,7 @@ def is_our_class(kind: type) -> bool:
 
 
 def entry_module(family: str) -> str:
-    """The one module that a saved config names, so that all of a family's classes share a module folder."""
+    """Returns the one module that a saved config names, so that all of a family's classes are loaded together."""
     return f"{family}_modeling"
 
 
@@ -73,7 +74,7 @@ def is_saved_source(path: Path) -> bool:
 
 @cache
 def flat_source(family: str) -> dict[str, str]:
-    """The text of each file that a checkpoint of the family holds, by its name there."""
+    """Returns the text of each file that a checkpoint of the family holds, by its name there."""
     files: dict[str, str] = {}
     pending = [HERE.parents[1] / family / "modeling.py" if IS_PACKAGED else HERE.with_stem(entry_module(family))]
 

@@ -2,6 +2,7 @@
 
 The "taps" of a sequence are the list [x_t, x_{t-1}, …], where t-s counts only real tokens of the same document. A
 "temporal kernel" is a convolution over them; it has nothing to do with the compiled kernels of the `kernels` folder.
+The argument `layout` is always (history, is_real, reach), which tell `temporal_taps` where to find the taps.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from .operations import call_with_adapters, has_kernel
+from .operations import at_least_fp32, call_with_adapters, has_kernel
 from .pretrained import init_if_standalone
 
 # Per-channel weights need about five times the learning rate of a matrix. Adam's step does not depend on a weight's
@@ -35,7 +36,7 @@ def temporal_taps(
     is_real: Tensor | None = None,
     reach: Tensor | None = None,
 ) -> list[Tensor]:
-    """The `kernel_size` taps of `inputs`, each [batch, time, channels]. Taps of a padded step are finite but unused.
+    """Returns the `kernel_size` taps of `inputs`, each [batch, time, channels]. Those of padding mean nothing.
 
     history: [batch, kernel_size - 1, channels], the last real inputs before these, oldest first; None for zeros.
     is_real: [batch, time], False on padding; None if there is none.
@@ -69,7 +70,7 @@ def apply_kernel(taps: Sequence[Tensor], weight: Tensor) -> Tensor:
 
 def scaled(weight: Tensor) -> Tensor:
     """Returns a stored per-channel weight at its true scale, in at least fp32, as 16 bits are too rough for bases."""
-    return (weight if weight.element_size() >= 4 else weight.float()) * CHANNEL_SCALE
+    return at_least_fp32(weight) * CHANNEL_SCALE
 
 
 class TemporalKernel(nn.Module):
@@ -89,7 +90,7 @@ class TemporalKernel(nn.Module):
         init.copy_(self.weight, start / CHANNEL_SCALE)
 
     def forward(self, taps: Sequence[Tensor], roles: str) -> list[Tensor]:
-        """One [batch, time, channels] tensor, in at least fp32, for each of `roles`."""
+        """Returns one [batch, time, channels] tensor, in at least fp32, for each of `roles`."""
         weights = scaled(self.weight).unbind(1)
         return [apply_kernel(taps, weights[self.roles.index(role)]) for role in roles]
 
@@ -218,7 +219,7 @@ class NgramEmbedding(nn.Embedding):
 
 
 def histories(inputs: Tensor, past: int, history: Tensor | None, is_real: Tensor | None, last: int) -> Tensor:
-    """The history as it stands after each of the `last` final steps: [batch, last, past, channels]."""
+    """Returns the history as it stands after each of the `last` final steps: [batch, last, past, channels]."""
     batch, length, channels = inputs.shape
     if is_real is None:
         timeline = _prepend(inputs[:, -(last + past) :], past, history)
@@ -236,13 +237,13 @@ def temporal_convolution(
     is_real: Tensor | None = None,
     reach: Tensor | None = None,
 ) -> Tensor:
-    """The kernel on the taps of `inputs`, plus `bias`. Eagerly on a CPU, one grouped convolution saves many passes."""
+    """Applies a temporal kernel and adds `bias`. Eagerly on a CPU, one grouped convolution saves many passes."""
     kernel_size, channels = weight.shape
     if reach is not None or not is_eager_cpu(inputs) or inputs.shape[1] < SHORTEST_CONVOLUTION:
         return apply_kernel(temporal_taps(inputs, kernel_size, history, is_real, reach), weight) + bias
     past = kernel_size - 1
     timeline = _prepend(inputs, past, history) if is_real is None else _close_gaps(inputs, past, history, is_real)
-    # As a channels-last image one pixel wide: the layout whose backward pass is fast, and which needs no copy.
+    # As a channels-last image one pixel wide: the memory format whose backward pass is fast, and which needs no copy.
     image, filters = timeline[:, :, None].permute(0, 3, 1, 2), weight.flip(0).T[:, None, :, None].contiguous()
     output = F.conv2d(image, filters, bias, groups=channels).permute(0, 2, 3, 1).squeeze(2)
     return output if is_real is None else _take_steps(output, (is_real.cumsum(1) - 1).clamp(min=0))
@@ -258,13 +259,13 @@ def _prepend(inputs: Tensor, past: int, history: Tensor | None) -> Tensor:
 
 
 def _close_gaps(inputs: Tensor, past: int, history: Tensor | None, is_real: Tensor) -> Tensor:
-    """The history, then the real steps in order, then the padded ones: [batch, past + time, channels]."""
+    """Joins the history, the real steps in order, and the padded ones: [batch, past + time, channels]."""
     real_first = torch.argsort((~is_real).to(torch.int32), dim=1, stable=True)
     return _prepend(_take_steps(inputs, real_first), past, history)
 
 
 def _take_steps(sequence: Tensor, steps: Tensor) -> Tensor:
-    """sequence[b, steps[b, i]]. Whole rows are copied, which is much faster than `gather` on a CPU."""
+    """Returns sequence[b, steps[b, i]]. Whole rows are copied, which is much faster than `gather` on a CPU."""
     batch, length, channels = sequence.shape
     rows = steps + length * torch.arange(batch, device=steps.device)[:, None]
     return sequence.reshape(-1, channels).index_select(0, rows.flatten()).view(batch, -1, channels)

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from transformers.utils.generic import maybe_autocast
 
 from ..common.configuration import without_numpy
+from ..common.operations import at_least_fp32
 from ..common.pretrained import PortableModel
 from .embedding import TimeAwareEmbedding
 from .fourier import curve_points, phase_steps
@@ -38,12 +39,11 @@ def advance(travel: Travel, mixed: Tensor) -> tuple[Travel, Tensor]:
 
 @torch.no_grad()
 def closest_ids(table: nn.Module, num_words: int, embeddings: Tensor) -> Tensor:
-    """The word at the least distance from each embedding, which for a word's own embedding is that word."""
+    """Returns the id of the word that is nearest to each embedding."""
     if isinstance(table, TimeAwareEmbedding) and not table.weight.is_meta:
         words = table._table(table._dtype).to(table._dtype)
     else:  # by a call, which gathers a sharded or offloaded table and applies an adapter
-        words = table(torch.arange(num_words, device=embeddings.device))
-        words = words.to(torch.promote_types(words.dtype, torch.float32))
+        words = at_least_fp32(table(torch.arange(num_words, device=embeddings.device)))
     centre = words.mean(0)  # a common offset would drown small distances in rounding
     words = words - centre
     with maybe_autocast(words.device.type, enabled=False):
@@ -68,7 +68,7 @@ class CurveHead(nn.Module):
 
 @torch.no_grad()
 def resized(curves: TimeAwareEmbedding, vectors: Tensor, apart: bool) -> TimeAwareEmbedding:
-    """Curves for `vectors`: the old words' that are kept, and then any new ones.
+    """Returns curves for `vectors`, whose rows are the old words that are kept, and then any new ones.
 
     New words get new curves, one each if `apart`, so no old word or curve changes. An exact curve that loses words is
     spread over the rest.
@@ -108,7 +108,7 @@ def build_head(config: PreTrainedConfig, embedding: nn.Module) -> nn.Module:
 class PreTrainedModelWithCurves(PortableModel):
     @property
     def embeddings(self) -> nn.Module:
-        """Where PEFT's prompt tuning looks first. Its next guess is a weight with a row for each word."""
+        """PEFT's prompt tuning looks here for the embedding. Otherwise it takes any weight with a row for each word."""
         return nn.ModuleDict({"word_embeddings": self.base_model.get_submodule(self._input_embed_layer)})
 
     def set_input_embeddings(self, value: nn.Module) -> None:

@@ -14,6 +14,7 @@ from transformers.utils.generic import maybe_autocast
 
 from ..common.cache import Scan, StateCacheLayer, cached_layout, cached_scan
 from ..common.mixing import Mixer, MixerContext
+from ..common.operations import at_least_fp32
 from ..common.pretrained import init_if_standalone
 from ..common.temporal import is_eager_cpu, temporal_convolution
 from ..state_space.scan import DiagonalSystem, ssm_scan
@@ -22,10 +23,6 @@ from ..state_space.selective_scan import selective_scan
 FIRST_STEP_RANGE = (1e-3, 1e-1)
 FIRST_RATE_RANGE = (1.0, 16.0)
 SHORTEST_SEGMENT = 256
-
-
-def at_least_fp32(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 class StateSpaceMixer(Mixer):
@@ -42,7 +39,7 @@ class StateSpaceMixer(Mixer):
         self, config: PreTrainedConfig, layer_idx: int, width: int, heads: int, filtered: int = 0, unfiltered: int = 0
     ) -> None:
         """The scan's `width` channels share a step size within each of `heads`. `filtered` and `unfiltered` are its
-        further inputs that do and do not pass the kernel."""
+        further inputs that do and do not pass the temporal kernel."""
         super().__init__(config, layer_idx)
         self.widths = [width, width + filtered, unfiltered]
         self.in_proj = nn.Linear(config.hidden_size, sum(self.widths), bias=False)
@@ -66,7 +63,7 @@ class StateSpaceMixer(Mixer):
         init.ones_(self.output_norm)
 
     def scan_of(self, filtered: Tensor, unfiltered: Tensor) -> tuple[Scan, list[Tensor]]:
-        """The scan with this layer's weights bound, and its arguments before `is_real` and `starts`."""
+        """Returns the scan with this layer's weights bound, and its arguments before `is_real` and `starts`."""
         raise NotImplementedError
 
     def forward(
@@ -111,7 +108,7 @@ class SSMMixer(StateSpaceMixer):
     """
 
     name = "ssm"
-    segment_tokens = 4096  # each segment builds the convolution kernel anew
+    segment_tokens = 4096  # each segment builds the scan's convolution anew
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
         width, modes = config.ssm_expand * config.hidden_size, config.ssm_state_size // 2

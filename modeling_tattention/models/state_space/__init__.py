@@ -1,1 +1,1 @@
-"""The block and the scans of the state-space mixers."""
+"""The scans of the state-space mixers."""

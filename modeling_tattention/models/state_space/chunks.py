@@ -20,7 +20,7 @@ _NAMESPACE = re.sub(r"\W", "_", __name__)
 
 
 def decay_from(log_decay: Tensor) -> Tensor:
-    """exp(log_decay), and exactly 0 below `LOWEST_LOG_DECAY`."""
+    """Returns exp(log_decay), and exactly 0 below `LOWEST_LOG_DECAY`."""
     bounded = F.threshold(log_decay, LOWEST_LOG_DECAY - 1, LOWEST_LOG_DECAY - 1)  # a faster backward pass than clamp's
     return F.threshold(bounded.exp(), math.exp(LOWEST_LOG_DECAY), 0.0)
 
@@ -44,63 +44,57 @@ def in_chunks(sequence: Tensor, size: int) -> Tensor:
 
 
 def trimmed(sequence: Tensor, length: int) -> Tensor:
-    """[batch, time, ...] without the filling of its last chunk."""
+    """Returns [batch, time, ...] without the filling of its last chunk."""
     if torch.compiler.is_compiling():  # a slice would need one graph where it is contiguous, and one where it is not
         return sequence.index_select(1, torch.arange(length, device=sequence.device))
     return sequence if sequence.shape[1] == length else sequence[:, :length]
 
 
 def fitted_chunk_size(chunk_size: int, length: int) -> int:
-    """`chunk_size`, halved while the sequence still fits in one chunk. Compiled code keeps to one size."""
+    """Returns `chunk_size`, halved while the sequence still fits in one chunk. Compiled code keeps to one size."""
     while not torch.compiler.is_compiling() and chunk_size >= 2 * length:
         chunk_size //= 2
     return chunk_size
 
 
 @torch.library.custom_op(f"{_NAMESPACE}::recurrence", mutates_args=())
-def recurrence(factors: Tensor, additions: Tensor, first: Tensor, is_complex: bool) -> tuple[Tensor, Tensor]:
-    """s_{k+1} = factors_k · s_k + additions_k from s_0 = `first`: the state before each step, and after the last.
+def recurrence(
+    factors: Tensor, additions: Tensor, first: Tensor, is_complex: bool, reverse: bool
+) -> tuple[Tensor, Tensor]:
+    """Runs s ← factors_k · s + additions_k from s = `first`, and returns the state before each step and after the last.
 
-    The steps run along dimension 0, and `factors` broadcasts over the others. Complex numbers are [..., 2].
+    The steps run along dimension 0, from its end if `reverse`. `factors` broadcasts over the other dimensions, and
+    complex numbers are [..., 2].
     """
-    before, last = _outputs(factors, additions, first, is_complex)
-    before[0] = first
-    factor, addition, state = (_numbers(x, is_complex).unbind() for x in (factors, additions, before))
+    before, last = _outputs(factors, additions)
+    before[-1 if reverse else 0] = first
+    order = slice(None, None, -1 if reverse else 1)
+    factor, addition, state = (_numbers(x, is_complex).unbind()[order] for x in (factors, additions, before))
     for k, after in enumerate((*state[1:], _numbers(last, is_complex))):
         torch.addcmul(addition[k], factor[k], state[k], out=after)
     return before, last
-
-
-@torch.library.custom_op(f"{_NAMESPACE}::reverse_recurrence", mutates_args=())
-def _reverse_recurrence(factors: Tensor, additions: Tensor, last: Tensor, is_complex: bool) -> tuple[Tensor, Tensor]:
-    """g_k = conj(factors_k) · g_{k+1} + additions_k down from `last`: every g_{k+1}, and g_0."""
-    after, first = _outputs(factors, additions, last, is_complex)
-    after[-1] = last
-    factor = _numbers(factors, is_complex).conj().resolve_conj().unbind()
-    addition, state = (_numbers(x, is_complex).unbind() for x in (additions, after))
-    for k, before in reversed(list(enumerate((_numbers(first, is_complex), *state[:-1])))):
-        torch.addcmul(addition[k], factor[k], state[k], out=before)
-    return after, first
 
 
 def _numbers(tensor: Tensor, is_complex: bool) -> Tensor:
     return torch.view_as_complex(tensor.contiguous()) if is_complex else tensor
 
 
-def _outputs(factors: Tensor, additions: Tensor, state: Tensor, is_complex: bool) -> tuple[Tensor, Tensor]:
+def _outputs(factors: Tensor, additions: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return additions.new_empty(additions.shape), additions.new_empty(additions.shape[1:])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(inputs[0], output[0])
-    ctx.is_complex = inputs[3]
+    ctx.is_complex, ctx.reverse = inputs[3:]
 
 
-def _backward(ctx: Any, before_grad: Tensor, last_grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+def _backward(ctx: Any, before_grad: Tensor, last_grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+    """The gradients follow the same recurrence in the other direction, with conjugate factors."""
     factors, before = ctx.saved_tensors
-    after_grad, first_grad = _reverse_recurrence(factors, before_grad, last_grad, ctx.is_complex)
+    adjoint = conjugate(factors) if ctx.is_complex else factors
+    after_grad, first_grad = recurrence(adjoint, before_grad, last_grad, ctx.is_complex, not ctx.reverse)
     factors_grad = multiply(after_grad, conjugate(before)) if ctx.is_complex else after_grad * before
-    return factors_grad.sum_to_size(factors.shape), after_grad, first_grad, None
+    return factors_grad.sum_to_size(factors.shape), after_grad, first_grad, None, None
 
 
 def conjugate(number: Tensor) -> Tensor:
@@ -117,5 +111,4 @@ def multiply(left: Tensor, right: Tensor) -> Tensor:
 
 
 recurrence.register_fake(_outputs)
-_reverse_recurrence.register_fake(_outputs)
 recurrence.register_autograd(_backward, setup_context=_save)

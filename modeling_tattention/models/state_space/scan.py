@@ -37,7 +37,7 @@ def ssm_scan(
     state: Tensor | None = None,
     chunk_size: int,
 ) -> tuple[Tensor, Tensor]:
-    """The convolution inside each chunk, and the recurrence from chunk to chunk. `chunk_size` is a power of two."""
+    """Convolves inside each chunk, and runs the recurrence from chunk to chunk. `chunk_size` is a power of two."""
     batch, length, channels = inputs.shape
     if state is None:
         state = inputs.new_zeros(batch, *system.readout.shape)
@@ -78,7 +78,7 @@ def ssm_scan(
 
     # 4. The state before each chunk, [chunks, batch, channels, modes, 2], and what each step reads from it.
     factors, additions = (x.transpose(0, 1).unflatten(0, (-1, batch)) for x in (across.expand_as(additions), additions))
-    before, state = recurrence(factors, additions, state, True)
+    before, state = recurrence(factors, additions, state, is_complex=True, reverse=False)
     reading = multiply(conjugate(powers[:, 1:]), system.readout[:, None]).flatten(2)
     carried = reading @ before.flatten(0, 1).flatten(2).transpose(0, 1).contiguous().mT
     output = output + (carried if document is None else carried * (document == 0))

@@ -59,7 +59,7 @@ def selective_scan(
 
     # 3. What each chunk adds to the state, and from that the state before each chunk.
     additions = (write * (step * until_end)[..., None]).mT @ inputs
-    before, state = recurrence(since_start[..., -1, None, None], additions, state, False)
+    before, state = recurrence(since_start[..., -1, None, None], additions, state, is_complex=False, reverse=False)
 
     # 4. What each step reads from the state before its chunk.
     output = output + (read * since_start[..., None]) @ before

@@ -33,7 +33,7 @@ class TAttentionConfig(WienerScoresConfig):
         intermediate_size: Width of the SwiGLU MLP. None: 8/3 of `hidden_size`, rounded up to a multiple of 8.
         mixers: "t_attention", "dot_product", "wiener", "ssm" or "selective_ssm", or a list of them that is repeated
             over the layers.
-        temporal_kernel: How many tokens the causal per-channel kernel spans: a number, a mapping from mixer name to
+        temporal_kernel: How many tokens a per-channel convolution spans: a number, a mapping from mixer name to
             number, or None for each mixer's default (3 for t_attention, 4 for the state-space mixers, otherwise 1).
             1 is the T-Attention paper's form.
         gate_and_path: Gates the output of each attention mixer by its input, and adds the tokens that its temporal
@@ -60,7 +60,7 @@ class TAttentionConfig(WienerScoresConfig):
         num_curves: None: as few as hold the vocabulary. Fitted or resized curves set it.
         t_attention_cache: "key_value", or "input" for half the memory and the same logits, at the price of computing
             all keys and values again for each token. It can be chosen on loading.
-        t_attention_attends: False removes the attention and keeps the kernel and the value function, as a control.
+        t_attention_attends: False removes the attention and keeps the temporal kernel and value function, as a control.
         num_key_value_heads: For dot_product. None: as many as `num_attention_heads`.
         ssm_state_size, selective_ssm_state_size: The real numbers that each channel of the scan remembers. For ssm,
             an even number.

@@ -32,6 +32,7 @@ from ..common.operations import (
     IGNORED,
     RMSNorm,
     SwiGLU,
+    dropped,
     is_bare,
     per_target,
     position_table,
@@ -103,17 +104,12 @@ class TAttentionBlock(GradientCheckpointingLayer):
         self, hidden_states: Tensor, context: MixerContext, *travel: Tensor, cache: Cache | None = None, **kwargs: Any
     ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
         mixed, _ = self.mixer(self.input_layernorm(hidden_states), context, cache=cache, **kwargs)
-        if not travel:
-            return self._with_mlp(hidden_states + self._dropped(mixed))
-        moved, move = advance(Travel(*travel), self._dropped(mixed))
-        return self._with_mlp(hidden_states + move), moved.phases, moved.points
-
-    def _with_mlp(self, hidden_states: Tensor) -> Tensor:
-        return hidden_states + self._dropped(self.mlp(self.post_attention_layernorm(hidden_states)))
-
-    def _dropped(self, update: Tensor) -> Tensor:
-        dropout = self.dropout
-        return dropout(update) if dropout.training else update  # a decoding step is bound by the number of calls
+        update, moved = dropped(self.dropout, mixed), None
+        if travel:
+            moved, update = advance(Travel(*travel), update)
+        hidden_states = hidden_states + update
+        hidden_states = hidden_states + dropped(self.dropout, self.mlp(self.post_attention_layernorm(hidden_states)))
+        return hidden_states if moved is None else (hidden_states, moved.phases, moved.points)
 
 
 class TAttentionPreTrainedModel(PreTrainedModelWithCurves):
@@ -144,19 +140,20 @@ class TAttentionModel(TAttentionPreTrainedModel):
 
     - Padding may stand anywhere and hold anything.
     - Packed documents are kept apart wherever `position_ids` fall, with or without a mask or a cache. A 4D mask is
-      taken as given; kernels and scans read only padding and the starts of documents from it, and refuse a tree.
+      taken as given. Temporal kernels and scans read only padding and the starts of documents from it, so they refuse
+      one that hides tokens within a document.
     - `DynamicCache` and `StaticCache` work. To `crop` one by hand, build it with `config=model.config` and call
       `activate_past_recording()` before filling it; a crop reaches back no further than the last one. A quantized
       cache needs plain attention, and continuous batching is refused.
     - The backends are "sdpa" and "eager". `output_attentions` needs "eager", and covers only the layers that attend.
-    - `is_causal=False` lets attention see later tokens, while kernels and scans still look back only. It is refused for
-      packed documents, for a model without attention, and for Wiener attention's bias by distance. Cached tokens
-      never see later ones.
+    - `is_causal=False` lets attention see later tokens, while temporal kernels and scans still look back only. It is
+      refused for packed documents, for a model without attention, and for Wiener attention's bias by distance. Cached
+      tokens never see later ones.
     - With n-grams or the time update, a vector in `inputs_embeds` is taken for the closest word. That search costs as
       much as the output head.
     """
 
-    lookback: float = 0  # the earlier tokens that kernels, scans and n-grams read
+    lookback: float = 0  # the earlier tokens that temporal kernels, scans and n-grams read
 
     def __init__(self, config: TAttentionConfig) -> None:
         super().__init__(config)
@@ -337,7 +334,7 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
         num_items_in_batch: Tensor | int | None = None,
         **_: Any,
     ) -> Tensor:
-        """Computes transformers' causal loss, by operations that have kernels."""
+        """Computes transformers' causal loss, by operations that have compiled kernels."""
         targets = (F.pad(labels[..., 1:], (0, 1), value=IGNORED) if shift_labels is None else shift_labels).flatten()
         if logits is not None:
             total = summed_cross_entropy(logits.flatten(0, -2), targets.to(logits.device))

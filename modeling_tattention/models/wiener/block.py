@@ -7,7 +7,7 @@ from transformers import EncoderDecoderCache, PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..common.cache import extend_cache
-from ..common.operations import RMSNorm, SwiGLU
+from ..common.operations import RMSNorm, SwiGLU, dropped
 from ..mixers.wiener import WienerAttention
 from .scores import DotScores, WienerScores
 
@@ -73,12 +73,8 @@ class Seq2SeqBlock(GradientCheckpointingLayer):
         **kwargs: Any,
     ) -> Tensor:
         attended, _ = self.self_attn(self.self_attn_norm(hidden_states), mask, cache=cache, **kwargs)
-        hidden_states = self._added(hidden_states, attended)
+        hidden_states = hidden_states + dropped(self.dropout, attended)
         if source is not None:
             attended, _ = self.cross_attn(self.cross_attn_norm(hidden_states), source_mask, source, cache, **kwargs)
-            hidden_states = self._added(hidden_states, attended)
-        return self._added(hidden_states, self.mlp(self.mlp_norm(hidden_states)))
-
-    def _added(self, hidden_states: Tensor, update: Tensor) -> Tensor:
-        dropout = self.dropout  # a decoding step is bound by calls, even by those that do nothing
-        return hidden_states + (dropout(update) if dropout.training else update)
+            hidden_states = hidden_states + dropped(self.dropout, attended)
+        return hidden_states + dropped(self.dropout, self.mlp(self.mlp_norm(hidden_states)))

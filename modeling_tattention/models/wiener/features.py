@@ -37,7 +37,7 @@ ROUNDINGS = 32
 
 
 def filter_length(size: int, filter_scale: float) -> int:
-    """`size` for scale 1, the circular form; otherwise about scale · size, and odd, so that the lags are symmetric."""
+    """Returns the taps: `size` for scale 1, and otherwise an odd number near scale · size, for symmetric lags."""
     if not 1 <= filter_scale < math.inf:
         raise ValueError(f"filter_scale must be at least 1, not {filter_scale}")
     length = math.ceil(float(filter_scale) * size)
@@ -215,12 +215,12 @@ def _products(transformed: Tensor, length: int, order: int) -> list[Tensor]:
 
 
 def width_multiple(like: Tensor) -> int:
-    """What the device's fused attention kernel accepts."""
+    """Returns the number that a width must be a multiple of for the device's fused attention."""
     return 1 if like.is_cpu else 8
 
 
 def join_features(parts: Sequence[Tensor], first: Tensor | None, dtype: torch.dtype, multiple: int) -> Tensor:
-    """`first`, if any, and the parts side by side, padded with zeros to a multiple of `multiple`."""
+    """Joins `first`, if any, and the parts, and pads them with zeros to a multiple of `multiple`."""
     if first is not None:
         parts = [first.expand(*parts[0].shape[:-1], -1), *parts]
     padding = -sum(part.shape[-1] for part in parts) % multiple

@@ -22,7 +22,7 @@ from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 from ..common.cache import check_cache
 from ..common.configuration import without_numpy
 from ..common.mixing import build_context, embed, input_sizes
-from ..common.operations import IGNORED, RMSNorm, per_target, sinusoidal_positions, summed_cross_entropy
+from ..common.operations import IGNORED, RMSNorm, at_least_fp32, per_target, sinusoidal_positions, summed_cross_entropy
 from ..common.pretrained import PortableModel, accept_old_cache_name
 from .block import Seq2SeqAttention, Seq2SeqBlock
 from .configuration import WienerConfig
@@ -155,7 +155,7 @@ class WienerDecoder(_Stack):
 
 
 class WienerModel(WienerPreTrainedModel):
-    """Encoder and decoder. There is one embedding, which the encoder holds and the decoder is lent."""
+    """Encoder and decoder. They share one embedding, which the encoder holds."""
 
     def __init__(self, config: WienerConfig) -> None:
         super().__init__(config)
@@ -305,13 +305,13 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
         return torch.stack(terms).sum()
 
     def _targets(self) -> Tensor:
-        """The embeddings as targets. Normalised and without a gradient, so that the loss cannot collapse them."""
+        """Returns the embeddings, normalised and without a gradient, so that the loss cannot collapse them."""
         weight: Any = self.lm_head.weight  # a method, once torch has quantized the head
         return _unit(weight().dequantize() if callable(weight) else weight.detach())
 
     @force_accelerate_hooks("lm_head")
     def _closeness(self, hidden_states: Tensor) -> Tensor:
-        """Logits that rank the embeddings by the Wiener metric, spread about as far as dot products would be."""
+        """Returns logits that rank the embeddings by the Wiener metric, and spread about as dot products would."""
         size = self.config.hidden_size
         length = filter_length(size, self.config.wiener_filter_scale)
         return -size * squared_errors(_unit(hidden_states), self._targets(), length, eps=size)
@@ -338,5 +338,4 @@ def _refuse_other_loss(gradient: Tensor) -> None:
 
 
 def _unit(vectors: Tensor) -> Tensor:
-    vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
-    return F.rms_norm(vectors, vectors.shape[-1:], eps=1e-12)
+    return F.rms_norm(at_least_fp32(vectors), vectors.shape[-1:], eps=1e-12)

@@ -14,6 +14,7 @@ from transformers.utils.generic import maybe_autocast
 
 from ..common.configuration import VersionedConfig
 from ..common.mixing import EXPORTED_ATTENTION, apply_mask, causal_pairs, softmax_attention
+from ..common.operations import at_least_fp32
 from .features import (
     MAX_MATRIX_DFT,
     ROUNDINGS,
@@ -44,7 +45,7 @@ DEFAULT_SERIES = (1.0, 0.5)
 
 
 class WienerScoresConfig(VersionedConfig):
-    """The defaults are the form that learns best and runs on stock SDPA.
+    """The fields that choose the form of Wiener attention. The default form learns best, and runs on stock SDPA.
 
     Args:
         wiener_metric: "squared", which runs on SDPA, or "plain", which runs in tiles of queries.
@@ -118,17 +119,17 @@ class DotScores(nn.Module):
     def forward(
         self, query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        """Gives [batch, Tq, heads, width], and the weights under the eager backend."""
+        """Returns [batch, Tq, heads, width], and the weights under the eager backend."""
         query = self._normalised(query)
         scaled = query * self._scale(query)[:, None, None]
         return softmax_attention(self, scaled.to(keys.dtype), keys, value, mask, 1.0, **kwargs)
 
     def _normalised(self, heads: Tensor) -> Tensor:
-        heads = _widened(heads)
+        heads = at_least_fp32(heads)
         return heads if self.norm_eps is None else F.rms_norm(heads, (self.width,), eps=self.norm_eps)
 
     def _scale(self, like: Tensor, times: float = 1.0) -> Tensor:
-        """times · scale / √width, [heads]."""
+        """Returns times · scale / √width, for each head."""
         log_scale = self.log_scale
         learned = like.new_ones(self.num_heads) if log_scale is None else log_scale.to(like.dtype).exp()
         return learned * (times * self.initial_scale * self.width**-0.5)
@@ -168,7 +169,7 @@ class WienerScores(DotScores):
             init.zeros_(self.log_penalty)
 
     def keys(self, key: Tensor, position_ids: Tensor | None = None) -> Tensor:
-        rows = _widened(key.transpose(1, 2))  # as it lies in memory, which spares the DFT a copy
+        rows = at_least_fp32(key.transpose(1, 2))  # as it lies in memory, which spares the DFT a copy
         digits = None
         if self.distance_bias and position_ids is not None:
             digits = position_digits(position_ids, rows)[:, :, None]
@@ -186,7 +187,7 @@ class WienerScores(DotScores):
     def forward(
         self, query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        features = self._queries(_widened(query.transpose(1, 2)), keys)
+        features = self._queries(at_least_fp32(query.transpose(1, 2)), keys)
         if not self.is_inner_product:
             return self._attend_in_tiles(features, keys, value, mask, kwargs.get("is_causal") is False)
         if self.config._attn_implementation == EXPORTED_ATTENTION:
@@ -219,7 +220,7 @@ class WienerScores(DotScores):
         return keys.is_cpu and is_exact and not drops and self.config._attn_implementation == "sdpa"
 
     def _joined(self, parts: list[Tensor], first: Tensor | None, like: Tensor) -> Tensor:
-        """Parts of [batch, tokens, heads, ·], after `first` if any → [batch, heads, tokens, features]."""
+        """Joins `first`, if any, and parts of [batch, tokens, heads, ·] into [batch, heads, tokens, features]."""
         if not self.is_inner_product:  # a root magnifies the rounding of 16 bits, so these features stay wide
             return join_features(parts, first, parts[0].dtype, 1).transpose(1, 2)
         return join_features(parts, first, like.dtype, width_multiple(like)).transpose(1, 2)
@@ -252,14 +253,10 @@ class WienerScores(DotScores):
         return tiled_attention(score, query, keys, value, mask, causal, dropout, cost, keep_weights)
 
     def _factor(self, like: Tensor) -> Tensor:
-        """What turns ‖W ⊙ (v − δ)‖² = 4·WSM² into minus the score or, for the plain metric, the score's square."""
+        """Returns the factor from ‖W ⊙ (v − δ)‖² = 4·WSM² to minus the score, or to the plain score's square."""
         return (self._scale(like, 0.25) if self.squared else self._scale(like, 0.5).square())[:, None, None]
 
     def _penalty(self, like: Tensor) -> Tensor:
         if self.log_penalty is not None:
             return self.log_penalty.to(like.dtype).exp()
         return gaussian_penalty(self.length, self.config.wiener_penalty_std, like)[None]
-
-
-def _widened(heads: Tensor) -> Tensor:
-    return heads if heads.dtype.itemsize >= 4 else heads.float()

@@ -7,7 +7,7 @@ from transformers.utils.import_utils import is_tracing
 
 
 def real_tokens(attention_mask: Tensor | None, inputs: Tensor) -> Tensor | None:
-    """[batch, time], False on padding, for `inputs` [batch, time, ...]."""
+    """Checks the mask against `inputs` [batch, time, ...], and returns it as booleans."""
     if attention_mask is not None and attention_mask.shape != inputs.shape[:2]:
         raise ValueError(
             f"attention_mask has shape {list(attention_mask.shape)}, but the source is {list(inputs.shape[:2])}"
@@ -22,13 +22,13 @@ def count_positions(is_real: Tensor | None, inputs: Tensor) -> Tensor:
 
 
 def document_numbers(position_ids: Tensor, is_real: Tensor | None) -> Tensor:
-    """Which packed document each token belongs to, counted from 0; a real token at position 0 starts one."""
+    """Returns which packed document each token belongs to, counted from 0; a real token at position 0 starts one."""
     starts = position_ids == 0 if is_real is None else (position_ids == 0) & is_real
     return (starts.cumsum(1) - 1).clamp(min=0)
 
 
 def check_packed_pairs(source: Tensor | None, target: Tensor | None, cache: Cache | None) -> None:
-    """Takes the document numbers of each side. A side without position ids is one document."""
+    """Checks that the document numbers of both sides pair up. A side without any is one document."""
     counts = [0 if numbers is None else numbers[:, -1] for numbers in (source, target)]
     if (source is None and target is None) or is_tracing():
         return
@@ -39,7 +39,7 @@ def check_packed_pairs(source: Tensor | None, target: Tensor | None, cache: Cach
 
 
 def source_mask(is_real: Tensor | None, documents: Tensor | None, query_documents: Tensor | None) -> Tensor | None:
-    """[batch, 1, queries or 1, source tokens]. Without packing it has one row, so memory stays linear."""
+    """Returns [batch, 1, queries or 1, source tokens]. Without packing it has one row, so memory stays linear."""
     mask = None if is_real is None else is_real[:, None, None]
     if documents is None or query_documents is None:
         return mask

@@ -48,18 +48,3 @@ def test_every_kind_of_derivative_is_right(is_frozen):
     x, weight = torch.randn(2, 3, 4).double().requires_grad_(), torch.randn(4).double().requires_grad_(not is_frozen)
     assert gradcheck(normalised, (x, weight), check_forward_ad=True, check_batched_grad=True)
     assert gradgradcheck(normalised, (x, weight))
-
-
-@pytest.mark.parametrize("name", ["eps", "weight"])
-def test_a_setting_may_be_none_as_in_the_stock_norm(name):
-    ours, stock, x = RMSNorm(4, EPS), torch.nn.RMSNorm(4, EPS), torch.randn(2, 4, requires_grad=True)
-    setattr(ours, name, None)
-    setattr(stock, name, None)
-    assert_close(ours(x), stock(x))
-
-
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is:DeprecationWarning")
-@pytest.mark.parametrize("convert", [torch.jit.script, torch.fx.symbolic_trace])
-def test_it_can_be_scripted_and_traced(convert):
-    x = torch.randn(2, 4)
-    assert_close(convert(torch.nn.Sequential(RMSNorm(4, EPS)))(x), definition(x, 1))

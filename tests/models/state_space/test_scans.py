@@ -118,8 +118,9 @@ def test_long_sequences_from_a_zero_state_at_other_chunk_sizes(chunk_size):
 @pytest.mark.parametrize("is_complex", [False, True])
 def test_the_recurrence_is_a_sound_operator(is_complex):
     tensors = [torch.randn(shape, dtype=torch.float64).requires_grad_() for shape in ((4, 1, 2), (4, 3, 2), (3, 2))]
-    torch.library.opcheck(recurrence, (*tensors, is_complex), test_utils=("test_schema", "test_faketensor"))
-    assert torch.autograd.gradcheck(recurrence, (*tensors, is_complex))
+    torch.library.opcheck(recurrence, (*tensors, is_complex, False), test_utils=("test_schema", "test_faketensor"))
+    assert torch.autograd.gradcheck(recurrence, (*tensors, is_complex, False))
+    assert torch.autograd.gradgradcheck(recurrence, (*tensors, is_complex, False))
 
 
 @pytest.mark.parametrize("name", ["ssm", "selective_ssm"])
