@@ -138,7 +138,9 @@ def call_of(name: str, function: Any) -> str:
 def methods_of(owner: type) -> list[str]:
     ours = [base for base in owner.__mro__ if base.__module__.startswith(modeling_tattention.__name__)]
     names = dict.fromkeys(name for base in ours for name in vars(base) if name == "__call__" or name[0] != "_")
-    return [name for name in names if inspect.isroutine(getattr(owner, name)) and not INTERNAL.fullmatch(name)]
+    methods = [name for name in names if inspect.isroutine(getattr(owner, name)) and not INTERNAL.fullmatch(name)]
+    # An override that wraps a method of transformers has that one's docstring, which transformers documents.
+    return [name for name in methods if not getattr(owner, name).__module__.startswith("transformers.")]
 
 
 def api_sections() -> Iterator[str]:

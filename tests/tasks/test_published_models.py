@@ -105,7 +105,8 @@ def test_a_marian_from_the_translation_script_can_be_loaded_and_saved_again(line
 
 def test_the_language_script_opens_each_window_of_a_composite_model_with_bos(tmp_path, monkeypatch):
     start, text = gemma(tmp_path / "start", temperature=0.5), write_lines(tmp_path / "text.txt", ["abcdefghij"] * 3)
-    windows = script("lm", start, text, tmp_path / "out", monkeypatch=monkeypatch)["windows"]
+    names = script("lm", start, text, tmp_path / "out", monkeypatch=monkeypatch)
+    windows = [*names["held_out"]["input_ids"], *names["train"]["input_ids"]]
     assert windows == [llamas.new_tokenizer().encode("abcdefghij\n")] * 3
     assert windows[0][0] == 0
 
