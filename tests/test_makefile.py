@@ -69,7 +69,7 @@ def test_the_demo_installs_no_tools_and_the_tests_add_them(make):
 @pytest.mark.parametrize(("python", "named"), [("old", "old is Python 3.9.6"), ("absent", "not found")])
 def test_an_unfit_python_is_named_before_anything_is_built(make, tmp_path, python, named):
     _, said = make("demo", f"PYTHON={python}", succeeds=False)
-    assert "needs Python 3.11 or later" in said
+    assert "needs Python 3.11 to 3.14" in said
     assert named in said
     assert not (tmp_path / ".venv").exists()
 

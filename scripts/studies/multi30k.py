@@ -89,7 +89,7 @@ def run(folder: Path, steps: int, trial: Trial) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = sweep_parser(__doc__, "multi30k", rates=[2.5e-3, 5e-3, 1e-2], steps=DEFAULTS.training["max_steps"])
+    parser = sweep_parser(__doc__, "multi30k", rates=[2.5e-3, 5e-3, 1e-2], steps=DEFAULTS.training["default_steps"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS)[:4])
     args = parser.parse_args()
