@@ -95,6 +95,12 @@ def test_a_table_is_that_of_its_saved_rows(heading, script, function, name, key,
     assert_drawn_from(rows_of(runpy.run_path(str(path))[function](saved(name)[key])), heading, 0)
 
 
+def test_the_table_of_training_from_python_is_that_of_its_runs():
+    rows = [[run["text"], f"{run['bits_per_byte']:.3f}"] for run in saved("from_python")["runs"]]
+    shown = [row[:3] for row in rows_of(section("From Python"))[1:]]
+    assert shown == [[*command, ours[1]] for command, ours in zip(rows[::2], rows[1::2], strict=True)]
+
+
 def test_the_conversions_table_is_that_of_its_runs():
     runs = saved("convert"), saved("convert_90_steps")
     names = {"original": "none", "removed-8": "8 with attention removed"}
