@@ -50,4 +50,6 @@ def migrated_comparison(content: dict[str, Any]) -> dict[str, Any]:
     """Returns a results file of `compare`, whose `data` gives the fields that its runs read their text with."""
     if content["format_version"] >= COMPARISON_VERSION:
         return content
-    return content | {"format_version": COMPARISON_VERSION, "data": {"holdout_from": "end", "strict": False}}
+    reading = {"holdout_from": "end", "strict": False}
+    # Its runs were scored in separate windows, so no run of today can join them.
+    return content | {"format_version": COMPARISON_VERSION, "data": reading, "is_closed": True, "counts": None}

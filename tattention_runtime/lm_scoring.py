@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,35 +9,41 @@ import numpy as np
 from tattention_runtime.data.text.chat import ChatTemplate
 from tattention_runtime.data.text.corpus import Conversations, Corpus
 from tattention_runtime.data.text.encoding import (
+    EncodedDocuments,
     encode_conversations,
     encode_corpus,
     ensure_chat_template,
     separator_id,
+    split_documents,
 )
-from tattention_runtime.data.text.windows import ConversationWindows, EvaluationWindows
+from tattention_runtime.data.text.windows import DocumentWindows
 from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+SHORT_CONTEXT = 512
 
-def held_out_windows(
-    corpus: Corpus, tokenizer: Any, opener: int | None, length_for: Callable[[int], int]
-) -> tuple[EvaluationWindows | ConversationWindows, int]:
-    """Returns the validation windows and the number of bytes that they cover.
 
-    `length_for` chooses the length of a window, given the most tokens that one could use.
-    """
+def held_out_documents(corpus: Corpus, tokenizer: Any, opener: int | None) -> EncodedDocuments:
     separator = separator_id(tokenizer)
     if not isinstance(corpus, Conversations):
         tokens = encode_enough(corpus, tokenizer, opener, at_least=1)
-        return EvaluationWindows(tokens, length_for(len(tokens) - 2), separator, opener=opener), corpus.num_bytes
+        return split_documents(tokens, corpus.num_bytes, separator, opener)
     if not tokenizer.chat_template:
         message = "%s has no chat template, so it is scored with the one that training would give it"
         logger.warning(message, tokenizer.name_or_path)
     ensure_chat_template(tokenizer, opener)
-    encoded = encode_conversations(corpus, ChatTemplate.of(tokenizer), separator)
-    length = length_for(int(np.diff(encoded.ends, prepend=0).max()))
-    return ConversationWindows(encoded, length, opener), encoded.num_bytes
+    return encode_conversations(corpus, ChatTemplate.of(tokenizer), separator)
+
+
+def scoring_windows(documents: EncodedDocuments, context: int | None, opener: int | None) -> DocumentWindows:
+    """Returns windows that give each token the context that a model can use. None stands for a context of any length.
+
+    Each document is read alone. Under a limited context, the windows overlap by three quarters, or by half if they are
+    so long that more would add only time.
+    """
+    length = max(2, context or len(documents.tokens))
+    return DocumentWindows(documents, length, opener, overlap=length * 3 // 4 if length <= SHORT_CONTEXT else None)
 
 
 def encode_enough(text: Corpus, tokenizer: Any, opener: int | None, at_least: int) -> np.ndarray:

@@ -41,12 +41,13 @@ def evaluate_lm(source: str, data: str, context_length: int | None, device: str,
 
     from tattention_runtime.data.text.corpus import read_corpus
     from tattention_runtime.data.text.windows import IGNORED
-    from tattention_runtime.lm_scoring import held_out_windows, lm_scores
+    from tattention_runtime.lm_scoring import held_out_documents, lm_scores, scoring_windows
 
     model, corpus = load(source, device, LANGUAGE), read_corpus(data, takes_conversations=True, **options)
     length, opener = context_length or model.description["context_length"], [*model.description["opening_ids"], None][0]
     model._check_fits(length)
-    windows, num_bytes = held_out_windows(corpus, model._tokenizer, opener, lambda _: length)
+    documents = held_out_documents(corpus, model._tokenizer, opener)
+    windows = scoring_windows(documents, length, opener)
     nats, count = 0.0, 0
     for index in tqdm(range(len(windows)), desc="evaluating", unit="window", leave=False, delay=2):
         window = windows[index]
@@ -56,7 +57,7 @@ def evaluate_lm(source: str, data: str, context_length: int | None, device: str,
             scored = np.flatnonzero(targets != IGNORED)
             nats -= float(log_softmax(stream.feed(ids, every_token=True))[scored, targets[scored]].sum(dtype=float))
             count += len(scored)
-    return lm_scores(nats, count, num_bytes)
+    return lm_scores(nats, count, documents.num_bytes)
 
 
 def translate_file(source: str, path: str | None, num_beams: int | None, device: str, **how: Any) -> list[str]:

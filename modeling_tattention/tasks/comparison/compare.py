@@ -1,4 +1,4 @@
-"""Trains the models of a comparison on the same tokens, and keeps each finished run in the output folder."""
+"""Trains the models of a comparison on the same text, and keeps each finished run in the output folder."""
 
 import json
 import logging
@@ -6,8 +6,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers
 from transformers import set_seed
@@ -16,15 +17,16 @@ from modeling_tattention.configuration.migration import COMPARISON_VERSION, migr
 from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.tasks.comparison import ladder, report
 from modeling_tattention.tasks.comparison.contenders import OURS, REFERENCE, contenders, llama
+from modeling_tattention.tasks.comparison.counts import kneser_ney
 from modeling_tattention.tasks.lm import setup
 from modeling_tattention.tasks.lm.data import TextData, fingerprint
-from modeling_tattention.tasks.lm.evaluate import check_context_fits
+from modeling_tattention.tasks.lm.evaluate import memory_of
 from modeling_tattention.tasks.lm.trial import HeldOut, timed_run
 from modeling_tattention.training.arguments import training_arguments
 from modeling_tattention.training.devices import choose_device, clock, describe_device
 from modeling_tattention.training.folder import RunFolder
 from modeling_tattention.training.options import checked_options
-from modeling_tattention.training.starting_point import new_tokenizer, tokenizer_fields
+from modeling_tattention.training.starting_point import new_tokenizer
 from tattention_runtime.data.text.corpus import Corpus
 from tattention_runtime.data.text.encoding import opening_id, separator_id
 from tattention_runtime.data.text.windows import TrainingWindows
@@ -38,6 +40,7 @@ RESULTS_FILE, PLOT_FILE = "comparison.json", "comparison.png"
 CURVE_POINTS, CURVE_TOKENS = 8, 8192
 UNUSED = ("default_steps", "max_steps", "keep_best", "hub_token")  # of `training`
 MOST_DEFAULT_STEPS, LEAST_DEFAULT_STEPS, MOST_DEFAULT_PASSES = 4000, 50, 3
+MOST_COUNTED = 32_000_000  # tokens, which take 3 GB to count; the runs see far fewer
 
 
 def compare(
@@ -62,7 +65,7 @@ def compare(
     recipes = contenders(ours, reference, mixers, others)
     data = TextData(**checked_options("data", ours.data, TextData))
     for recipe in recipes.values():  # a mistake is found before any work
-        check_context_fits(setup.lm_config(recipe, data), data.context_length or setup.DEFAULT_CONTEXT_LENGTH)
+        setup.lm_config(recipe, data)
         training_arguments(recipe.training, folder.path, chosen, steps=1)
     with folder.locked():
         for source in filter(None, (data.train, data.eval)):
@@ -77,7 +80,7 @@ def compare(
         trials = _Trials(recipes, data, train_text, eval_text, chosen, saved)
         steps = max_steps or trials.default_steps()
         runs = [run for seed in range(seeds) for run in _one_seed(trials, lengths, steps, seed)]
-        summary = report.summarise(runs, steps)
+        summary = report.summarise(runs, steps, trials.counts())
         report.save_plot(runs, summary, draft := folder.path / f"{DRAFT}{PLOT_FILE}")
         saved.write(**summary)
         draft.replace(folder.path / PLOT_FILE)
@@ -102,7 +105,7 @@ class _Saved:
     def __init__(self, folder: Path) -> None:
         self.path = folder / RESULTS_FILE
         self.content: Any = {"format_version": COMPARISON_VERSION}
-        self.content |= {"conditions": {}, "data": {}, "recipes": {}, "runs": []}
+        self.content |= {"conditions": {}, "data": {}, "recipes": {}, "is_closed": False, "counts": None, "runs": []}
         if self.path.exists() or (folder / PLOT_FILE).exists():
             try:
                 found = migrated_comparison(json.loads(self.path.read_bytes()))
@@ -110,10 +113,11 @@ class _Saved:
             except (OSError, ValueError, KeyError, TypeError):
                 cause = "holds files of that name that no comparison wrote"
                 raise InputError(f"{folder} {cause}: use another --output") from None
+        self.is_closed = self.content["is_closed"]  # it can be shown, but takes no more runs
 
     def require(self, conditions: dict[str, Any], recipes: dict[str, Recipe]) -> None:
         """Records the conditions and recipes, and refuses a file that has others."""
-        settings = {name: _settings(vars(recipe)) for name, recipe in recipes.items()}
+        settings = {name: _settings(vars(recipe)) for name, recipe in recipes.items() if not self.is_closed}
         known = self.content["conditions"] | {name: _settings(one) for name, one in self.content["recipes"].items()}
         for name, value in json.loads(json.dumps(conditions | settings)).items():
             if known.get(name, value) != value:
@@ -135,6 +139,12 @@ def _settings(recipe: dict[str, Any]) -> dict[str, Any]:
     return {"preset": recipe["preset"], "model": dict(recipe["model"]), "training": training}
 
 
+class _Tokens(NamedTuple):
+    train: np.ndarray
+    validation: HeldOut
+    fields: dict[str, Any]  # of a config
+
+
 class _Trials:
     def __init__(
         self,
@@ -146,28 +156,44 @@ class _Trials:
         saved: _Saved,
     ) -> None:
         self.recipes, self.data, self.device, self.saved = recipes, data, device, saved
-        ours, self.length = recipes[OURS], data.context_length or setup.DEFAULT_CONTEXT_LENGTH
-        tokenizer = new_tokenizer(data.tokenizer, train_text, setup.lm_config(ours, data).vocab_size, ours.model)
-        self.fields = tokenizer_fields(tokenizer, ours.model)
-        opener = None if data.bos is False else opening_id(tokenizer)
-        self.tokens = encode_enough(train_text, tokenizer, opener, at_least=self.length + 1)
-        held_out = encode_enough(eval_text, tokenizer, opener, at_least=1)
-        self.validation = HeldOut(held_out, eval_text.num_bytes, separator_id(tokenizer), opener)
-        logger.info(
-            "%s: %s tokens to train on, %s to validate on",
-            train_text.name,
-            f"{len(self.tokens):,}",
-            f"{len(held_out):,}",
-        )
+        self.configs = {name: setup.lm_config(recipe, data) for name, recipe in recipes.items()}
+        longest = max(config.max_position_embeddings for config in self.configs.values())
+        by_size: dict[int, _Tokens] = {}
+        for name, config in self.configs.items():
+            if config.vocab_size not in by_size:
+                tokenizer = new_tokenizer(data.tokenizer, train_text, config.vocab_size, recipes[name].model)
+                opener = None if data.bos is False else opening_id(tokenizer)
+                train = encode_enough(train_text, tokenizer, opener, at_least=longest + 1)
+                held_out = encode_enough(eval_text, tokenizer, opener, at_least=1)
+                validation = HeldOut(held_out, eval_text.num_bytes, separator_id(tokenizer), opener)
+                by_size[config.vocab_size] = _Tokens(train, validation, setup.text_fields(tokenizer, recipes[name].model))
+                sizes = f"{len(train):,} tokens to train on, {len(held_out):,} to validate on"
+                logger.info("%s: %s, of a vocabulary of %s", train_text.name, sizes, f"{len(tokenizer):,}")
+        self.tokens = {name: by_size[config.vocab_size] for name, config in self.configs.items()}
 
     def default_steps(self) -> int:
         """More passes over a small text would overfit, and a reference that has overfitted is easy to beat."""
-        per_step = self.length * self.recipes[REFERENCE].training["per_device_train_batch_size"]
-        return min(MOST_DEFAULT_STEPS, max(LEAST_DEFAULT_STEPS, MOST_DEFAULT_PASSES * len(self.tokens) // per_step))
+        batch = self.recipes[REFERENCE].training["per_device_train_batch_size"]
+        windows = MOST_DEFAULT_PASSES * len(self.tokens[REFERENCE].train) // self.configs[REFERENCE].max_position_embeddings
+        return min(MOST_DEFAULT_STEPS, max(LEAST_DEFAULT_STEPS, windows // batch))
+
+    def counts(self) -> dict[str, float] | None:
+        """Returns the score and the time of plain counts, on our model's tokens."""
+        if self.saved.content["counts"] is None and not self.saved.is_closed:
+            (train, text, fields), started = self.tokens[OURS], clock(self.device)
+            probabilities = kneser_ney(train[:MOST_COUNTED], text.tokens, fields["vocab_size"])
+            is_text = (text.tokens != text.separator) & (text.tokens != text.opener)
+            score = float(-np.log2(probabilities[is_text]).sum()) / text.num_bytes
+            seconds = clock(self.device) - started
+            self.saved.content["counts"] = {"bits_per_byte": round(score, 4), "seconds": round(seconds, 3)}
+        return self.saved.content["counts"]
 
     def run(self, name: str, steps: int, seed: int) -> dict[str, Any]:
         trial = {"model": name, "steps": steps, "seed": seed}
         run = next((run for run in self.saved.content["runs"] if trial.items() <= run.items()), None)
+        if run is None and self.saved.is_closed:
+            cause = "holds a comparison that was scored in separate windows, with which new runs cannot be compared"
+            raise InputError(f"{self.saved.path.parent} {cause}: use another --output")
         if run is None:
             logger.info("training %s for %s steps, seed %d", name, f"{steps:,}", seed)
             self.saved.content["runs"].append(run := trial | self._train(name, steps, seed))
@@ -183,10 +209,11 @@ class _Trials:
         return run
 
     def _train(self, name: str, steps: int, seed: int) -> dict[str, Any]:
-        recipe, text, fields = self.recipes[name], self.validation, self.fields
+        recipe, (tokens, text, fields) = self.recipes[name], self.tokens[name]
+        length, memory = self.configs[name].max_position_embeddings, memory_of(self.configs[name])
         options = {**recipe.training, "max_steps": steps, "seed": seed}
         args = training_arguments(options, self.saved.path.parent, self.device)
-        windows = TrainingWindows(self.tokens, self.length, args.train_batch_size, text.opener)
+        windows = TrainingWindows(tokens, length, args.train_batch_size, text.opener, memory)
         set_seed(seed)
         started = clock(self.device)
         if name == REFERENCE:
@@ -195,15 +222,15 @@ class _Trials:
             model = setup.new_model(recipe, self.data, fields, args, windows, steps)
         building = clock(self.device) - started  # which includes counting the n-grams
 
-        def score(sample: int = CURVE_TOKENS) -> float:
-            return round(text.bits_per_byte(text.loss(model, self.length, sample)), 4)
+        def sampled_score() -> float:
+            return round(text.bits_per_byte(text.loss(model, length, CURVE_TOKENS)), 4)
 
-        timing = timed_run(model, options, windows, self.device, score, CURVE_POINTS)
+        timing = timed_run(model, options, windows, self.device, sampled_score, CURVE_POINTS)
         table = getattr(model.base_model, "embed_ngrams", None)
         return {
-            "bits_per_byte": score(sample=0),
+            "bits_per_byte": round(text.score(model, length)["bits_per_byte"], 4),
             "seconds": round(building + timing.seconds, 3),
-            "tokens": steps * args.train_batch_size * args.gradient_accumulation_steps * self.length,
+            "tokens": steps * args.train_batch_size * args.gradient_accumulation_steps * length,
             "weights": model.num_parameters(),
             "table_weights": 0 if table is None else table.weight.numel(),
             "bf16": timing.bf16,

@@ -14,8 +14,8 @@ from tattention_runtime.errors import InputError
 REFERENCE, OURS, CONTROL = "llama", "tattention", "dot_product"
 # Llama at these sizes ends equally well at the rates 1.5e-3 and 3e-3.
 REFERENCE_RECIPE = Recipe(base="lm-adamw", training={"learning_rate": 2e-3, "bf16": False})
-SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-SHARED = ("vocab_size", "max_position_embeddings")
+SHARED = ("vocab_size", "max_position_embeddings")  # unless a model has its own
+SIZES = (*SHARED, "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SET_BY_THE_COMPARISON = ("max_steps", "num_train_epochs", "max_time", "patience", "seed", "torch_compile")
 
 
@@ -32,7 +32,10 @@ def contenders(ours: Recipe, reference: Recipe, mixers: Sequence[str], recipes: 
         name, recipe = Path(source).stem, load_recipe(source, "lm")
         if name in requested:
             raise InputError(f"--recipe {source}: there is already a model named {name}; rename the file")
-        _check_shares_the_tokens(source, recipe, ours)
+        if (kind := recipe.data.get("tokenizer")) not in (None, ours.data.get("tokenizer")):
+            raise InputError(f"{source} has its own tokenizer, but all models share one: pass --tokenizer {kind}")
+        if length := recipe.data.get("context_length"):
+            recipe = Recipe(model={"max_position_embeddings": length}).overridden_by(recipe)
         own = {field: value for field, value in recipe.training.items() if field not in SET_BY_THE_COMPARISON}
         requested[name] = shared.overridden_by(replace(recipe, data={}, training=own))
     for name, recipe in requested.items():
@@ -40,21 +43,13 @@ def contenders(ours: Recipe, reference: Recipe, mixers: Sequence[str], recipes: 
             raise InputError(f"{name} starts from {recipe.pretrained}, but a comparison trains new models")
         for field in recipe.training.keys() & SET_BY_THE_COMPARISON:
             raise InputError(f"training.{field} cannot be set in a comparison, which has --max-steps and --seeds")
-    for field in reference.model.keys() - SIZES[1:]:
-        raise InputError(f"--reference-set model.{field}: the reference takes only {', '.join(SIZES[1:])}")
+    for field in reference.model.keys() - SIZES:
+        raise InputError(f"--reference-set model.{field}: the reference takes only {', '.join(SIZES)}")
     if reference.data:
         raise InputError("--reference-set cannot change the data, which all models share: use --set")
     return {name: complete_recipe("lm", replace(recipe, data={})) for name, recipe in requested.items()}
 
 
-def _check_shares_the_tokens(source: str, recipe: Recipe, ours: Recipe) -> None:
-    for section, field in (("data", "tokenizer"), ("data", "context_length"), ("model", "vocab_size")):
-        if (value := getattr(recipe, section).get(field)) not in (None, getattr(ours, section).get(field)):
-            raise InputError(
-                f"{source} has its own {field}, but all models share one: pass --set {section}.{field}={value}"
-            )
-
-
 def llama(config: TAttentionConfig) -> PreTrainedModel:
-    taken = (*SIZES, "max_position_embeddings", "tie_word_embeddings", "bos_token_id", "eos_token_id")
+    taken = (*SIZES, "tie_word_embeddings", "bos_token_id", "eos_token_id")
     return LlamaForCausalLM(LlamaConfig(**{field: getattr(config, field) for field in taken}))

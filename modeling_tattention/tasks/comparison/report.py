@@ -13,13 +13,14 @@ from tattention_runtime.plot import save_picture
 
 Run = dict[str, Any]
 SIGNIFICANCE = 0.05
+COUNTS = "counts"
 
 
 def points(runs: list[Run]) -> list[Point]:
     return [Point(run["steps"], run["seconds"], run["bits_per_byte"]) for run in runs]
 
 
-def summarise(runs: list[Run], reference_steps: int) -> dict[str, Any]:
+def summarise(runs: list[Run], reference_steps: int, counts: dict[str, float] | None = None) -> dict[str, Any]:
     """Returns each model's longest run, and its time to the final loss of the reference with the same seed."""
     references = [run for run in runs if run["model"] == REFERENCE]
     models: dict[str, Any] = {}
@@ -42,7 +43,7 @@ def summarise(runs: list[Run], reference_steps: int) -> dict[str, Any]:
             field: (models[OURS][field], models[name][field]) for field in ("bits_per_byte", "seconds_to_reference")
         }
         models[name]["is_within_noise"] = {field: _is_within_noise(*pair) for field, pair in pairs.items()}
-    return {"reference_steps": reference_steps, "seeds": len(references), "models": models}
+    return {"reference_steps": reference_steps, "seeds": len(references), "models": models, "counts": counts}
 
 
 def _spread(values: list[float]) -> dict[str, Any] | None:
@@ -76,6 +77,14 @@ def table(summary: dict[str, Any]) -> str:
         measures = {"bits_per_byte": "bits per byte", "seconds_to_reference": "time"}
         if close := [words for field, words in measures.items() if model.get("is_within_noise", {}).get(field)]:
             notes.append(f"In {' and in '.join(close)}, the difference between {OURS} and {name} is within the noise.")
+    if counts := summary.get("counts"):
+        reference, score = summary["models"][REFERENCE], counts["bits_per_byte"]
+        is_there = score <= reference["bits_per_byte"]["mean"]
+        time = f"{counts['seconds'] / reference['seconds']['mean']:.2f}" if is_there else "not reached"
+        rows.append([COUNTS, "", "", f"{counts['seconds']:,.0f}", f"{score:.3f}", time])
+        for name, model in summary["models"].items():
+            if model["bits_per_byte"]["mean"] >= score:
+                notes.append(f"{name} has not passed the {COUNTS}: its loss needs no network.")
     if summary["seeds"] == 1:
         notes.append("One seed cannot tell a difference from noise: pass --seeds 2 or more.")
     if any(model["table_weights"] for model in summary["models"].values()):
@@ -97,9 +106,13 @@ def save_plot(runs: list[Run], summary: dict[str, Any], path: Path) -> None:
             axes.plot(seconds, scores, color=colour, linewidth=0.8, alpha=0.4)
         ends = [run["seconds"] for run in own], [run["bits_per_byte"] for run in own]
         axes.plot(*ends, "o", color=colour, label=name.replace("$", r"\$"))
-    goal, lowest = summary["models"][REFERENCE]["bits_per_byte"]["mean"], min(run["bits_per_byte"] for run in runs)
+    goal = summary["models"][REFERENCE]["bits_per_byte"]["mean"]
     axes.axhline(goal, color="C0", linestyle=":")
-    axes.set(xlim=(0, None), ylim=(0.98 * lowest, max(1.15 * goal, *(1.01 * run["bits_per_byte"] for run in runs))))
+    scores = [run["bits_per_byte"] for run in runs]
+    if counts := summary.get("counts"):
+        axes.plot(counts["seconds"], counts["bits_per_byte"], "s", color="grey", label=COUNTS)
+        scores.append(counts["bits_per_byte"])
+    axes.set(xlim=(0, None), ylim=(0.98 * min(scores), max(1.15 * goal, 1.01 * max(scores))))
     axes.legend(title="A dot ends a whole run")
     axes.grid(alpha=0.3)
     save_picture(figure, path)

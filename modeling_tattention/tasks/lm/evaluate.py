@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,9 +18,9 @@ from modeling_tattention.tasks.lm.opening import trained_opener
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_model
 from tattention_runtime.data.text.corpus import read_corpus
-from tattention_runtime.data.text.windows import IGNORED, ConversationWindows, EvaluationWindows, stacked
+from tattention_runtime.data.text.windows import IGNORED, DocumentWindows, EvaluationWindows, stacked
 from tattention_runtime.errors import InputError
-from tattention_runtime.lm_scoring import held_out_windows, lm_scores
+from tattention_runtime.lm_scoring import held_out_documents, lm_scores, scoring_windows
 
 logger = logging.getLogger(__name__)
 
@@ -37,12 +38,25 @@ def evaluate_lm(
     if context_length is not None:
         check_context_fits(model.config, context_length)
     opener = trained_opener(source, tokenizer)
-    windows = held_out_windows(corpus, tokenizer, opener, lambda most: context_length or _default_length(model, most))
-    return score_windows(model, *windows)
+    documents = held_out_documents(corpus, tokenizer, opener)
+    longest = int(np.diff(documents.ends, prepend=0).max())
+    windows = scoring_windows(documents, context_length or _default_length(model, longest), opener)
+    return score_windows(model, windows, documents.num_bytes)
 
 
-def _default_length(model: PreTrainedModel, num_tokens: int) -> int:
+def reads_any_length(model: PreTrainedModel) -> bool:
+    return getattr(model.config, "reads_any_length", False)
+
+
+def memory_of(config: PreTrainedConfig) -> int:
+    """Returns how many `earlier_ids` the model can use."""
+    return getattr(config, "match_reach", None) or 0
+
+
+def _default_length(model: PreTrainedModel, num_tokens: int) -> int | None:
     """Chooses the window by the model's sizes and not by free memory, so that every machine gives the same score."""
+    if reads_any_length(model):
+        return None
     config, context = model.config.get_text_config(), context_length_of(model)
     affordable = max(1, STATES_PER_WINDOW // getattr(config, "hidden_size", 1))
     if getattr(config, "sliding_window", None) or config._attn_implementation == "eager":
@@ -65,30 +79,54 @@ def check_context_fits(config: PreTrainedConfig, length: int) -> None:
         raise InputError(f"a context of {length} tokens does not fit the model's {limit} positions")
 
 
-@torch.no_grad()
 def score_windows(
-    model: PreTrainedModel, windows: EvaluationWindows | ConversationWindows, num_bytes: int
+    model: PreTrainedModel, windows: EvaluationWindows | DocumentWindows, num_bytes: int
 ) -> dict[str, float]:
     """Scores each target of the windows once. `num_bytes` is the length of the text that they cover."""
+    nats, counts = window_losses(model, windows)
+    return lm_scores(float(nats.sum()), int(counts.sum()), num_bytes)
+
+
+@torch.no_grad()
+def window_losses(model: PreTrainedModel, windows: EvaluationWindows | DocumentWindows) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the summed loss of each window, in nats, and the number of its targets."""
     model.eval()
     positions = max(1, LOGITS_PER_BATCH // model.config.get_text_config().vocab_size)
-    length, indices = len(windows[0]["input_ids"]), range(len(windows))  # no later window is longer
-    size = max(1, min(TOKENS_PER_BATCH, positions) // length)
-    in_parts = length > positions and _head_runs_apart(model, torch.tensor(windows[0]["input_ids"][None, :3]))
-    nats, count = 0.0, 0
-    for start in tqdm(indices[::size], desc="evaluating", unit="batch", leave=False, delay=2):
-        batch = stacked([windows[index] for index in indices[start : start + size]])
-        ids, targets = torch.from_numpy(batch["input_ids"]), torch.from_numpy(batch["shift_labels"])
-        parts = _logits_in_parts(model, ids, positions) if in_parts else [_logits(model, ids)]
-        for logits, wanted in zip(parts, targets.split(positions if in_parts else length, dim=1), strict=True):
-            wanted = wanted.flatten().to(logits.device)
-            nats += F.cross_entropy(logits.flatten(0, 1).float(), wanted, reduction="sum").item()
-        count += int((targets != IGNORED).sum())
-    return lm_scores(nats, count, num_bytes)
+    tokens, start = min(TOKENS_PER_BATCH, positions), 0
+    nats, counts = np.zeros(len(windows)), np.zeros(len(windows), int)
+    with tqdm(total=len(windows), desc="evaluating", unit="window", leave=False, delay=2) as progress:
+        while start < len(windows):
+            size = max(1, tokens // len(windows[start]["input_ids"]))  # no later window is longer
+            rows = range(len(windows))[start : start + size]
+            batch = {name: torch.from_numpy(x) for name, x in stacked([windows[row] for row in rows]).items()}
+            targets, _ = batch.pop("shift_labels"), batch.pop("labels")
+            counts[rows] = (targets != IGNORED).sum(1).numpy()
+            for logits in _successive_logits(model, batch, tokens if reads_any_length(model) else positions):
+                wanted, targets = targets[:, : logits.shape[1]], targets[:, logits.shape[1] :]
+                losses = F.cross_entropy(logits.flatten(0, 1).float(), wanted.flatten().to(logits.device), reduction="none")
+                nats[rows] += losses.view_as(wanted).cpu().double().sum(1).numpy()
+            start += size
+            progress.update(len(rows))
+    return nats, counts
 
 
-def _logits(model: PreTrainedModel, ids: Tensor) -> Tensor:
-    return model(input_ids=ids.to(model.device), use_cache=False).logits
+def _successive_logits(model: PreTrainedModel, batch: dict[str, Tensor], positions: int) -> Iterator[Tensor]:
+    """Yields the logits of a batch from left to right, if the model allows it in parts of `positions`."""
+    ids = batch.pop("input_ids").to(model.device)
+    inputs: dict[str, Any] = {name: x.to(model.device) for name, x in batch.items()}
+    if ids.shape[1] > positions and reads_any_length(model):
+        for part in ids.split(positions, dim=1):
+            output = model(input_ids=part, use_cache=True, **inputs)
+            inputs = {"cache": output.cache}
+            yield output.logits
+    elif ids.shape[1] > positions and not inputs and _head_runs_apart(model, ids[:1, :3]):
+        yield from _logits_in_parts(model, ids, positions)
+    else:
+        yield _logits(model, ids, **inputs)
+
+
+def _logits(model: PreTrainedModel, ids: Tensor, **inputs: Tensor) -> Tensor:
+    return model(input_ids=ids, use_cache=False, **inputs).logits
 
 
 def _logits_in_parts(model: Any, ids: Tensor, positions: int) -> Iterator[Tensor]:

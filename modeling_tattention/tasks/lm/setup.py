@@ -16,7 +16,7 @@ from modeling_tattention.tasks.lm.data import TextData
 from modeling_tattention.training import optimizer, precision
 from modeling_tattention.training.callbacks import OnEpochBegin, SparseRows
 from modeling_tattention.training.options import reported_as
-from modeling_tattention.training.starting_point import new_config
+from modeling_tattention.training.starting_point import new_config, tokenizer_fields
 from tattention_runtime.data.text.windows import TrainingConversations, TrainingWindows, stacked
 
 DEFAULT_CONTEXT_LENGTH, DEFAULT_CHAT_LENGTH = 128, 512
@@ -33,6 +33,11 @@ def lm_config(recipe: Recipe, data: TextData, **fields: Any) -> TAttentionConfig
     of_the_data = {"vocab_size": MAX_CHARACTERS} if data.tokenizer == "char" else {}
     of_the_data |= {"max_position_embeddings": data.context_length} if data.context_length else {}
     return new_config(TAttentionConfig, Recipe(model=of_the_data).overridden_by(recipe), defaults, fields)
+
+
+def text_fields(tokenizer: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the config fields that follow from the tokenizer of a plain text."""
+    return tokenizer_fields(tokenizer, settings)
 
 
 def new_model(

@@ -29,7 +29,7 @@ from tattention_runtime.data.text.chat import ChatTemplate
 from tattention_runtime.data.text.corpus import Conversations
 from tattention_runtime.data.text.encoding import encode_conversations, separator_id
 from tattention_runtime.data.text.windows import (
-    ConversationWindows,
+    DocumentWindows,
     EvaluationWindows,
     TrainingConversations,
     TrainingWindows,
@@ -148,7 +148,7 @@ def _conversations(args: Any, train: Any, held_out: Any, tokenizer: Any, length:
         f"{len(ours.ends):,} conversations to train on, {len(theirs.ends):,} to validate on; "
         f"the assistant has {int(ours.is_target.sum()):,} of {len(ours.tokens):,} tokens"
     )
-    validation = partial(ConversationWindows, theirs, length, opener)
+    validation = partial(DocumentWindows, theirs, length, opener)
     options = {"train_sampling_strategy": "sequential"}
     return _Examples(windows, validation, theirs.num_bytes, options, summary, template.stops)
 

@@ -10,12 +10,14 @@ import torch
 from transformers import PreTrainedModel, TrainerCallback
 
 from modeling_tattention.tasks.lm import setup
-from modeling_tattention.tasks.lm.evaluate import score_windows
+from modeling_tattention.tasks.lm.evaluate import memory_of, reads_any_length, score_windows
 from modeling_tattention.training.arguments import optimizer_of, training_arguments
 from modeling_tattention.training.callbacks import Progress, StopOnDivergence
 from modeling_tattention.training.devices import clock
 from modeling_tattention.training.precision import try_step
+from tattention_runtime.data.text.encoding import split_documents
 from tattention_runtime.data.text.windows import EvaluationWindows, TrainingWindows
+from tattention_runtime.lm_scoring import scoring_windows
 
 UNOBSERVED = {"eval_strategy": "no", "save_strategy": "no", "logging_strategy": "no", "patience": None}
 
@@ -27,11 +29,16 @@ class HeldOut(NamedTuple):
     opener: int | None = None
 
     def loss(self, model: PreTrainedModel, length: int, sample: int = 0) -> float:
-        """Returns the loss on about `sample` tokens, in evenly spaced windows; 0 takes all."""
-        windows = EvaluationWindows(
-            self.tokens, length, self.separator, math.ceil(sample / length) or None, self.opener
-        )
+        """Returns the loss in separate windows: evenly spaced ones of about `sample` tokens in all, or with 0 all."""
+        at_most = math.ceil(sample / length) or None
+        windows = EvaluationWindows(self.tokens, length, self.separator, at_most, self.opener, memory_of(model.config))
         return score_windows(model, windows, self.num_bytes)["loss"]
+
+    def score(self, model: PreTrainedModel, length: int) -> dict[str, float]:
+        """Scores the whole text as `evaluate` does, for a model that was trained on windows of `length`."""
+        documents = split_documents(self.tokens, self.num_bytes, self.separator, self.opener)
+        windows = scoring_windows(documents, None if reads_any_length(model) else length, self.opener)
+        return score_windows(model, windows, self.num_bytes)
 
     def bits_per_byte(self, loss: float) -> float:
         targets = (self.tokens != self.separator) & (self.tokens != self.opener)

@@ -21,14 +21,21 @@ _BATCH_PASSAGES = 2048
 _CONTEXT_CHARACTERS = 64
 
 
-class EncodedConversations(NamedTuple):
-    tokens: np.ndarray  # one conversation after another
+class EncodedDocuments(NamedTuple):
+    tokens: np.ndarray  # one document or conversation after another
     is_target: np.ndarray  # for each token
-    ends: list[int]  # of each conversation
-    num_bytes: int  # of the assistant's words
+    ends: list[int]  # of each of them
+    num_bytes: int  # of the text that the targets spell: in conversations, the assistant's words
 
 
-def encode_conversations(conversations: Conversations, template: ChatTemplate, separator: int) -> EncodedConversations:
+def split_documents(tokens: np.ndarray, num_bytes: int, separator: int, opener: int | None) -> EncodedDocuments:
+    """Splits what `encode_corpus` returns, so that each document starts with the token that stands before it."""
+    starts = np.flatnonzero(tokens[:-1] == (separator if opener is None else opener))
+    is_target = (tokens != separator) & (tokens != opener)
+    return EncodedDocuments(tokens, is_target, [*starts[1:].tolist(), len(tokens)], num_bytes)
+
+
+def encode_conversations(conversations: Conversations, template: ChatTemplate, separator: int) -> EncodedDocuments:
     """Encodes the conversations. If the template has no token that ends a reply, `separator` ends the last one."""
     ends, num_bytes = [0], 0
 
@@ -46,7 +53,7 @@ def encode_conversations(conversations: Conversations, template: ChatTemplate, s
             yield np.array([ids, is_target], np.uint32).T.tobytes()
 
     tokens, is_target = spill_to_disk(chunks(), np.uint32, conversations.name).reshape(-1, 2).T
-    return EncodedConversations(tokens, is_target, ends[1:], num_bytes)
+    return EncodedDocuments(tokens, is_target, ends[1:], num_bytes)
 
 
 def separator_id(tokenizer: Any) -> int:

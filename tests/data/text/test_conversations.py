@@ -14,9 +14,9 @@ from transformers import AutoTokenizer, GPT2Config, TokenizersBackend
 from modeling_tattention.data.tokenizer import END_OF_TEXT, END_OF_TURN, for_chat, train_tokenizer
 from tattention_runtime.data.text.chat import WORD_JOINER, ChatTemplate, new_template
 from tattention_runtime.data.text.corpus import Conversations, Corpus, read_corpus
-from tattention_runtime.data.text.encoding import EncodedConversations, encode_conversations
+from tattention_runtime.data.text.encoding import EncodedDocuments, encode_conversations
 from tattention_runtime.data.text.holdout import hold_out_end
-from tattention_runtime.data.text.windows import ConversationWindows, TrainingConversations, stacked
+from tattention_runtime.data.text.windows import DocumentWindows, TrainingConversations, stacked
 from tattention_runtime.errors import InputError
 from tests.data.helpers import documents, refusal, write
 from tests.support.llamas import new_tokenizer
@@ -275,8 +275,8 @@ def test_each_target_is_in_one_window_behind_its_own_conversation(length, opener
     ends, tokens = [9, 40, 43, 70], np.arange(70)
     tokens[[0, *ends[:-1]]] = 1000
     is_target = (np.random.default_rng(0).random(70) < 0.4) & (tokens != 1000)
-    encoded = EncodedConversations(tokens, is_target, ends, 1)
-    windows = ConversationWindows(encoded, length, opener)
+    encoded = EncodedDocuments(tokens, is_target, ends, 1)
+    windows = DocumentWindows(encoded, length, opener)
     batch = stacked(list(windows))
     inputs, targets = batch["input_ids"], batch["shift_labels"]
     assert inputs.shape[1] == len(windows[0]["input_ids"]) <= length
@@ -290,7 +290,7 @@ def test_each_target_is_in_one_window_behind_its_own_conversation(length, opener
 
 def test_each_epoch_deals_all_conversations_anew_by_length():
     ends = np.resize(np.arange(2, 25), 1599).cumsum()
-    encoded = EncodedConversations(np.arange(ends[-1]), np.ones(ends[-1], bool), ends, 1)
+    encoded = EncodedDocuments(np.arange(ends[-1]), np.ones(ends[-1], bool), ends, 1)
     windows = TrainingConversations(encoded, 99, 4, None, 0)
     epochs = []
     for epoch in (0, 1, 0):
