@@ -6,6 +6,8 @@ preset: quick
 model:  # for every preset
   gate_and_path: true
   ngram_length: 3
+  sliding_window: auto  # as long as the windows that it trains on
+  match_reach: 32768
 training:
   per_device_train_batch_size: 12
   optim: shampoo

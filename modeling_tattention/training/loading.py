@@ -105,7 +105,9 @@ def reading_model(source: str) -> Iterator[str]:
 
 
 def context_length_of(model: PreTrainedModel) -> int:
-    """Returns the most tokens that the model reads at once, or 1,024 if its config names no limit."""
+    """Returns the most tokens that the model attends to at once, or 1,024 if its config names no limit."""
+    if span := getattr(model.config, "attention_span", None):
+        return span
     return source_limit(model.config if model.config.is_encoder_decoder else model.config.get_text_config())
 
 

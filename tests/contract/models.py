@@ -30,6 +30,7 @@ WIENER_FORMS = {
 SHORT_CHUNKS = {"ssm_chunk_size": 4, "selective_ssm_chunk_size": 4, "selective_ssm_state_size": 8}
 
 ADDITIONS = {"gate_and_path": True, "ngram_length": 3, "ngram_rows": 97}
+MEMORY = {"sliding_window": 3, "match_reach": 9}  # both end within the tests' sequences
 
 # A kernel is compiled for each basis and size, so tests share the size of the released checkpoints. But Fourier's
 # third harmonic needs a fifth term, as does a second step on Haar's third level.
@@ -39,6 +40,7 @@ NUM_BASIS = dict.fromkeys(BASES, 4) | {"fourier": 5, "haar": 5}
 MODELS = {name: {"mixers": name, **SHORT_CHUNKS} for name in MIXERS} | {
     "input_cache": {"t_attention_cache": "input"},
     "gate_and_ngrams": ADDITIONS,
+    "memory": ADDITIONS | MEMORY,
     "time_update": {"update": "time"},
     "time_update_compressed_hybrid": {
         **SHORT_CHUNKS,
@@ -73,6 +75,9 @@ VARIANTS = {f"basis_{name}": {"basis": name, "num_basis": size} for name, size i
     "scans_without_kernel": {"mixers": ["ssm", "selective_ssm"], "temporal_kernel": 1, "ssm_expand": 2},
     "additions_hybrid": MODELS["hybrid"] | ADDITIONS | {"ngram_length": 4},
     "additions_input_cache": ADDITIONS | {"t_attention_cache": "input", "update": "time"},
+    "memory_hybrid": MODELS["hybrid"] | MEMORY,
+    "memory_input_cache": MEMORY | {"t_attention_cache": "input", "update": "time"},
+    "memory_without_kernel": MEMORY | {"mixers": "dot_product", "attn_implementation": "eager"},
     "additions_without_kernel": ADDITIONS | {"mixers": "dot_product"},
     "eager_backend": MODELS["hybrid"] | {"attn_implementation": "eager"},
 }

@@ -47,12 +47,12 @@ def prepare_cache(config: PreTrainedConfig, cache: Cache | None) -> Cache:
         # The temporal kernel's history would begin inside the trace, so each call of the program would lack it.
         config.require_plain_cache("an export with an empty static cache", "use `tattention export`")
     for index, layer in enumerate(cache.layers):
-        if type(layer) is LinearAttentionAndFullAttentionLayer and not (layer.is_initialized or layer.record_past):
+        if type(layer) is LinearAttentionAndFullAttentionLayer and not layer.is_initialized:
             cache.layers[index] = KernelCacheLayer(layer.number_of_states)
         elif type(layer) is LinearAttentionLayer and not layer.has_previous_state[0]:
-            cache.layers[index] = own = StateCacheLayer(isinstance(cache, StaticCache), layer.number_of_states)
-            if layer.record_past:
-                own.activate_past_recording()
+            cache.layers[index] = StateCacheLayer(isinstance(cache, StaticCache), layer.number_of_states)
+        if cache.layers[index] is not layer and layer.record_past:
+            cache.layers[index].activate_past_recording()
     return cache
 
 
@@ -84,15 +84,47 @@ def cached_layout(
     if columns is not None and columns.shape[-1] > 0:  # a copy, as the update is in place
         history = columns[..., -1].reshape(batch, kernel_size - 1, channels).clone()
     elif not layer.is_compileable and layer.get_seq_length() > 0:  # any other cannot be cropped, and is spared the wait
-        raise ValueError(
-            f"layer {layer_idx} of this cache lacks the last tokens that a kernel reads: it was cropped beyond what it "
-            f"had recorded, or built from keys and values alone. {NO_PREFIX_TUNING}"
-        )
+        raise _lost_history(layer_idx)
 
     to_record = length if cache.is_recording_past(layer_idx) else 1
     recorded = histories(inputs, kernel_size - 1, history, context.is_real, to_record)
     cache.update_conv_state(recorded.flatten(2).transpose(1, 2), layer_idx, state_idx, conv_kernel_size=1)
     return history, context.is_real, context.reach
+
+
+def cached_tokens(tokens: Tensor, size: int, has_gaps: bool, cache: Any, state_idx: int) -> Tensor:
+    """Returns `tokens` [batch, time] behind at least the last `size` cached ones, and adds them to the first layer.
+
+    Zeros stand for padding. If `tokens` has such gaps, the result has them moved to the start of each row.
+    """
+    if cache is None:
+        return _gaps_first(tokens) if has_gaps else tokens
+    if hasattr(cache, "is_stream"):
+        return torch.cat((cache.slide("document", tokens[..., None], size)[..., 0], tokens), dim=1)
+    layer = cache.layers[0]
+    if not isinstance(layer, LinearAttentionCacheLayerMixin) or state_idx >= layer.number_of_states:
+        raise _no_room(0, "the ids for the matches")
+    if not layer.has_previous_state[state_idx]:
+        if not layer.is_compileable and layer.get_seq_length() > 0:
+            raise _lost_history(0)
+        width = layer.conv_kernel_size[state_idx] or size
+        cache.update_conv_state(tokens.new_zeros(len(tokens), 1, width), 0, state_idx)
+    held = layer.conv_states[state_idx]  # [batch, 1, tokens]
+    if held.shape[-1] < size:
+        raise _lost_history(0)
+    joined = torch.cat((held[:, 0].to(tokens.device), tokens), dim=1)
+    if layer.record_past:  # `crop` takes back a column for each token, so the gaps stay, and take more room
+        layer.conv_states[state_idx] = joined[:, None]
+        layer.conv_kernel_size[state_idx] += int((tokens == 0).sum(1).max()) if has_gaps else 0
+    if has_gaps or layer.conv_kernel_size[state_idx] > size:
+        joined = _gaps_first(joined)
+    if not layer.record_past:
+        held.copy_(joined[:, None, -held.shape[-1] :])
+    return joined
+
+
+def _gaps_first(tokens: Tensor) -> Tensor:
+    return tokens.gather(1, (tokens > 0).int().argsort(dim=1, stable=True))
 
 
 def cached_scan(
@@ -128,6 +160,13 @@ def _has_history(layer: Any) -> bool:
     return any(getattr(layer, "has_previous_state", {}).values())
 
 
+def _lost_history(layer_idx: int) -> ValueError:
+    return ValueError(
+        f"layer {layer_idx} of this cache lacks the last tokens that the model reads: it was cropped beyond what it "
+        f"had recorded, or built from keys and values alone. {NO_PREFIX_TUNING}"
+    )
+
+
 def _no_room(layer_idx: int, content: str) -> ValueError:
     return ValueError(
         f"layer {layer_idx} of this cache has no room for {content}: "
@@ -140,20 +179,51 @@ class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
 
     The stock hybrid layer copies all its keys and values for each new token. This one writes into spare room, unless
     autograd or a tracer is watching. It also takes the history along when rows are repeated or selected.
+
+    Under a sliding window it forgets old keys and values, after each update or, while it records, after each crop.
     """
 
     def __init__(self, number_of_states: int = 1) -> None:
         super().__init__(number_of_states)
         self.rooms = _Room(), _Room()
+        self.kept: float | None = None  # how many keys it needs to hold; None for all
+        self.forgotten, self.floor = 0, 0.0  # the keys that it has dropped, and those that were left then
+
+    def keep_last(self, count: float) -> None:
+        self.kept = max(count, self.kept or 0) if self.record_past else count
+
+    def get_seq_length(self) -> int:
+        return self.forgotten + super().get_seq_length()
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return super().get_seq_length() + query_length, self.forgotten
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         keys, values = self.keys, self.values
         is_watched = torch.is_grad_enabled() or not is_eager()
         if is_watched or not (_continues(keys, key_states) and _continues(values, value_states)):
-            return super().update(key_states, value_states, *args, **kwargs)
-        self.keys = self.rooms[0].extended(cast(Tensor, keys), key_states)
-        self.values = self.rooms[1].extended(cast(Tensor, values), value_states)
-        return self.keys, self.values
+            keys, values = super().update(key_states, value_states, *args, **kwargs)
+        else:
+            self.keys = keys = self.rooms[0].extended(cast(Tensor, keys), key_states)
+            self.values = values = self.rooms[1].extended(cast(Tensor, values), value_states)
+        if not self.record_past:
+            self._forget()
+        return keys, values
+
+    def crop(self, tokens_to_remove: int) -> None:
+        held = super().get_seq_length() + tokens_to_remove
+        if self.record_past and self.forgotten and held < self.floor:
+            raise ValueError(f"cannot crop {-tokens_to_remove} tokens: the sliding window has moved past those before")
+        super().crop(tokens_to_remove)
+        self._forget()
+
+    def _forget(self) -> None:
+        if self.kept is None or (excess := super().get_seq_length() - self.kept) <= 0:
+            return
+        self.keys, self.values = (cast(Tensor, x)[:, :, int(excess) :] for x in (self.keys, self.values))
+        if excess > SPARE_TOKENS:  # a view would keep a long prompt in memory
+            self.keys, self.values, self.rooms = self.keys.clone(), self.values.clone(), (_Room(), _Room())
+        self.forgotten, self.floor = self.forgotten + int(excess), self.kept
 
     def room_for(self, token: Tensor) -> tuple[Tensor, Tensor, int] | None:
         """Grows the layer by one key and value for the caller to write, and returns their storage and slot.
@@ -167,6 +237,8 @@ class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
         if token.shape != (batch, 1, heads * width):
             return None
         self.keys, self.values = key_room.widened(keys, 1), value_room.widened(values, 1)
+        if not self.record_past:
+            self._forget()
         return cast(Tensor, key_room.storage).data, cast(Tensor, value_room.storage).data, slot
 
     def slide(self, token: Tensor, state_idx: int) -> Tensor | None:
@@ -194,7 +266,7 @@ class KernelCacheLayer(LinearAttentionAndFullAttentionLayer):
 
     def reset(self) -> None:
         super().reset()
-        self.rooms = _Room(), _Room()
+        self.rooms, self.forgotten = (_Room(), _Room()), 0
 
     def offload(self) -> None:
         DynamicLayer.offload(self)  # not the history, which is read before the cache waits for its prefetch

@@ -1,13 +1,15 @@
 """What every sequence mixer builds on: its interface, softmax attention, and a batch's padding and documents."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedConfig, StaticCache
+from transformers import Cache, DynamicCache, PreTrainedConfig, StaticCache
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, create_causal_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils.generic import maybe_autocast
@@ -16,6 +18,19 @@ from transformers.utils.import_utils import is_tracing
 from .operations import rotate
 
 EXPORTED_ATTENTION = "tattention_export"  # the backend of a model while it is exported
+QUERY_BLOCK = 64
+
+
+class Band(NamedTuple):
+    """The mask of a long input under a sliding window, in a form that grows only linearly with the length."""
+
+    key_ranks: Tensor  # [batch, keys], how many real tokens precede each key, or -1 for padding
+    first_ranks: Tensor  # [batch, time], the rank of the first key that each query sees; they are the last of the keys
+    span: int  # no query sees a key that lies further back
+
+    def dense(self) -> Tensor:
+        seen = (self.key_ranks[:, None] >= self.first_ranks[..., None])[:, None]
+        return seen & causal_pairs(seen)
 
 
 @dataclass
@@ -23,10 +38,16 @@ class MixerContext:
     """The positions, padding and documents of this call's tokens. None always means the plain, fastest case."""
 
     position_ids: Tensor  # [batch or 1, time]
-    attention_mask: Any = None  # in the form that the attention backend takes; None: causal
+    mask: Any = None  # `attention_mask`, or a `Band`
     is_real: Tensor | None = None  # [batch, time], False on padding
     reach: Tensor | None = None  # [batch, time], earlier tokens in the same document; None: one document a row
     rotations: dict[int, Tensor] = field(default_factory=dict)  # rotary table by head width
+    rank: Tensor | None = None  # [batch or 1, time], earlier real tokens, cached ones too; set along with `reach`
+
+    @property
+    def attention_mask(self) -> Any:
+        """The mask in the form that the attention backend takes. None means causal."""
+        return self.mask.dense() if isinstance(self.mask, Band) else self.mask
 
 
 class Mixer(nn.Module):
@@ -93,8 +114,27 @@ class AttentionMixer(Mixer):
         self, query: Tensor, key: Tensor, value: Tensor, context: MixerContext, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
         """Takes [batch, heads, tokens, width] each; gives [batch, time, heads · width] and the weights or None."""
-        output, weights = softmax_attention(self, query, key, value, context.attention_mask, **kwargs)
+        output, weights = in_blocks(partial(softmax_attention, self, **kwargs), query, key, value, context.mask)
         return output.flatten(2), weights
+
+
+def in_blocks(attend: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, mask: Any) -> tuple[Tensor, Any]:
+    """Calls `attend`. Under a `Band`, each block of queries becomes a row of its own, with the keys that it can see."""
+    if not isinstance(mask, Band):
+        return attend(query, key, value, mask)
+    (batch, length), span = mask.first_ranks.shape, mask.span
+    before, after = span + length - mask.key_ranks.shape[1], -length % QUERY_BLOCK
+
+    def blocks(x: Tensor, before: int, size: int, fill: int = 0) -> Tensor:
+        """[batch, heads, tokens, width] → [batch · blocks, heads, size, width]"""
+        windows = F.pad(x, (0, 0, before, after), value=fill).unfold(2, size, QUERY_BLOCK)
+        return windows.permute(0, 2, 1, 4, 3).flatten(0, 1).contiguous()
+
+    key_ranks = blocks(mask.key_ranks[:, None, :, None], before, span + QUERY_BLOCK, fill=-1).mT
+    seen = key_ranks >= blocks(mask.first_ranks[:, None, :, None], 0, QUERY_BLOCK)
+    key, value = (blocks(x, before, span + QUERY_BLOCK) for x in (key, value))
+    output, _ = attend(blocks(query, 0, QUERY_BLOCK), key, value, seen & causal_pairs(seen))
+    return output.unflatten(0, (batch, -1)).flatten(1, 2)[:, :length], None
 
 
 def softmax_attention(
@@ -241,12 +281,14 @@ def build_context(
     cache: Cache | None,
     attends: bool = True,
     lookback: float = 0,
+    window: int | None = None,
 ) -> MixerContext:
     """Works out a call's positions, padding, documents and attention mask, once for all layers.
 
     `inputs` [batch, time, ...] gives the sizes, the device and the dtype of an additive mask.
     `attends` is False for a model without attention, which is spared a mask that grows with the square of the length.
     `lookback` is how many earlier tokens the model's temporal kernels and scans read.
+    `window` is how many real tokens attention sees, the token's own included; None for all.
     """
     batch, length = inputs.shape[:2]
     new_real = None
@@ -260,7 +302,7 @@ def build_context(
     real_keys, pairs = _real_keys(attention_mask, batch, length, cache)
     if real_keys is not None and pairs is None and _known_true(real_keys):
         # A static cache has empty slots, and some backends learn only from the mask where they begin.
-        has_empty_slots = attends and cache is not None and cache.get_mask_sizes(length, 0)[0] > real_keys.shape[1]
+        has_empty_slots = attends and _key_slots(cache, length).stop > real_keys.shape[1]
         real_keys, attention_mask = None, attention_mask if has_empty_slots else None
     if real_keys is not None:
         is_real, rank = real_keys[:, slots], (real_keys.cumsum(1) - 1).clamp(min=0)[:, slots]
@@ -295,6 +337,17 @@ def build_context(
 
     # 3. The mask for attention. The stock one notices packing only when there is neither a mask nor a cache.
     is_causal = getattr(config, "is_causal", True) is not False
+    context = MixerContext(rank if position_ids is None else position_ids, None, is_real, reach, rank=rank)
+    if window is not None and isinstance(cache, DynamicCache):
+        _limit_cache(config, cache, real_keys, slots, window, keeps_all=pairs is not None)
+    if attends and window is not None and (torch.compiler.is_exporting() or _key_slots(cache, length).stop > window):
+        if not is_causal:
+            raise ValueError(f"is_causal=False needs an input within the sliding_window of {window} tokens")
+        if pairs is not None:
+            context.mask = _within_window(cast(Tensor, attention_mask), pairs, slots, window, cache)
+        elif not hasattr(cache, "is_stream"):  # an exported model's attention slides by itself
+            context.mask = _sliding_mask(config, inputs, real_keys, context, window, cache)
+        return context
     if (
         attends
         and attention_mask is None
@@ -304,15 +357,76 @@ def build_context(
         # In these cases it would let attention see the empty slots.
         keys = torch.arange(cache.get_mask_sizes(length, 0)[0], device=slots.device)
         attention_mask = (keys <= slots[-1]).expand(batch, -1)
-    if not attends:
-        mask = None
-    elif reach is None or pairs is not None:
-        mask = create_causal_mask(config, inputs, attention_mask, cache)
-    elif not is_causal:
+    if attends and (reach is None or pairs is not None):
+        context.mask = create_causal_mask(config, inputs, attention_mask, cache)
+    elif attends and not is_causal:
         raise ValueError("is_causal=False does not work on packed documents: give each a row of its own")
-    else:
-        mask = _packed_mask(config, inputs, real_keys, rank - reach, cache)
-    return MixerContext(rank if position_ids is None else position_ids, mask, is_real, reach)
+    elif attends:
+        context.mask = _mask_from(config, inputs, real_keys, rank - cast(Tensor, reach), cache)
+    return context
+
+
+class _Slots(NamedTuple):
+    start: int
+    stop: int
+
+
+def _key_slots(cache: Cache | None, length: int) -> _Slots:
+    """Returns the slots of the keys that attention gets: a static cache's all, and a sliding one's last."""
+    count, start = (length, 0) if cache is None or not cache.layers else cache.get_mask_sizes(length, 0)
+    return _Slots(start, start + count)
+
+
+def _spans(real_keys: Tensor, slots: Tensor, tokens: int) -> Tensor:
+    """Returns how far back from each of `slots` its last `tokens` real predecessors lie: [batch, slots]."""
+    before = F.pad(real_keys.cumsum(1), (1, 0))
+    first = torch.searchsorted(before, (before[:, slots] - tokens).clamp(min=0), right=True) - 1
+    return slots - first
+
+
+def _limit_cache(
+    config: Any, cache: Cache, real_keys: Tensor | None, slots: Tensor, window: int, keeps_all: bool
+) -> None:
+    """Tells the cache's layers how many keys later tokens can need. Padding among them takes more slots."""
+    needed: float = window - 1 + config.recomputed_tokens
+    if keeps_all or (real_keys is not None and is_tracing(real_keys)):
+        needed = math.inf
+    elif real_keys is not None:
+        needed = max(needed, int(_spans(real_keys, slots + 1, int(needed)).max()))
+    for layer in cache.layers:
+        if hasattr(layer, "keep_last"):
+            layer.keep_last(needed)
+
+
+def _sliding_mask(
+    config: PreTrainedConfig,
+    inputs: Tensor,
+    real_keys: Tensor | None,
+    context: MixerContext,
+    window: int,
+    cache: Cache | None,
+) -> Any:
+    (batch, length), rank = inputs.shape[:2], cast(Tensor, context.rank)
+    keys, is_static = _key_slots(cache, length), isinstance(cache, StaticCache)
+    is_free = is_static or torch.compiler.is_exporting() or (real_keys is not None and is_tracing(real_keys))
+    if not is_free and length == 1 and keys.stop - keys.start <= window and real_keys is context.reach is None:
+        return None  # the cache holds just the window
+    first_ranks = (rank - (rank if context.reach is None else context.reach).clamp(max=window - 1)).expand(batch, -1)
+    if is_free or config._attn_implementation != "sdpa" or length < 2 * QUERY_BLOCK + window:
+        return _mask_from(config, inputs, real_keys, first_ranks, cache)
+    span = window - 1
+    if real_keys is not None:
+        slots = torch.arange(keys.stop - length, keys.stop, device=inputs.device)
+        span = int((_spans(real_keys, slots, span) * real_keys[:, slots]).max())
+    return Band(_key_ranks(real_keys, keys, inputs), first_ranks, span)
+
+
+def _within_window(mask: Tensor, pairs: Tensor, slots: Tensor, window: int, cache: Cache | None) -> Tensor:
+    """Hides from a 4D mask all but the last keys that it allows before each query."""
+    earlier = pairs & (torch.arange(pairs.shape[-1], device=slots.device) < slots[:, None])
+    is_hidden = (earlier & (earlier.sum(-1, keepdim=True) - earlier.cumsum(-1) >= window - 1))[:, None]
+    mask = torch.where(is_hidden, torch.finfo(mask.dtype).min if mask.is_floating_point() else False, mask)
+    return mask[..., _key_slots(cache, len(slots)).start :]
 
 
 def _fits(position_ids: Tensor, batch: int, length: int) -> bool:
@@ -336,7 +450,7 @@ def _real_keys(
         past = int(cache.get_seq_length()) if cache is not None else 0
         widest = past + length
         if cache is not None and not (cache.layers and all(cache.is_linear)):
-            widest = cache.get_mask_sizes(length, 0)[0]  # a static cache's capacity
+            widest = _key_slots(cache, length).stop  # a static cache's capacity
         if not past + length <= mask.shape[-1] <= widest or mask.shape[0] not in (1, batch):
             raise ValueError(
                 f"attention_mask has shape {list(mask.shape)}, but it must cover {batch} rows of "
@@ -360,17 +474,22 @@ def document_reach(position_ids: Tensor, is_real: Tensor, rank: Tensor) -> Tenso
     return torch.where(is_real, torch.minimum(rank - first_rank, position_ids.clamp(min=0)), rank)
 
 
-def _packed_mask(
+def _key_ranks(real_keys: Tensor | None, keys: _Slots, inputs: Tensor) -> Tensor:
+    """Returns [batch, keys]: how many real tokens precede each key, or -1 for padding and empty slots."""
+    if real_keys is None:
+        return torch.arange(keys.start, keys.stop, device=inputs.device).expand(inputs.shape[0], -1)
+    real_keys = F.pad(real_keys, (0, keys.stop - real_keys.shape[1]))
+    return torch.where(real_keys, real_keys.cumsum(1) - 1, -1)[:, keys.start :]
+
+
+def _mask_from(
     config: PreTrainedConfig, inputs: Tensor, real_keys: Tensor | None, first_rank: Tensor, cache: Cache | None
 ) -> Any:
     """Returns a causal mask in which each query sees the real keys from `first_rank` [batch, time] on."""
     batch, length = inputs.shape[:2]
-    past = cache.get_seq_length() if cache is not None else 0
-    num_keys = cache.get_mask_sizes(length, 0)[0] if cache is not None else length
-    if real_keys is None:
-        real_keys = torch.ones(batch, num_keys, dtype=torch.bool, device=inputs.device)
-    real_keys = F.pad(real_keys, (0, num_keys - real_keys.shape[1]))
-    key_rank = torch.where(real_keys, real_keys.cumsum(1) - 1, -1)
+    keys = _key_slots(cache, length)
+    past = (cache.get_seq_length() if cache is not None else 0) - keys.start
+    key_rank = _key_ranks(real_keys, keys, inputs)
 
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (key_rank[row, key] >= first_rank[row, query - past])
@@ -378,7 +497,7 @@ def _packed_mask(
     return ALL_MASK_ATTENTION_FUNCTIONS[config._attn_implementation](
         batch_size=batch,
         q_length=length,
-        kv_length=num_keys,
+        kv_length=keys.stop - keys.start,
         q_offset=past,
         mask_function=sees,
         allow_is_causal_skip=False,

@@ -319,7 +319,7 @@ class TAttentionMixer(AttentionMixer, TAttention):
         """Makes room in the cache if this is a plain decoding step on a CPU, which is quickest as a single call."""
         if torch.is_grad_enabled() or not is_eager() or inputs.shape[1] != 1 or self.training or self.resamples:
             return None
-        is_plain = context.attention_mask is None and context.is_real is None and context.reach is None
+        is_plain = context.mask is None and context.is_real is None and context.reach is None
         if not (is_plain and self.attends and inputs.is_cpu and inputs.dtype == torch.float32 and self._is_bare()):
             return None
         layer = cache.layers[self.layer_idx]
@@ -335,7 +335,8 @@ class TAttentionMixer(AttentionMixer, TAttention):
         the bits inverted (so negative) for padding.
         """
         batch, length, _ = inputs.shape
-        slots = torch.arange(length, device=inputs.device) + cache.get_seq_length(self.layer_idx)
+        forgotten = cache.get_mask_sizes(length, self.layer_idx)[1]
+        slots = torch.arange(length, device=inputs.device) + cache.get_seq_length(self.layer_idx) - forgotten
         positions = context.position_ids.expand(batch, -1)
         reach = context.reach if context.reach is not None else torch.full_like(positions, self.kernel_size)
         if context.is_real is not None:

@@ -7,6 +7,7 @@ k are rotated together, so in place of rotary positions each head takes a linear
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from transformers import Cache, PreTrainedConfig
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 from ..common.cache import TapLayout, cached_layout, extend_cache
-from ..common.mixing import AttentionMixer, MixerContext, apply_mask, check_heads, check_layer, layer_context
+from ..common.mixing import AttentionMixer, MixerContext, apply_mask, check_heads, check_layer, in_blocks, layer_context
 from ..wiener.scores import DotScores, WienerScores, WienerScoresConfig
 from ..wiener.tiles import distance_slopes
 from .dot_product import ProjectedAttention
@@ -135,7 +136,7 @@ class WienerMixer(AttentionMixer, WienerAttention):
         keys, value = self.keys_and_values(hidden_states, layout, context.position_ids)
         if cache is not None:
             keys, value = extend_cache(cache, keys, value, self.layer_idx)
-        mixed, weights = self.scores(query, keys, value, context.attention_mask, **kwargs)
+        mixed, weights = in_blocks(partial(self.scores, **kwargs), query, keys, value, context.mask)
         return self.output(mixed, hidden_states, layout), weights
 
     @classmethod

@@ -1,7 +1,7 @@
 """The config of the T-Attention backbone and its heads, and the mixers that it can name."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from transformers import PreTrainedConfig
 
@@ -14,6 +14,9 @@ from ..mixers.t_attention import TAttentionMixer
 from ..mixers.wiener import WienerMixer
 from ..wiener.scores import WienerScoresConfig
 from .bases import BASES
+from .matches import FARTHEST, LONGEST
+
+ANY_LENGTH = 1 << 20  # for tools that cut an input to `max_position_embeddings`
 
 # Users add theirs here. The shared model test covers each one that is listed.
 MIXERS: dict[str, type[Mixer]] = {
@@ -28,7 +31,8 @@ class TAttentionConfig(WienerScoresConfig):
     An impossible value, or a keyword that looks like a misspelled field, raises an error that names it.
 
     Args:
-        format_version: Becomes 2 with the gate and path or n-grams. A release refuses a format that it does not know.
+        format_version: Becomes 2 with the gate and path or n-grams, and 3 with a sliding window or matches. A release
+            refuses a format that it does not know.
         vocab_size, hidden_size, num_hidden_layers, num_attention_heads: The sizes, as in Llama.
         intermediate_size: Width of the SwiGLU MLP. None: 8/3 of `hidden_size`, rounded up to a multiple of 8.
         mixers: "t_attention", "dot_product", "wiener", "ssm" or "selective_ssm", or a list of them that is repeated
@@ -41,8 +45,16 @@ class TAttentionConfig(WienerScoresConfig):
         ngram_length: Adds embeddings of the last 2, 3, … up to this many tokens to each token's own. 1: none. A new
             model then needs `count_ngrams` before it trains.
         ngram_rows: The size of the table that those are hashed into. None: `count_ngrams` sizes it to the text.
+        sliding_window: How many tokens attention sees, the token's own included. With rotary positions, the model
+            then reads any length at a constant cost for each token. None: all. "auto": with rotary positions,
+            `max_position_embeddings`, which itself becomes 2^20; with others, None.
+        match_reach: How far back the model looks for earlier places with the same last tokens, to copy what followed
+            there. None: it has no such memory.
+        num_followers: How many of the tokens that followed those places each token is offered.
+        separator_token_id: A token that stands between documents, which no match crosses. None: only `position_ids`
+            tell documents apart.
         position_embedding: "rotary", "sinusoidal" or "learned".
-        max_position_embeddings: The context that the model is trained for; a hard limit only for learned positions.
+        max_position_embeddings: The longest input that the model is meant for; a hard limit only for learned positions.
         rope_theta: The base of the rotary frequencies.
         basis: The family of functions that t_attention projects with: "polynomial", "fourier", "gaussian", "haar",
             "mexican_hat", "morlet", "linear_spline", "cubic_spline" or "b_spline".
@@ -74,7 +86,7 @@ class TAttentionConfig(WienerScoresConfig):
     """
 
     model_type = "t_attention"
-    newest_format: ClassVar[int] = 2
+    newest_format: ClassVar[int] = 3
     family: ClassVar[str] = "t_attention"
     auto_classes: ClassVar[dict[str, str]] = {
         "AutoConfig": "TAttentionConfig",
@@ -88,6 +100,8 @@ class TAttentionConfig(WienerScoresConfig):
         "max_position_embeddings": 128,
         "gate_and_path": True,
         "ngram_length": 3,
+        "sliding_window": "auto",
+        "match_reach": 32_768,
     }
     # Every matrix of a block. A t_attention mixer has none.
     lora_targets: ClassVar[list[str]] = [
@@ -105,6 +119,10 @@ class TAttentionConfig(WienerScoresConfig):
     gate_and_path: bool = False
     ngram_length: int = 1
     ngram_rows: int | None = None
+    sliding_window: int | str | None = None
+    match_reach: int | None = None
+    num_followers: int = 4
+    separator_token_id: int | None = None
     position_embedding: str = "rotary"
     max_position_embeddings: int = 2048
     rope_theta: float | int = 10_000.0
@@ -147,7 +165,31 @@ class TAttentionConfig(WienerScoresConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         if self.intermediate_size is None:
             self.intermediate_size = 8 * math.ceil(self.hidden_size / 3)
+        if self.sliding_window == "auto" and self.position_embedding == "rotary":
+            self._require_positive("max_position_embeddings")
+            self.sliding_window, self.max_position_embeddings = self.max_position_embeddings, ANY_LENGTH
+        elif self.sliding_window == "auto":
+            self.sliding_window = None
         super().__post_init__(**kwargs)
+
+    @property
+    def reads_any_length(self) -> bool:
+        return self.sliding_window is not None and self.position_embedding == "rotary"
+
+    @property
+    def attention_span(self) -> int:
+        """How many tokens attention is trained to see at once."""
+        return min(cast(int, self.sliding_window or ANY_LENGTH**2), self.max_position_embeddings)
+
+    @property
+    def remembered_tokens(self) -> int:
+        """How many earlier ids the matches read."""
+        return self.match_reach + LONGEST if self.match_reach else 0
+
+    @property
+    def recomputed_tokens(self) -> int:
+        """How many tokens before a sliding window a cache of inputs needs, to compute the window's keys again."""
+        return TAttentionMixer.temporal_kernel(self) - 1 if self.t_attention_cache == "input" else 0
 
     @property
     def layer_mixers(self) -> list[str]:
@@ -159,12 +201,14 @@ class TAttentionConfig(WienerScoresConfig):
     def layer_types(self) -> list[str]:
         """The cache layer of each layer. Derived, because a stored list goes stale when the depth is overridden."""
         kinds = [MIXERS[name].cache_layer_type(self) for name in self.layer_mixers]
-        return ["hybrid", *kinds[1:]] if self.ngram_length > 1 and kinds[0] == "full_attention" else kinds
+        # The hybrid layer is the one that can forget old keys, and the first layer also holds the last ids.
+        hybrids = len(kinds) if self.sliding_window else self.number_of_conv_states > 1
+        return ["hybrid" if kind == "full_attention" and i < hybrids else kind for i, kind in enumerate(kinds)]
 
     @property
     def number_of_conv_states(self) -> int:
-        """Read by the caches. In the first layer, the second state holds the last ids, for the n-grams."""
-        return 2 if self.ngram_length > 1 else 1
+        """Read by the caches. In the first layer, one more state holds ids for n-grams, and one for matches."""
+        return 1 + (self.ngram_length > 1) + bool(self.match_reach)
 
     @property
     def curve_length(self) -> int | None:
@@ -173,7 +217,8 @@ class TAttentionConfig(WienerScoresConfig):
 
     def require_plain_cache(self, tool: str, remedy: str) -> None:
         keepers = [name for name in self.layer_mixers if not MIXERS[name].has_plain_cache(self)]
-        for name in keepers + ["ngram_length"] * (self.ngram_length > 1):
+        keepers += ["ngram_length"] * (self.ngram_length > 1)
+        for name in keepers + [name for name in ("match_reach", "sliding_window") if getattr(self, name)]:
             raise NotImplementedError(f"{tool} keeps only plain keys and values, but {name} needs more here: {remedy}")
 
     def to_dict(self) -> dict[str, Any]:
@@ -192,6 +237,11 @@ class TAttentionConfig(WienerScoresConfig):
         self._require_positive("rms_norm_eps", "initializer_range", "ngram_length", "ngram_rows")
         self._require_positive("ssm_state_size", "ssm_expand", "ssm_chunk_size", "selective_ssm_state_size")
         self._require_positive("selective_ssm_expand", "selective_ssm_chunk_size", "selective_ssm_num_heads")
+        if isinstance(self.sliding_window, str) or (self.sliding_window is not None and self.sliding_window < 2):
+            raise ValueError(f"sliding_window must be at least 2, 'auto' or None, not {self.sliding_window!r}")
+        self._require_positive("match_reach", "num_followers")
+        if (self.match_reach or 0) >= FARTHEST:
+            raise ValueError(f"match_reach must be below {FARTHEST:,}, not {self.match_reach:,}")
         self._require_probability("attention_dropout", "hidden_dropout", "classifier_dropout")
         self._require_choice("basis", self.basis, BASES)
         self._require_choice("position_embedding", self.position_embedding, ("rotary", "sinusoidal", "learned"))
@@ -212,6 +262,8 @@ class TAttentionConfig(WienerScoresConfig):
         self._check_curves()
         if self.format_version == 1 and (self.gate_and_path or self.ngram_length > 1):
             self.format_version = 2  # which the first release refuses; here, since saving validates too
+        if self.sliding_window or self.match_reach:
+            self.format_version = 3
 
     def _check_curves(self) -> None:
         if self.curve_length is not None:

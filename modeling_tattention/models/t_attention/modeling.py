@@ -26,7 +26,7 @@ from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.import_utils import is_tracing
 from transformers.utils.output_capturing import capture_outputs
 
-from ..common.cache import cached_layout, check_cache, prepare_cache
+from ..common.cache import cached_layout, cached_tokens, check_cache, prepare_cache
 from ..common.mixing import Mixer, MixerContext, allowed_pairs, build_context, embed, input_sizes
 from ..common.operations import (
     IGNORED,
@@ -57,9 +57,19 @@ from ..mixers.state_space import StateSpaceMixer
 from ..mixers.t_attention import FunctionProjection
 from ..wiener.scores import DotScores
 from .configuration import MIXERS, TAttentionConfig
+from .matches import FARTHEST, CopyGate, EvidenceLayer, Matches, matches_in_batch
 from .ngram_counts import count_ngrams
 
-SELF_INITIALISING = TemporalKernel, FunctionProjection, GateAndPath, NgramEmbedding, DotScores, StateSpaceMixer
+SELF_INITIALISING = (
+    TemporalKernel,
+    FunctionProjection,
+    GateAndPath,
+    NgramEmbedding,
+    EvidenceLayer,
+    CopyGate,
+    DotScores,
+    StateSpaceMixer,
+)
 # With `output_phases=True`: [batch, time, num_phases] in radians, at the start and after each layer.
 Phases = tuple[Tensor, ...] | None
 
@@ -140,8 +150,12 @@ class TAttentionModel(TAttentionPreTrainedModel):
 
     - Padding may stand anywhere and hold anything.
     - Packed documents are kept apart wherever `position_ids` fall, with or without a mask or a cache. A 4D mask is
-      taken as given. Temporal kernels and scans read only padding and the starts of documents from it, so they refuse
-      one that hides tokens within a document.
+      taken as given, within the sliding window. Temporal kernels, scans and matches read only padding and the starts
+      of documents from it, so they refuse one that hides tokens within a document.
+    - Matches are found in the input, in the cache, and in `earlier_ids` [batch, any length]: the ids that stood before
+      the input, with negative numbers for none. So a model can learn a long memory from short windows.
+    - Under a sliding window, time and memory are linear in the length, and a `DynamicCache` stops growing. The "eager"
+      backend, a 4D mask and a `StaticCache` still cost as much as without the window.
     - `DynamicCache` and `StaticCache` work. To `crop` one by hand, build it with `config=model.config` and call
       `activate_past_recording()` before filling it; a crop reaches back no further than the last one. A quantized
       cache needs plain attention, and continuous batching is refused.
@@ -149,17 +163,20 @@ class TAttentionModel(TAttentionPreTrainedModel):
     - `is_causal=False` lets attention see later tokens, while temporal kernels and scans still look back only. It is
       refused for packed documents, for a model without attention, and for Wiener attention's bias by distance. Cached
       tokens never see later ones.
-    - With n-grams or the time update, a vector in `inputs_embeds` is taken for the closest word. That search costs as
-      much as the output head.
+    - With n-grams, matches or the time update, a vector in `inputs_embeds` is taken for the closest word. That search
+      costs as much as the output head.
     """
 
-    lookback: float = 0  # the earlier tokens that temporal kernels, scans and n-grams read
+    lookback: float = 0  # the earlier tokens that temporal kernels, scans, n-grams and matches read
 
     def __init__(self, config: TAttentionConfig) -> None:
         super().__init__(config)
         self.embed_tokens = build_embedding(config)
         if config.ngram_length > 1:
             self.embed_ngrams = NgramEmbedding(config.ngram_length, config.ngram_rows or 1, config.hidden_size)
+        if config.match_reach:
+            with initialised_by_model():
+                self.matches = Matches(config.hidden_size)
         if config.position_embedding == "learned":
             self.embed_positions = nn.Embedding(config.max_position_embeddings, config.hidden_size)
         with initialised_by_model():
@@ -171,7 +188,7 @@ class TAttentionModel(TAttentionPreTrainedModel):
         kinds = config.layer_types
         self.leading_scans = next((i for i, kind in enumerate(kinds) if kind != "linear_attention"), len(kinds))
         spans = [math.inf if isinstance(block.mixer, StateSpaceMixer) else block.mixer.kernel_size for block in blocks]
-        self.lookback = max(*spans, config.ngram_length) - 1
+        self.lookback = max(*spans, config.ngram_length, config.remembered_tokens) - 1
         self.gradient_checkpointing = False
         self.post_init()
         if config.update == "time":  # the curves are read outside their own call, so the whole model must gather them
@@ -189,6 +206,7 @@ class TAttentionModel(TAttentionPreTrainedModel):
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
         output_phases: bool = False,
+        earlier_ids: Tensor | None = None,
         **kwargs: Any,
     ) -> BackboneOutput:
         if output_phases and self.config.update != "time":
@@ -205,13 +223,18 @@ class TAttentionModel(TAttentionPreTrainedModel):
 
         depth = self.config.num_hidden_layers  # early-exit drafting lowers it
         attends = depth > self.leading_scans
-        context = build_context(self.config, sizes, attention_mask, position_ids, cache, attends, self.lookback)
+        reading: Any = attends, self.lookback, self.config.sliding_window
+        context = build_context(self.config, sizes, attention_mask, position_ids, cache, *reading)
         hidden_states = self._add_positions(
             embed(self.embed_tokens, input_ids, inputs_embeds, context.is_real), context
         )
-        travel = None
-        if self.config.ngram_length > 1 or self.config.update == "time":
+        travel = followers = None
+        if self.config.ngram_length > 1 or self.config.match_reach or self.config.update == "time":
             ids = self._ids(input_ids, inputs_embeds, context)
+        if self.config.match_reach:
+            found = self._find_matches(ids, earlier_ids, context, cache)
+            recalled, followers = self.matches.read(self.embed_tokens, *found, hidden_states.dtype)
+            hidden_states = hidden_states + recalled.to(hidden_states)
         if self.config.ngram_length > 1:
             tokens = ids[..., None].long() + 1
             layout = cached_layout(tokens, self.config.ngram_length, context, cache, layer_idx=0, state_idx=1)
@@ -228,7 +251,28 @@ class TAttentionModel(TAttentionPreTrainedModel):
             if output_phases:
                 travels.append(travel)
         phases = tuple(travel.phases for travel in travels if travel) if output_phases else None
-        return BackboneOutput(last_hidden_state=self.norm(hidden_states), cache=cache, phases=phases)
+        hidden_states = self.norm(hidden_states)
+        if followers is not None:
+            hidden_states = self.matches.copy(self.embed_tokens, followers, hidden_states)
+        return BackboneOutput(last_hidden_state=hidden_states, cache=cache, phases=phases)
+
+    def _find_matches(
+        self, ids: Tensor, earlier_ids: Tensor | None, context: MixerContext, cache: Cache | None
+    ) -> tuple[Tensor, Tensor]:
+        config, is_real, in_document = self.config, context.is_real, context.reach
+        tokens = ids.int() + 1 if is_real is None else (ids.int() + 1) * is_real
+        size, has_gaps = config.remembered_tokens, is_real is not None
+        if earlier_ids is not None:
+            if earlier_ids.ndim != 2 or len(earlier_ids) != len(ids) or earlier_ids.is_floating_point():
+                raise ValueError(f"earlier_ids must be ids of shape [{len(ids)}, any], not {list(earlier_ids.shape)}")
+            earlier = (earlier_ids[:, -size:].to(tokens) + 1).clamp(min=0)
+            has_gaps = has_gaps or is_tracing(earlier) or bool((earlier.sign().diff(dim=1) < 0).any())
+            if cache is None or cache.get_seq_length() == 0:  # otherwise the cache has them already
+                tokens = torch.cat((earlier, tokens), dim=1)
+        tokens = cached_tokens(tokens, size, has_gaps, cache, config.number_of_conv_states - 1)
+        if in_document is not None:  # a row's first document goes on in the earlier ids
+            in_document = torch.where(in_document == context.rank, FARTHEST, in_document)
+        return matches_in_batch(tokens, is_real, in_document, ids.shape[1], config)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         """Gives the table of n-grams its stored size, which a resumed run may have counted otherwise, or not at all."""
@@ -299,10 +343,11 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         skip_logits: bool = False,
+        earlier_ids: Tensor | None = None,
         **kwargs: Any,
     ) -> NextTokenOutput:
         arguments = input_ids, attention_mask, position_ids, cache, inputs_embeds
-        outputs = self.model(*arguments, use_cache=use_cache, return_dict=True, **kwargs)
+        outputs = self.model(*arguments, use_cache=use_cache, earlier_ids=earlier_ids, return_dict=True, **kwargs)
         kept = int(logits_to_keep) if isinstance(logits_to_keep, np.integer) else logits_to_keep
         hidden_states = slice_logits_to_keep(outputs.last_hidden_state, kept)
         if labels is not None and isinstance(attention_mask, Tensor) and attention_mask.shape == labels.shape:

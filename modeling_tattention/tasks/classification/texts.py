@@ -20,7 +20,7 @@ TOKENS_PER_BATCH, TOKENS_PER_BACKWARD = 4096, 16384
 
 def text_limit(config: Any, tokenizer: Any) -> int:
     """Returns the most tokens that the model reads at once."""
-    limit = source_limit(config.get_text_config())
+    limit = getattr(config, "attention_span", None) or source_limit(config.get_text_config())
     if config.model_type == "t_attention":
         return piece_length(limit, config.position_embedding == "learned")
     return piece_length(min(limit, tokenizer.model_max_length), is_hard_limit=True)

@@ -157,16 +157,18 @@ class _Trials:
     ) -> None:
         self.recipes, self.data, self.device, self.saved = recipes, data, device, saved
         self.configs = {name: setup.lm_config(recipe, data) for name, recipe in recipes.items()}
-        longest = max(config.max_position_embeddings for config in self.configs.values())
+        self.lengths = {name: setup.window_length(recipes[name], data, self.configs[name]) for name in recipes}
         by_size: dict[int, _Tokens] = {}
         for name, config in self.configs.items():
             if config.vocab_size not in by_size:
                 tokenizer = new_tokenizer(data.tokenizer, train_text, config.vocab_size, recipes[name].model)
                 opener = None if data.bos is False else opening_id(tokenizer)
-                train = encode_enough(train_text, tokenizer, opener, at_least=longest + 1)
+                train = encode_enough(train_text, tokenizer, opener, at_least=max(self.lengths.values()) + 1)
                 held_out = encode_enough(eval_text, tokenizer, opener, at_least=1)
                 validation = HeldOut(held_out, eval_text.num_bytes, separator_id(tokenizer), opener)
-                by_size[config.vocab_size] = _Tokens(train, validation, setup.text_fields(tokenizer, recipes[name].model))
+                by_size[config.vocab_size] = _Tokens(
+                    train, validation, setup.text_fields(tokenizer, recipes[name].model)
+                )
                 sizes = f"{len(train):,} tokens to train on, {len(held_out):,} to validate on"
                 logger.info("%s: %s, of a vocabulary of %s", train_text.name, sizes, f"{len(tokenizer):,}")
         self.tokens = {name: by_size[config.vocab_size] for name, config in self.configs.items()}
@@ -174,7 +176,7 @@ class _Trials:
     def default_steps(self) -> int:
         """More passes over a small text would overfit, and a reference that has overfitted is easy to beat."""
         batch = self.recipes[REFERENCE].training["per_device_train_batch_size"]
-        windows = MOST_DEFAULT_PASSES * len(self.tokens[REFERENCE].train) // self.configs[REFERENCE].max_position_embeddings
+        windows = MOST_DEFAULT_PASSES * len(self.tokens[REFERENCE].train) // self.lengths[REFERENCE]
         return min(MOST_DEFAULT_STEPS, max(LEAST_DEFAULT_STEPS, windows // batch))
 
     def counts(self) -> dict[str, float] | None:
@@ -210,7 +212,7 @@ class _Trials:
 
     def _train(self, name: str, steps: int, seed: int) -> dict[str, Any]:
         recipe, (tokens, text, fields) = self.recipes[name], self.tokens[name]
-        length, memory = self.configs[name].max_position_embeddings, memory_of(self.configs[name])
+        length, memory = self.lengths[name], memory_of(self.configs[name])
         options = {**recipe.training, "max_steps": steps, "seed": seed}
         args = training_arguments(options, self.saved.path.parent, self.device)
         windows = TrainingWindows(tokens, length, args.train_batch_size, text.opener, memory)

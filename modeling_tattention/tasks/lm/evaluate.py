@@ -50,7 +50,7 @@ def reads_any_length(model: PreTrainedModel) -> bool:
 
 def memory_of(config: PreTrainedConfig) -> int:
     """Returns how many `earlier_ids` the model can use."""
-    return getattr(config, "match_reach", None) or 0
+    return getattr(config, "remembered_tokens", 0)
 
 
 def _default_length(model: PreTrainedModel, num_tokens: int) -> int | None:
@@ -88,7 +88,9 @@ def score_windows(
 
 
 @torch.no_grad()
-def window_losses(model: PreTrainedModel, windows: EvaluationWindows | DocumentWindows) -> tuple[np.ndarray, np.ndarray]:
+def window_losses(
+    model: PreTrainedModel, windows: EvaluationWindows | DocumentWindows
+) -> tuple[np.ndarray, np.ndarray]:
     """Returns the summed loss of each window, in nats, and the number of its targets."""
     model.eval()
     positions = max(1, LOGITS_PER_BATCH // model.config.get_text_config().vocab_size)
@@ -103,7 +105,9 @@ def window_losses(model: PreTrainedModel, windows: EvaluationWindows | DocumentW
             counts[rows] = (targets != IGNORED).sum(1).numpy()
             for logits in _successive_logits(model, batch, tokens if reads_any_length(model) else positions):
                 wanted, targets = targets[:, : logits.shape[1]], targets[:, logits.shape[1] :]
-                losses = F.cross_entropy(logits.flatten(0, 1).float(), wanted.flatten().to(logits.device), reduction="none")
+                losses = F.cross_entropy(
+                    logits.flatten(0, 1).float(), wanted.flatten().to(logits.device), reduction="none"
+                )
                 nats[rows] += losses.view_as(wanted).cpu().double().sum(1).numpy()
             start += size
             progress.update(len(rows))

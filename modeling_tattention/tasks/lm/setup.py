@@ -32,12 +32,21 @@ def lm_config(recipe: Recipe, data: TextData, **fields: Any) -> TAttentionConfig
     defaults = {"max_position_embeddings": DEFAULT_CONTEXT_LENGTH, "vocab_size": DEFAULT_VOCAB_SIZE}
     of_the_data = {"vocab_size": MAX_CHARACTERS} if data.tokenizer == "char" else {}
     of_the_data |= {"max_position_embeddings": data.context_length} if data.context_length else {}
-    return new_config(TAttentionConfig, Recipe(model=of_the_data).overridden_by(recipe), defaults, fields)
+    config = new_config(TAttentionConfig, Recipe(model=of_the_data).overridden_by(recipe), defaults, fields)
+    config.max_position_embeddings = recipe.model.get("max_position_embeddings", config.max_position_embeddings)
+    return config
+
+
+def window_length(recipe: Recipe, data: TextData, config: TAttentionConfig) -> int:
+    """Returns the tokens in a new model's training window. It learns all the positions that it is given."""
+    named = recipe.model.get("max_position_embeddings") or data.context_length
+    return named or max(min(DEFAULT_CONTEXT_LENGTH, config.attention_span), cast(int, config.sliding_window or 0))
 
 
 def text_fields(tokenizer: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the config fields that follow from the tokenizer of a plain text."""
-    return tokenizer_fields(tokenizer, settings)
+    fields = tokenizer_fields(tokenizer, settings)
+    return fields | {"separator_token_id": settings.get("separator_token_id", fields["eos_token_id"])}
 
 
 def new_model(

@@ -16,7 +16,13 @@ from modeling_tattention.models.t_attention.modeling import TAttentionForCausalL
 from modeling_tattention.models.wiener.pipeline import source_limit
 from modeling_tattention.tasks.lm import setup
 from modeling_tattention.tasks.lm.data import TextData, fingerprint
-from modeling_tattention.tasks.lm.evaluate import check_context_fits, hard_limit, score_windows
+from modeling_tattention.tasks.lm.evaluate import (
+    check_context_fits,
+    hard_limit,
+    memory_of,
+    reads_any_length,
+    score_windows,
+)
 from modeling_tattention.tasks.lm.generate import declared_stops
 from modeling_tattention.tasks.lm.opening import with_opener
 from modeling_tattention.training.compilation import compiled_if_worthwhile
@@ -27,14 +33,14 @@ from modeling_tattention.training.run import Run, open_run
 from modeling_tattention.training.starting_point import new_tokenizer, starting_model, tokenizer_fields
 from tattention_runtime.data.text.chat import ChatTemplate
 from tattention_runtime.data.text.corpus import Conversations
-from tattention_runtime.data.text.encoding import encode_conversations, separator_id
+from tattention_runtime.data.text.encoding import EncodedDocuments, encode_conversations, separator_id, split_documents
 from tattention_runtime.data.text.windows import (
     DocumentWindows,
     EvaluationWindows,
     TrainingConversations,
     TrainingWindows,
 )
-from tattention_runtime.lm_scoring import encode_enough
+from tattention_runtime.lm_scoring import encode_enough, scoring_windows
 
 logger = logging.getLogger(__name__)
 
@@ -53,8 +59,8 @@ def train_lm(requested: Recipe, output: str | Path, **how: Any) -> dict[str, Any
 
 class _Examples(NamedTuple):
     windows: setup.Windows
-    validation: Callable[[int | None], Any]  # its windows, at most so many
-    validation_bytes: int
+    sample: Callable[[int], Any]  # at most so many windows of the validation text
+    validation: EncodedDocuments
     options: dict[str, Any]  # Trainer's arguments that follow from them
     summary: str
     stops: set[int]  # the tokens that end a reply
@@ -70,7 +76,7 @@ def _train(run: Run) -> dict[str, Any]:
         config = model.config
     else:
         tokenizer = new_tokenizer(data.tokenizer, train_text, config.vocab_size, run.recipe.model)
-        fields = tokenizer_fields(tokenizer, run.recipe.model)
+        fields = (tokenizer_fields if is_chat else setup.text_fields)(tokenizer, run.recipe.model)
         if is_chat and not data.context_length and "max_position_embeddings" not in run.recipe.model:
             fields["max_position_embeddings"] = setup.DEFAULT_CHAT_LENGTH
         config = setup.lm_config(run.recipe, data, **fields)
@@ -81,7 +87,8 @@ def _train(run: Run) -> dict[str, Any]:
     run, opener = with_opener(run, tokenizer)
     tokenizer = for_chat(tokenizer, opener) if is_chat else tokenizer
     pad_on_the_left(tokenizer)
-    examples = (_conversations if is_chat else _text)(run.args, train_text, eval_text, tokenizer, length, opener)
+    cut = _conversations if is_chat else _text
+    examples = cut(run.args, train_text, eval_text, tokenizer, length, opener, memory_of(config))
     windows, options = examples.windows, {**TRAINER_OPTIONS, **examples.options}
     run = run.planned(len(windows), MAX_DEFAULT_EPOCHS, **options)
     steps = run.steps
@@ -95,26 +102,27 @@ def _train(run: Run) -> dict[str, Any]:
     if may_choose and (bf16 := setup.takes_bf16(model, run.args, windows, steps)) is not None:
         run = run.amended(training={"bf16": bf16}).planned(len(windows), MAX_DEFAULT_EPOCHS, **options)
     if isinstance(model.config, TAttentionConfig):  # `evaluate` and `generate` take the trained context from here
-        model.config.max_position_embeddings = max(length, context_length_of(model))
+        model.config.max_position_embeddings = max(length, model.config.max_position_embeddings)
         if is_chat:
             tokenizer.model_max_length = model.config.max_position_embeddings
     if examples.stops - (known := declared_stops(model)):
         model.generation_config.eos_token_id = sorted(known | examples.stops)
 
-    validation = examples.validation(max(1, VALIDATION_TOKENS // length))
+    validation = examples.sample(max(1, VALIDATION_TOKENS // length))
     trainer = setup.lm_trainer(model, run.recipe.training, run.args, windows, validation, processing_class=tokenizer)
     logger.info(
         "%s: %s; %s weights; %s%s steps on %s",
         *(train_text.name, examples.summary, f"{model.num_parameters():,}"),
         *("about " * (steps < run.steps), f"{steps:,}", run.device.type),
     )
-    if not run.starting_model and length < model.config.max_position_embeddings:
-        logger.warning("data.context_length trains only %d of the model's max_position_embeddings", length)
+    if not run.starting_model and length < context_length_of(model):
+        logger.warning("data.context_length trains only %d of the positions that the model attends to", length)
     # By the whole run, not what is left of it, so that a resumed run computes as an unbroken one does.
     forced = run.recipe.training.get("torch_compile")
     varies = is_chat and forced is None  # in length, from batch to batch
     model = run.train(trainer, tokenizer, None if varies else compiled_if_worthwhile(trainer, steps, forced))
-    scores = score_windows(model, examples.validation(None), examples.validation_bytes)
+    whole = scoring_windows(examples.validation, None if reads_any_length(model) else length, opener)
+    scores = score_windows(model, whole, examples.validation.num_bytes)
     return run.report(scores | run.choice_of_model(trainer.state))
 
 
@@ -123,34 +131,40 @@ def _default_length(run: Run, config: Any, is_chat: bool) -> int:
     is_named = "max_position_embeddings" in run.recipe.model
     if is_named and not run.recipe.pretrained and "context_length" not in run.recipe.data:
         return context  # a new model learns all the positions that it is given
+    span = config.attention_span if getattr(config, "reads_any_length", False) else 0
     if not is_chat:
-        return min(setup.DEFAULT_CONTEXT_LENGTH, context)
+        return span or min(setup.DEFAULT_CONTEXT_LENGTH, context)
     may_grow = run.recipe.pretrained and isinstance(config, TAttentionConfig) and hard_limit(config) > context
     return setup.DEFAULT_CHAT_LENGTH if may_grow and not is_named else min(setup.DEFAULT_CHAT_LENGTH, context)
 
 
-def _text(args: Any, train: Any, held_out: Any, tokenizer: Any, length: int, opener: int | None) -> _Examples:
+def _text(
+    args: Any, train: Any, held_out: Any, tokenizer: Any, length: int, opener: int | None, memory: int
+) -> _Examples:
     tokens = encode_enough(train, tokenizer, opener, at_least=length + 1)
     eval_tokens = encode_enough(held_out, tokenizer, opener, at_least=1)
-    windows = TrainingWindows(tokens, length, args.train_batch_size * args.world_size, opener)
-    validation = partial(EvaluationWindows, eval_tokens, length, separator_id(tokenizer), opener=opener)
+    windows = TrainingWindows(tokens, length, args.train_batch_size * args.world_size, opener, memory)
+    sample = partial(EvaluationWindows, eval_tokens, length, separator_id(tokenizer), opener=opener, memory=memory)
+    validation = split_documents(eval_tokens, held_out.num_bytes, separator_id(tokenizer), opener)
     summary = f"{len(tokens):,} tokens to train on, {len(eval_tokens):,} to validate on"
-    return _Examples(windows, validation, held_out.num_bytes, {}, summary, set())
+    return _Examples(windows, sample, validation, {}, summary, set())
 
 
-def _conversations(args: Any, train: Any, held_out: Any, tokenizer: Any, length: int, opener: int | None) -> _Examples:
+def _conversations(
+    args: Any, train: Any, held_out: Any, tokenizer: Any, length: int, opener: int | None, memory: int
+) -> _Examples:
     template = ChatTemplate.of(tokenizer)
     if not template.stops:
         logger.warning("no special token ends a reply in this chat template, so the model may not learn when to stop")
     ours, theirs = (encode_conversations(part, template, separator_id(tokenizer)) for part in (train, held_out))
-    windows = TrainingConversations(ours, length, args.train_batch_size * args.world_size, opener, args.seed)
+    windows = TrainingConversations(ours, length, args.train_batch_size * args.world_size, opener, args.seed, memory)
     summary = (
         f"{len(ours.ends):,} conversations to train on, {len(theirs.ends):,} to validate on; "
         f"the assistant has {int(ours.is_target.sum()):,} of {len(ours.tokens):,} tokens"
     )
-    validation = partial(DocumentWindows, theirs, length, opener)
+    sample = partial(DocumentWindows, theirs, length, opener, memory=memory)
     options = {"train_sampling_strategy": "sequential"}
-    return _Examples(windows, validation, theirs.num_bytes, options, summary, template.stops)
+    return _Examples(windows, sample, theirs, options, summary, template.stops)
 
 
 def _steps_in_time(run: Run, model: Any, windows: setup.Windows) -> int:

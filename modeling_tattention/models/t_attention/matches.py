@@ -1,0 +1,197 @@
+"""The memory of a document: the tokens that came next wherever its last few tokens stood before.
+
+An earlier place *matches* a token by the number of last tokens, up to 16, in which the two agree. The token after that
+place is its *follower*. This is attention with equality for a score, so it needs no keys and no training. Each token
+takes the few followers f_k with the greatest sum of length³ over their places. With E the token embeddings:
+
+    u_k = relu(W · log(1 + evidence_k) + b)            how long, how near and how frequent its matches are
+    input   h ← h + P [Σ_k (a · u_k + a₀) / k · E[f_k], u_1]
+    output  h ← h + Σ_k (Q h + c) · [u_k, 1] E[f_k]    after the last norm; a tied head then favours the followers
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import initialization as init
+
+from ..common.operations import has_kernel, is_bare
+from ..common.pretrained import init_if_standalone
+from ..common.temporal import scaled
+
+# Checkpoints depend on all of these.
+LONGEST, COUNTED_LENGTHS = 16, 4
+# A follower's evidence: the length and distance of its longest and latest match; how many of its matches have at least
+# 1, 2, 3 and 4 tokens; the same counts over all followers; and the length of the first follower's match.
+EVIDENCE = 3 + 2 * COUNTED_LENGTHS
+EVIDENCE_SCALES = (1.5, 0.4, *[1.0] * COUNTED_LENGTHS, *[0.5] * COUNTED_LENGTHS, 1.0)
+EVIDENCE_CENTRES = (1.5, 2.4, *[0.0] * 2 * COUNTED_LENGTHS, 1.0)
+STATE_WIDTH, STATE_SCALE, SUMMARY_SCALE, QUERY_SCALE = 32, 0.4, 0.05, 0.1
+
+FARTHEST = 1 << 24  # no reach is as long, so that a distance and a weight fit into one number
+PAIRS_AT_ONCE = 1 << 24
+
+
+@has_kernel("matches")
+def find_matches(
+    tokens: Tensor, firsts: Tensor, reach: int, separator: int, vocab_size: int, count: int
+) -> tuple[Tensor, Tensor]:
+    """Returns the followers [batch, time, count] of the last tokens, and their evidence [batch, time, count, EVIDENCE].
+
+    Where there are fewer followers, all of the evidence is zero.
+
+    tokens: [batch, earlier + time], int32 ids plus one. Zeros stand for no token, and only at the start of a row.
+    firsts: [batch, time], for each of the last tokens, the first place of its document.
+    reach: how far back a match may lie.
+    separator: a token, also plus one, that starts a document; or 0.
+    """
+    (batch, length), earlier = firsts.shape, tokens.shape[1] - firsts.shape[1]
+    if torch.compiler.is_compiling():  # a number of blocks would fix the sizes of a traced program
+        return _matches_of_block(tokens, firsts, reach, separator, vocab_size, count)
+    size, blocks = max(1, PAIRS_AT_ONCE // (batch * max(4 * vocab_size, min(reach, tokens.shape[1])))), []
+    for start in range(0, length, size):
+        begin = max(0, earlier + start - reach - LONGEST)
+        part = tokens[:, begin : earlier + start + size], firsts[:, start : start + size] - begin
+        blocks.append(_matches_of_block(*part, reach, separator, vocab_size, count))
+    followers, evidence = zip(*blocks, strict=True)
+    return torch.cat(followers, dim=1), torch.cat(evidence, dim=1)
+
+
+def _matches_of_block(
+    tokens: Tensor, firsts: Tensor, reach: int, separator: int, vocab_size: int, count: int
+) -> tuple[Tensor, Tensor]:
+    (batch, length), size = firsts.shape, tokens.shape[1]
+
+    # 1. The pairs of a query and an earlier place of its document with the same token. Few of all pairs are such.
+    codes = tokens + (vocab_size + 1) * (tokens == separator).cumsum(1)
+    row, query, place = (
+        (codes[:, size - length :, None] == torch.where(tokens > 0, codes, -1)[:, None]).nonzero().unbind(1)
+    )
+    own = query + (size - length)
+    distance = own - place
+
+    # 2. The length of each match, which is 0 for a place out of reach.
+    lags, flat = torch.arange(LONGEST, device=tokens.device), F.pad(tokens, (LONGEST, 1)).flatten()
+    origin = row * (size + LONGEST + 1) + LONGEST
+    differs = flat[(origin + place)[:, None] - lags] != flat[(origin + own)[:, None] - lags]
+    slot = row * length + query
+    lengths = torch.minimum(torch.where(differs, lags, LONGEST).amin(1), place + 1 - firsts.flatten()[slot])
+    lengths = torch.where((distance > 0) & (distance <= reach), lengths.clamp(min=0), 0)
+
+    # 3. Tallies for each query and follower.
+    cell = slot * vocab_size + (flat[origin + place + 1] - 1).clamp(min=0)
+    zeros = lengths.new_zeros(batch * length * vocab_size)
+    weights = zeros.scatter_add(0, cell, lengths * lengths * lengths)
+    best = zeros.scatter_reduce(0, cell, torch.where(lengths > 0, (lengths + 1) * FARTHEST - distance, 0), "amax")
+    counts = [zeros.scatter_add(0, cell, (lengths > shorter).long()) for shorter in range(COUNTED_LENGTHS)]
+
+    # 4. The heaviest followers, and among equals the one whose best match is nearer.
+    weights, best, *counts = (tally.view(batch, length, vocab_size) for tally in (weights, best, *counts))
+    keys, followers = (weights * FARTHEST + best % FARTHEST).topk(count)
+    best, is_found = best.gather(2, followers), keys > 0
+    columns = [best // FARTHEST, FARTHEST - best % FARTHEST, *(tally.gather(2, followers) for tally in counts)]
+    columns += [*(tally.sum(2, keepdim=True) for tally in counts), columns[0][..., :1]]
+    return followers * is_found, torch.stack([column * is_found for column in columns], dim=-1).int()
+
+
+def matches_in_batch(
+    tokens: Tensor, is_real: Tensor | None, in_document: Tensor | None, length: int, config: Any
+) -> tuple[Tensor, Tensor]:
+    """Calls `find_matches` for a model's batch, whose `length` tokens are the last of `tokens`.
+
+    The padding has been moved to the start of `tokens`, and `is_real` [batch, length] tells where it stood.
+    `in_document` [batch, length] is how many earlier tokens belong to each token's document; None for all.
+    """
+    order = None if is_real is None else is_real.int().argsort(dim=1, stable=True)
+    firsts = tokens.new_zeros(tokens.shape[0], length, dtype=torch.long)
+    if in_document is not None:
+        places = torch.arange(tokens.shape[1] - length, tokens.shape[1], device=tokens.device)
+        firsts = (places - (in_document if order is None else in_document.gather(1, order))).clamp(min=0)
+    separator = 0 if config.separator_token_id is None else config.separator_token_id + 1
+    count = min(config.num_followers, config.vocab_size)
+    followers, evidence = find_matches(tokens, firsts, config.match_reach, separator, config.vocab_size, count)
+    if order is None:
+        return followers, evidence
+    back = torch.arange(tokens.shape[0], device=tokens.device)[:, None], order.argsort(dim=1)
+    return followers[back], evidence[back]
+
+
+class Followers(NamedTuple):
+    ids: Tensor  # [batch, time, count]
+    states: Tensor  # [batch, time, count, STATE_WIDTH + 1]: [u, 1], or zeros where there is no follower
+
+
+class Matches(nn.Module):
+    """The learned part of the memory. Its two methods are the input and the output of the equations above."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.evidence = EvidenceLayer()
+        self.projection = nn.Linear(width + STATE_WIDTH, width, bias=False)
+        self.gate = CopyGate(width)
+
+    def read(self, embedding: nn.Module, ids: Tensor, evidence: Tensor, dtype: torch.dtype) -> tuple[Tensor, Followers]:
+        states, weights = self.evidence(evidence)
+        parts = weighted_embeddings(embedding, ids, weights), SUMMARY_SCALE * states[:, :, 0, :-1]
+        return self.projection(torch.cat(parts, dim=-1).to(dtype)), Followers(ids, states)
+
+    def copy(self, embedding: nn.Module, followers: Followers, hidden_states: Tensor) -> Tensor:
+        weights = self.gate(hidden_states, followers.states)
+        return hidden_states + weighted_embeddings(embedding, followers.ids, weights).to(hidden_states)
+
+
+class EvidenceLayer(nn.Module):
+    """Turns each follower's evidence into its state, and its weight in the input. Both are in at least fp32."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(EVIDENCE, STATE_WIDTH))
+        self.bias = nn.Parameter(torch.empty(STATE_WIDTH))
+        self.readout = nn.Parameter(torch.empty(STATE_WIDTH + 1))
+        init_if_standalone(self)
+
+    def reset_parameters(self) -> None:
+        init.normal_(self.weight, std=0.06)
+        init.normal_(self.bias, std=0.06)
+        init.copy_(self.readout, F.pad(0.02 * torch.randn(STATE_WIDTH, device=self.readout.device), (0, 1), value=0.06))
+
+    def forward(self, evidence: Tensor) -> tuple[Tensor, Tensor]:
+        weight = scaled(self.weight)
+        features = evidence.to(weight).log1p() * weight.new_tensor(EVIDENCE_SCALES) - weight.new_tensor(
+            EVIDENCE_CENTRES
+        )
+        states = STATE_SCALE * F.linear(features, weight.T, scaled(self.bias)).relu().to(weight.dtype)
+        states = F.pad(states, (0, 1), value=1.0) * (evidence[..., :1] > 0)
+        return states, (states @ scaled(self.readout)) / torch.arange(1, states.shape[2] + 1, device=states.device)
+
+
+class CopyGate(nn.Module):
+    """Gives each follower its weight in the output, from its state and the last hidden state. It starts at zero."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(STATE_WIDTH + 1, width))
+        self.bias = nn.Parameter(torch.empty(STATE_WIDTH + 1))
+        init_if_standalone(self)
+
+    def reset_parameters(self) -> None:
+        init.zeros_(self.weight)
+        init.zeros_(self.bias)
+
+    def forward(self, hidden_states: Tensor, states: Tensor) -> Tensor:
+        query = QUERY_SCALE * F.linear(hidden_states, self.weight) + scaled(self.bias)
+        return (states * query[:, :, None]).sum(-1)
+
+
+def weighted_embeddings(embedding: Any, ids: Tensor, weights: Tensor) -> Tensor:
+    """Σ_k weights_k · embedding(ids_k), for ids and weights [batch, time, count]."""
+    if is_bare(embedding, nn.Embedding) and embedding.padding_idx is None:
+        return weighted_rows(embedding.weight, weights, ids)
+    rows = embedding(ids)
+    return (weights[..., None] * rows.to(weights.device)).sum(-2)
+
+
+@has_kernel("rows")
+def weighted_rows(table: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    return (weights[..., None] * F.embedding(ids, table)).sum(-2)
