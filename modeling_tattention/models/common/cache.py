@@ -99,8 +99,6 @@ def cached_tokens(tokens: Tensor, size: int, has_gaps: bool, cache: Any, state_i
     """
     if cache is None:
         return _gaps_first(tokens) if has_gaps else tokens
-    if hasattr(cache, "is_stream"):
-        return torch.cat((cache.slide("document", tokens[..., None], size)[..., 0], tokens), dim=1)
     layer = cache.layers[0]
     if not isinstance(layer, LinearAttentionCacheLayerMixin) or state_idx >= layer.number_of_states:
         raise _no_room(0, "the ids for the matches")

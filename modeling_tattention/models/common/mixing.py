@@ -345,7 +345,9 @@ def build_context(
             raise ValueError(f"is_causal=False needs an input within the sliding_window of {window} tokens")
         if pairs is not None:
             context.mask = _within_window(cast(Tensor, attention_mask), pairs, slots, window, cache)
-        elif not hasattr(cache, "is_stream"):  # an exported model's attention slides by itself
+        elif hasattr(cache, "is_stream"):
+            context.mask = cast(Any, cache).window_mask(length)
+        else:
             context.mask = _sliding_mask(config, inputs, real_keys, context, window, cache)
         return context
     if (

@@ -260,6 +260,8 @@ class TAttentionModel(TAttentionPreTrainedModel):
         self, ids: Tensor, earlier_ids: Tensor | None, context: MixerContext, cache: Cache | None
     ) -> tuple[Tensor, Tensor]:
         config, is_real, in_document = self.config, context.is_real, context.reach
+        if hasattr(cache, "is_stream"):
+            return cast(Any, cache).find_matches(ids, config)
         tokens = ids.int() + 1 if is_real is None else (ids.int() + 1) * is_real
         size, has_gaps = config.remembered_tokens, is_real is not None
         if earlier_ids is not None:

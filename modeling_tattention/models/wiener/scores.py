@@ -246,7 +246,7 @@ class WienerScores(DotScores):
 
         if self.config._attn_implementation == EXPORTED_ATTENTION:  # whose runtime cuts a long input up itself
             scores = score(query, keys)
-            scores = apply_mask(scores, causal_pairs(scores)) if self.is_causal else scores
+            scores = apply_mask(scores, causal_pairs(scores) if mask is None else mask) if self.is_causal else scores
             return (scores.softmax(-1) @ value).transpose(1, 2), None
         causal = self.is_causal and not looks_ahead and mask is None and query.shape[2] > 1
         cost = 1 if self.factorises else self.length
