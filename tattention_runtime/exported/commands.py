@@ -44,8 +44,10 @@ def evaluate_lm(source: str, data: str, context_length: int | None, device: str,
     from tattention_runtime.lm_scoring import held_out_documents, lm_scores, scoring_windows
 
     model, corpus = load(source, device, LANGUAGE), read_corpus(data, takes_conversations=True, **options)
-    length, opener = context_length or model.description["context_length"], [*model.description["opening_ids"], None][0]
-    model._check_fits(length)
+    settings = model.description
+    length = context_length or (None if settings["any_length"] else settings["context_length"])
+    opener = [*settings["opening_ids"], None][0]
+    model._check_fits(length or 0)
     documents = held_out_documents(corpus, model._tokenizer, opener)
     windows = scoring_windows(documents, length, opener)
     nats, count = 0.0, 0

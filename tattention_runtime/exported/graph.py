@@ -66,7 +66,8 @@ class TokenStream:
         self.growing = [
             name for name, entry in graph.state.items() if "past" in entry["shape"] and not entry["in_place"]
         ]
-        self.buffers = graph.first_state(past=capacity), graph.first_state()  # the runtime only borrows them
+        has_room = any(entry["in_place"] for entry in graph.state.values())
+        self.buffers = graph.first_state(past=capacity * has_room), graph.first_state()  # the runtime borrows them
         self.token, self.logits = np.zeros((1, 1), np.int64), np.zeros(graph.outputs["logits"]["shape"][-1], np.float32)
         self.logits_shape = [size if isinstance(size, int) else 1 for size in graph.outputs["logits"]["shape"]]
         self.wrap = wrap = OrtValue.ortvalue_from_numpy

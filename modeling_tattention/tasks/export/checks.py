@@ -14,6 +14,7 @@ from tattention_runtime.exported.graph import TokenStream
 
 SAMPLE = "The old ferry left at 7:45, and two children on the quay waved until it was out of sight. “Is it far?”"
 OWN_TOKENS = 24  # The model continues the sample, since its own tokens are typical of it whatever its language.
+REPEATED_TOKENS = 128
 SERIES, STEPS = 9, 40
 TOLERANCE = 1e-4  # It is relative to the largest logit, or to 1 if all are smaller.
 
@@ -38,6 +39,7 @@ def both_logits(model: Any, preprocessor: Any, exported: ExportedModel) -> Pair:
     graph, is_language = exported._graphs["model"], settings["kind"] == LANGUAGE
     if is_language:
         ids = _continued(model, ids, min(OWN_TOKENS, settings["context_length"] - len(ids)))
+    ids = _with_repeats(ids, model.config, settings["max_length"])
     stream, parts = TokenStream(graph, len(ids)), _parts(len(ids))
     if is_language:
         return model(torch.tensor([ids])).logits[0].numpy(), np.concatenate([stream.feed(ids[p], True) for p in parts])
@@ -61,6 +63,18 @@ def float_error(config: Any, expected: np.ndarray, actual: np.ndarray) -> float:
 def _parts(length: int) -> list[slice]:
     cuts = sorted({min(cut, length) for cut in (0, 1, 2, 9, 10, length // 2, length - 1, length)})
     return [slice(*pair) for pair in pairwise(cuts)]
+
+
+def _with_repeats(ids: list[int], config: Any, limit: int | None) -> list[int]:
+    """For a model with a memory, adds excerpts of the sample until it outruns the window, and then a new document."""
+    if not (config.sliding_window or config.match_reach):
+        return ids
+    random, longer = np.random.default_rng(0), list(ids)
+    while len(longer) < len(ids) + (config.sliding_window or 0) + REPEATED_TOKENS:
+        longer += ids[random.integers(len(ids)) :][: random.integers(1, OWN_TOKENS)]
+    if config.separator_token_id is not None:
+        longer += [config.separator_token_id, *ids[:OWN_TOKENS] * 2]
+    return longer[:limit]
 
 
 def _continued(model: Any, ids: list[int], count: int) -> list[int]:

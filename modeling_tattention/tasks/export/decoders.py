@@ -19,8 +19,11 @@ def backbone_graphs(model: Any) -> dict[str, TracedGraph]:
     in_place: set[str] = set()
 
     def step(state: Tensors, input_ids: Tensor, position: Tensor, num_logits: Any = None) -> tuple[Tensors, Tensors]:
-        cache = StreamCache(position, state)
+        cache = StreamCache(position, state, model.config.sliding_window)
         hidden_states = model.model(input_ids, cache=cache, stream=(cache, in_place)).last_hidden_state
+        if cache.window is not None:
+            kept = torch.tensor(cache.window - 1)
+            cache.after |= {name: last_steps(cache.after[name], kept, axis=2) for name in cache.added}
         if num_logits is None:
             return {"logits": model.score(hidden_states[:, -1])}, cache.after
         return {"logits": model.lm_head(last_steps(hidden_states, num_logits))}, cache.after

@@ -69,7 +69,8 @@ def _describe_generation(source: str, kind: str, model: Any, tokenizer: Any) -> 
     if kind == LANGUAGE:
         separator, opener = separator_id(tokenizer), trained_opener(source, tokenizer)
         opening = [] if opener is None else [opener]
-        return {"opening_ids": opening, "separator_id": separator, "stop_ids": sorted({separator, *stops})}
+        ids = {"opening_ids": opening, "separator_id": separator, "stop_ids": sorted({separator, *stops})}
+        return ids | {"any_length": model.config.reads_any_length}
     start = settings.decoder_start_token_id
     return {
         "prefix": getattr(model.config, "prefix", None) or "",

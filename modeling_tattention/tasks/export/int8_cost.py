@@ -31,12 +31,13 @@ def loss_increase(exact: ExportedModel, rounded: ExportedModel) -> float:
 
 def _of_language(exact: ExportedModel, rounded: ExportedModel) -> float:
     settings = exact.description
-    length = max(2, min(WINDOW, settings["context_length"]))
+    length = WINDOW if settings["any_length"] else max(2, min(WINDOW, settings["context_length"]))
     opening = settings["opening_ids"] or [settings["separator_id"]]
     real, own = [], []
     ids = exact._tokenizer.encode("\n".join(_paragraphs()), add_special_tokens=False)[:REAL_TOKENS]
-    for start in range(0, len(ids), length - 1):
-        *window, _ = tokens = opening + ids[start : start + length - 1]
+    size = len(ids) if settings["any_length"] else length - 1
+    for start in range(0, len(ids), size):
+        *window, _ = tokens = opening + ids[start : start + size]
         chances = (log_softmax(model.logits(window))[range(len(window)), tokens[1:]] for model in (exact, rounded))
         real.append([-logs.sum(dtype=float) for logs in chances])
     for seed in range(OWN_TOKENS // length):

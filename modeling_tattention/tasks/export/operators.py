@@ -30,16 +30,16 @@ def exported_operators(config: Any) -> Iterator[None]:
         choice.exported_forms.clear()
 
 
-def last_steps(states: Tensor, count: Tensor) -> Tensor:
-    """states[:, -count:]. The tracer is told of no change in size, since it cannot follow one that depends on data."""
-    bounds = -count[None], torch.tensor([torch.iinfo(torch.long).max]), torch.tensor([1])
+def last_steps(states: Tensor, count: Tensor, axis: int = 1) -> Tensor:
+    """Keeps at most `count` steps. The tracer is told of no change in size, as it cannot follow one that may vary."""
+    bounds = -count[None], torch.tensor([torch.iinfo(torch.long).max]), torch.tensor([axis])
     return torch.onnx.ops.symbolic("Slice", [states, *bounds], dtype=states.dtype, shape=states.shape)
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, stream: Any = None, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, stream: Any = None, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """Given the `stream` and a set to note their names in, keys and values may be extended in place."""
+    """Given the `stream` and a set to note their names in, keys and values that stay may be extended in place."""
     names = [f"{role}_{getattr(module, 'layer_idx', None)}" for role in ("keys", "values")]
     cache: StreamCache | None = stream and stream[0]
     width = query.shape[-1]
@@ -47,16 +47,21 @@ def _attend(
     if cache is None or not is_cached or value.shape[-1] != width or width % HEAD_MULTIPLE:
         return eager_attention(module, query, key, value, mask, **options)
     rows = [heads.transpose(1, 2).flatten(2) for heads in (query, *(cache.added[name] for name in names))]
-    total = (cache.position + query.shape[2]).int()
+    settings = {"num_heads": query.shape[1], "kv_num_heads": key.shape[1], "scale": options["scaling"]}
+    if cache.window is None:
+        total = (cache.position + query.shape[2]).int()
+        stream[1].update(names)
+    else:
+        total = (cache.position.clamp(max=cache.window - 1) + query.shape[2]).int()
+        settings["local_window_size"] = cache.window
     output, cache.after[names[0]], cache.after[names[1]] = torch.onnx.ops.symbolic_multi_out(
         "com.microsoft::GroupQueryAttention",
         [*rows, *(cache.before[name] for name in names), total[None] - 1, total],
-        {"num_heads": query.shape[1], "kv_num_heads": key.shape[1], "scale": options["scaling"]},
+        settings,
         dtypes=[query.dtype] * 3,
         shapes=[rows[0].shape, key.shape, value.shape],
         version=1,
     )
-    stream[1].update(names)
     return output.unflatten(-1, (-1, width)), None
 
 

@@ -1,7 +1,7 @@
 """The cache of an exported model: named tensors that go in with each call, and come out changed."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -9,19 +9,21 @@ from torch._higher_order_ops.scan import scan as traced_loop
 from transformers import Cache
 
 from modeling_tattention.models.common.cache import Scan
+from modeling_tattention.tasks.export.matches import stream_matches
 
 
 class StreamCache(Cache):
     """For rows without padding, all at `position`. Nothing is changed in place, and no branch depends on a length.
 
     What is missing from `before` is taken as at the start of a stream. So a first call finds out what the state is.
+    Under a sliding `window`, `before` holds only the keys and values that a new token can see.
     """
 
-    is_stream = True  # the mixers then call `slide` and `advance`
+    is_stream = True  # the model then calls `slide`, `advance`, `window_mask` and `find_matches`
 
-    def __init__(self, position: Tensor, before: Mapping[str, Tensor]) -> None:
+    def __init__(self, position: Tensor, before: Mapping[str, Tensor], window: int | None = None) -> None:
         super().__init__(layers=[])
-        self.position, self.before = position, before
+        self.position, self.before, self.window = position, before, window
         self.after: dict[str, Tensor] = {}
         self.added: dict[str, Tensor] = {}  # the keys and values of this call alone
 
@@ -34,6 +36,15 @@ class StreamCache(Cache):
             self.added[name] = new
             self.after[name] = torch.cat((self.before[name], new), dim=2) if name in self.before else new
         return tuple(self.after[name] for name in names)
+
+    def window_mask(self, length: int) -> Tensor:
+        """Returns which keys each of `length` new tokens sees: [1, 1, length, held + length]."""
+        held = next((x.shape[2] for name, x in self.before.items() if name.startswith("keys_")), 0)
+        distances = torch.arange(length)[:, None] + held - torch.arange(held + length)
+        return ((distances >= 0) & (distances < cast(int, self.window)))[None, None]
+
+    def find_matches(self, ids: Tensor, config: Any) -> tuple[Tensor, Tensor]:
+        return stream_matches(ids, self.before, self.after, config)
 
     def slide(self, name: str, inputs: Tensor, past: int) -> Tensor:
         """The `past` steps before `inputs` [batch, time, channels], which then join them."""

@@ -14,6 +14,7 @@ from onnxscript.optimizer import optimize_ir
 from torch import Tensor, nn
 
 from modeling_tattention.tasks.export.fusion import fuse
+from modeling_tattention.tasks.export.matches import write_out_loop
 from tattention_runtime.exported.graph import NEXT
 
 OPSET = 23
@@ -101,6 +102,7 @@ def trace(
         assert program is not None
         optimize_ir(program.model, input_size_limit=FOLDED_SIZE, output_size_limit=FOLDED_SIZE)
     fuse(program.model)
+    write_out_loop(program.model)
     _tidy(program.model, free)
     return TracedGraph(program.model, inputs, outputs, state, free)
 

@@ -12,11 +12,13 @@ import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from onnxruntime import InferenceSession
 from transformers import AutoFeatureExtractor, LlamaConfig
 
 from modeling_tattention import TAttentionForSequenceClassification, TAttentionForTokenClassification
 from modeling_tattention.models.t_attention.bases import BASES
-from modeling_tattention.tasks.export import int8, int8_cost, stream_cache
+from modeling_tattention.models.t_attention.matches import find_matches
+from modeling_tattention.tasks.export import int8, int8_cost, matches, stream_cache
 from modeling_tattention.tasks.export.export import _put_in_place
 from tattention_runtime import ExportedModel
 from tattention_runtime.exported import graph, series
@@ -24,6 +26,9 @@ from tattention_runtime.exported.decoding import beam_search
 from tattention_runtime.file_list import add_to_list
 from tests.support.command import assert_refused, contents, run
 from tests.support.exports import EXPORTS, GROUPED, export, language_model, reservoir, tokenizer, translation_model
+
+MEMORY = {"sliding_window": 7, "match_reach": 30, "separator_token_id": 0}
+ADDITIONS = {"ngram_length": 3, "gate_and_path": True}
 
 
 def cases(quick, **slow):
@@ -51,7 +56,15 @@ def assert_same_scores(outputs, tolerance=1e-5):
 
 
 @cases(
-    {"mixers": ["t_attention", "selective_ssm"], "num_hidden_layers": 2, "ngram_length": 3, "gate_and_path": True},
+    {"mixers": ["t_attention", "selective_ssm"], "num_hidden_layers": 2} | ADDITIONS | MEMORY,
+    without_memory=ADDITIONS,
+    matches_alone={"match_reach": 100, "num_followers": 1, "update": "time"},
+    sliding_hybrid={"mixers": ["ssm", "wiener", "dot_product"], "num_hidden_layers": 3, "num_key_value_heads": 1}
+    | MEMORY,
+    sliding_narrow_heads={"num_attention_heads": 4, "t_attention_cache": "input", "sliding_window": 2},
+    sliding_plain_wiener={"mixers": "wiener", "wiener_metric": "plain", "sliding_window": 5},
+    sliding_no_attention={"t_attention_attends": False, "sliding_window": 5},
+    sliding_learned={"position_embedding": "learned", "max_position_embeddings": 70, "sliding_window": 32},
     hybrid={"mixers": ["ssm", "wiener", "dot_product"], "num_hidden_layers": 3, "num_key_value_heads": 1},
     kernels={"mixers": ["dot_product", "wiener"], "num_hidden_layers": 2, "temporal_kernel": 2, "gate_and_path": True},
     narrow_heads={"mixers": ["t_attention", "dot_product"], "num_hidden_layers": 2, "num_attention_heads": 4},
@@ -74,6 +87,7 @@ def test_a_language_model(fields, corpus, tmp_path, monkeypatch):
 
     monkeypatch.setattr(graph, "LONGEST_PIECE", 23)
     ids = torch.randint(model.config.vocab_size, (1, 70))
+    ids[0, 20:60], ids[0, 55] = torch.randint(1, 4, (40,)), 0  # matches, and a separator
     assert_allclose(ExportedModel(output).logits(ids[0].numpy()), model.double()(ids).logits[0], atol=1e-4)
     greedy = "--temperature", 0, "--max-new-tokens", 40  # past the end of the context
     expected, actual = both("generate", source, output, "--prompt", "a café <|endoftext|>", *greedy)
@@ -86,15 +100,59 @@ def test_a_language_model(fields, corpus, tmp_path, monkeypatch):
         assert_same_scores(both("evaluate", source, output, "--data", data, "--json"))
 
 
-def test_int8_holds_every_matrix_costs_under_one_percent_and_is_causal(trained, corpus, tmp_path):
-    result = export(trained[0], tmp_path, "--int8")
-    stored = [value.const_value.numpy() for value in onnx_ir.load(tmp_path / "model.onnx").graph.initializers.values()]
-    assert {x.dtype.name for x in stored if x.ndim > 1 and min(len(x), x[0].size) >= 32} == {"uint8"}
+@pytest.mark.parametrize(("symbols", "reach", "separator"), [(2, 200, None), (4, 25, 3), (40, 1, 0), (1, 30, None)])
+def test_the_loop_finds_the_models_matches(symbols, reach, separator):
+    ids, count, size = np.random.default_rng(0).integers(symbols, size=150, dtype=np.int32), 4, 40
+    ids[100:130] = ids[77:107]
+    given = {"recent": np.pad(ids[::-1], (0, reach)), "owns": np.arange(len(ids))[::-1, None].copy()}
+    given |= {"lengths": np.zeros(reach, np.uint8), "span": np.array([0]), "reach": np.array([reach])}
+    given |= {"separator": np.int32([-1 if separator is None else separator])}
+    given |= {"size": np.array([size]), "count": np.array([count])}
+    inputs = [onnx_ir.val(name, onnx_ir.tensor(x).dtype, x.shape) for name, x in given.items()]
+    loop = onnx_ir.node("Matches", inputs, domain=matches.DOMAIN, num_outputs=7)
+    body = onnx_ir.Graph(inputs, loop.outputs, nodes=[loop], opset_imports={"": 23, matches.DOMAIN: 1}, name="test")
+    matches.write_out_loop(model := onnx_ir.Model(body, ir_version=10))
+    *_, followers, keys, ranks, counts, totals = InferenceSession(onnx_ir.to_proto(model).SerializeToString()).run(
+        None, given
+    )
+    tokens = torch.from_numpy(ids)[None] + 1
+    firsts, mark = torch.zeros(tokens.shape, dtype=torch.long), int(given["separator"][0]) + 1
+    expected = find_matches(tokens, firsts, reach, mark, size, count)
+    assert expected[1].any()
+    assert (followers * (keys > 0)).tolist() == expected[0][0].tolist()
+    assert (
+        matches.evidence_of(*map(torch.from_numpy, (keys, ranks, counts, totals))).tolist() == expected[1][0].tolist()
+    )
+
+
+@pytest.fixture(scope="module")
+def in_int8(trained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("int8")
+    return folder, export(trained[0], folder, "--int8")
+
+
+def test_the_state_of_the_default_model_stops_growing(in_int8):
+    model = ExportedModel(in_int8[0])
+    step, sizes = model._graphs["model"], []
+    state = step.first_state()
+    for position in range(0, 60, 10):
+        inputs = {"input_ids": np.arange(10)[None], "position": np.array(position), "num_logits": np.array(1)}
+        _, state = step.run(state, **inputs)
+        sizes.append(sum(x.nbytes for x in state.values()))
+    assert model.description["any_length"]
+    assert sizes[0] < sizes[1] == sizes[-1]
+
+
+def test_int8_holds_every_matrix_costs_under_one_percent_and_is_causal(trained, corpus, in_int8):
+    folder, result = in_int8
+    stored = [value.const_value.numpy() for value in onnx_ir.load(folder / "model.onnx").graph.initializers.values()]
+    exact = [x.shape for x in stored if x.ndim > 1 and min(len(x), x[0].size) >= 32 and x.dtype != np.uint8]
+    assert exact == [(32, 33)]  # the gate of the followers, which is too small to gain
     assert sum(x.shape == (262, 1, 32) for x in stored) == 1  # the embedding, which is also the head
     assert 0 < result["int8_loss_increase"] < 0.01
-    expected, actual = (json.loads(text) for text in both("evaluate", trained[0], tmp_path, "--data", corpus, "--json"))
+    expected, actual = (json.loads(text) for text in both("evaluate", trained[0], folder, "--data", corpus, "--json"))
     assert actual["bits_per_byte"] == pytest.approx(expected["bits_per_byte"], rel=0.01)
-    model, ids = ExportedModel(tmp_path), list(range(40, 56))
+    model, ids = ExportedModel(folder), list(range(40, 56))
     assert_allclose(model.logits(ids[:5] + [0] * 11)[:5], model.logits(ids)[:5], atol=1e-6)
 
 
@@ -135,7 +193,7 @@ def test_int8_of_other_models_with_widths_that_end_within_a_block(kind, tmp_path
         translation_model(source, **sizes)
     elif kind == "hybrid":
         mixers = ["ssm", "selective_ssm", "wiener", "dot_product"]
-        language_model(source, mixers=mixers, num_hidden_layers=4, ngram_length=3, ngram_rows=64, **sizes)
+        language_model(source, mixers=mixers, num_hidden_layers=4, ngram_length=3, ngram_rows=64, **sizes | MEMORY)
     else:
         language_model(source, TAttentionForSequenceClassification, problem_type=kind, pad_token_id=0, **sizes)
     assert 0 < export(source, tmp_path / "exported", "--int8")["int8_loss_increase"] < 0.01
@@ -214,7 +272,8 @@ def test_a_text_classifier(family, tmp_path):
     if family == "reservoir":
         reservoir(source, vocab_size=len(tokenizer()), input_size=4, num_units=2)
     else:
-        language_model(source, TAttentionForSequenceClassification, id2label=dict(enumerate("abc")), pad_token_id=0)
+        fields = {"id2label": dict(enumerate("abc")), "pad_token_id": 0, "match_reach": 300}
+        language_model(source, TAttentionForSequenceClassification, **fields)
     (shutil.copytree(EXPORTS / "v1-reservoir", output) / "confusion_matrix.png").touch()
     add_to_list(output, ["confusion_matrix.png"])
     (output / ".saving-killed").mkdir()
