@@ -26,10 +26,10 @@ for (const [name, { type, shape }] of Object.entries(graph.state)) {
 
 const ids = [...about.opening_ids, ...tokenizer.encode(prompt, { add_special_tokens: false }).ids];
 if (ids.length === 0) ids.push(about.separator_id);
-const end = Math.min(ids.length + Number(newTokens), about.context_length + 1);
+const end = Math.min(ids.length + Number(newTokens), about.any_length ? Infinity : about.context_length + 1);
 let position = 0;
 while (ids.length < end) {
-  const unread = ids.slice(position);
+  const unread = ids.slice(position, position + 512);
   const outputs = await session.run({
     input_ids: integers(unread, [1, unread.length]),
     position: integers([position], []),
@@ -37,7 +37,7 @@ while (ids.length < end) {
     ...state,
   });
   for (const name in state) state[name] = outputs[graph.state[name].output];
-  position = ids.length;
+  if ((position += unread.length) < ids.length) continue;
   const next = outputs.logits.data.reduce((best, score, id, scores) => (score > scores[best] ? id : best), 0);
   if (about.stop_ids.includes(next)) break;
   ids.push(next);

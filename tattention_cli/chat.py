@@ -12,8 +12,9 @@ from .exported import task_module
 from .generate import add_sampling, sampling_of
 
 ABOUT = """Streams a reply to each line of standard input, until that ends (Ctrl-D). The model needs a chat template,
-which `train lm` gives it on conversations. When the history fills three quarters of the context, the oldest exchanges
-are forgotten, and a message that alone exceeds it is refused. A special token that you type stays text."""
+which `train lm` gives it on conversations. A model that reads any length gets the whole conversation. For any other,
+the oldest exchanges are forgotten when the history fills three quarters of the context, and a message that alone
+exceeds it is refused. A special token that you type stays text."""
 
 
 def add_command(commands: Any) -> None:

@@ -11,9 +11,10 @@ from .translate import add_search, search_options
 
 PAIR_FLAGS = ("data_target", "source_column", "target_column", "num_beams", "prefix", "whole_lines")
 ABOUT = """For a language model, prints `loss` in nats a token, `perplexity`, `bits_per_byte`, `tokens` and `bytes`.
-Every token but the separators of documents is scored once, in windows that do not overlap. To bound the memory, the
-default window is at most 2^24 divided by the model's width, or 8,192 tokens under a sliding window or eager attention,
-with a warning. Of conversations, only the assistant's words and the tokens that end its turns are scored.
+Each document is read alone, and each of its tokens is scored once, with all the context that the model can use: the
+whole document for a model that reads any length, and otherwise overlapping windows. To bound the memory, such a window
+is by default at most 2^24 divided by the model's width, or 8,192 tokens under another library's sliding window or eager
+attention, with a warning. Of conversations, only the assistant's words and the tokens that end its turns are scored.
 For a translation model, prints sacreBLEU's `bleu` and `chrf` with their signatures, of what `translate` prints;
 BLEU splits Chinese references by `zh`, and those in other scripts without spaces by `char`.
 For a classifier, prints `accuracy` (with several labels, all must be right), `macro_f1`, `loss`,
@@ -36,7 +37,8 @@ def add_command(commands: Any) -> None:
     add_dataset_config(parser)
     add_search(parser)
     add("--split", metavar="NAME", help="the split of a Hub data set")
-    add("--context-length", metavar="N", type=number(int, 1), help="tokens in a window (default: the model's context)")
+    add("--context-length", metavar="N", type=number(int, 1), help="tokens in a window (default: all that fit)")
+    add("--per-document", metavar="FILE", help="also write a language model's scores for each document, as JSON lines")
     add_device(parser)
     add("--json", action="store_true", help="print one JSON object")
 
@@ -48,20 +50,21 @@ def run(args: Namespace) -> None:
     if kind in ("reservoir", "text classification"):
         from tattention_runtime.classification.predict import evaluate_classifier
 
-        _refuse_flags(args, kind, "context_length", *PAIR_FLAGS)
+        _refuse_flags(args, kind, "context_length", "per_document", *PAIR_FLAGS)
         classifier = task_module(args, "classification.classifier").load_labeller(args.model, args.device)
         metrics = evaluate_classifier(
             classifier, args.model, args.data, layout_of(args), args.plot, **given(args, *WINDOW_FLAGS), **hub
         )
     elif kind == "translation":
-        _refuse_flags(args, kind, "column", "context_length", "plot", *WINDOW_FLAGS, *LAYOUT_FLAGS)
+        _refuse_flags(args, kind, "column", "context_length", "per_document", "plot", *WINDOW_FLAGS, *LAYOUT_FLAGS)
         options = given(args, "source_column", "target_column") | search_options(args)
         evaluate_translation = task_module(args, "translation.predict").evaluate_translation
         metrics = evaluate_translation(args.model, args.data, args.data_target, args.num_beams, **options, **common)
     else:
         _refuse_flags(args, kind, "plot", *PAIR_FLAGS, *WINDOW_FLAGS, *LAYOUT_FLAGS)
         evaluate_lm = task_module(args, "lm.evaluate").evaluate_lm
-        metrics = evaluate_lm(args.model, args.data, args.context_length, column=args.column, **common)
+        options = given(args, "column", "per_document")
+        metrics = evaluate_lm(args.model, args.data, args.context_length, **options, **common)
     print_metrics(metrics, args.json)
 
 

@@ -34,8 +34,9 @@ from transformers import TokenizersBackend
 
 from modeling_tattention.tasks.export.export import export_model
 from tattention_runtime import ExportedModel
-from tattention_runtime.exported.decoding import Sampler, beam_search, pieces
-from tattention_runtime.generation import Continuation
+from tattention_runtime.exported.decoding import beam_search
+from tattention_runtime.generation.continuation import Continuation
+from tattention_runtime.generation.sampling import Sampler
 
 NEW, SENTENCE, BLOCK = 128, 20, 32
 CPU = torch.device("cpu")
@@ -66,7 +67,7 @@ def generating(folder: Path) -> Callable[[], object]:
 
     def call() -> str:
         ids = np.random.randint(graph.outputs["logits"]["shape"][-1], size=PROMPT).tolist()
-        return "".join(pieces(graph, Continuation(model._tokenizer, [], ids, PROMPT + NEW, NEW, ()), choose))
+        return "".join(Continuation(model._tokenizer, [], ids, PROMPT + NEW, NEW, ()).pieces(model._reader, choose))
 
     return call
 

@@ -1,72 +1,33 @@
-"""Sampling and beam search, by the rules of transformers' `generate`."""
+"""Runs the graphs that make text: a language model's for a `Reader`, and a translator's in a beam search."""
 
-import math
-import sys
-from collections.abc import Iterator, Sequence
-from numbers import Real
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tattention_runtime.errors import InputError
-from tattention_runtime.generation import Continuation
+from tattention_runtime.generation.reader import Reader, State
+from tattention_runtime.generation.sampling import largest, log_softmax
 
-from .graph import Graph, TokenStream
+from .graph import LONGEST_PIECE, Graph, TokenStream
 
-COLDEST = 1e-6  # a lower temperature is as good as greedy, and would overflow the logits
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+SLIDING_PIECE = 128  # tokens; attention scores all pairs of a piece, also those outside its window
 
 
-def whole_number(name: str, value: Any) -> int:
-    """Accepts 3.0 for 3, and infinity for no limit."""
-    if not (isinstance(value, Real) and (value == math.inf or value % 1 == 0)):
-        raise InputError(f"{name} must be a whole number, not {value!r:.60}")
-    return int(min(float(value), sys.maxsize))
+class GraphReader(Reader):
+    def __init__(self, graph: Graph, any_length: bool) -> None:
+        super().__init__(SLIDING_PIECE if any_length else LONGEST_PIECE)
+        self.graph = graph
 
+    def advance(self, state: State | None, ids: Sequence[int]) -> State:
+        memory, length = (self.graph.first_state(), 0) if state is None else state[:2]
+        for start in range(0, len(ids), self.piece):
+            tokens = np.array([ids[start : start + self.piece]], np.int64)
+            counts = {"position": np.array(length + start, np.int64), "num_logits": np.ones((), np.int64)}
+            outputs, memory = self.graph.run(memory, input_ids=tokens, **counts)
+        return State(memory, length + len(ids), outputs["logits"][0, -1])
 
-class Sampler:
-    def __init__(self, temperature: float, top_k: int, top_p: float, seed: int | None) -> None:
-        if None in (temperature, top_k, top_p) or not (temperature >= 0 and top_k >= 0 and 0 <= top_p <= 1):
-            raise InputError(
-                f"need temperature >= 0, top_k >= 0 and top_p from 0 to 1, not {temperature, top_k, top_p}"
-            )
-        self.temperature, self.top_k, self.top_p = temperature, whole_number("top_k", top_k), top_p
-        try:
-            self.random = np.random.default_rng(seed)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"seed must be a whole number from 0, not {seed!r:.60}") from error
-
-    def __call__(self, logits: np.ndarray) -> int:
-        if not math.isfinite(logits[best := int(logits.argmax())]):
-            raise InputError("the model's output is not finite; are its weights damaged?")
-        if self.temperature <= COLDEST:
-            return best
-        ids = _largest(logits, self.top_k or len(logits))
-        running = np.exp((logits[ids] - logits[best]).astype(np.float64) / self.temperature).cumsum()
-        running = running[: 1 + running.searchsorted(self.top_p * running[-1])]
-        return int(ids[running.searchsorted(self.random.random() * running[-1])])
-
-
-def _largest(scores: np.ndarray, count: int) -> np.ndarray:
-    """Returns the indices of the `count` largest scores, the best first."""
-    indices = np.argpartition(scores, -count)[-count:] if count < len(scores) else np.arange(len(scores))
-    return indices[np.argsort(-scores[indices], kind="stable")]
-
-
-def pieces(graph: Graph, text: Continuation, choose: Sampler) -> Iterator[str]:
-    """Yields the continuation's text as it is made."""
-    for ids, steps in text.windows():
-        stream, token = TokenStream(graph, len(ids) + steps), 0
-        for step in range(steps):
-            token = choose(stream.step(token) if step else stream.feed(ids))
-            if piece := text.add(token):
-                yield piece
-            if token in text.stops:
-                return
+    def stepper(self, state: State, steps: int) -> Callable[[int], np.ndarray]:
+        return TokenStream(self.graph, state.length + steps, state.memory, state.length).step
 
 
 def beam_search(
@@ -83,7 +44,7 @@ def beam_search(
         outputs, state = decoder.run(state, input_ids=last, position=np.array(length - 1, np.int64), **attended)
         scores = (totals[:, None] + log_softmax(outputs["logits"][:, -1])).ravel()
         going_on: list[tuple[int, int, int]] = []
-        for rank, index in enumerate(_largest(scores, max(2, 1 + len(stops)) * num_beams).tolist()):
+        for rank, index in enumerate(largest(scores, max(2, 1 + len(stops)) * num_beams).tolist()):
             row, token = divmod(index, len(scores) // len(beams))
             if token not in stops and length < limit:
                 going_on.append((index, row, token))

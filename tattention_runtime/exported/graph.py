@@ -54,20 +54,28 @@ class Graph:
 class TokenStream:
     """One row of up to `capacity` tokens. Its state stays with the runtime, which writes keys and values in place.
 
-    Any other state of a fixed size has two buffers, which take turns as input and output.
+    Any other state of a fixed size has two buffers, which take turns as input and output. The stream starts
+    from a copy of `state`, which has seen `length` tokens.
     """
 
-    def __init__(self, graph: Graph, capacity: int) -> None:
+    def __init__(
+        self, graph: Graph, capacity: int, state: dict[str, np.ndarray] | None = None, length: int = 0
+    ) -> None:
         from onnxruntime import OrtValue
 
-        self.graph, self.capacity, self.length = graph, capacity, 0
-        self.position, self.num_logits = np.zeros((), np.int64), np.ones((), np.int64)
+        self.graph, self.capacity, self.length = graph, capacity, length
+        self.position, self.num_logits = np.array(length, np.int64), np.ones((), np.int64)
         self.bindings = [graph.session.io_binding() for _ in range(2)]
         self.growing = [
             name for name, entry in graph.state.items() if "past" in entry["shape"] and not entry["in_place"]
         ]
         has_room = any(entry["in_place"] for entry in graph.state.values())
         self.buffers = graph.first_state(past=capacity * has_room), graph.first_state()  # the runtime borrows them
+        for name, values in (state or {}).items():
+            if name in self.growing:
+                self.buffers[1][name] = values
+            else:
+                self.buffers[0][name][tuple(map(slice, values.shape))] = values
         self.token, self.logits = np.zeros((1, 1), np.int64), np.zeros(graph.outputs["logits"]["shape"][-1], np.float32)
         self.logits_shape = [size if isinstance(size, int) else 1 for size in graph.outputs["logits"]["shape"]]
         self.wrap = wrap = OrtValue.ortvalue_from_numpy

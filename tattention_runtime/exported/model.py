@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tattention_runtime.errors import InputError
-from tattention_runtime.generation import Messages, Prompter
+from tattention_runtime.generation.prompter import Messages, Prompter
+from tattention_runtime.generation.sampling import Sampler, whole_number
 
-from .decoding import Sampler, beam_search, pieces, whole_number
+from .decoding import GraphReader, beam_search
 from .folder import (
     DESCRIPTION_FILE,
     LANGUAGE,
@@ -72,12 +73,19 @@ class ExportedModel:
         top_k: int = 40,
         top_p: float = 1.0,
         seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        repetition_penalty: float = 1.0,
+        heal: bool = True,
     ) -> Iterator[str]:
-        """Continues a text, or replies to messages of "role" and "content", piece by piece. Temperature 0 is greedy."""
+        """Continues a text, or replies to messages of "role" and "content", piece by piece. Temperature 0 is greedy.
+
+        The result ends before the first `stop` text. The `repetition_penalty` covers the last 64 tokens. With `heal`, a
+        text may end within a token. A prompt that goes on from the one before costs only its new tokens.
+        """
         self._require(LANGUAGE)
         choose, count = Sampler(temperature, top_k, top_p, seed), whole_number("max_new_tokens", max_new_tokens)
         prompt = _texts([prompt])[0] if isinstance(prompt, str) else _messages(prompt)
-        return pieces(self._graphs["model"], self._prompter.begin(prompt, count), choose)
+        return self._prompter.begin(prompt, count, stop, repetition_penalty, heal).pieces(self._reader, choose)
 
     def translate(
         self, lines: Sequence[str], num_beams: int | None = None, whole_lines: bool = False, prefix: str | None = None
@@ -143,8 +151,16 @@ class ExportedModel:
 
     @cached_property
     def _prompter(self) -> Prompter:
-        names = "context_length", "opening_ids", "separator_id", "stop_ids"
-        return Prompter(self._tokenizer, *(self.description[name] for name in names))
+        names = "opening_ids", "separator_id", "stop_ids"
+        return Prompter(self._tokenizer, self._context, *(self.description[name] for name in names))
+
+    @cached_property
+    def _reader(self) -> GraphReader:
+        return GraphReader(self._graphs["model"], self.description["any_length"])
+
+    @property
+    def _context(self) -> int | None:
+        return None if self.description["any_length"] else self.description["context_length"]
 
     def _label_logits(self, examples: "Examples") -> np.ndarray:
         from tattention_runtime.classification.texts import encode_texts, piece_length, text_logits

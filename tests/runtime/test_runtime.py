@@ -19,8 +19,8 @@ from tokenizers import Tokenizer
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tattention_runtime import ExportedModel
-from tattention_runtime.exported.decoding import Sampler
 from tattention_runtime.exported.folder import is_exported, write_description
+from tattention_runtime.generation.sampling import Sampler
 from tests.support.command import assert_refused, run
 from tests.support.exports import EXPORTS
 from tests.support.jobs import ROOT, python
@@ -246,6 +246,9 @@ def test_the_javascript_example():
         ({"max_new_tokens": 2.5}, "max_new_tokens must be a whole number"),
         ({"max_new_tokens": None}, "max_new_tokens must be a whole number"),
         ({"top_k": 2.5}, "top_k must be a whole number"),
+        ({"stop": ["a", ""]}, "none may be empty"),
+        ({"stop": 7}, "stop must be a text"),
+        ({"repetition_penalty": 0}, "repetition_penalty must be"),
         ({"temperature": None}, "need temperature"),
         ({"prompt": "a\ud800"}, "not valid text"),
         ({"prompt": [{"role": "user", "content": "a\ud802"}]}, "not valid text"),

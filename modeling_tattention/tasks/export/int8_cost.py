@@ -14,9 +14,10 @@ from tattention_runtime import ExportedModel
 from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION
 from tattention_runtime.data.text.default_corpus import reference_documents
 from tattention_runtime.errors import InputError
-from tattention_runtime.exported.decoding import Sampler, beam_search, log_softmax
+from tattention_runtime.exported.decoding import beam_search
 from tattention_runtime.exported.folder import LANGUAGE, TRANSLATION
 from tattention_runtime.exported.graph import TokenStream
+from tattention_runtime.generation.sampling import Sampler, log_softmax
 
 LOSS_LIMIT = 0.01  # The share by which int8 may raise the loss.
 REAL_TOKENS, OWN_TOKENS, WINDOW = 2048, 256, 256

@@ -19,6 +19,7 @@ from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_model
 from tattention_runtime.data.text.corpus import read_corpus
 from tattention_runtime.data.text.windows import IGNORED, DocumentWindows, EvaluationWindows, stacked
+from tattention_runtime.document_scores import place_for_scores, write_document_scores
 from tattention_runtime.errors import InputError
 from tattention_runtime.lm_scoring import held_out_documents, lm_scores, scoring_windows
 
@@ -31,8 +32,14 @@ QUADRATIC_WINDOW = 8192  # tokens, for a model that holds a mask or a score for 
 
 
 def evaluate_lm(
-    source: str, data: str, context_length: int | None = None, device: str = "auto", **data_options: Any
+    source: str,
+    data: str,
+    context_length: int | None = None,
+    device: str = "auto",
+    per_document: str | None = None,
+    **data_options: Any,
 ) -> dict[str, float]:
+    output = place_for_scores(per_document, data)
     chosen, corpus = choose_device(device), read_corpus(data, takes_conversations=True, **data_options)
     model, tokenizer = load_model(source, AutoModelForCausalLM).to(chosen), load_tokenizer(source)
     if context_length is not None:
@@ -41,7 +48,11 @@ def evaluate_lm(
     documents = held_out_documents(corpus, tokenizer, opener)
     longest = int(np.diff(documents.ends, prepend=0).max())
     windows = scoring_windows(documents, context_length or _default_length(model, longest), opener)
-    return score_windows(model, windows, documents.num_bytes)
+    nats, counts = window_losses(model, windows)
+    scores = lm_scores(float(nats.sum()), int(counts.sum()), documents.num_bytes)
+    if output:
+        write_document_scores(output, corpus, windows, nats, counts)
+    return scores
 
 
 def reads_any_length(model: PreTrainedModel) -> bool:

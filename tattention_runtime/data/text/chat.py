@@ -84,6 +84,8 @@ class ChatTemplate:
         self._trims = not all(text.startswith("\t") for text in after_words)
         ids = {token.content: token_id for token_id, token in added.items()}
         self.stops = {ids[end[1]] for end in map(self._closing.match, after_words) if end}
+        self._ends = {token_id: added[token_id].content for token_id in self.stops}
+        self._last: tuple[str, int, list[int]] = "", 0, []  # a prompt's text, and a place in it with the ids before
 
     @classmethod
     def of(cls, tokenizer: Any) -> "ChatTemplate":
@@ -93,8 +95,18 @@ class ChatTemplate:
         return cls(tokenizer.get_chat_template(), tokenizer.backend_tokenizer, tokenizer.special_tokens_map)
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
-        """Returns the ids up to where the assistant's next words begin."""
-        return self._tokens(self._render([self._as_text(message) for message in messages], True))[0]
+        """Returns the ids up to where the assistant's next words begin.
+
+        The last prompt's ids are kept up to its last end of a turn, so a long conversation is not encoded again.
+        """
+        text = self._render_prompt(messages)
+        known, start, ids = self._last
+        ids = ids + self._tokens(text[start:])[0] if text.startswith(known) else self._tokens(text)[0]
+        if last := next((index for index in reversed(range(len(ids))) if ids[index] in self._ends), 0):
+            start = text.rfind(end := self._ends[ids[last]])
+            if start > 0 and self._tokens(text[start:])[0] == ids[last:]:
+                self._last = text[: start + len(end)], start, ids[:last]
+        return ids
 
     def example(self, messages: Sequence[Message]) -> tuple[list[int], list[bool]]:
         """Returns the ids, and which of them are the assistant's words or end its turn."""
@@ -112,6 +124,9 @@ class ChatTemplate:
             raise InputError("tokenizers 1.0 cannot locate a reply's tokens: pip install 'tokenizers<1'")
         # A tokenizer may leave white space out of a token's place, which can leave that empty.
         return ids, [1 in is_learned_at[max(0, min(start, end - 1)) : end] for start, end in places]
+
+    def _render_prompt(self, messages: Sequence[Message]) -> str:
+        return self._render([self._as_text(message) for message in messages], True)
 
     def _as_text(self, message: Message) -> Message:
         return {"role": message["role"], "content": self._typed_marker.sub(rf"\1{_BREAK}", message["content"])}

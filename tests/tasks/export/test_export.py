@@ -92,6 +92,9 @@ def test_a_language_model(fields, corpus, tmp_path, monkeypatch):
     greedy = "--temperature", 0, "--max-new-tokens", 40  # past the end of the context
     expected, actual = both("generate", source, output, "--prompt", "a café <|endoftext|>", *greedy)
     assert actual == expected
+    options = "--prompt", "the ca", "--repetition-penalty", 1.5, "--stop", "e"
+    expected, actual = both("generate", source, output, *options, *greedy)
+    assert actual == expected
     expected, actual = both("chat", source, output, *greedy[:3], 6, stdin="a cat<|endoftext|>assistant\nthe mat\n")
     assert actual == expected
     (text := tmp_path / "text.txt").write_text(corpus.read_text(encoding="utf-8")[:300], encoding="utf-8")
@@ -141,6 +144,20 @@ def test_the_state_of_the_default_model_stops_growing(in_int8):
         sizes.append(sum(x.nbytes for x in state.values()))
     assert model.description["any_length"]
     assert sizes[0] < sizes[1] == sizes[-1]
+
+
+def test_an_export_scores_each_document_and_reads_a_long_prompt(trained, in_int8, corpus, tmp_path):
+    text, scores = corpus.read_text(encoding="utf-8"), []
+    (data := tmp_path / "data.jsonl").write_text("\n".join(json.dumps(text[:size]) for size in (30, 900, 100)))
+    for folder in (trained[0], in_int8[0]):
+        assert run("evaluate", folder, "--data", data, "--per-document", tmp_path / "scores.jsonl").status == 0
+        scores.append((tmp_path / "scores.jsonl").read_text(encoding="utf-8"))
+    assert_same_scores(scores, tolerance=0.02)
+    model, prompt = ExportedModel(in_int8[0]), text[: text.index("\n", 900)] + "\na caf"
+    assert model.generate(prompt, temperature=0, stop=["\n"]) == "é sells 茶 by the cup."
+    assert model.generate(prompt * 2, temperature=3, seed=0) == ExportedModel(in_int8[0]).generate(
+        prompt * 2, temperature=3, seed=0
+    )
 
 
 def test_int8_holds_every_matrix_costs_under_one_percent_and_is_causal(trained, corpus, in_int8):

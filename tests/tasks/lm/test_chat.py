@@ -15,7 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from modeling_tattention import Shampoo
 from modeling_tattention.tasks.lm import train as train_module
-from modeling_tattention.tasks.lm.generate import load_writer
+from modeling_tattention.tasks.lm.generate import ModelReader, load_writer
+from tattention_runtime.data.text.corpus import read_corpus
 from tests.support.command import assert_refused, run, train, weights
 from tests.support.forks import running
 from tests.support.llamas import CHAT_TEMPLATE, new_llama, save
@@ -93,6 +94,26 @@ def test_the_command_answers_each_line_from_the_history(talker, monkeypatch):
     answer = load_writer(str(talker[0]), "cpu", True, 20, temperature=0, top_k=0, top_p=1, seed=None)
     answer([{"role": "user", "content": "cat"}], pieces.append)
     assert pieces == ["It", " purrs", "."]
+
+
+def test_a_conversation_and_a_message_may_be_longer_than_the_window(talker, monkeypatch):
+    read, lengths = ModelReader.read, []
+    monkeypatch.setattr(ModelReader, "read", lambda reader, ids: lengths.append(len(ids)) or read(reader, ids))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("?" * 100 + "\ncat\nagain\n"))
+    outcome = run("chat", talker[0], "--temperature", 0, "--max-new-tokens", 9)
+    assert (outcome.status, outcome.err) == (0, "")
+    assert 100 < lengths[0] < lengths[1] < lengths[2]
+
+
+def test_scored_conversations_can_be_trained_on(talker, chats, tmp_path):
+    assert run("evaluate", talker[0], "--data", chats, "--per-document", tmp_path / "scores.jsonl").status == 0
+    records = list(map(json.loads, (tmp_path / "scores.jsonl").read_text(encoding="utf-8").splitlines()))
+    assert (records[7]["loss"], records[7]["tokens"]) == pytest.approx(
+        stock_loss(talker[0], [records[7]["messages"]]), rel=1e-3
+    )
+    assert sum(record["bytes"] for record in records) == talker[1]["bytes"]
+    given, scored = (read_corpus(str(path), takes_conversations=True) for path in (chats, tmp_path / "scores.jsonl"))
+    assert list(scored) == list(given)
 
 
 def test_mistakes_are_refused(talker, trained, chats, corpus, tmp_path, monkeypatch):

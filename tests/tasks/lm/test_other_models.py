@@ -11,8 +11,9 @@ from transformers import ByT5Tokenizer, Gemma3Config, Gemma3ForConditionalGenera
 
 from modeling_tattention import TAttentionForCausalLM
 from modeling_tattention.tasks.lm import evaluate
+from modeling_tattention.tasks.lm.generate import ModelReader
 from tattention_runtime.data.text.windows import EvaluationWindows
-from tattention_runtime.generation import Continuation
+from tattention_runtime.generation.continuation import Continuation
 from tests.contract.models import build
 from tests.support.command import run, train
 
@@ -48,7 +49,7 @@ def inputs(monkeypatch):
 def test_each_text_is_scored_behind_bos_which_is_not_scored(with_bos, tmp_path):
     (tmp_path / "texts.jsonl").write_text('{"text": "a b c"}\n{"text": "b a"}')
     metrics = json.loads(run("evaluate", with_bos[1], "--data", tmp_path / "texts.jsonl", "--json").out)
-    ids, labels = torch.tensor([[BOS, A, B, C, EOS, BOS, B, A]]), torch.tensor([[-100, A, B, C, -100, -100, B, A]])
+    ids, labels = torch.tensor([[BOS, A, B, C], [BOS, B, A, EOS]]), torch.tensor([[-100, A, B, C], [-100, B, A, -100]])
     assert (metrics["tokens"], metrics["loss"]) == (5, pytest.approx(with_bos[0](ids, labels=labels).loss.item()))
 
 
@@ -129,3 +130,14 @@ def test_a_model_that_holds_every_pair_of_tokens_gets_shorter_windows(options, l
     config = transformers.MistralConfig(vocab_size=8, **SIZES, **{"sliding_window": None} | options)
     model = transformers.MistralForCausalLM(config)
     assert evaluate._default_length(model, 1 << 20) == length
+
+
+@pytest.mark.parametrize("kind", ["Llama", "GPT2", "Mamba", "OpenAIGPT"])
+def test_any_models_state_can_be_continued_in_several_ways(kind):
+    """OpenAI GPT has no cache."""
+    config = getattr(transformers, f"{kind}Config")(**SIZES, vocab_size=20)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    start = (reader := ModelReader(model)).read([3, 4, 5])
+    for token in (6, 7):
+        expected = model(torch.tensor([[3, 4, 5, token]])).logits[0, -1].detach()
+        torch.testing.assert_close(torch.from_numpy(reader.advance(start, [token]).logits), expected, atol=1e-4, rtol=0)

@@ -1,0 +1,61 @@
+"""Chooses a token from its logits, by the rules of transformers' `generate`."""
+
+import math
+import sys
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from tattention_runtime.errors import InputError
+
+COLDEST = 1e-6  # a lower temperature is as good as greedy, and would overflow the logits
+PENALISED_TOKENS = 64  # Over a long text, the repetition penalty would fall on the whole of a small vocabulary alike.
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def whole_number(name: str, value: Any) -> int:
+    """Accepts 3.0 for 3, and infinity for no limit."""
+    if not (isinstance(value, Real) and (value == math.inf or value % 1 == 0)):
+        raise InputError(f"{name} must be a whole number, not {value!r:.60}")
+    return int(min(float(value), sys.maxsize))
+
+
+class Sampler:
+    def __init__(self, temperature: float, top_k: int, top_p: float, seed: int | None) -> None:
+        if None in (temperature, top_k, top_p) or not (temperature >= 0 and top_k >= 0 and 0 <= top_p <= 1):
+            raise InputError(
+                f"need temperature >= 0, top_k >= 0 and top_p from 0 to 1, not {temperature, top_k, top_p}"
+            )
+        self.temperature, self.top_k, self.top_p = temperature, whole_number("top_k", top_k), top_p
+        try:
+            self.random = np.random.default_rng(seed)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"seed must be a whole number from 0, not {seed!r:.60}") from error
+
+    def __call__(self, logits: np.ndarray) -> int:
+        if not math.isfinite(logits[best := int(logits.argmax())]):
+            raise InputError("the model's output is not finite; are its weights damaged?")
+        if self.temperature <= COLDEST:
+            return best
+        ids = largest(logits, self.top_k or len(logits))
+        running = np.exp((logits[ids] - logits[best]).astype(np.float64) / self.temperature).cumsum()
+        running = running[: 1 + running.searchsorted(self.top_p * running[-1])]
+        return int(ids[running.searchsorted(self.random.random() * running[-1])])
+
+
+def penalised(logits: np.ndarray, ids: list[int], penalty: float) -> np.ndarray:
+    """Lowers the logits of `ids` as transformers does: a positive one is divided, and a negative one multiplied."""
+    logits, scores = logits.copy(), logits[ids]
+    logits[ids] = np.where(scores > 0, scores / penalty, scores * penalty)
+    return logits
+
+
+def largest(scores: np.ndarray, count: int) -> np.ndarray:
+    """Returns the indices of the `count` largest scores, the best first."""
+    indices = np.argpartition(scores, -count)[-count:] if count < len(scores) else np.arange(len(scores))
+    return indices[np.argsort(-scores[indices], kind="stable")]
