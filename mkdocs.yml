@@ -14,6 +14,7 @@ nav:
   - README.md
   - Guide:
       - docs/guide/train.md
+      - docs/guide/generate.md
       - docs/guide/compare.md
       - docs/guide/fine-tune.md
       - docs/guide/layers.md

@@ -8,8 +8,8 @@ from .printing import print_metrics
 ABOUT = """Writes a language model, text classifier, translation model or reservoir as ONNX, for input of any length.
 generate, chat, translate, classify and evaluate take the folder in place of a checkpoint, and run it on a CPU without
 torch. Nothing is written unless the result agrees with the model on a sample. Refused by name: other libraries' models,
-token classifiers, is_causal=false, output_per_step, a tokenizer without a tokenizer.json, generation settings that
-change the scores (such as repetition_penalty), and --int8 for a reservoir."""
+token classifiers, is_causal=false, output_per_step, a tokenizer without a tokenizer.json, saved generation settings
+that change the scores (such as repetition_penalty), and --int8 for a reservoir."""
 
 
 def add_command(commands: Any) -> None:

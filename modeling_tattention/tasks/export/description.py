@@ -64,7 +64,7 @@ def _describe_generation(source: str, kind: str, model: Any, tokenizer: Any) -> 
     for name, idle in IDLE_SETTINGS.items():
         if getattr(settings, name, None) not in (None, [], idle):
             raise InputError(
-                f"{source}: cannot export {name}, which the runtime lacks; remove it from generation_config.json"
+                f"{source}: cannot export {name}, which the runtime would not apply; remove it from generation_config.json"
             )
     if kind == LANGUAGE:
         separator, opener = separator_id(tokenizer), trained_opener(source, tokenizer)
