@@ -268,7 +268,7 @@ class TAttentionModel(TAttentionPreTrainedModel):
             if earlier_ids.ndim != 2 or len(earlier_ids) != len(ids) or earlier_ids.is_floating_point():
                 raise ValueError(f"earlier_ids must be ids of shape [{len(ids)}, any], not {list(earlier_ids.shape)}")
             earlier = (earlier_ids[:, -size:].to(tokens) + 1).clamp(min=0)
-            has_gaps = has_gaps or is_tracing(earlier) or bool((earlier.sign().diff(dim=1) < 0).any())
+            has_gaps = has_gaps or is_tracing(earlier) or bool(((earlier[:, :-1] > 0) & (earlier[:, 1:] == 0)).any())
             if cache is None or cache.get_seq_length() == 0:  # otherwise the cache has them already
                 tokens = torch.cat((earlier, tokens), dim=1)
         tokens = cached_tokens(tokens, size, has_gaps, cache, config.number_of_conv_states - 1)
