@@ -19,7 +19,7 @@ from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.data.tokenizer import train_tokenizer
 from modeling_tattention.tasks.lm import setup
 from modeling_tattention.tasks.lm.data import TextData
-from modeling_tattention.tasks.lm.trial import HeldOut, timed_run
+from modeling_tattention.tasks.lm.trial import HeldOut, Timing, timed_run
 from modeling_tattention.training.arguments import training_arguments
 from modeling_tattention.training.devices import choose_device, clock, describe_device
 from modeling_tattention.training.run import complete_recipe
@@ -27,7 +27,7 @@ from tattention_runtime.data.text.corpus import read_corpus
 from tattention_runtime.data.text.encoding import encode_corpus, separator_id
 from tattention_runtime.data.text.windows import TrainingWindows
 
-TRIAL_STEPS = 40
+TRIAL_STEPS = 60  # of which the second half is timed, since the optimizer does more in the first
 
 
 def shape(layers: int, width: int, inner: int) -> list[str]:
@@ -81,21 +81,21 @@ def measure(args: argparse.Namespace, name: str, seconds: float) -> dict[str, An
     length, batch = setup.window_length(recipe, data, config), recipe.training["per_device_train_batch_size"]
     windows = TrainingWindows(tokens, length, batch, memory=config.remembered_tokens)
 
-    def trained(steps: int) -> tuple[Any, float, float]:
+    def trained(steps: int) -> tuple[Any, float, Timing]:
         options, started = {**recipe.training, "max_steps": steps, "seed": args.seed, "bf16": False}, clock(device)
         set_seed(args.seed)
         model = setup.new_model(recipe, data, fields, training_arguments(options, "runs", device), windows, steps)
         building = clock(device) - started
-        return model, building, timed_run(model, options | {"disable_tqdm": True}, windows, device, float, 1).seconds
+        return model, building, timed_run(model, options | {"disable_tqdm": True}, windows, device, float, 2)
 
     if (steps := recipe.training.get("max_steps")) is None:
         _, building, trial = trained(TRIAL_STEPS)
-        steps = round((seconds - building) / trial * TRIAL_STEPS)
-    model, *times = trained(steps)
+        steps = round((seconds - building) / (trial.seconds - trial.curve[0][1]) * TRIAL_STEPS / 2)
+    model, building, timing = trained(steps)
     return {
         "steps": steps,
         "passes": round(steps * batch * length / len(tokens), 2),
-        "seconds": round(sum(times), 1),
+        "seconds": round(building + timing.seconds, 1),
         "bits_per_byte": round(held_out.score(model, length)["bits_per_byte"], 4),
         "in_separate_windows": None
         if config.sliding_window
