@@ -31,6 +31,7 @@ def migrated(content: dict[str, Any], version: int, task: str | None) -> dict[st
         data.setdefault("context_length", None)
     if task == "lm" and version == 2 and "pretrained" not in content:
         model = {"sliding_window": None, "match_reach": None} | model
+        entries["preset"] = "quick"  # with a preset, a time limit does not size the run
     if task == "lm" and version == 1:
         training = {"keep_best": None, "bf16": None} | training
         if content.get("preset") == "quick":

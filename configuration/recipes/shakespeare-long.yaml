@@ -12,6 +12,8 @@ model:
   num_hidden_layers: 4
   num_attention_heads: 3
   ngram_length: 1  # over ten passes, a table would learn the text by heart
+  sliding_window: null  # the benchmark fixes the context
+  match_reach: null
   hidden_dropout: 0.1
 training:
   max_steps: 5000

@@ -60,6 +60,12 @@ class Run:
     def amended(self, **entries: Any) -> "Run":
         return replace(self, recipe=self.recipe.overridden_by(Recipe(**entries)))
 
+    def with_arguments(self) -> "Run":
+        """Returns the run with Trainer's arguments made anew from its recipe."""
+        return replace(
+            self, args=training_arguments(self.recipe.training, self.folder.path, self.device, kind=type(self.args))
+        )
+
     def with_defaults(self, **training: Any) -> "Run":
         """Settles those options that the recipe has left open, since they depend on the model or the data."""
         return self.amended(training=training | dict(self.recipe.training))

@@ -1,5 +1,6 @@
 """The T-Attention language model: its block, its backbone, and its three heads."""
 
+import copy
 import math
 from dataclasses import dataclass
 from functools import wraps
@@ -56,7 +57,7 @@ from ..curves.language_model import (
 from ..mixers.state_space import StateSpaceMixer
 from ..mixers.t_attention import FunctionProjection
 from ..wiener.scores import DotScores
-from .configuration import MIXERS, TAttentionConfig
+from .configuration import ANY_LENGTH, MIXERS, TAttentionConfig
 from .matches import FARTHEST, CopyGate, EvidenceLayer, Matches, matches_in_batch
 from .ngram_counts import count_ngrams
 
@@ -426,9 +427,15 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
 
 
 class TAttentionForSequenceClassification(TAttentionPreTrainedModel):
-    """Scores the last real token: by `attention_mask`, or without one by `config.pad_token_id`."""
+    """Scores the last real token: by `attention_mask`, or without one by `config.pad_token_id`.
+
+    That token has to see the whole text. So a language model's automatic sliding window becomes its context again.
+    """
 
     def __init__(self, config: TAttentionConfig) -> None:
+        if config.sliding_window and config.max_position_embeddings == ANY_LENGTH:
+            config = copy.copy(config)
+            config.max_position_embeddings, config.sliding_window = config.attention_span, None
         super().__init__(config)
         self.loss_type = "ForSequenceClassification"
         self.num_labels = cast(int, config.num_labels)

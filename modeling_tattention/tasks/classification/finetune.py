@@ -74,9 +74,6 @@ def _classifier(run: Run, prepared: Prepared, settings: dict[str, Any], known: L
         )
     fields = {} if run.checkpoint else settings | label_fields(label_set.names, label_set.problem_type)
     model = load_model(source, AutoModelForSequenceClassification, fields, torch.float32, new_head=known != label_set)
-    if not run.checkpoint and getattr(model.config, "reads_any_length", False) and "sliding_window" not in settings:
-        # The head reads the last token alone, which has to see all of its piece, and in a pipeline all of its text.
-        model.config.max_position_embeddings, model.config.sliding_window = model.config.attention_span, None
     if known is not None and known != label_set:
         logger.warning("the data has other labels than --model, so the head starts anew")
         body = set(model.base_model.parameters())

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from transformers import AutoModelForCausalLM
 
 from modeling_tattention.configuration.recipe import Recipe
@@ -16,6 +15,7 @@ from modeling_tattention.models.t_attention.modeling import TAttentionForCausalL
 from modeling_tattention.models.wiener.pipeline import source_limit
 from modeling_tattention.tasks.lm import setup
 from modeling_tattention.tasks.lm.data import TextData, fingerprint
+from modeling_tattention.tasks.lm.dial import seconds_per_step, sized_by_time
 from modeling_tattention.tasks.lm.evaluate import (
     check_context_fits,
     hard_limit,
@@ -28,7 +28,6 @@ from modeling_tattention.tasks.lm.opening import with_opener
 from modeling_tattention.training.compilation import compiled_if_worthwhile
 from modeling_tattention.training.loading import context_length_of
 from modeling_tattention.training.options import checked_options
-from modeling_tattention.training.precision import try_step
 from modeling_tattention.training.run import Run, open_run
 from modeling_tattention.training.starting_point import new_tokenizer, starting_model, tokenizer_fields
 from tattention_runtime.data.text.chat import ChatTemplate
@@ -48,13 +47,12 @@ MAX_DEFAULT_EPOCHS = 6
 VALIDATION_TOKENS = 32_768  # in each check during training; the final score takes the whole validation text
 # The windows come in whole batches, so `drop_last` could only drop validation text.
 TRAINER_OPTIONS = {"label_names": ["labels"], "dataloader_drop_last": False}
-STEP_OVER_PASSES = 1.3  # the time of a step with its optimizer and its share of validation, over that of its two passes
 
 
 def train_lm(requested: Recipe, output: str | Path, **how: Any) -> dict[str, Any]:
     """Trains, saves model and tokenizer in `output`, and returns the scores on the validation text. See `open_run`."""
     with open_run("lm", requested, output, **how) as run:
-        return _train(run)
+        return _train(run, requested)
 
 
 class _Examples(NamedTuple):
@@ -66,7 +64,7 @@ class _Examples(NamedTuple):
     stops: set[int]  # the tokens that end a reply
 
 
-def _train(run: Run) -> dict[str, Any]:
+def _train(run: Run, requested: Recipe) -> dict[str, Any]:
     data = TextData(**checked_options("data", run.recipe.data, TextData))
     config: Any = None if run.starting_model else setup.lm_config(run.recipe, data)  # finds a mistake before reading
     train_text, eval_text = data.read(takes_conversations=True)
@@ -75,7 +73,9 @@ def _train(run: Run) -> dict[str, Any]:
         model, tokenizer = starting_model(run, AutoModelForCausalLM, data.tokenizer)
         config = model.config
     else:
-        tokenizer = new_tokenizer(data.tokenizer, train_text, config.vocab_size, run.recipe.model)
+        run = sized_by_time(run, requested, data, train_text)
+        vocab_size = setup.lm_config(run.recipe, data).vocab_size
+        tokenizer = new_tokenizer(data.tokenizer, train_text, vocab_size, run.recipe.model)
         fields = (tokenizer_fields if is_chat else setup.text_fields)(tokenizer, run.recipe.model)
         if is_chat and not data.context_length and "max_position_embeddings" not in run.recipe.model:
             fields["max_position_embeddings"] = setup.DEFAULT_CHAT_LENGTH
@@ -169,9 +169,5 @@ def _conversations(
 
 def _steps_in_time(run: Run, model: Any, windows: setup.Windows) -> int:
     """Estimates how many steps fit in the time limit, by timing one."""
-    limit = run.recipe.training["max_time"]
-    seconds = try_step(model.to(run.args.device), setup.first_batch(model, run.args, windows))[0]
-    if run.args.world_size > 1:  # the ranks must agree
-        torch.distributed.broadcast(agreed := torch.tensor(seconds, device=run.args.device), src=0)
-        seconds = float(agreed)
-    return min(run.steps, 1 + int(limit / (seconds * STEP_OVER_PASSES * run.args.gradient_accumulation_steps)))
+    seconds = seconds_per_step(run, model, setup.first_batch(model.to(run.args.device), run.args, windows))
+    return min(run.steps, 1 + int(run.recipe.training["max_time"] / seconds / run.args.gradient_accumulation_steps))
