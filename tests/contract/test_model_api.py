@@ -98,10 +98,13 @@ def test_resize_token_embeddings(settings, tied, tmp_path):
 @every_model
 def test_hidden_states_run_from_the_embeddings_to_the_head(settings):
     model, ids = build(settings), tokens(2, 7)
+    recalled = []
+    if model.config.match_reach:
+        model.model.matches.projection.register_forward_hook(lambda *call: recalled.append(call[-1]))
     output = model(ids, output_hidden_states=True)
     assert len(output.hidden_states) == model.config.num_hidden_layers + 1
     ngrams = model.model.embed_ngrams(ids[..., None] + 1) if model.config.ngram_length > 1 else 0
-    assert_close(output.hidden_states[0], model.get_input_embeddings()(ids) + ngrams)
+    assert_close(output.hidden_states[0], model.get_input_embeddings()(ids) + ngrams + sum(recalled))
     assert_close(model.lm_head(output.hidden_states[-1]), output.logits)
 
 
@@ -114,6 +117,7 @@ def test_attentions_are_causal_distributions_over_real_tokens(settings):
     assert_close(output.logits[is_real], expected[is_real])
     assert len(output.attentions) == sum(kind != "linear_attention" for kind in model.config.layer_types)
     allowed = is_real[:, None].expand(-1, 7, -1).tril()[is_real]  # [real queries, keys]
+    allowed &= allowed.flip(1).cumsum(1).flip(1) <= (model.config.sliding_window or 7)
     for weights in output.attentions:
         by_query = weights.transpose(1, 2)[is_real]  # [real queries, heads, keys]
         assert_close(by_query.sum(-1), torch.ones(by_query.shape[:2]))

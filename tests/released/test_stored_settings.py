@@ -41,6 +41,8 @@ def test_a_comparison_goes_on_without_repeating_its_runs(unpack):
     for _ in ("as it was stored", "as it is saved now"):
         outcome = run("compare", *flags.split(), "--set", "model.hidden_size=16", "data.context_length=16")
         assert json.loads(outcome.out)["runs"] == then["runs"], outcome.err
+    outcome = run("compare", *flags.split(), "--seeds", 2, "--set", "model.hidden_size=16", "data.context_length=16")
+    assert "scored in separate windows" in outcome.err
 
 
 def test_a_run_on_text_that_is_now_refused_resumes_but_excuses_no_other_text(unpack):

@@ -25,20 +25,20 @@ class Rung(NamedTuple):
     vocab_size: int
     batch: int
     rate: float
+    least_tokens: float  # to train on; with fewer, the rung below learns more in the same time
 
 
 # docs/results.md has the runs behind these. The last three go on in the same proportions, and have not been measured.
 RUNGS = (
-    Rung(2, 128, 256, 1024, 12, 7e-3),
-    Rung(2, 128, 256, 2048, 12, 6e-3),
-    Rung(3, 192, 384, 2048, 16, 4e-3),
-    Rung(4, 192, 512, 4096, 24, 3e-3),
-    Rung(6, 256, 768, 8192, 32, 2.5e-3),
-    Rung(8, 384, 1024, 16384, 64, 2e-3),
-    Rung(12, 576, 1536, 16384, 128, 1.5e-3),
+    Rung(2, 128, 256, 1024, 12, 4e-3, least_tokens=0),
+    Rung(2, 128, 256, 2048, 12, 6e-3, least_tokens=1e6),
+    Rung(3, 192, 384, 2048, 16, 4e-3, least_tokens=4e6),
+    Rung(4, 192, 512, 4096, 16, 4e-3, least_tokens=10e6),
+    Rung(6, 256, 768, 8192, 32, 3e-3, least_tokens=40e6),
+    Rung(8, 384, 1024, 16384, 64, 2e-3, least_tokens=150e6),
+    Rung(12, 576, 1536, 16384, 128, 1.5e-3, least_tokens=500e6),
 )
-TOKENS_PER_WEIGHT = 5  # with fewer, the rung below learns more in the same time
-USEFUL_PASSES, BYTES_PER_TOKEN = 4, 3  # further passes over a text are no reason for a larger model
+USEFUL_PASSES, BYTES_PER_TOKEN = 2, 3  # further passes over a text are no reason for a larger model
 STEP_OVER_PASSES = (
     1.15  # the time of a step with its optimizer and its share of validation, over that of its two passes
 )
@@ -55,27 +55,30 @@ def sized_by_time(run: Run, requested: Recipe, data: TextData, text: Corpus) -> 
     tokens = USEFUL_PASSES * text.num_bytes / BYTES_PER_TOKEN
     for rung in RUNGS[1:]:
         larger = run.amended(**_entries(rung, requested, data, text))
-        config = setup.lm_config(larger.recipe, data, **vocabulary, ngram_length=1)
-        model = TAttentionForCausalLM(config)
-        needed = TOKENS_PER_WEIGHT * model.num_parameters()
-        if tokens >= needed:  # otherwise even a smaller model, which is quicker, gets too few
-            shape = (
-                larger.recipe.training["per_device_train_batch_size"],
-                setup.window_length(larger.recipe, data, config),
-            )
-            ids = torch.randint(config.vocab_size, shape, device=run.args.device)
-            seconds = seconds_per_step(run, model, {"input_ids": ids, "labels": ids, "skip_logits": True})
-            tokens = min(tokens, run.recipe.training["max_time"] / seconds * ids.numel() * run.args.world_size)
-        if tokens < needed:
+        # A rung is timed only if the text has enough tokens for it, and the quicker rung below gets through as many.
+        if (
+            tokens < rung.least_tokens
+            or (tokens := min(tokens, _tokens_in_time(larger, data, vocabulary))) < rung.least_tokens
+        ):
             break
         chosen = larger
     config, training = setup.lm_config(chosen.recipe, data, **vocabulary), chosen.recipe.training
     logger.info(
-        "for this time, text and machine: %d layers of width %d, a vocabulary of %s, batches of %d and a rate of %g",
-        *(config.num_hidden_layers, config.hidden_size, f"{config.vocab_size:,}"),
+        "for this time, text and machine: width %d and depth %d, a vocabulary of %s, batches of %d and a rate of %g",
+        *(config.hidden_size, config.num_hidden_layers, f"{config.vocab_size:,}"),
         *(training["per_device_train_batch_size"], training["learning_rate"]),
     )
     return chosen.with_arguments()
+
+
+def _tokens_in_time(run: Run, data: TextData, fields: dict[str, int]) -> float:
+    config = setup.lm_config(run.recipe, data, **fields, ngram_length=1)  # a table would have to be counted first
+    shape = run.recipe.training["per_device_train_batch_size"], setup.window_length(run.recipe, data, config)
+    ids = torch.randint(config.vocab_size, shape, device=run.args.device)
+    seconds = seconds_per_step(
+        run, TAttentionForCausalLM(config), {"input_ids": ids, "labels": ids, "skip_logits": True}
+    )
+    return run.recipe.training["max_time"] / seconds * ids.numel() * run.args.world_size
 
 
 def seconds_per_step(run: Run, model: Any, batch: dict[str, Any]) -> float:

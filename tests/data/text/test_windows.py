@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from tattention_runtime.data.text.encoding import split_documents
 from tattention_runtime.data.text.windows import EvaluationWindows, TrainingWindows
+from tattention_runtime.lm_scoring import scoring_windows
 
 
 def stream(num_tokens):
@@ -65,3 +67,26 @@ def test_a_training_window_opens_with_the_opener_which_predicts_only_a_documents
     windows = TrainingWindows(np.array([9, 1, 2, 3, 4, 0]), length=3, batch_size=3, opener=9)
     assert column(windows, "input_ids").tolist() == [[9, 1, 2], [9, 4, 0], [9, 1, 2]]
     assert column(windows, "shift_labels").tolist() == [[1, 2, 3], [-100, 0, 9], [1, 2, 3]]
+
+
+def test_a_window_comes_with_the_ids_before_it():
+    for windows in TrainingWindows(stream(30), 8, 1, memory=10), EvaluationWindows(stream(30), 8, 0, memory=10):
+        assert column(windows, "earlier_ids")[:3].tolist() == [[-1] * 10, [-1, -1, *range(8)], list(range(6, 16))]
+
+
+@pytest.mark.parametrize("context", [None, 1, 2, 4, 8, 13])
+@pytest.mark.parametrize("opener", [None, 0, 99])
+def test_scoring_gives_each_token_most_of_the_context_and_nothing_of_another_document(context, opener):
+    between = [0, 99] if opener else [0]
+    tokens = np.array([opener or 0, *range(1, 31), *between, 31, *between, *range(32, 40), 0])
+    windows, seen = scoring_windows(split_documents(tokens, 1, 0, opener), context, opener), {}
+    for index in range(len(windows)):
+        ids, targets = windows[index]["input_ids"].tolist(), windows[index]["shift_labels"].tolist()
+        for place, target in enumerate(targets):
+            assert target == -100 or target not in seen
+            seen[target] = ids[: place + 1]
+    assert seen.keys() - {-100} == set(range(1, 40))
+    for target, first in zip(range(1, 40), [1] * 30 + [31] + [32] * 8, strict=True):
+        document = [opener or 0, *range(first, target)]
+        assert min(len(document), (context or 99) * 3 // 4) <= len(seen[target]) <= min(len(document), context or 99)
+        assert seen[target][1:] == document[len(document) - len(seen[target]) + 1 :]

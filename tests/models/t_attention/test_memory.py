@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 from transformers import DynamicCache, StaticCache
 
-from modeling_tattention import TAttentionConfig
+from modeling_tattention import TAttentionConfig, TAttentionForSequenceClassification
 from modeling_tattention.kernels import matches as kernel
 from modeling_tattention.models.common import mixing
 from modeling_tattention.models.t_attention import matches
@@ -187,6 +187,12 @@ def test_earlier_ids_give_a_window_the_matches_of_the_whole():
     assert torch.equal(continued, model.generate(ids, max_new_tokens=9)[:, 30:])
     with pytest.raises(ValueError, match="earlier_ids must be"):
         model(ids, earlier_ids=ids[0])
+
+
+def test_a_classifier_made_from_a_preset_sees_its_whole_text():
+    config = TAttentionConfig.from_preset("quick", vocab_size=VOCAB)
+    own = TAttentionForSequenceClassification(config).config
+    assert (own.sliding_window, own.max_position_embeddings, config.sliding_window) == (None, 128, 128)
 
 
 def test_a_preset_slides_over_its_context_and_older_releases_refuse_it():

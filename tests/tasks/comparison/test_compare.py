@@ -34,12 +34,17 @@ def test_it_trains_what_train_lm_trains_and_resumes(compare, tmp_path, monkeypat
     alone = json.loads(run("train", "lm", *options, *TINY, "training.seed=0", "training.keep_best=false").out)
     assert first["models"]["tattention"]["bits_per_byte"]["mean"] == pytest.approx(alone["bits_per_byte"], abs=1e-4)
 
-    (tmp_path / "mine.yaml").write_text("model: {hidden_size: 16, num_hidden_layers: 1}\ntraining: {max_steps: 5}")
+    (tmp_path / "mine.yaml").write_text(
+        "model: {hidden_size: 16, num_hidden_layers: 1, vocab_size: 260}\ndata: {context_length: 8}\ntraining: {max_steps: 5}"
+    )
     more = compare("--seeds", 1, "--lengths", 1, "--mixer", "ssm", "--recipe", tmp_path / "mine.yaml")
     assert [line.split()[1] for line in more.err.splitlines() if line.startswith("training")] == ["ssm", "mine"]
     assert "One seed cannot" in more.out
+    assert f"{first['counts']['bits_per_byte']:.3f}" in more.out
+    assert "tattention has not passed the counts" in more.out
     saved = json.loads((tmp_path / "out" / "comparison.json").read_text())
     assert saved["runs"][:-2] == first["runs"]
+    assert saved["runs"][-1]["tokens"] == saved["runs"][-2]["tokens"] // 2
     assert saved["recipes"]["dot_product"]["model"]["temporal_kernel"] == 3
     before = contents(tmp_path / "out")
     with monkeypatch.context() as patch:
