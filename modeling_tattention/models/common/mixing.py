@@ -338,11 +338,10 @@ def build_context(
     # 3. The mask for attention. The stock one notices packing only when there is neither a mask nor a cache.
     is_causal = getattr(config, "is_causal", True) is not False
     context = MixerContext(rank if position_ids is None else position_ids, None, is_real, reach, rank=rank)
+    window = window if is_causal else None
     if window is not None and isinstance(cache, DynamicCache):
         _limit_cache(config, cache, real_keys, slots, window, keeps_all=pairs is not None)
     if attends and window is not None and (torch.compiler.is_exporting() or _key_slots(cache, length).stop > window):
-        if not is_causal:
-            raise ValueError(f"is_causal=False needs an input within the sliding_window of {window} tokens")
         if pairs is not None:
             context.mask = _within_window(cast(Tensor, attention_mask), pairs, slots, window, cache)
         elif hasattr(cache, "is_stream"):

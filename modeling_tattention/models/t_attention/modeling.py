@@ -161,9 +161,9 @@ class TAttentionModel(TAttentionPreTrainedModel):
       `activate_past_recording()` before filling it; a crop reaches back no further than the last one. A quantized
       cache needs plain attention, and continuous batching is refused.
     - The backends are "sdpa" and "eager". `output_attentions` needs "eager", and covers only the layers that attend.
-    - `is_causal=False` lets attention see later tokens, while temporal kernels and scans still look back only. It is
-      refused for packed documents, for a model without attention, and for Wiener attention's bias by distance. Cached
-      tokens never see later ones.
+    - `is_causal=False` lets attention see all tokens, whatever the sliding window, while temporal kernels, scans and
+      matches still look back only. It is refused for packed documents, for a model without attention, and for Wiener
+      attention's bias by distance. Cached tokens never see later ones.
     - With n-grams, matches or the time update, a vector in `inputs_embeds` is taken for the closest word. That search
       costs as much as the output head.
     """

@@ -161,8 +161,6 @@ def test_attention_sees_just_its_window_also_under_a_4d_mask():
     model.config.sliding_window, causal = 5, torch.ones(1, 1, 200, 200).tril()
     for mask in causal.bool(), causal.log():
         assert_close(model(ids, mask).logits, logits)
-    with pytest.raises(ValueError, match="is_causal=False needs an input within the sliding_window"):
-        model(ids, is_causal=False)
 
 
 @torch.no_grad()

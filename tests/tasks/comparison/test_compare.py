@@ -35,7 +35,8 @@ def test_it_trains_what_train_lm_trains_and_resumes(compare, tmp_path, monkeypat
     assert first["models"]["tattention"]["bits_per_byte"]["mean"] == pytest.approx(alone["bits_per_byte"], abs=1e-4)
 
     (tmp_path / "mine.yaml").write_text(
-        "model: {hidden_size: 16, num_hidden_layers: 1, vocab_size: 260}\ndata: {context_length: 8}\ntraining: {max_steps: 5}"
+        "model: {hidden_size: 16, num_hidden_layers: 1, vocab_size: 260}\n"
+        "data: {context_length: 8}\ntraining: {max_steps: 5}"
     )
     more = compare("--seeds", 1, "--lengths", 1, "--mixer", "ssm", "--recipe", tmp_path / "mine.yaml")
     assert [line.split()[1] for line in more.err.splitlines() if line.startswith("training")] == ["ssm", "mine"]
