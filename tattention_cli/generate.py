@@ -49,7 +49,8 @@ def add_sampling(parser: ArgumentParser) -> None:
         "--repetition-penalty",
         metavar="X",
         type=number(float, 0.01, 100),
-        help="lowers the scores of the last 64 tokens; 1 is none (default: that, or a pretrained model's own)",
+        help="lowers the scores of the last 64 tokens (default: the model's own; else 1.1 when a text is sampled from "
+        "a model with matches; else 1, which is none)",
     )
     add("--seed", metavar="N", type=number(int, 0, 2**32 - 1), help="makes sampling repeatable")
 

@@ -6,8 +6,8 @@ A line counts if it is no comment and has at least 10 characters besides its ind
 those. The prompt is its file up to the cut. Decoding is greedy, and stops at a line break. The baseline copies the rest
 of the line from the latest of the longest earlier occurrences, in the same file, of the text before the cut.
 
-From every tenth cut, decoding also goes on for 200 tokens, to see how often it ends in a loop.
-MODEL is a checkpoint or an export. If FILE exists, its results are only printed.
+From every tenth cut, decoding also goes on for 200 tokens, to see how often it ends in a loop. That is also counted
+under the command's default sampling. MODEL is a checkpoint or an export. If FILE exists, its results are only printed.
 """
 
 import argparse
@@ -26,10 +26,11 @@ from tattention_runtime.exported.folder import is_exported
 SHORTEST_LINE, LINE_TOKENS, FREE_TOKENS, LOOP_EVERY = 10, 100, 200, 10
 BASELINE = "copying the latest match"
 METHODS: dict[str, dict[str, Any]] = {
-    "the model, without healing": {"heal": False},
-    "the model": {},
-    "the model, repetition penalty 1.2": {"repetition_penalty": 1.2},
+    "greedy, without healing": {"heal": False},
+    "greedy": {},
+    "greedy, repetition penalty 1.2": {"repetition_penalty": 1.2},
 }
+SAMPLED = {"sampled, without a penalty": 1.0, "sampled, repetition penalty 1.1": 1.1}
 
 
 def cuts(documents: list[str], count: int, seed: int) -> list[tuple[str, str]]:
@@ -57,12 +58,16 @@ def ends_in_loop(text: str) -> bool:
 
 def measure(folder: str, cases: list[tuple[str, str]]) -> dict[str, dict[str, int]]:
     model, results = ExportedModel(folder), {name: {"exact": 0, "loops": 0} for name in METHODS}
+    results |= {name: {"loops": 0} for name in SAMPLED}
     for index, (prompt, rest) in enumerate(cases):
         for name, options in METHODS.items():
             line = model.generate(prompt, LINE_TOKENS, temperature=0, stop="\n", **options)
             results[name]["exact"] += line.rstrip() == rest
             if index % LOOP_EVERY == 0:
                 results[name]["loops"] += ends_in_loop(model.generate(prompt, FREE_TOKENS, temperature=0, **options))
+        for name, penalty in SAMPLED.items() if index % LOOP_EVERY == 0 else ():
+            text = model.generate(prompt, FREE_TOKENS, seed=index, repetition_penalty=penalty)
+            results[name]["loops"] += ends_in_loop(text)
     return {BASELINE: {"exact": sum(copied(prompt).rstrip() == rest for prompt, rest in cases)}} | results
 
 
@@ -94,7 +99,8 @@ def main() -> None:
     print("| Method | Exact lines | Loops |", "|---|---|---|", sep="\n")
     for name, counts in saved["results"].items():
         loops = f"{counts['loops'] / saved['free_runs']:.0%}" if "loops" in counts else ""
-        print(f"| {name} | {counts['exact'] / saved['lines']:.1%} | {loops} |")
+        exact = f"{counts['exact'] / saved['lines']:.1%}" if "exact" in counts else ""
+        print(f"| {name} | {exact} | {loops} |")
 
 
 if __name__ == "__main__":

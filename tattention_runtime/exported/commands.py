@@ -31,7 +31,8 @@ def load_writer(source: str, device: str, is_chat: bool, max_new_tokens: int, **
         model._prompter.require_template()
 
     def answer(prompt: str | Messages, write: Callable[[str], object]) -> None:
-        for piece in model._prompter.begin(prompt, max_new_tokens, **options).pieces(model._reader, choose):
+        text = model._prompter.begin(prompt, max_new_tokens, is_greedy=choose.is_greedy, **options)
+        for piece in text.pieces(model._reader, choose):
             write(piece)
 
     return answer

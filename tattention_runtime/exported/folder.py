@@ -21,12 +21,17 @@ _GENERATOR = _COMMON | {"tokenizer": dict, "context_length": int, "stop_ids": li
 _SEARCH = {"num_beams": int, "length_penalty": int | float, "early_stopping": bool | str}
 _CLASSIFIER = _COMMON | {"labels": list, "problem_type": str, "channel_names": list | None, "reading": dict}
 FIELDS: dict[str, dict[str, Any]] = {  # For each kind of model, the types of its description's fields.
-    LANGUAGE: _GENERATOR | {"opening_ids": list, "separator_id": int, "any_length": bool},
+    LANGUAGE: _GENERATOR | {"opening_ids": list, "separator_id": int, "any_length": bool, "has_matches": bool},
     TRANSLATION: _GENERATOR | _SEARCH | {"start_id": int, "prefix": str},
     RESERVOIR: _CLASSIFIER,
     TEXT_CLASSIFIER: _CLASSIFIER,
 }
-ADDED_FIELDS = {"checksums": {}, "prefix": "", "any_length": False}  # The first exports lack these.
+ADDED_FIELDS = {
+    "checksums": {},
+    "prefix": "",
+    "any_length": False,
+    "has_matches": False,
+}  # The first exports lack these.
 
 
 def is_exported(source: str | PathLike) -> bool:

@@ -74,18 +74,20 @@ class ExportedModel:
         top_p: float = 1.0,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
-        repetition_penalty: float = 1.0,
+        repetition_penalty: float | None = None,
         heal: bool = True,
     ) -> Iterator[str]:
         """Continues a text, or replies to messages of "role" and "content", piece by piece. Temperature 0 is greedy.
 
-        The result ends before the first `stop` text. The `repetition_penalty` covers the last 64 tokens. With `heal`, a
-        text may end within a token. A prompt that goes on from the one before costs only its new tokens.
+        The result ends before the first `stop` text. The `repetition_penalty` covers the last 64 tokens; None is
+        1.1 for a text that is sampled from a model with matches, and otherwise 1. With `heal`, a text may end within a
+        token. A prompt that goes on from the one before costs only its new tokens.
         """
         self._require(LANGUAGE)
         choose, count = Sampler(temperature, top_k, top_p, seed), whole_number("max_new_tokens", max_new_tokens)
         prompt = _texts([prompt])[0] if isinstance(prompt, str) else _messages(prompt)
-        return self._prompter.begin(prompt, count, stop, repetition_penalty, heal).pieces(self._reader, choose)
+        text = self._prompter.begin(prompt, count, stop, repetition_penalty, heal, choose.is_greedy)
+        return text.pieces(self._reader, choose)
 
     def translate(
         self, lines: Sequence[str], num_beams: int | None = None, whole_lines: bool = False, prefix: str | None = None
@@ -151,7 +153,7 @@ class ExportedModel:
 
     @cached_property
     def _prompter(self) -> Prompter:
-        names = "opening_ids", "separator_id", "stop_ids"
+        names = "opening_ids", "separator_id", "stop_ids", "has_matches"
         return Prompter(self._tokenizer, self._context, *(self.description[name] for name in names))
 
     @cached_property

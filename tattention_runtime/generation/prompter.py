@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # It is imported for conversations only, so that `generate` s
     from tattention_runtime.data.text.chat import ChatTemplate
 
 REPLY_SHARE = 0.25  # A long history leaves this share of the context free.
+COPYING_PENALTY = 1.1  # It ends most of the loops that matches lead a sampled text into.
 
 Messages = Sequence[dict[str, str]]
 Writer = Callable[[str | Messages, Callable[[str], object]], None]  # It passes on each piece of a prompt's answer.
@@ -24,14 +25,20 @@ Writer = Callable[[str | Messages, Callable[[str], object]], None]  # It passes 
 class Prompter:
     """The `opening` precedes a text, and the `separator` stands for an empty one and ends any.
 
-    A `context` of None is that of a model that reads any length.
+    A `context` of None is that of a model that reads any length. One that `copies` has matches.
     """
 
     def __init__(
-        self, tokenizer: Any, context: int | None, opening: list[int], separator: int, stops: Collection[int]
+        self,
+        tokenizer: Any,
+        context: int | None,
+        opening: list[int],
+        separator: int,
+        stops: Collection[int],
+        copies: bool = False,
     ) -> None:
         self.tokenizer, self.context, self.separator, self.stops = tokenizer, context, separator, {separator, *stops}
-        self.opening = [] if context == 1 else opening
+        self.opening, self.copies = [] if context == 1 else opening, copies
 
     def require_template(self) -> None:
         if not self.tokenizer.chat_template:
@@ -56,8 +63,14 @@ class Prompter:
         stop: str | Sequence[str] | None = None,
         repetition_penalty: float | None = None,
         heal: bool = True,
+        is_greedy: bool = True,
     ) -> Continuation:
-        """A conversation is never healed, since its template ends where a token does."""
+        """A conversation is never healed, since its template ends where a token does.
+
+        Unless it is asked for, a greedy text gets no penalty, which would cost it exact completions.
+        """
+        if repetition_penalty is None and self.copies and isinstance(prompt, str) and not is_greedy:
+            repetition_penalty = COPYING_PENALTY
         options = _checked_stop(stop), _checked_penalty(repetition_penalty)
         if isinstance(prompt, str):
             ids = self.tokenizer.encode(prompt, add_special_tokens=False, split_special_tokens=True, verbose=False)

@@ -32,6 +32,7 @@ class Sampler:
                 f"need temperature >= 0, top_k >= 0 and top_p from 0 to 1, not {temperature, top_k, top_p}"
             )
         self.temperature, self.top_k, self.top_p = temperature, whole_number("top_k", top_k), top_p
+        self.is_greedy = temperature <= COLDEST
         try:
             self.random = np.random.default_rng(seed)
         except (TypeError, ValueError) as error:
@@ -40,7 +41,7 @@ class Sampler:
     def __call__(self, logits: np.ndarray) -> int:
         if not math.isfinite(logits[best := int(logits.argmax())]):
             raise InputError("the model's output is not finite; are its weights damaged?")
-        if self.temperature <= COLDEST:
+        if self.is_greedy:
             return best
         ids = largest(logits, self.top_k or len(logits))
         running = np.exp((logits[ids] - logits[best]).astype(np.float64) / self.temperature).cumsum()

@@ -64,13 +64,13 @@ def _describe_generation(source: str, kind: str, model: Any, tokenizer: Any) -> 
     for name, idle in IDLE_SETTINGS.items():
         if getattr(settings, name, None) not in (None, [], idle):
             raise InputError(
-                f"{source}: cannot export {name}, which the runtime would not apply; remove it from generation_config.json"
+                f"{source}: cannot export {name}, which the runtime ignores; remove it from generation_config.json"
             )
     if kind == LANGUAGE:
         separator, opener = separator_id(tokenizer), trained_opener(source, tokenizer)
         opening = [] if opener is None else [opener]
         ids = {"opening_ids": opening, "separator_id": separator, "stop_ids": sorted({separator, *stops})}
-        return ids | {"any_length": model.config.reads_any_length}
+        return ids | {"any_length": model.config.reads_any_length, "has_matches": bool(model.config.match_reach)}
     start = settings.decoder_start_token_id
     return {
         "prefix": getattr(model.config, "prefix", None) or "",

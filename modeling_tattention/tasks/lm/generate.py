@@ -13,7 +13,7 @@ from transformers.generation import BaseStreamer
 
 from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.models.t_attention.configuration import TAttentionConfig
-from modeling_tattention.tasks.lm.evaluate import reads_any_length
+from modeling_tattention.tasks.lm.evaluate import memory_of, reads_any_length
 from modeling_tattention.tasks.lm.opening import trained_opener
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_model
@@ -98,7 +98,8 @@ def load_writer(
     model, tokenizer = _load(source, choose_device(device))
     opening = [] if (opener := trained_opener(source, tokenizer)) is None else [opener]
     context = None if reads_any_length(model) else context_length_of(model)
-    prompter = Prompter(tokenizer, context, opening, separator_id(tokenizer), declared_stops(model))
+    copies = bool(memory_of(model.config)) and model.generation_config.repetition_penalty is None
+    prompter = Prompter(tokenizer, context, opening, separator_id(tokenizer), declared_stops(model), copies)
     reader, choose = ModelReader(model), Sampler(temperature, top_k, top_p, seed)
     is_plain = context is None and model.generation_config.to_diff_dict().keys() <= PLAIN_SETTINGS
     options = _seeded_sampling(temperature, top_k, top_p, seed) | {"tokenizer": tokenizer}  # for its own stop strings
@@ -108,7 +109,7 @@ def load_writer(
         prompter.require_template()
 
     def answer(prompt: str | Messages, write: Callable[[str], object]) -> None:
-        text = prompter.begin(prompt, max_new_tokens, **completion)
+        text = prompter.begin(prompt, max_new_tokens, is_greedy=choose.is_greedy, **completion)
         if is_plain:
             for piece in text.pieces(reader, choose):
                 write(piece)

@@ -25,4 +25,4 @@ def test_loops_and_exact_lines_are_counted(study):
     assert study["ends_in_loop"]("start" + "x = 1\n" * 10)
     assert not study["ends_in_loop"]("start" + "x = 1\n" * 9)
     results = study["measure"](EXPORTS / "v1-language", [("a = 1\na =", " 1")])
-    assert [counts["exact"] for counts in results.values()] == [1, 0, 0, 0]
+    assert [counts.get("exact") for counts in results.values()] == [1, 0, 0, 0, None, None]

@@ -64,7 +64,7 @@ def assert_same_scores(outputs, tolerance=1e-5):
     sliding_narrow_heads={"num_attention_heads": 4, "t_attention_cache": "input", "sliding_window": 2},
     sliding_plain_wiener={"mixers": "wiener", "wiener_metric": "plain", "sliding_window": 5},
     sliding_no_attention={"t_attention_attends": False, "sliding_window": 5},
-    sliding_learned={"position_embedding": "learned", "max_position_embeddings": 70, "sliding_window": 32},
+    sliding_learned={"position_embedding": "learned", "max_position_embeddings": 70, "sliding_window": 48},
     hybrid={"mixers": ["ssm", "wiener", "dot_product"], "num_hidden_layers": 3, "num_key_value_heads": 1},
     kernels={"mixers": ["dot_product", "wiener"], "num_hidden_layers": 2, "temporal_kernel": 2, "gate_and_path": True},
     narrow_heads={"mixers": ["t_attention", "dot_product"], "num_hidden_layers": 2, "num_attention_heads": 4},
@@ -143,6 +143,8 @@ def test_the_state_of_the_default_model_stops_growing(in_int8):
         _, state = step.run(state, **inputs)
         sizes.append(sum(x.nbytes for x in state.values()))
     assert model.description["any_length"]
+    default, mild, none = (model.generate("a", temperature=2, seed=1, repetition_penalty=x) for x in (None, 1.1, 1))
+    assert default == mild != none
     assert sizes[0] < sizes[1] == sizes[-1]
 
 

@@ -112,6 +112,12 @@ def test_a_stray_byte_after_a_character_of_byte_tokens_is_replaced():
     assert "".join(map(text.add, [*tokenizer.encode("é"), stray, *tokenizer.encode(". é!")])) == "é\ufffd. é!"
 
 
+def test_a_sample_of_a_model_with_matches_is_penalised_by_default(folder):
+    choices = [], ["--repetition-penalty", 1.1], ["--repetition-penalty", 1]
+    default, mild, none = (run("generate", folder, "--temperature", 2, "--seed", 1, *flags).out for flags in choices)
+    assert default == mild != none
+
+
 def test_a_seed_repeats_a_sample(folder):
     first, again, other = (run("generate", folder, "--temperature", 2, "--seed", seed).out for seed in (1, 1, 2))
     assert first == again != other
