@@ -58,7 +58,7 @@ def write_document_scores(
 
 
 def _record(text: str, is_conversation: bool, nats: float, count: int) -> dict[str, Any]:
-    content = {"messages": json.loads(text)} if is_conversation else {"text": text}
+    content: dict[str, Any] = {"messages": json.loads(text)} if is_conversation else {"text": text}
     if is_conversation:
         text = "".join(message["content"] for message in content["messages"] if is_learned(message))
     size = len(text.encode())

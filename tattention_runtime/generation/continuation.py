@@ -24,6 +24,11 @@ class Continuation:
     `pieces` does all of that.
     """
 
+    window: list[int]  # what the model is to read, after the opening
+    written: list[int]  # the tokens of the last piece, whose text is `shown`
+    shown: str
+    unwritten: list[int]
+
     def __init__(
         self,
         tokenizer: Any,
@@ -124,7 +129,7 @@ class Continuation:
         self.latest = deque(self.window[-PENALISED_TOKENS:], PENALISED_TOKENS)
         tails = [stem[-size:] for size in range(DECODED_TOKENS, DECODED_TOKENS + 4)]  # A character has up to 4 bytes.
         tail = next((ids for ids in tails if not self._decode(ids).startswith(BROKEN)), tails[0])
-        self.written, self.unwritten, self.shown = [*tail, *read], list[int](), self._decode([*tail, *shown])
+        self.written, self.unwritten, self.shown = [*tail, *read], [], self._decode([*tail, *shown])
 
     def _decode(self, ids: list[int]) -> str:
         return plain_text(self.tokenizer, ids)

@@ -73,9 +73,10 @@ class Spellings:
 
     def endings(self, prompt: str, ids: list[int]) -> Endings | None:
         """Returns None if the prompt's own tokens, `ids`, are the only way to end it."""
-        found = [(1, (), np.union1d(self._starting_with(self._rest(prompt, ids[-1:])), ids[-1:]))]
+        own = np.union1d(self._starting_with(self._rest(prompt, ids[-1:])), ids[-1:])
+        found: list[tuple[int, Head, np.ndarray]] = [(1, (), own)]
         found += [ending for ending in self._other_splits(prompt, ids) if len(ending[2])]
-        if len(found) == len(found[0][2]) == 1:
+        if len(found) == len(own) == 1:
             return None
         removed = max(back for back, _, _ in found)
         tokens = {(*ids[len(ids) - removed : len(ids) - back], *head): last for back, head, last in found}
