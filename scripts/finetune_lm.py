@@ -15,8 +15,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, EvalPrediction, Trainer, TrainingArguments, set_seed
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    EvalPrediction,
+    Trainer,
+    TrainingArguments,
+    default_data_collator,
+    set_seed,
+)
 
 # This import also registers the models with the Auto classes.
 from modeling_tattention import Shampoo, TAttentionConfig, TAttentionForCausalLM, load_metric
@@ -47,16 +54,27 @@ else:
 
 # If the tokenizer opens a text with a token such as BOS, the model rests its attention there: so each window gets it.
 opening = [first] if (first := tokenizer.encode("a")[0]) != tokenizer.encode("a", add_special_tokens=False)[0] else []
-length = min(getattr(model.config.get_text_config(), "max_position_embeddings", 512), 512) - len(opening)
+config = model.config.get_text_config()
+length = min(getattr(config, "sliding_window", None) or getattr(config, "max_position_embeddings", 512), 512) - len(
+    opening
+)
 text = args.text.read_text(encoding="utf-8-sig")
 ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 if len(ids) < 2 * length:
     parser.exit(1, f"{args.text} is too short: it has {len(ids)} tokens, and two windows need {2 * length}\n")
 
 
-def dataset(starts: Iterable[int]) -> Dataset:
-    windows = [opening + ids[start : start + length] for start in starts]
-    return Dataset.from_dict({"input_ids": windows, "labels": windows})
+# Our models look for matches in the text before a window, so that comes along. -1 stands for no token.
+memory = getattr(config, "match_reach", None) or 0
+padded = torch.tensor([-1] * memory + ids)
+
+
+def dataset(starts: Iterable[int]) -> Any:
+    windows = {start: torch.tensor(opening + ids[start : start + length]) for start in starts}
+    return [
+        {"input_ids": window, "labels": window} | ({"earlier_ids": padded[start : start + memory]} if memory else {})
+        for start, window in windows.items()
+    ]
 
 
 # Every tenth window is held out. Between those, a new model's windows overlap, so that each pass is cut elsewhere.
@@ -91,6 +109,7 @@ if args.preset:
 trainer = Trainer(
     model,
     training,
+    data_collator=default_data_collator,
     train_dataset=train,
     eval_dataset=held_out,
     processing_class=tokenizer,

@@ -10,8 +10,9 @@ from .arguments import add_assignments, add_device, add_splits, add_texts, add_t
 
 DATA_FLAGS = ("train", "eval", "column", "dataset_config", "eval_config", "train_split", "eval_split", "tokenizer")
 ABOUT = """Trains stock Llama (in fp32, with AdamW, on batches of 8 windows, for at most 3 passes), our default model,
-and our recipe with standard attention, and prints how soon each reaches Llama's final loss. Runs are eager, and the
-clock stops for validation. On one thread it counts the process's own time; otherwise, leave the machine alone. The
+and our recipe with standard attention, and prints how soon each reaches Llama's final loss, beside a Kneser-Ney model
+of plain counts. Each is scored as `evaluate` would score it. Runs are eager, and the clock stops for
+validation. On one thread it counts the process's own time; otherwise, leave the machine alone. The
 table gives each model's longest run, and says when a t-test cannot tell a difference from noise."""
 
 

@@ -29,7 +29,8 @@ way, or another run is working there, it does not start. A checkpoint that you c
 cleared to keep training.save_total_limit."""
 ABOUT_LM = """A new model trains for at most 6 passes over the text, but at least 50 steps, unless --max-steps or
 --max-time is given. --max-time counts training and validation, and the schedule follows the clock, so the weights
-differ from run to run. The run gives its best model by validation loss; if that beats the last by 0.005, the scores
+differ from run to run. Without --preset or --max-steps, it also chooses the model's size, vocabulary, batch and rate,
+except those that you name. The run gives its best model by validation loss; if that beats the last by 0.005, the scores
 have `step` and `scored_on`. training.keep_best=false keeps the last. The best is kept as a checkpoint, so saving must
 be on; training.save_total_limit spares it. bf16 is used on a GPU that has it, and on a CPU if a trial finds it
 a tenth faster; training.bf16 overrides that. On a GPU, the blocks are compiled if that would save 20 s, unless

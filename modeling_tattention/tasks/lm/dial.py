@@ -32,11 +32,11 @@ class Rung(NamedTuple):
 RUNGS = (
     Rung(2, 128, 256, 1024, 12, 4e-3, least_tokens=0),
     Rung(2, 128, 256, 2048, 12, 6e-3, least_tokens=1e6),
-    Rung(3, 192, 384, 2048, 16, 4e-3, least_tokens=4e6),
-    Rung(4, 192, 512, 4096, 16, 4e-3, least_tokens=10e6),
-    Rung(6, 256, 768, 8192, 32, 3e-3, least_tokens=40e6),
-    Rung(8, 384, 1024, 16384, 64, 2e-3, least_tokens=150e6),
-    Rung(12, 576, 1536, 16384, 128, 1.5e-3, least_tokens=500e6),
+    Rung(3, 192, 384, 2048, 16, 4e-3, least_tokens=2.5e6),
+    Rung(4, 192, 512, 4096, 16, 4e-3, least_tokens=5e6),
+    Rung(6, 256, 768, 8192, 32, 3e-3, least_tokens=20e6),
+    Rung(8, 384, 1024, 16384, 64, 2e-3, least_tokens=80e6),
+    Rung(12, 576, 1536, 16384, 128, 1.5e-3, least_tokens=300e6),
 )
 USEFUL_PASSES, BYTES_PER_TOKEN = 2, 3  # further passes over a text are no reason for a larger model
 STEP_OVER_PASSES = (
