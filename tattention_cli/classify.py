@@ -3,23 +3,25 @@
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from .arguments import add_dataset_config, add_device, add_text_column
 from .exported import task_module
 from .printing import as_cell, as_json
-from .table_flags import add_layout, add_windows, layout_of
+from .table_flags import add_layout, layout_of
 
 LONGEST_LINE = 1 << 22
 ABOUT = """Prints a line for each example, in order: its label, or its labels or numbers with tabs between them. Labels
-in the file are ignored. A window's line starts with its recording's id and the times of its first and last row, or
-without times, its start and end in rows from 0, as in a slice. With --json, the keys are `label` or `labels` with
-`probabilities`, or `values`; and where they apply `id`, `start`, `end`, `start_time` and `end_time`. Rows on standard
-input are separated by commas, tabs, semicolons or spaces; without a header, they are the channels in the model's order.
-A new id starts a new recording. For a model of whole series, the window is their median length, and a shorter recording
-is labelled whole. For a model of text, each line that is not blank is a text. Without --json, each label and id stays
-one cell of text: control characters are escaped as in Python, quotation marks are doubled as in CSV, and an apostrophe
-stands before a leading =, @, + or - that is not a number's sign."""
+in the file are ignored. For a folder, a line starts with its file or recording. A window's line starts with its
+recording's id and the times of its first and last row, or without times, its start and end in rows from 0, as in a
+slice. With --json, the keys are `label` or `labels` with `probabilities`, or `values`; and where they apply `id`,
+`subject`, `start`, `end`, `start_time` and `end_time`. Rows on standard input are separated by commas, tabs, semicolons
+or spaces; without a header, they are the channels in the model's order. Each id is a recording of its own, and a
+garbled row is counted and skipped. For a model of whole series, the window is their median length, and a shorter
+recording is labelled whole. For a model of text, each line that is not blank is a text. Without --json, each label and
+id stays one cell of text: control characters are escaped as in Python, quotation marks are doubled as in CSV, and an
+apostrophe stands before a leading =, @, + or - that is not a number's sign."""
 
 
 def add_command(commands: Any) -> None:
@@ -31,11 +33,10 @@ def add_command(commands: Any) -> None:
     add(
         "file",
         metavar="SOURCE",
-        help="a file or a Hub data set, with or without labels; or - for rows or texts on standard input",
+        help="a file, folder or Hub data set, with or without labels; or - for rows or texts on standard input",
     )
     add_text_column(parser)
     add_layout(parser)
-    add_windows(parser)
     add_dataset_config(parser)
     add("--split", metavar="NAME", help="the split of a Hub data set")
     add_device(parser)
@@ -46,19 +47,19 @@ def run(args: Namespace) -> None:
     from tattention_runtime.classification import predict
     from tattention_runtime.errors import InputError
 
-    hub, how = {"config_name": args.dataset_config, "split": args.split}, (args.window, args.stride)
+    hub = {"config_name": args.dataset_config, "split": args.split}
     classifier = task_module(args, "classification.classifier").load_labeller(args.model, args.device)
     if args.file != "-":
-        results: Iterable[dict[str, Any]] = predict.classify(classifier, args.file, layout_of(args), *how, **hub)
-    elif args.dataset_config or args.split or args.column or args.channels_first is not None:
-        raise InputError(
-            "a stream has a row for each step: leave out --dataset-config, --split, --column and --channels-*"
-        )
+        results: Iterable[dict[str, Any]] = predict.classify(classifier, args.file, layout_of(args), **hub)
+    elif args.dataset_config or args.split or args.column or args.path_pattern or args.channels_first is not None:
+        flags = "--dataset-config, --split, --column, --path-pattern and --channels-*"
+        raise InputError(f"a stream has a row for each step: leave out {flags}")
     else:
-        results = predict.classify_stream(classifier, _lines(), layout_of(args), *how)
+        results = predict.classify_stream(classifier, _lines(), layout_of(args))
     digits = 15 if getattr(classifier.config, "target_mean", None) else 7  # as many as float64 or float32 holds
+    is_folder = Path(args.file).expanduser().is_dir()
     for result in results:
-        print(as_json(result) if args.json else _line(result, digits), flush=args.file == "-")
+        print(as_json(result) if args.json else _line(result, digits, is_folder), flush=args.file == "-")
 
 
 def _lines() -> Iterator[str]:
@@ -68,16 +69,13 @@ def _lines() -> Iterator[str]:
     for number, line in enumerate(iter(lambda: stream.readline(LONGEST_LINE) or None, None) if stream else (), 1):
         if len(line) == LONGEST_LINE:
             raise InputError(f"standard input, line {number}: no end after {LONGEST_LINE:,} bytes")
-        try:
-            yield line.decode() if isinstance(line, bytes) else line
-        except UnicodeDecodeError as error:
-            raise InputError(f"standard input, line {number}: not UTF-8") from error
+        yield line.decode(errors="surrogateescape") if isinstance(line, bytes) else line
 
 
-def _line(result: dict[str, Any], digits: int) -> str:
-    """Returns the cells of a result. Those of a window start with where it lies."""
+def _line(result: dict[str, Any], digits: int, is_folder: bool) -> str:
+    """Returns the cells of a result. Those of a window, or of a file in a folder, start with where it lies."""
     span = ("start_time", "end_time") if "start_time" in result else ("start", "end")
-    cells = [str(result[name]) for name in ("id", *span) if name in result and "start" in result]
+    cells = [str(result[name]) for name in ("id", *span) if name in result and ("start" in result or is_folder)]
     if "values" in result:
         cells += [f"{value:.{digits}g}" for value in result["values"]]
     else:

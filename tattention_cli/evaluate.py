@@ -6,7 +6,7 @@ from typing import Any
 from .arguments import add_dataset_config, add_device, add_pair_columns, add_text_column, given, number
 from .exported import task_module
 from .printing import print_metrics
-from .table_flags import LAYOUT_FLAGS, WINDOW_FLAGS, add_layout, add_windows, layout_of
+from .table_flags import LAYOUT_FLAGS, add_layout, layout_of
 from .translate import add_search, search_options
 
 PAIR_FLAGS = ("data_target", "source_column", "target_column", "num_beams", "prefix", "whole_lines")
@@ -19,6 +19,7 @@ For a translation model, prints sacreBLEU's `bleu` and `chrf` with their signatu
 BLEU splits Chinese references by `zh`, and those in other scripts without spaces by `char`.
 For a classifier, prints `accuracy` (with several labels, all must be right), `macro_f1`, `loss`,
 `examples`, and each class's `precision` and `recall` under `classes`; or for regression `rmse`, `mae` and `r2`.
+If the data names subjects, each has its `accuracy` or `mae` under `subjects`.
 Without --plot, a confusion_matrix.png of your own in the model's folder is kept."""
 
 
@@ -32,7 +33,6 @@ def add_command(commands: Any) -> None:
     add_text_column(parser)
     add_pair_columns(parser)
     add_layout(parser)
-    add_windows(parser)
     add("--plot", metavar="FILE", help="for a classifier's confusion matrix (default: DIR/confusion_matrix.png)")
     add_dataset_config(parser)
     add_search(parser)
@@ -52,16 +52,14 @@ def run(args: Namespace) -> None:
 
         _refuse_flags(args, kind, "context_length", "per_document", *PAIR_FLAGS)
         classifier = task_module(args, "classification.classifier").load_labeller(args.model, args.device)
-        metrics = evaluate_classifier(
-            classifier, args.model, args.data, layout_of(args), args.plot, **given(args, *WINDOW_FLAGS), **hub
-        )
+        metrics = evaluate_classifier(classifier, args.model, args.data, layout_of(args), args.plot, **hub)
     elif kind == "translation":
-        _refuse_flags(args, kind, "column", "context_length", "per_document", "plot", *WINDOW_FLAGS, *LAYOUT_FLAGS)
+        _refuse_flags(args, kind, "column", "context_length", "per_document", "plot", *LAYOUT_FLAGS)
         options = given(args, "source_column", "target_column") | search_options(args)
         evaluate_translation = task_module(args, "translation.predict").evaluate_translation
         metrics = evaluate_translation(args.model, args.data, args.data_target, args.num_beams, **options, **common)
     else:
-        _refuse_flags(args, kind, "plot", *PAIR_FLAGS, *WINDOW_FLAGS, *LAYOUT_FLAGS)
+        _refuse_flags(args, kind, "plot", *PAIR_FLAGS, *LAYOUT_FLAGS)
         evaluate_lm = task_module(args, "lm.evaluate").evaluate_lm
         options = given(args, "column", "per_document")
         metrics = evaluate_lm(args.model, args.data, args.context_length, **options, **common)
@@ -79,9 +77,9 @@ def _kind(args: Namespace) -> str:
 
 
 def _refuse_flags(args: Namespace, kind: str, *names: str) -> None:
+    from tattention_runtime.data.series.schema import flag_of
     from tattention_runtime.errors import InputError
 
     for name in names:
         if getattr(args, name) is not None:
-            flag = {"ignored_columns": "ignore-column", "kept_columns": "keep-column"}.get(name, name.replace("_", "-"))
-            raise InputError(f"--{flag} does not apply to {args.model}, a {kind} model")
+            raise InputError(f"{flag_of(name)} does not apply to {args.model}, a {kind} model")

@@ -32,9 +32,14 @@ def print_metrics(metrics: dict[str, Any], in_json: bool) -> None:
         print(json.dumps(metrics))
         return
     for name, value in metrics.items():
-        if name != "classes":
+        if name not in ("classes", "subjects"):
             digits = ".4g" if name in ("rmse", "mae") and value < 0.1 else ".4f"  # these are in the targets' units
             print(f"{name.replace('_', ' '):<14}", format(value, {int: ",", float: digits}.get(type(value), "")))
+    if subjects := metrics.get("subjects"):
+        measure = next(iter(next(iter(subjects.values()))))
+        print(f"\n{measure:>9}  examples  subject")
+        for name, scores in subjects.items():
+            print(f"{scores[measure]:9.4f}  {scores['examples']:8,} ", as_cell(name))
     if "classes" in metrics:
         print("\nprecision  recall  examples  class")
         for name, scores in metrics["classes"].items():

@@ -17,7 +17,7 @@ from .arguments import (
     number,
 )
 from .printing import is_first_rank, print_metrics
-from .table_flags import add_layout, add_windows
+from .table_flags import add_layout
 from .translate import add_prefix
 
 ABOUT = """Trains with the stock Trainer, and prints the validation scores. Ctrl-C or SIGTERM finishes the step, saves a
@@ -41,7 +41,8 @@ ABOUT_TRANSLATION = """Trains for at most 20 passes over the pairs, unless a len
 and scoring the validation pairs. Without --eval those are evenly spaced, and their repeats are held out too.
 No pair of --eval is trained on."""
 ABOUT_CLASSIFIER = """The method ridge sizes a reservoir to the data, fits only its readout, and has no steps to resume.
-Without --eval it fits all examples and reports leave-one-out scores; `scored_on` says what the scores are from. The
+Without --eval it fits all examples, and scores held-out subjects, held-out recordings or leave-one-out; `scored_on`
+says which, and `subjects` has the score of each. The
 method gradient trains every weight, of 16 units of 16 or of --model, for at most 60 passes, and holds out a tenth, at
 most 2,000, evenly from all classes. With --model, other labels get a new readout. Labels may be one-hot rows, lists or
 rows of 0 and 1. For cells like a;b, set model.problem_type=multi_label_classification; for numbers,
@@ -81,13 +82,12 @@ def _add_train_translation(parser: ArgumentParser) -> None:
 
 def _add_train_classifier(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--train", metavar="SOURCE", help="labelled series or texts: a file or a Hub data set")
-    add("--eval", metavar="SOURCE", help="validation data (default: leave-one-out, or a tenth for gradient descent)")
+    add("--train", metavar="SOURCE", help="labelled series or texts: a file, a folder or a Hub data set")
+    add("--eval", metavar="SOURCE", help="validation data (default: held-out subjects, recordings or series)")
     add("--method", choices=("ridge", "gradient"), help="default: ridge, unless --model or a Trainer option is given")
     add("--class-weight", choices=("balanced",), help="make rare classes count as much as common ones")
-    add_windows(parser, "each series has one label")
     add_text_column(parser)
-    add_layout(parser)
+    add_layout(parser, "each series has one label")
     presets = "reservoir, reservoir-gradient or reservoir-poster (default: by the method)"
     _add_training(parser, "classifier", presets, steps=2000)
 

@@ -77,7 +77,7 @@ def test_the_readers_load_without_torch_or_pandas():
     program = f"""
 import sys
 import tattention_runtime.data.parallel.pairs
-import tattention_runtime.data.series.labelled, tattention_runtime.data.series.stream
+import tattention_runtime.classification.predict
 print(sorted({{"torch", "transformers", "pandas", {PACKAGE!r}}} & set(sys.modules)))
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"

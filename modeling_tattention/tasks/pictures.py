@@ -17,8 +17,7 @@ from modeling_tattention.tasks.classification.texts import text_limit
 from modeling_tattention.tasks.translation.predict import search_batch
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_config, load_model, model_kind
-from tattention_runtime.classification.windows import chosen_windowing
-from tattention_runtime.data.series.examples import Layout
+from tattention_runtime.data.series.schema import Layout
 from tattention_runtime.errors import InputError
 from tattention_runtime.plot import picture_path, save_picture
 from tattention_runtime.sentences import with_prefix
@@ -151,7 +150,7 @@ def _reservoir_weights(source: str, text: str | None, data: str | None, device: 
     classifier = Classifier.load(source)
     model, names = classifier.model, None
     if data is not None:
-        examples = classifier.read(data, Layout(), chosen_windowing(None, None, model.config), needs_labels=False)
+        examples = classifier.read(data, Layout(), needs_labels=False)
         inputs = torch.from_numpy(encode_inputs(classifier.preprocessor, examples.select([0]))[0])[None]
     elif model.config.vocab_size is None or not (text or "").strip():
         raise InputError(f"{source} needs --data, whose first example is drawn, or if it reads text, --text")

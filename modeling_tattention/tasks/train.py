@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -114,9 +114,13 @@ def _seconds(time: str | float | timedelta | None) -> float | None:
 
 
 def _as_fields(data: dict[str, Any]) -> dict[str, Any]:
-    """Renames the classifier's three flags that set a field of another name."""
-    for flag, field in (("ignore_column", "ignored_columns"), ("keep_column", "kept_columns")):
-        if (names := data.pop(flag, None)) is not None:
+    """Renames the classifier's flags that set a field of another name, and takes Python's own forms for them."""
+    if isinstance(pairs := data.get("rename_column"), Mapping):
+        data["rename_column"] = [f"{old}={new}" for old, new in pairs.items()]
+    if isinstance(names := data.get("column_names"), list | tuple):
+        data["column_names"] = ",".join(names)
+    for verb, field in (("ignore", "ignored_columns"), ("keep", "kept_columns"), ("rename", "renamed_columns")):
+        if (names := data.pop(f"{verb}_column", None)) is not None:
             data[field] = list(names) if isinstance(names, Sequence) and not isinstance(names, str) else [names]
     if (is_last := data.pop("channels_last", None)) is not None:
         data["channels_first"] = not is_last

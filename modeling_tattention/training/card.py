@@ -42,7 +42,7 @@ def write_card(folder: RunFolder, recipe: Recipe, metrics: dict[str, Any]) -> No
         eval_results=results,
     )
     origin = f"{origin} from {_as_text(_source_name(base))}" if base else "trained"
-    overall = {metric: value for metric, value in metrics.items() if metric not in ("scored_on", "classes")}
+    overall = {metric: value for metric, value in metrics.items() if metric not in ("scored_on", "classes", "subjects")}
     rows = [f"| {metric} | {_as_text(_shown(value))} |" for metric, value in overall.items()]
     settings = {key: value for key, value in recipe.training.items() if not _is_private(key, value)}
     shown = {"model": dict(recipe.model), "training": settings}

@@ -25,7 +25,7 @@ from reservoir_vs_minirocket import print_table, splits_of
 from modeling_tattention import ReservoirAttentionEstimator
 from modeling_tattention.tasks.classification.classifier import load_labeller
 from tattention_runtime.classification.predict import classify_stream
-from tattention_runtime.data.series.examples import Layout
+from tattention_runtime.data.series.schema import Layout
 
 SIZES = [(32, 10_000), (32, 100_000), (10_000, 50), (100_000, 50)]  # series, steps
 WINDOWS, STRIDE = (100, 50, 25), 5
@@ -54,7 +54,7 @@ def streamed(train: Path, window: int) -> list[float]:
     lines = [",".join(map(str, step)) for one in series for step in one.T]
     with tempfile.TemporaryDirectory() as folder:
         ReservoirAttentionEstimator(random_state=0).fit(*training).save_pretrained(folder)
-        stream = classify_stream(load_labeller(folder, "cpu"), lines, Layout(), window, STRIDE)
+        stream = classify_stream(load_labeller(folder, "cpu"), lines, Layout(window=window, stride=STRIDE))
         first, start = next(stream), time.process_time()
         results = [first, *stream]
         milliseconds = 1e3 * (time.process_time() - start) / (len(results) - 1)

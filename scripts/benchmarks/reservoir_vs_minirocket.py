@@ -21,8 +21,8 @@ import torch
 from measure import environment
 
 from modeling_tattention import ReservoirAttentionConfig, ReservoirAttentionEstimator
-from tattention_runtime.data.series.examples import Expected, Layout
 from tattention_runtime.data.series.labelled import read_examples
+from tattention_runtime.data.series.schema import Expected, Layout
 
 EVERY_UNIT, LARGE = ReservoirAttentionConfig.from_preset("quick").num_units, 1024  # the first is for one channel
 NO_RECURRENCE = {"group_size": 4, "input_fraction": 1, "min_leak": 1}

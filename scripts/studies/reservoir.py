@@ -31,8 +31,8 @@ from modeling_tattention import ReservoirAttentionClassifier, ReservoirAttention
 from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.models.reservoir.feature_extractor import pad_sequences
 from modeling_tattention.tasks.classification.train import train_classifier
-from tattention_runtime.data.series.examples import Expected, Layout
 from tattention_runtime.data.series.labelled import read_examples
+from tattention_runtime.data.series.schema import Expected, Layout
 
 READOUT_SHRINKAGE = 0.9  # takes what is left of the scenes' noise below the threshold for asserting an attribute
 ONLY_AT_THE_END: dict[str, Any] = {"eval_strategy": "no", "save_strategy": "no", "disable_tqdm": True}

@@ -31,8 +31,8 @@ from modeling_tattention import (
     ReservoirAttentionFeatureExtractor,
 )
 from modeling_tattention.training.devices import clock
-from tattention_runtime.data.series.examples import Expected, Layout
 from tattention_runtime.data.series.labelled import read_examples
+from tattention_runtime.data.series.schema import Expected, Layout
 
 SENTENCES, VOWELS = "Cross-situational learning", "Japanese vowels"
 SEARCH_SEED, SEARCH_WIDTH = 100, 128

@@ -1,18 +1,18 @@
 """What the commands need of a classifier, be it a checkpoint or exported. It needs no torch."""
 
-from dataclasses import fields, replace
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tattention_runtime.classification.windows import Windowing, cut_windows
-from tattention_runtime.data.series.examples import READING, Examples, Expected, Layout
-from tattention_runtime.data.series.labelled import read_examples
+from tattention_runtime.classification.recordings import read_series
+from tattention_runtime.classification.windows import cut_windows
+from tattention_runtime.data.series.examples import Examples
 from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSet
+from tattention_runtime.data.series.schema import Expected, Layout
+from tattention_runtime.data.series.stored import stored_schema
 from tattention_runtime.errors import InputError
-
-NEW_LAYOUT = {"format_version": READING}
 
 
 class Labeller:
@@ -38,26 +38,27 @@ class Labeller:
         return labels_of(self.config)
 
     def expects(self, needs_labels: bool = True) -> Expected:
-        config, known = self.config, {entry.name for entry in fields(Layout)}
-        saved = {name: value for name, value in getattr(config, "data_layout", {}).items() if name in known}
-        is_text, is_regression = reads_text(config), self.labels.problem_type == REGRESSION
+        config, is_regression = self.config, self.labels.problem_type == REGRESSION
+        windows = {"window": getattr(config, "window_length", None), "stride": getattr(config, "window_stride", None)}
         return Expected(
-            is_text=is_text,
-            channels=None if is_text else config.input_size,
-            channel_names=self.channel_names,
+            stored_schema(getattr(config, "data_layout", None), self.channel_names, **windows),
+            is_text=reads_text(config),
+            channels=None if reads_text(config) else config.input_size,
             labels=() if is_regression else self.labels.names,
             is_regression=is_regression,
-            layout=Layout(**saved),
-            reading=getattr(config, "data_layout", NEW_LAYOUT).get("format_version", 1),
             needs_labels=needs_labels,
         )
 
-    def read(
-        self, source: str, layout: Layout, windowing: Windowing | None, needs_labels: bool = True, **hub: Any
-    ) -> Examples:
-        expected = replace(self.expects(needs_labels), per_step=windowing is not None)
-        examples = read_examples(source, layout, expected, **hub)
-        return cut_windows(examples, windowing, needs_labels, expected.is_regression) if windowing else examples
+    def read(self, source: str, layout: Layout, needs_labels: bool = True, **hub: Any) -> Examples:
+        """Returns the texts, series or windows of a source, as the model takes them."""
+        expected = self.expects(needs_labels)
+        refuse_windows_of_text(layout, expected)
+        return cut_windows(read_series(source, layout, expected, **hub), needs_labels, expected.is_regression)
+
+
+def refuse_windows_of_text(layout: Layout, expected: Expected) -> None:
+    if expected.is_text and (layout.window or layout.stride):
+        raise InputError("--window is for recordings, but the model reads text")
 
 
 def reads_text(config: Any) -> bool:
@@ -70,7 +71,10 @@ def labels_of(config: Any) -> LabelSet:
     return LabelSet(problem_type, [config.id2label[index] for index in range(config.num_labels)])
 
 
-def score_logits(logits: ArrayLike, labels: np.ndarray, label_set: LabelSet) -> dict[str, Any]:
+def score_logits(
+    logits: ArrayLike, labels: np.ndarray, label_set: LabelSet, subjects: Sequence[str] | None = None
+) -> dict[str, Any]:
+    """Returns the scores of all examples, and under "subjects" those of each subject that has several."""
     from sklearn import metrics
 
     logits, problem_type, details = np.asarray(logits, np.float64), label_set.problem_type, {}
@@ -98,4 +102,12 @@ def score_logits(logits: ArrayLike, labels: np.ndarray, label_set: LabelSet) -> 
             name: {"precision": float(precision), "recall": float(recall), "examples": int(count)}
             for name, precision, recall, _, count in rows
         }
+    if subjects and len(set(subjects)) < len(subjects):
+        if problem_type == REGRESSION:
+            measure, each = "mae", abs(logits - labels).mean(1)
+        else:
+            measure, each = "accuracy", (predicted == labels).reshape(len(labels), -1).all(1)
+        names, members, counts = np.unique(np.array(subjects, object), return_inverse=True, return_counts=True)
+        lines = zip(names, np.bincount(members, each) / counts, counts.tolist(), strict=True)
+        details["subjects"] = {name: {measure: float(score), "examples": count} for name, score, count in lines}
     return {name: float(value) for name, value in scores.items()} | {"examples": len(labels)} | details

@@ -1,47 +1,37 @@
 """Cuts recordings into windows, and splits those so that no step is both trained on and scored."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tattention_runtime.data.series.examples import Examples, label_key
+from tattention_runtime.classification.cutting import Cutter
+from tattention_runtime.classification.recordings import Recordings
+from tattention_runtime.data.series.examples import Examples, Track, label_key
 from tattention_runtime.data.tables.number_cells import read_numbers
-from tattention_runtime.data.tables.table import Row
 from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 
-class Windowing(NamedTuple):
-    length: int
-    stride: int
-
-
-def chosen_windowing(length: int | None, stride: int | None, config: Any = None) -> Windowing | None:
-    """Returns what the user asks for, and else what a model with this `config` was trained on."""
-    if length is None and config is not None:
-        length, stride = getattr(config, "window_length", None), stride or getattr(config, "window_stride", None)
-    if length is None:
-        if stride is not None:
-            raise InputError("--stride needs --window")
-        return None
-    if config is not None and config.vocab_size is not None:
-        raise InputError("--window is for recordings, but the model reads text")
-    return Windowing(length, stride or length)
-
-
 class Span(NamedTuple):
     recording: int
-    start: int  # the first step, counted from 0
-    times: tuple[str, str] | None  # of the first step and the last, as the file has them
+    start: int  # the first row, counted from 0; of several sensors, the fastest counts
+    end: int  # as in a slice
+    times: tuple[str, str] | None  # of the first row and the last, as the file has them
+
+
+def span_of(recording: int, track: Track, rows: slice, offset: int) -> Span:
+    first = None if track.stamps is None else track.stamps[rows.start]
+    times = None if first is None else (first, track.stamps[rows.stop - 1])
+    return Span(recording, offset + rows.start, offset + rows.stop, times)
 
 
 @dataclass
 class Windows(Examples):
-    """Windows in the order of their recordings, and of time. The inputs are views of the recordings."""
+    """Windows in the order of their recordings, and of time."""
 
     spans: list[Span] = field(default_factory=list)
 
@@ -52,10 +42,10 @@ class Windows(Examples):
     def disjoint(self) -> list[int]:
         """Returns the indices of as many windows as there can be without overlap."""
         chosen, free = [], 0
-        for index, position in enumerate(self._positions().tolist()):
-            if position >= free:
+        for index, (start, end) in enumerate(self._positions().tolist()):
+            if start >= free:
                 chosen.append(index)
-                free = position + len(self.inputs[0])
+                free = end
         return chosen
 
     def folds(self, labels: np.ndarray, count: int) -> tuple[str, list[tuple[np.ndarray, np.ndarray]]]:
@@ -80,73 +70,71 @@ class Windows(Examples):
         return f"held-out {held}", splits
 
     def _positions(self) -> np.ndarray:
-        """Returns the windows' starts, as if the recordings lay far apart on one line."""
-        return np.array([(span.recording << 40) + span.start for span in self.spans])
+        """Returns the windows' starts and ends, as if the recordings lay far apart on one line."""
+        return np.array([[(span.recording << 40) + row for row in span[1:3]] for span in self.spans]).reshape(-1, 2)
 
     def _apart_from(self, indices: np.ndarray) -> np.ndarray:
-        positions, length = self._positions(), len(self.inputs[0])
-        before, after = (np.searchsorted(positions[indices], positions + shift) for shift in (1 - length, length))
-        return np.flatnonzero(before == after)
+        starts, ends = self._positions().T
+        return np.flatnonzero(np.searchsorted(ends[indices], starts, "right") == np.searchsorted(starts[indices], ends))
 
 
 def _indices_of_each(values: np.ndarray) -> Iterator[np.ndarray]:
     return (np.flatnonzero(values == value) for value in np.unique(values))
 
 
-def cut_windows(recordings: Examples, windowing: Windowing, is_labelled: bool, is_regression: bool) -> Windows:
-    """Cuts each recording on its own. A window's label is the one that over half of its rows have, or their mean."""
-    if recordings.is_text:
-        raise InputError(f"{recordings.name}: holds text, and --window is for recordings")
-    (length, stride), lengths = windowing, [len(series) for series in recordings.inputs]
-    if max(lengths) < length:
-        raise InputError(
-            f"{recordings.name}: the longest recording has {max(lengths):,} steps, and a window {length:,}"
-        )
-    if short := sum(steps < length for steps in lengths):
-        logger.warning("%s: left out %d recording(s) shorter than a window of %d", recordings.name, short, length)
-    spans, labels, left_out = [], [], 0
-    for index, series in enumerate(recordings.inputs):
-        starts = np.arange(0, len(series) - length + 1, stride)
-        found = _labels_of(recordings, index, starts, length, is_regression) if is_labelled else [True] * len(starts)
-        has_values = _window_sums(~np.isnan(series).all(1), starts, length) > 0
-        times = recordings.times[index] if recordings.times else None
-        for start, label, is_usable in zip(starts.tolist(), found, has_values, strict=True):
-            if is_usable and label is not None:
-                spans.append(Span(index, start, (times[start], times[start + length - 1]) if times else None))
+def cut_windows(recordings: Examples, is_labelled: bool, is_regression: bool) -> Examples:
+    """Cuts each stretch of `Recordings` on its own, and returns other examples as they are."""
+    if not isinstance(recordings, Recordings):
+        return recordings
+    name, length, stride = recordings.name, recordings.schema.window or 1, recordings.schema.stride or 1
+    is_regression |= recordings.has_numeric_targets
+    spans, inputs, labels, left_out, short = [], [], [], 0, 0
+    for index, stretches in enumerate(recordings.stretches):
+        offset, before = 0, len(spans) + left_out
+        for tracks in stretches:
+            cutter = Cutter(tracks, recordings.timing, length, stride)
+            label_of = _labeller(recordings, index, cutter.lead.labels, is_regression) if is_labelled else bool
+            for values, rows in cutter.windows(is_over=True):
+                if (label := label_of(rows)) is None or np.isnan(values).all():
+                    left_out += 1
+                    continue
+                spans.append(span_of(index, cutter.lead, rows, offset))
+                inputs.append(values)
                 labels.append(label)
-            else:
-                left_out += 1
+            offset += len(cutter.lead.times)
+        short += before == len(spans) + left_out
     cause = "no values" + " or no label on over half of their rows" * is_labelled
+    if short == len(recordings):
+        longest = max(sum(len(one[0].times) for one in own) for own in recordings.stretches)
+        advice = "; gaps or a faster rate shorten it, so see --max-gap and --time-unit" * (longest >= length)
+        raise InputError(f"{name}: the longest recording has {longest:,} steps, and a window {length:,}{advice}")
     if not spans:
-        raise InputError(f"{recordings.name}: all windows of {length:,} steps have {cause}")
+        raise InputError(f"{name}: all windows of {length:,} steps have {cause}")
+    if short:
+        logger.warning("%s: left out %d recording(s) shorter than a window of %d between gaps", name, short, length)
     if left_out:
-        logger.warning("%s: left out %d window(s) with %s", recordings.name, left_out, cause)
-    contents: dict[str, Any] = {
-        "places": [f"{recordings.places[index]}, from step {start}" for index, start, _ in spans],
-        "inputs": [recordings.inputs[index][start : start + length] for index, start, _ in spans],
-        "ids": recordings.ids and [recordings.ids[span.recording] for span in spans],
-        "labels": labels if is_labelled else None,
-        "times": None,
-    }
-    return Windows(**vars(recordings) | contents, spans=spans)
+        logger.warning("%s: left out %d window(s) with %s", name, left_out, cause)
+    if lacking := sum(np.isnan(values).all(0).any() for values in inputs):
+        logger.warning("%s: in %d window(s), a channel has no value at all", name, lacking)
+    own = recordings.select([span.recording for span in spans])
+    places = [f"{place}, from step {span.start}" for place, span in zip(own.places, spans, strict=True)]
+    contents: dict[str, Any] = {"has_numeric_targets": own.has_numeric_targets, "schema": own.schema, "spans": spans}
+    return Windows(name, places, inputs, labels if is_labelled else None, own.ids, own.subjects, **contents)
 
 
-def _labels_of(recordings: Examples, index: int, starts: np.ndarray, length: int, is_regression: bool) -> list[Any]:
-    assert recordings.labels is not None
-    cells = recordings.labels[index]
-    if is_regression or recordings.has_numeric_targets:
-        rows = (Row(f"{recordings.places[index]}, step {step}, label", [cell]) for step, cell in enumerate(cells))
-        numbers = np.concatenate(list(read_numbers(recordings.name, rows)))
-        is_labelled = 2 * _window_sums(~np.isnan(numbers), starts, length) > length
-        return [float(np.nanmean(numbers[at : at + length])) if is_labelled[i] else None for i, at in enumerate(starts)]
-    firsts: dict[str | None, int] = {}
-    keys = (None if cell is None or label_key(cell) == "?" else label_key(cell) for cell in cells)
-    codes = np.array([firsts.setdefault(key, step if key else -1) for step, key in enumerate(keys)])
-    windows = (codes[start : start + length] for start in starts)
-    medians = ((np.partition(window, length // 2)[length // 2], window) for window in windows)  # a majority holds it
-    return [cells[code] if code >= 0 and 2 * (window == code).sum() > length else None for code, window in medians]
+def _labeller(recordings: Examples, index: int, cells: Any, is_regression: bool) -> Callable[[slice], Any]:
+    """Returns the function that gives some rows the label that over half of them have, or their mean, or None."""
+    if is_regression:
+        where = recordings.where(index)
+        numbers = read_numbers(list(cells), lambda step: f"{where}, step {step}, label", recordings.schema.decimal)
+        return lambda rows: float(np.nanmean(numbers[rows])) if np.isnan(numbers[rows]).mean() < 0.5 else None
+    texts = ["" if cell is None else str(cell) for cell in cells]
+    keys, firsts = {text: label_key(text) for text in set(texts)}, {"": -1, "?": -1}
+    codes = np.array([firsts.setdefault(keys[text], step) for step, text in enumerate(texts)], int)
 
+    def label(rows: slice) -> Any:
+        window = codes[rows]
+        code = np.partition(window, len(window) // 2)[len(window) // 2]  # a majority holds the median
+        return cells[code] if code >= 0 and 2 * (window == code).sum() > len(window) else None
 
-def _window_sums(values: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
-    totals = np.concatenate(([0], np.cumsum(values)))
-    return totals[starts + length] - totals[starts]
+    return label

@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from tattention_runtime.data.tables.delimited import CSV_SUFFIXES, EXCEL_SUFFIXES, excel_as_csv, read_csv
+from tattention_runtime.data.tables.delimited import CSV_SUFFIXES, EXCEL_SUFFIXES, read_csv
 from tattention_runtime.data.tables.records import read_json
 from tattention_runtime.data.tables.table import Table, list_names
+from tattention_runtime.data.tables.workbook import excel_as_csv
 from tattention_runtime.errors import InputError
 
 from .files import BinaryFileError, InMemory, TextFile, detect_text, find_local, format_suffix, refuse_if
@@ -23,9 +24,18 @@ _PARQUET_SUFFIXES = (".parquet", ".pq")
 TABLE_SUFFIXES = (*CSV_SUFFIXES, *_JSON_SUFFIXES, *_PARQUET_SUFFIXES)
 # These files mark the output folder of a run, which is never data.
 RUN_RECIPE, RUN_LIST = "training_recipe.yaml", ".tattention-files"
-_SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 _CONFIG_FLAGS = "--dataset-config or --eval-config"
 _SYSTEM_FILES = ("desktop.ini", "thumbs.db")  # Windows hides these by an attribute, not by a leading dot
+_UNREAD = {".tmx": "a TMX translation memory", ".xlf .xliff .sdlxliff": "XLIFF", ".po .pot .mo": "a gettext catalogue"}
+_UNREAD |= {".xml .html .htm": "XML or HTML", ".srt .vtt": "subtitles", ".mat": "a MATLAB file", ".h5 .hdf5": "HDF5"}
+_UNREAD |= {".npy": "a single NumPy array", ".pkl .pickle": "a pickle", ".wav .edf .bdf": "a binary recording"}
+
+
+def refuse_unread(path: Path, *more: str) -> None:
+    """Refuses by its name a kind of file that holds pairs or series in a form that no reader takes."""
+    for suffixes, kind in (_UNREAD | {" ".join(more): "a whole data set"}).items():
+        if format_suffix(path) in suffixes.split() and path.is_file():
+            raise InputError(f"{path}: is {kind}, which is not read here; convert it to CSV or JSON Lines")
 
 
 def as_source(data: object, role: str) -> str:
@@ -57,10 +67,11 @@ def open_source(
     if arrow.is_saved_dataset(path):
         refuse_hub_options(source, config_name, None)
         return arrow.read_saved_dataset(path, split)
-    refuse_hub_options(source, config_name, None if path.is_dir() else split)
+    is_workbook = format_suffix(path) in EXCEL_SUFFIXES
+    refuse_hub_options(source, config_name, None if path.is_dir() or is_workbook else split)
     if path.is_dir():
         return path
-    return excel_as_csv(path) if format_suffix(path) in EXCEL_SUFFIXES else _open_file(path, names)
+    return excel_as_csv(path, split) if is_workbook else _open_file(path, names)
 
 
 def open_parts(
@@ -105,7 +116,7 @@ def _open_file(path: Path, names: Collection[str]) -> Table | TextFile:
 
 
 def _open_folder(folder: Path, names: Collection[str], split: str | None, strict: bool) -> Iterator[Table | TextFile]:
-    paths, skipped = _files_of_split(folder, split, strict), []
+    paths, skipped = files_of_split(folder, split, strict), []
     for path in paths:
         try:
             yield arrow.read_saved_dataset(path) if path.is_dir() else _open_file(path, names)
@@ -120,13 +131,13 @@ def _open_folder(folder: Path, names: Collection[str], split: str | None, strict
         logger.warning("%s: skipped %d binary file(s): %s", folder, len(skipped), list_names(skipped))
 
 
-def _files_of_split(folder: Path, split: str | None, strict: bool) -> list[Path]:
+def files_of_split(folder: Path, split: str | None, strict: bool) -> list[Path]:
     """Returns the folder's files. Data named like train.txt and test.txt, side by side, are splits."""
     paths, splits_of, files = list(_walk(folder, set())), defaultdict(set), defaultdict(list)
     for path in paths:
         name = path.relative_to(folder).as_posix().lower()
         is_data = path.is_dir() or format_suffix(path) in ("", ".txt", ".raw", ".tokens", *TABLE_SUFFIXES)
-        if is_data and (match := _SPLIT_NAME.search(name)):
+        if is_data and (match := arrow.SPLIT_NAME.search(name)):
             splits_of[name[: match.start()]].add(match[0])
             files[match[0]].append(path)
     if split is None and any("train" in splits and len(splits) > 1 for splits in splits_of.values()):

@@ -181,8 +181,8 @@ class ExportedModel:
             return text_logits(run, self._tokenizer, examples, length, settings["problem_type"])
         if self._tokenizer:
             return reservoir_logits(graph, encode_texts(self._tokenizer, examples))
-        channels, names = graph.inputs["input_values"]["shape"][-1], settings["channel_names"]
-        inputs = [checked_series(one, channels, names, examples.where(i)) for i, one in enumerate(examples.inputs)]
+        channels = graph.inputs["input_values"]["shape"][-1]
+        inputs = [checked_series(one, channels, settings, examples.where(i)) for i, one in enumerate(examples.inputs)]
         return reservoir_logits(graph, inputs)
 
 

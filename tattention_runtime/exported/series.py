@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tattention_runtime.arrays import as_steps, without_padding
+from tattention_runtime.arrays import as_steps, frame_schema, without_padding
 from tattention_runtime.errors import InputError
 
 from .graph import Graph
@@ -13,10 +13,11 @@ from .graph import Graph
 BATCH, CHUNK_STEPS = 16, 256  # which bound the memory
 
 
-def checked_series(series: Any, channels: int, channel_names: list[str] | None, where: str) -> np.ndarray:
-    """[time, channels], as the feature extractor reads it: last steps without any value are padding."""
+def checked_series(series: Any, channels: int, settings: dict[str, Any], where: str) -> np.ndarray:
+    """Returns [time, channels], as the feature extractor reads it. `settings` is the export's description."""
+    schema = frame_schema(settings["reading"].get("data_layout"))
     try:
-        return without_padding(as_steps(series, where, channels, channel_names), where)
+        return without_padding(as_steps(series, where, channels, settings["channel_names"], schema), where)
     except ValueError as error:
         raise InputError(str(error)) from error
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tattention_runtime.data.series.examples import Expected, Layout
-from tattention_runtime.data.series.labelled import read_examples
+from tattention_runtime.classification.recordings import read_series
+from tattention_runtime.data.series.schema import Expected, Layout, Schema
 from tattention_runtime.data.text.corpus import read_corpus
 from tattention_runtime.errors import InputError
 
@@ -38,4 +38,11 @@ def refusal(source, **options):
 def read(path, content=None, expected=None, **layout):
     if content is not None:
         write(path, content)
-    return read_examples(str(path), Layout(**layout), expected or Expected())
+    return read_series(str(path), Layout(**layout), expected or Expected())
+
+
+def model(channels=None, schema=None, **facts):
+    """What a trained model expects. `channels` are their names, or their number."""
+    names = channels if isinstance(channels, list) else []
+    facts = {"needs_labels": False, "channels": len(names) or channels} | facts
+    return Expected(schema or Schema(channels=names), **facts)

@@ -5,11 +5,10 @@ import random
 import numpy as np
 import pytest
 
-from tattention_runtime.data.series.examples import Expected
 from tattention_runtime.data.text.word_pairs import read_word_pairs
 from tattention_runtime.data.text.word_vectors import read_word_vectors
 from tattention_runtime.errors import InputError
-from tests.data.helpers import read, write
+from tests.data.helpers import model, read, write
 
 PIECES = [
     *(bytes([byte]) for byte in b":,;()[]{}'\"@#%?-.\t \n\r\0\\\xff"),
@@ -54,7 +53,7 @@ def test_a_damaged_file_gives_a_result_or_one_line(name, tmp_path):
                 assert np.isfinite(vectors).all(), content
             elif name.endswith(".ratings"):
                 assert read_word_pairs(path), content
-            elif not (examples := read(path, None, Expected(needs_labels=False))).is_text:
+            elif not (examples := read(path, None, model())).is_text:
                 assert all(one.ndim == 2 and one.size and not np.isinf(one).any() for one in examples.inputs), content
         except InputError as error:
             message = str(error)

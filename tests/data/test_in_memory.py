@@ -8,8 +8,8 @@ from datasets import ClassLabel, Dataset, DatasetDict
 
 from modeling_tattention.tasks.translation.data import TranslationData
 from tattention_runtime.data.parallel.pairs import read_parallel
-from tattention_runtime.data.series.examples import Expected, Layout
 from tattention_runtime.data.series.labelled import read_examples
+from tattention_runtime.data.series.schema import Expected, Layout
 from tattention_runtime.data.sources import as_source
 from tattention_runtime.data.text.corpus import read_corpus
 from tattention_runtime.errors import InputError

@@ -4,8 +4,8 @@ import pytest
 
 from tattention_runtime.data import files
 from tattention_runtime.data.parallel.lines import iterate_lines
-from tattention_runtime.data.series.examples import Expected, Layout
 from tattention_runtime.data.series.labelled import read_examples
+from tattention_runtime.data.series.schema import Expected, Layout
 from tattention_runtime.data.text.corpus import read_corpus
 from tattention_runtime.data.text.word_vectors import read_word_vectors
 from tattention_runtime.errors import InputError

@@ -21,7 +21,8 @@ class ReservoirAttentionFeatureExtractor(SavesOwnSource, SequenceFeatureExtracto
     """Standardises each channel by the training data's `mean` and `std`, pads, and masks the padding.
 
     A series is [time, channels], or [time] for one channel. A missing value stays NaN, for the model to fill.
-    A data frame whose columns are the `channel_names` may have them in any order. A nested one is a batch.
+    A data frame must have the `channel_names` as columns, in any order. A nested one is a batch. If the model learned
+    from a long table, `schema` names its time column, by which a frame is brought to the model's sampling rate.
     """
 
     model_input_names = ["input_values", "attention_mask"]  # noqa: RUF012  (as transformers declares it)
@@ -32,6 +33,7 @@ class ReservoirAttentionFeatureExtractor(SavesOwnSource, SequenceFeatureExtracto
         std: Sequence[float] = (1.0,),
         channel_names: Sequence[str] | None = None,
         format_version: int = FORMAT_VERSION,
+        schema: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         if format_version > FORMAT_VERSION:
@@ -46,7 +48,7 @@ class ReservoirAttentionFeatureExtractor(SavesOwnSource, SequenceFeatureExtracto
         )
         self.mean, self.std = [float(value) for value in mean], [float(value) for value in std]
         self.channel_names = None if channel_names is None else [str(name) for name in channel_names]
-        self.format_version = int(format_version)
+        self.format_version, self.schema = int(format_version), schema
 
     def save_pretrained(self, save_directory: str | PathLike, push_to_hub: bool = False, **kwargs: Any) -> Any:
         """Also saves the source, as the model does."""
@@ -100,7 +102,7 @@ class ReservoirAttentionFeatureExtractor(SavesOwnSource, SequenceFeatureExtracto
         return list(series) if depth > 1 or are_univariate else [series]
 
     def standardize(self, series: Any, index: int = 0, is_chunk: bool = False) -> np.ndarray:
-        values = as_steps(series, f"series {index}", self.feature_size, self.channel_names)
+        values = as_steps(series, f"series {index}", self.feature_size, self.channel_names, self.schema)
         values = values if is_chunk else without_padding(values, f"series {index}")
         return ((values - self.mean) / self.std).clip(-_FLOAT32_MAX, _FLOAT32_MAX).astype(np.float32)
 

@@ -30,13 +30,13 @@ def class_weights(choice: str | dict | None, labels: np.ndarray, label_set: Labe
             logger.warning(
                 "the classes are imbalanced: %r has %d example(s) and %r has %d, so the rare one may often be missed; "
                 "--class-weight balanced makes them count alike",
-                *(keys[rarest], counts[rarest], keys[commonest], counts[commonest]),
+                *(label_set.names[rarest], counts[rarest], label_set.names[commonest], counts[commonest]),
             )
         return None
     weights = 1 / counts.clip(min=1) if isinstance(choice, str) else np.ones(len(keys))
     for name, weight in () if isinstance(choice, str) else choice.items():
         if label_key(name) not in keys:
-            raise InputError(f"data.class_weight: unknown class {name!r}; the data has {list_names(keys)}")
+            raise InputError(f"data.class_weight: unknown class {name!r}; the data has {list_names(label_set.names)}")
         if type(weight) not in (int, float) or not 0 < weight < np.inf:
             raise InputError(f"data.class_weight: the weight of {name!r} must be a positive number, not {weight!r}")
         weights[keys.index(label_key(name))] = weight

@@ -1,6 +1,6 @@
 """A trained classifier with what prepares its input: loading it, reading data for it, and its scores."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,12 @@ from modeling_tattention.tasks.classification.batches import predict_logits
 from modeling_tattention.tasks.classification.texts import row_logits, text_limit
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import load_model
-from tattention_runtime.classification.labeller import NEW_LAYOUT, Labeller, reads_text
+from tattention_runtime.arrays import frame_schema
+from tattention_runtime.classification.labeller import Labeller, reads_text
 from tattention_runtime.classification.texts import encode_texts, text_logits
-from tattention_runtime.data.series.examples import Examples, Layout
+from tattention_runtime.data.series.examples import Examples
+from tattention_runtime.data.series.schema import Schema
+from tattention_runtime.data.series.stored import as_stored
 from tattention_runtime.errors import InputError, one_line
 
 
@@ -46,10 +49,11 @@ class Classifier(Labeller):
     def channel_names(self) -> list[str] | None:
         return getattr(self.preprocessor, "channel_names", None)
 
-    def remember(self, layout: Layout) -> None:
-        """Keeps the columns' roles in the config, so that `evaluate` and `classify` need not be told them again."""
-        given = {name: value for name, value in asdict(layout).items() if value not in (None, [])}
-        self.model.config.data_layout = getattr(self.model.config, "data_layout", NEW_LAYOUT) | given
+    def remember(self, schema: Schema) -> None:
+        """Keeps the schema with the model, for all later reading to apply."""
+        self.model.config.data_layout = as_stored(schema)
+        if isinstance(self.preprocessor, ReservoirAttentionFeatureExtractor):
+            self.preprocessor.schema = frame_schema(self.model.config.data_layout)
 
     def raw_logits(self, examples: Examples) -> np.ndarray:
         if isinstance(self.model.config, ReservoirAttentionConfig):

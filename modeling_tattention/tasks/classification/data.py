@@ -7,10 +7,13 @@ import numpy as np
 
 from modeling_tattention.tasks.classification.balance import class_weights
 from modeling_tattention.tasks.classification.copies import first_copies
-from tattention_runtime.classification.windows import Windowing, Windows, cut_windows
-from tattention_runtime.data.series.examples import Examples, Expected, Layout
-from tattention_runtime.data.series.labelled import read_examples
+from modeling_tattention.tasks.classification.folds import folds_of
+from tattention_runtime.classification.recordings import read_series
+from tattention_runtime.classification.windows import Windows, cut_windows
+from tattention_runtime.data.series.examples import Examples
 from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSet
+from tattention_runtime.data.series.schema import Expected, Layout, Schema
+from tattention_runtime.data.tables.table import list_names
 from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -40,20 +43,16 @@ class ClassificationData(Layout):
     method: str = "ridge"
     holdout: float | None = None
     holdout_with_copies: bool = True
-    window: int | None = None
-    stride: int | None = None
     class_weight: str | dict | None = None
 
     def __post_init__(self) -> None:
         if self.train is None:
-            raise InputError("train classifier needs --train: a file or Hub data set of labelled series or texts")
+            raise InputError("train classifier needs --train: a file, folder or Hub data set of series or texts")
+        super().__post_init__()
         if self.method not in METHODS:
             raise InputError(f"unknown method {self.method!r}: choose from {', '.join(METHODS)}")
         if self.holdout is not None and not 0 <= self.holdout < 1:
             raise InputError(f"data.holdout must be at least 0 and below 1, not {self.holdout}")
-        for name in ("window", "stride"):
-            if (steps := getattr(self, name)) is not None and steps < 1:
-                raise InputError(f"data.{name} must be at least 1, not {steps}")
         if isinstance(self.class_weight, str) and self.class_weight != "balanced":
             raise InputError(
                 f"data.class_weight must be balanced, or map classes to weights, not {self.class_weight!r}"
@@ -72,19 +71,23 @@ class ClassificationData(Layout):
         source = self.eval or self.train
         assert source is not None
         config = self.dataset_config if self.eval_split is not None or source == self.train else None
-        return read_examples(source, Layout(), expected, self.eval_config or config, self.eval_split)
+        return read_series(source, Layout(), expected, config_name=self.eval_config or config, split=self.eval_split)
 
     def split(self, examples: Examples, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, str] | None:
         """Returns the indices to train on and to validate on, and what the latter are, if any are held out.
 
-        They come evenly from all classes, with all their copies, never a class's last one, and whatever the seed.
+        They are whole subjects if there are any. Others come evenly from all classes, with all their copies, never a
+        class's last one, and whatever the seed.
         """
         if not (self.holdout or (self.holdout is None and self.method == "gradient")):
             return None
-        if isinstance(examples, Windows):
-            make_folds = window_folds if self.holdout_with_copies else Windows.folds
-            held, folds = make_folds(examples, labels, max(2, round(1 / (self.holdout or 0.1))))
-            return *folds[0], held
+        parts = max(2, round(1 / (self.holdout or 0.1)))
+        if isinstance(examples, Windows) and not self.holdout_with_copies:
+            held, folds = examples.folds(labels, parts)
+        else:
+            held, folds = folds_of(examples, labels, parts) if self.holdout_with_copies else ("", [])
+        if folds:  # one that keeps every class, if there is one
+            return *max(folds, key=lambda fold: labels.ndim > 1 or len(np.unique(labels[fold[0]]))), held
         classes = labels if labels.ndim == 1 else None
         firsts = first_copies(examples.inputs, classes) if self.holdout_with_copies else np.arange(len(labels))
         order = np.random.default_rng(0).permutation(np.unique(firsts))
@@ -106,7 +109,7 @@ class Prepared:
     labels: np.ndarray  # class numbers [examples], or floats [examples, outputs]
     label_set: LabelSet
     class_weights: np.ndarray | None
-    windowing: Windowing | None
+    schema: Schema  # for the model to keep
     validation: Examples | None
     scored_on: str  # what the validation data is
     fingerprint: str  # of all that was read for training
@@ -119,59 +122,55 @@ class Prepared:
         if examples.is_text:
             parts = [f"{len(inputs):,} texts of {length} characters"]
         else:
-            names = f" ({', '.join(examples.channel_names[:20])})" if examples.channel_names else ""
-            kind = "windows" if self.windowing else "series"
-            parts = [f"{len(inputs):,} {kind} of {length} steps", f"{inputs[0].shape[1]} channel(s){names}"]
+            kind = "windows" if self.schema.window else "series"
+            parts = [f"{len(inputs):,} {kind} of {length} steps", f"{inputs[0].shape[1]} channel(s)"]
             if missing := sum(int(np.isnan(series).sum()) for series in inputs):
                 parts.append(f"{missing:,} missing value(s)")
         parts.append(f"{len(self.label_set.names)} {'classes' if self.labels.ndim == 1 else 'output(s)'}")
-        if examples.roles:
-            logger.info("%s: %s", examples.name, examples.roles)
+        if examples.subjects:
+            parts.append(f"{len(set(examples.subjects)):,} subject(s)")
+        if self.schema.form:
+            logger.info("%s: %s", examples.name, self.schema.describe())
         more = f"; {len(self.validation):,} more to validate on" if self.validation else ""
         logger.info("%s: %s%s", examples.name, ", ".join(parts), more)
 
 
-def prepare(
-    data: ClassificationData,
-    expected: Expected,
-    windowing: Windowing | None,
-    problem_type: str | None,
-    known: LabelSet | None,
-) -> Prepared:
+def prepare(data: ClassificationData, expected: Expected, problem_type: str | None, known: LabelSet | None) -> Prepared:
     """Reads, cuts and splits the data. `expected` and the `known` labels are the starting model's, if there is one."""
     is_regression = (problem_type or (known and known.problem_type)) == REGRESSION
-    expected = replace(expected, is_regression=is_regression, per_step=windowing is not None)
+    expected = replace(expected, is_regression=is_regression)
 
     def cut(read: Examples) -> Examples:
-        return cut_windows(read, windowing, True, is_regression) if windowing else read
+        return cut_windows(read, True, is_regression)
 
     assert data.train is not None
-    examples = cut(whole := read_examples(data.train, data.layout, expected, data.dataset_config, data.train_split))
+    whole = read_series(data.train, data.layout, expected, config_name=data.dataset_config, split=data.train_split)
+    examples, schema = cut(whole), _kept_schema(whole.schema, expected.schema)
     label_set = label_set_for(examples, problem_type, known)
     labels, scored_on = label_set.encode(examples), "validation data"
-    if (validation := data.read_eval(_like(examples, label_set, expected))) is not None:
+    if (validation := data.read_eval(_like(examples, label_set, replace(expected, schema=schema)))) is not None:
         label_set.encode(validation := cut(validation))  # finds an unknown label before any training
+        if shared := sorted({*(validation.subjects or ())} & {*(examples.subjects or ())}):
+            logger.warning(
+                "%s: the subjects %s are trained on too, which flatters the score", validation.name, list_names(shared)
+            )
     elif split := data.split(examples, labels):
         kept, held, scored_on = split
         validation, examples, labels = examples.select(held), examples.select(kept), labels[kept]
     if len(examples) < 2:
         raise InputError(f"{examples.where(0)}: the only example; at least two are needed")
     weights = class_weights(data.class_weight, labels, label_set)
-    return Prepared(examples, labels, label_set, weights, windowing, validation, scored_on, whole.fingerprint())
+    return Prepared(examples, labels, label_set, weights, schema, validation, scored_on, whole.fingerprint())
 
 
-def window_folds(windows: Windows, labels: np.ndarray, count: int) -> tuple[str, list[tuple[np.ndarray, np.ndarray]]]:
-    """Returns `Windows.folds`, less the training windows that copy a scored one, unless a class has no others."""
-    classes = labels if labels.ndim == 1 else None
-    firsts, (held, folds) = first_copies(windows.inputs, classes), windows.folds(labels, count)
-
-    def without_copies(kept: np.ndarray, scored: np.ndarray) -> np.ndarray:
-        is_new = ~np.isin(firsts[kept], firsts[scored])
-        if classes is not None:
-            is_new |= ~np.isin(classes[kept], classes[kept[is_new]])
-        return kept[is_new] if len(windows.select(kept[is_new]).disjoint()) > 1 else kept
-
-    return held, [(without_copies(kept, scored), scored) for kept, scored in folds]
+def _kept_schema(read: Schema, starting: Schema | None) -> Schema:
+    """A starting model keeps its channels and its rate, and takes on the roles of the new data."""
+    if starting is None:
+        return read
+    roles = {name: getattr(read, name) or getattr(starting, name) for name in ("label", "subject", "recording", "time")}
+    return replace(
+        read, **roles, left_out=starting.left_out | read.left_out, sensors=starting.sensors, steps=starting.steps
+    )
 
 
 def label_set_for(examples: Examples, problem_type: str | None, known: LabelSet | None) -> LabelSet:
@@ -201,8 +200,6 @@ def _like(examples: Examples, label_set: LabelSet, expected: Expected) -> Expect
         expected,
         is_text=examples.is_text,
         channels=None if examples.is_text else examples.inputs[0].shape[1],
-        channel_names=expected.channel_names or examples.channel_names,
         labels=label_set.names,
-        layout=examples.layout,
         is_regression=label_set.problem_type == REGRESSION,
     )

@@ -19,9 +19,11 @@ from modeling_tattention.models.reservoir.configuration import ReservoirAttentio
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
 from modeling_tattention.tasks.classification.batches import feature_batches, predict_logits
 from modeling_tattention.tasks.classification.classifier import Classifier
+from modeling_tattention.tasks.classification.folds import FOLDS, SUBJECTS, subject_folds, without_copies
 from modeling_tattention.tasks.classification.sizing import fit_reservoir, label_fields
 from modeling_tattention.training.options import checked_options
 from tattention_runtime.arrays import as_steps, channel_names_of, has_levels, unnested
+from tattention_runtime.classification.labeller import labels_of, score_logits
 from tattention_runtime.data.series.labels import REGRESSION, SINGLE_LABEL
 
 SIZES = ("num_units", "unit_size", "context_length")
@@ -52,17 +54,18 @@ class _ClosedForm(TransformerMixin):
         self.unit_size = unit_size
         self.context_length = context_length
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Fits all series. With `groups`, which names each one's subject, `scores_` tells what new subjects get."""
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
-        y, sample_weight = _matched(X, y, sample_weight)
+        groups, (y, sample_weight) = _matched(X, y, groups, "groups")[1], _matched(X, y, sample_weight)
         X, y, targets = unnested(X), self._checked_targets(y), getattr(y, "columns", None)
         sizes = {name: size for name in SIZES if (size := getattr(self, name)) is not None}
         settings = without_numpy({**(self.settings or {}), **sizes})
         settings = checked_options("settings", settings, ReservoirAttentionConfig)
         X = _split_by_index(X) if _is_table(X) and has_levels(X) and len(X) != len(y) else X
         series, width = _series_of(X)
-        check_consistent_length(series, y)
+        check_consistent_length(series, y, groups)
         was_table = _is_table(X) and np.ndim(series[0]) == 1
         names, labelled = channel_names_of(series[0]), X if was_table else series[0]
         columns = labelled.columns if isinstance(labelled, pd.DataFrame) else None
@@ -74,15 +77,21 @@ class _ClosedForm(TransformerMixin):
         series = [_as_steps(one, index, columns, names) for index, one in enumerate(series)]
         weights = _checked_weights(sample_weight, len(y))
         extractor = ReservoirAttentionFeatureExtractor.from_series(series, names)  # here an error names the series
-        kept, weights = _merged(series, y, weights)
-        labels, weights, fields, attributes = self._encoded(y[kept], weights[kept])
+        kept, merged = _merged(series, y, weights)
+        labels, weights, fields, attributes = self._encoded(y[kept], merged[kept])
         extractor = extractor.from_series([series[index] for index in kept], names)
         inputs = [extractor.standardize(series[index], index) for index in kept.tolist()]
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
         settings |= fields | {"input_size": extractor.feature_size}
-        self.model_, _ = fit_reservoir(inputs, labels, settings, int(seed), self.device, sample_weight=weights)
+
+        def fitted(chosen: np.ndarray) -> Any:
+            some, options = [inputs[index] for index in chosen], {"sample_weight": weights[chosen]}
+            return fit_reservoir(some, labels[chosen], settings, int(seed), self.device, **options)[0]
+
+        scores = None if groups is None else _scores_of_groups(fitted, inputs, labels, _checked_groups(groups)[kept])
+        self.model_, self.scores_ = fitted(np.arange(len(inputs))), scores
         self.__dict__.update(attributes, feature_extractor_=extractor, n_features_in_=width)
         self._was_table, self._columns, self._targets = was_table, columns, targets
         return self
@@ -132,7 +141,8 @@ class _ClosedForm(TransformerMixin):
             X = _split_by_index(X)
         elif names and sorted(names) == sorted(channel_names_of(X) or ()):  # each step would pass for a series
             raise ValueError("X is a data frame with the channels as columns, and so one series: put it in a list")
-        steps = (_as_steps(one, index, self._columns, names) for index, one in enumerate(_series_of(X)[0]))
+        series = enumerate(_series_of(X)[0])
+        steps = (_as_steps(one, index, self._columns, names, extractor.schema) for index, one in series)
         return [extractor.standardize(one, index) for index, one in enumerate(steps)]
 
     def _logits(self, X: Any) -> torch.Tensor:
@@ -153,6 +163,7 @@ class ReservoirAttentionEstimator(_ClosedForm, ClassifierMixin, BaseEstimator):
     [channels, time], or a data frame with a row for each step. As in sktime, `X` may also be one data frame: nested, or
     with a sorted index of series and time. A frame's columns are matched with those that `fit` saw, in any order.
     Where pandas objects name their rows, `y` and `sample_weight` are matched with the series of `X` by that index.
+    `fit(X, y, groups=subjects)` also scores four folds of whole subjects, and keeps the result in `scores_`.
     After `fit`, `model_` and `feature_extractor_` are the Hugging Face objects. It passes scikit-learn's
     `check_estimator`, but for the two checks which demand that a series of another length be refused.
 
@@ -181,8 +192,8 @@ class ReservoirAttentionEstimator(_ClosedForm, ClassifierMixin, BaseEstimator):
         super().__init__(settings, random_state, device, **sizes)
         self.class_weight = class_weight
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        classes = super().fit(X, y, sample_weight).classes_.tolist()
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        classes = super().fit(X, y, sample_weight, groups).classes_.tolist()
         if all(isinstance(name, int | float) for name in classes):  # a checkpoint's labels are text
             self.model_.config.classes = classes
         return self
@@ -254,13 +265,13 @@ def _is_table(X: Any) -> bool:
     return getattr(X, "ndim", None) == 2
 
 
-def _matched(X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any]:
+def _matched(X: Any, y: Any, sample_weight: Any, role: str = "sample_weight") -> tuple[Any, Any]:
     """Returns `y` and `sample_weight` in the order of the series of `X`, or if those have no names, in that of `y`."""
     names = X.index if isinstance(X, pd.DataFrame | pd.Series) else None
     if names is not None and has_levels(X) and len(X) != len(y):
         names = names.droplevel(-1).unique()
     y = _by_index(y, names, "y")
-    return y, _by_index(sample_weight, getattr(y, "index", None) if names is None else names, "sample_weight")
+    return y, _by_index(sample_weight, getattr(y, "index", None) if names is None else names, role)
 
 
 def _by_index(values: Any, names: Any, role: str) -> Any:
@@ -305,15 +316,30 @@ def _in_order(frame: Any, columns: Any) -> Any:
     return frame[columns] if is_matched and columns.is_unique and set(frame.columns) == set(columns) else frame
 
 
-def _as_steps(series: Any, index: int, columns: Any, names: list[str] | None) -> np.ndarray:
+def _as_steps(series: Any, index: int, columns: Any, names: list[str] | None, schema: Any = None) -> np.ndarray:
     """Returns [time, channels], with a data frame's columns in the order that `fit` saw."""
     if not hasattr(series, "columns"):
         if np.ndim(series) not in (1, 2):
             raise ValueError("X must be [series, channels, time], [series, time], or a list of series")
         series = np.transpose(series)
-    elif names and (own := channel_names_of(series)) and sorted(own) != sorted(names):
-        raise ValueError(f"series {index}: the data frame has the columns {own}, not {names}")
-    return as_steps(_in_order(series, columns), f"series {index}", names=names)
+    return as_steps(_in_order(series, columns), f"series {index}", names=names, schema=schema)
+
+
+def _checked_groups(groups: Any) -> np.ndarray:
+    if np.any(pd.isna(groups := column_or_1d(np.asarray(groups, object)))):
+        raise ValueError("groups contains NaN or another missing value")
+    return groups.astype(str)
+
+
+def _scores_of_groups(fitted: Callable, inputs: list[np.ndarray], labels: np.ndarray, groups: np.ndarray) -> dict:
+    """Returns the command's scores of held-out subjects. `fitted` gives the model of some of the inputs."""
+    if not (folds := subject_folds(groups, labels, FOLDS)):
+        raise ValueError("groups must name at least two subjects that share their classes")
+    logits, scored = [], np.concatenate([held for _, held in folds])
+    for kept, held in without_copies(folds, inputs, labels, None):
+        logits.append(predict_logits(model := fitted(kept), [inputs[index] for index in held]))
+    scores = score_logits(torch.cat(logits), labels[scored], labels_of(model.config), groups[scored].tolist())
+    return scores | {"scored_on": SUBJECTS}
 
 
 def _checked_weights(sample_weight: Any, count: int) -> np.ndarray:

@@ -86,7 +86,7 @@ def _classifier(run: Run, prepared: Prepared, settings: dict[str, Any], known: L
         model.config.pad_token_id = model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
         tokenizer.padding_side = tokenizer.truncation_side = "right"
         tokenizer.model_max_length = text_limit(model.config, tokenizer)
-        classifier.remember(prepared.examples.layout)
+        classifier.remember(prepared.schema)
     return classifier
 
 

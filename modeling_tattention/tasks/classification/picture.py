@@ -8,8 +8,7 @@ from modeling_tattention.tasks.classification.classifier import Classifier, enco
 from modeling_tattention.tasks.classification.evidence import evidence_for
 from modeling_tattention.training.devices import choose_device
 from tattention_runtime.classification.labeller import reads_text
-from tattention_runtime.classification.windows import chosen_windowing
-from tattention_runtime.data.series.examples import Layout
+from tattention_runtime.data.series.schema import Layout
 from tattention_runtime.errors import InputError, one_line
 from tattention_runtime.plot import picture_path, save_picture
 
@@ -22,7 +21,7 @@ def plot_evidence(source: str, data: str, number: int, output: str, device: str)
     config, names = classifier.model.config, [one_line(name, 24) for name in classifier.labels.names]
     if reads_text(config) or config.pooling != "shares" or config.squash_features:
         raise InputError(f"{source} is no sum over steps: evidence needs a model of series with unsquashed shares")
-    examples = classifier.read(data, Layout(), chosen_windowing(None, None, config), needs_labels=False)
+    examples = classifier.read(data, Layout(), needs_labels=False)
     if number >= len(examples):
         raise InputError(f"{examples.name}: has {len(examples):,} example(s), counted from 0, so no --example {number}")
     example = examples.select([number])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,8 +19,9 @@ from modeling_tattention.models.reservoir.modeling import ReservoirAttentionClas
 from modeling_tattention.tasks.classification.balance import weighted_loss
 from modeling_tattention.tasks.classification.batches import padded, predict_logits
 from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs, refuse_output_per_step
-from modeling_tattention.tasks.classification.data import ClassificationData, Prepared, prepare, window_folds
+from modeling_tattention.tasks.classification.data import ClassificationData, Prepared, prepare
 from modeling_tattention.tasks.classification.finetune import finetune
+from modeling_tattention.tasks.classification.folds import SUBJECTS, folds_of
 from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_readout
 from modeling_tattention.tasks.classification.sizing import fit_reservoir, label_fields
 from modeling_tattention.tasks.classification.statistics import fit_input_statistics, fit_targets
@@ -29,9 +30,10 @@ from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.run import Run, open_run
 from modeling_tattention.training.starting_point import new_tokenizer, tokenizer_fields
 from tattention_runtime.classification.labeller import labels_of, score_logits
-from tattention_runtime.classification.windows import Windows, chosen_windowing
-from tattention_runtime.data.series.examples import Examples, Expected
+from tattention_runtime.classification.windows import Windows
+from tattention_runtime.data.series.examples import Examples
 from tattention_runtime.data.series.labels import REGRESSION, SINGLE_LABEL
+from tattention_runtime.data.series.schema import Expected
 from tattention_runtime.data.text.corpus import Corpus
 from tattention_runtime.errors import InputError
 from tattention_runtime.exported.folder import RESERVOIR, TEXT_CLASSIFIER
@@ -44,9 +46,9 @@ RIDGE_OPTIONS = ("seed", "use_cpu")  # all of `training` that has a meaning with
 FROM_THE_DATA = ("id2label", "label2id", "pad_token_id", "window_length", "window_stride", "target_mean", "target_std")
 TRAINED_PRESETS = ("reservoir-gradient", "reservoir-poster")  # the first is the default
 FINETUNING_RATE = 1e-4
-FOLDS, ENOUGH_SCORED = 4, 4000  # of windows
+ENOUGH_SCORED = 4000  # of windows; but every subject is scored
 
-HeldOut = tuple[Any, np.ndarray, str]  # logits, their labels, and what these examples are
+HeldOut = tuple[Any, np.ndarray, list[str] | None, str]  # logits, their labels and subjects, and what the examples are
 
 
 def train_classifier(requested: Recipe, output: str | Path, resume: bool = False, **how: Any) -> dict[str, Any]:
@@ -65,8 +67,7 @@ def _train(run: Run) -> dict[str, Any]:
     expected = start.expects() if start else Expected(is_text=None if kind == RESERVOIR else True)
     expected = expected if run.checkpoint else replace(expected, labels=())  # other labels get a new head
     problem_type = known.problem_type if run.checkpoint and known else settings.get("problem_type")
-    windowing = chosen_windowing(data.window, data.stride, start.config if start else None)
-    prepared = prepare(data, expected, windowing, problem_type, known)
+    prepared = prepare(data, expected, problem_type, known)
     run, label_set, held_out = run.on_data(prepared.fingerprint, "the data"), prepared.label_set, None
     if run.args.label_smoothing_factor and label_set.problem_type != SINGLE_LABEL:
         raise InputError("training.label_smoothing_factor only applies to one class for each example")
@@ -80,12 +81,14 @@ def _train(run: Run) -> dict[str, Any]:
         else:
             run = _descend(run, classifier, prepared, fields, known != label_set)
 
-    if prepared.validation is not None:
-        held_out = classifier.logits(prepared.validation), label_set.encode(prepared.validation), prepared.scored_on
-    logits, labels, scored_on = held_out or (classifier.logits(prepared.examples), prepared.labels, "training data")
+    if prepared.validation is not None or held_out is None:
+        scored = prepared.validation or prepared.examples
+        kind = prepared.scored_on if prepared.validation else "training data"
+        held_out = classifier.logits(scored), label_set.encode(scored), scored.subjects, kind
+    logits, labels, subjects, scored_on = held_out
     if not len(labels):
         return run.report({"examples": 0, "scored_on": "nothing, since no class has two different examples"})
-    return run.report(score_logits(logits, labels, label_set) | {"scored_on": scored_on})
+    return run.report(score_logits(logits, labels, label_set, subjects) | {"scored_on": scored_on})
 
 
 def _with_method(requested: Recipe, resume: bool) -> Recipe:
@@ -127,7 +130,7 @@ def _reservoir(
     if tokenizer is not None and (start or not examples.is_text):
         raise InputError("--tokenizer is only for a new model of text")
     fields = label_fields(label_set.names, label_set.problem_type)
-    fields["window_length"], fields["window_stride"] = prepared.windowing or (None, None)
+    fields["window_length"], fields["window_stride"] = prepared.schema.window, prepared.schema.stride
     if start is None:
         seen = examples.select(examples.disjoint()) if isinstance(examples, Windows) else examples
         preprocessor, sizes = _new_preprocessor(seen, settings, tokenizer)
@@ -148,7 +151,7 @@ def _new_preprocessor(examples: Examples, settings: dict[str, Any], choice: str 
         tokenizer = new_tokenizer(choice, text, settings.get("vocab_size") or DEFAULT_VOCAB_SIZE, settings)
         tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"
         return tokenizer, tokenizer_fields(tokenizer, settings) | {"eos_token_id": tokenizer.eos_token_id}
-    extractor = ReservoirAttentionFeatureExtractor.from_series(examples.inputs, examples.channel_names)
+    extractor = ReservoirAttentionFeatureExtractor.from_series(examples.inputs, examples.schema.channels or None)
     if settings.get("input_size", extractor.feature_size) != extractor.feature_size or "vocab_size" in settings:
         raise InputError(
             f"{examples.name}: has {extractor.feature_size} channel(s); leave out model.input_size and model.vocab_size"
@@ -175,13 +178,12 @@ def _solve(run: Run, classifier: Classifier, prepared: Prepared, fields: dict[st
             model = copy.deepcopy(start).to(run.args.device)
             return model, fit_readout(model, some, labels[chosen].tolist(), **options)
 
-    needs_folds = isinstance(examples, Windows) and prepared.validation is None
-    scored_on, folds = window_folds(cast(Windows, examples), labels, FOLDS) if needs_folds else ("leave-one-out", [])
+    scored_on, folds = folds_of(examples, labels) if prepared.validation is None else ("", [])
     prepared.announce()
     classifier.model, fit = fitted(np.arange(len(inputs)))
     if prepared.validation is None and not folds and len(fit.labels) < min(len(inputs), classifier.config.pooled_size):
         logger.info("%d copies, near copies or only examples of a class are not scored", len(inputs) - len(fit.labels))
-    classifier.remember(examples.layout)
+    classifier.remember(prepared.schema)
     used = {name: value for name, value in run.recipe.training.items() if name in RIDGE_OPTIONS}
     run = replace(run, recipe=replace(run.recipe, training=used))
     run.save_without_trainer(classifier.model, classifier.preprocessor)
@@ -189,11 +191,13 @@ def _solve(run: Run, classifier: Classifier, prepared: Prepared, fields: dict[st
     logits: list[torch.Tensor] = []
     scored: list[int] = []
     for kept, held in folds:
-        if len(scored) < ENOUGH_SCORED:
-            logger.info("scoring %s windows with a model fitted on %s others", f"{len(held):,}", f"{len(kept):,}")
+        if len(scored) < ENOUGH_SCORED or scored_on == SUBJECTS:
+            logger.info("scoring %s examples with a model fitted on %s others", f"{len(held):,}", f"{len(kept):,}")
             logits.append(predict_logits(fitted(kept)[0], [inputs[index] for index in held]))
             scored += held.tolist()
-    return run, (torch.cat(logits), labels[scored], scored_on) if folds else (fit.logits, fit.labels.numpy(), scored_on)
+    if not folds:
+        return run, (fit.logits, fit.labels.numpy(), None, scored_on)
+    return run, (torch.cat(logits), labels[scored], examples.select(scored).subjects, scored_on)
 
 
 def _descend(run: Run, classifier: Classifier, prepared: Prepared, fields: dict[str, Any], has_new_head: bool) -> Run:
@@ -213,7 +217,7 @@ def _descend(run: Run, classifier: Classifier, prepared: Prepared, fields: dict[
         centre = fit_targets(model.config, prepared.labels, scales=True)
         model.score.bias.data.copy_(torch.from_numpy(prepared.labels.mean(0) - centre))
     if not run.checkpoint:
-        classifier.remember(examples.layout)
+        classifier.remember(prepared.schema)
 
     def rows(inputs: list[np.ndarray], labels: np.ndarray) -> Any:
         labels = labels.astype(np.float32) if labels.ndim > 1 and run.device.type == "mps" else labels  # no float64

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tattention_runtime.data.files import TextFile, detect_text, find_local, format_suffix
-from tattention_runtime.data.sources import TABLE_SUFFIXES
+from tattention_runtime.data.sources import TABLE_SUFFIXES, refuse_unread
 from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ def open_line_file(name: str, advice: str) -> TextFile:
         raise InputError(f"{name}: no such file; if it is a Hub data set, {advice}")
     if path.is_dir() or format_suffix(path) in TABLE_SUFFIXES:
         raise InputError(f"{path}: a {'folder' if path.is_dir() else 'table'}, not a plain text file; {advice}")
+    refuse_unread(path)
     return detect_text(path)
 
 

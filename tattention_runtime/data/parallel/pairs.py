@@ -8,8 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from tattention_runtime.data.files import TextFile
-from tattention_runtime.data.sources import is_delimited, open_source, refuse_hub_options
+from tattention_runtime.data.files import TextFile, user_path
+from tattention_runtime.data.sources import is_delimited, open_source, refuse_hub_options, refuse_unread
 from tattention_runtime.data.tables.delimited import looks_like_data, read_csv
 from tattention_runtime.data.tables.table import SAMPLE_ROWS, Table, shown
 from tattention_runtime.errors import InputError
@@ -52,6 +52,7 @@ def read_parallel(
     """Reads the line-aligned files `source` and `target`, or without `target`, a table or a Hub data set."""
     wanted = [name for name in (source_column, target_column) if name is not None]
     if target is None:
+        refuse_unread(user_path(source))
         opened = open_source(source, [TRANSLATION_COLUMN, *wanted], config_name, split, streaming)
         if isinstance(opened, Path):
             raise InputError(f"{opened}: a folder, but not a saved data set; name a file in it")

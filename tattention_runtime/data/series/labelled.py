@@ -1,34 +1,43 @@
 """Turns what the user names into examples to classify: series or texts, with or without their labels."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-from tattention_runtime.data.files import TextFile, find_local, format_suffix
-from tattention_runtime.data.sources import is_delimited, open_source, refuse_hub_options
-from tattention_runtime.data.tables.delimited import EXCEL_SUFFIXES, read_csv
-from tattention_runtime.data.tables.number_cells import find_notes
-from tattention_runtime.data.tables.table import Table, fold_name, numbered, table_of
+from tattention_runtime.data.files import TextFile, find_local, format_suffix, user_path
+from tattention_runtime.data.sources import open_source, refuse_hub_options, refuse_unread
+from tattention_runtime.data.tables.table import Table, fold_name
 from tattention_runtime.data.text.column import TEXT_COLUMNS
 from tattention_runtime.errors import InputError
 
-from .columns import ID_NAMES, LABEL_NAMES, TIME_NAMES
-from .examples import NO_COLUMN, Examples, Expected, Layout, checked_series
+from .apply import apply
+from .examples import Examples, checked_series
+from .folder import path_fields, recordings_in
+from .frame import frame_of
+from .infer import infer
+from .loading import settle_decimal, table_in, with_file_flags, with_names
 from .npz import read_npz
-from .rows import number_rows, read_number_rows
-from .table import read_table
-from .texts import is_header, read_text_lines
-from .ts import read_arff, read_ts
+from .schema import NO_COLUMN, Expected, Layout, Schema, flag_of
+from .ts import read_ts
 
-_ROLES = ("column", "label_column", "id_column", "time_column")
-_FLAGS = {"ignored_columns": "ignore-column", "kept_columns": "keep-column"}
+_LIKELY = ("label", "labels", "class", "target", "category", "id", "series_id", "time", "timestamp", "date", "subject")
+_FOR_ARRAYS = ("channels_first", "sampling_rate", "window", "stride", "max_gap")
 
 
 def read_examples(
     source: str, layout: Layout, expected: Expected, config_name: str | None = None, split: str | None = None
 ) -> Examples:
-    examples = _read(source, layout, expected, config_name, split)
+    """Applies the `expected` schema, or infers one if there is none. A long table's rows are still in its order."""
+    schema = with_file_flags(expected.schema or Schema(), layout)
+    path = find_local(source)
+    if path and path.is_file() and format_suffix(path) in (".npz", ".ts"):
+        refuse_hub_options(source, config_name, split)
+        usable = (*_FOR_ARRAYS, "column", "label_column") if format_suffix(path) == ".npz" else _FOR_ARRAYS
+        for name in (name for name, value in vars(layout).items() if value and name not in usable):
+            raise InputError(f"{path}: is not a table, so leave out {flag_of(name)}")
+        examples = read_npz(path, schema, layout, expected) if format_suffix(path) == ".npz" else read_ts(path, schema)
+    else:
+        examples = _read_tables(source, schema, layout, expected, config_name, split)
     if not len(examples):
         raise InputError(f"{examples.name}: holds no examples")
     if expected.is_text not in (None, examples.is_text):
@@ -36,69 +45,57 @@ def read_examples(
         raise InputError(f"{examples.name}: holds {found}, but the model reads {wanted}")
     if expected.needs_labels and examples.labels is None:
         raise InputError(f"{examples.name}: found no labels; in a table, --label-column says where they are")
-    if expected.per_step and examples.labels and not isinstance(examples.labels[0], list):  # as in a .ts file
-        examples.labels = [[label] * len(one) for label, one in zip(examples.labels, examples.inputs, strict=True)]
-    return examples if examples.is_text else checked_series(examples, expected)
+    return examples if examples.is_text or examples.recordings else checked_series(examples, expected, layout)
 
 
-def _read(source: str, layout: Layout, expected: Expected, config_name: str | None, split: str | None) -> Examples:
-    if (path := find_local(source)) and path.is_file() and format_suffix(path) == ".npz":
-        refuse_hub_options(source, config_name, split)
-        _refuse_options(path, replace(layout, column=None, label_column=None))
-        return read_npz(path, layout, expected)
-    given = {getattr(one, role) for one in (layout, expected.layout) for role in _ROLES} - {None, NO_COLUMN, "last"}
-    names = {fold_name(name) for name in [*given, *(expected.channel_names or ())] if not name.isdecimal()}
-    names.update(LABEL_NAMES, ID_NAMES, TIME_NAMES, TEXT_COLUMNS)
-    opened = open_source(source, names, config_name, split)
-    if isinstance(opened, Path):
-        raise InputError(f"{source}: a folder; give the one file in it that holds the examples")
-    if isinstance(opened, Table):
-        return _read_table(opened, layout, expected)
-    return _read_file(opened, names, layout, expected)
+def _read_tables(
+    source: str, schema: Schema, layout: Layout, expected: Expected, config_name: str | None, split: str | None
+) -> Examples:
+    given = [
+        layout.column,
+        layout.label_column,
+        layout.id_column,
+        layout.time_column,
+        *schema.channels,
+        *schema.renamed,
+    ]
+    given += [schema.column, schema.label, *schema.recording, *schema.time, *schema.column_names]
+    names = {fold_name(name) for name in (*given, *_LIKELY, *TEXT_COLUMNS) if name and not name.isdecimal()}
+    names -= {NO_COLUMN, "last"}
 
+    def table(opened: Table | TextFile | Path, is_in_folder: bool = False) -> Table:
+        if isinstance(opened, Path):
+            raise InputError(f"{opened}: a folder within the folder; name it alone")
+        found = opened if isinstance(opened, Table) else table_in(opened, names, layout, expected, is_in_folder)
+        return with_names(found, schema, layout)
 
-def _read_file(file: TextFile, names: set[str], layout: Layout, expected: Expected) -> Examples:
-    suffix, name = format_suffix(file.path), str(file.path)
-    if suffix == ".ts":
-        _refuse_options(file.path, layout)
-        return read_ts(file)
-    if suffix == ".arff":
-        table = read_arff(file)  # the UEA archive nests a row for each channel; Weka's bags, beside an id, do not
-        hint = replace(expected.layout, channels_first=True) if len(table.columns) < 3 else expected.layout
-        return _read_table(table, layout, replace(expected, layout=hint))
-    if not expected.is_text and (rows := number_rows(file, names)):
-        if expected.per_step:
-            return _read_table(table_of(name, numbered(len(rows[0].values)), rows), layout, expected)
-        return read_number_rows(name, rows, layout, expected, is_ucr=suffix not in (".csv", *EXCEL_SUFFIXES))
-    if not is_delimited(file) and (lines := read_text_lines(file, expected)) is not None:
-        _refuse_options(file.path, layout)
-        return lines
-    table = read_csv(file, names, partial(is_header, file, names, expected))
-    notes = find_notes(name, lambda: table.rows(table.columns), file.ending())
-    data = Table(name, table.columns, lambda wanted: (one for one in table.records(wanted) if one[0] not in notes))
-    return _read_table(data if notes else table, layout, expected)
+    def parts(folder: Path) -> Iterator[tuple[Table, dict[str, str]]]:
+        for path, fields in recordings_in(folder, split, schema.path_pattern, layout.path_pattern is None):
+            refuse_unread(path, ".ts", ".npz")
+            yield table(open_source(str(path), names, None, None), is_in_folder=True), fields
 
-
-def _refuse_options(path: Path, layout: Layout) -> None:
-    for name in (*_ROLES, *_FLAGS):
-        if getattr(layout, name):
-            raise InputError(f"{path}: is not a table, so leave out --{_FLAGS.get(name, name.replace('_', '-'))}")
-
-
-def _read_table(table: Table, layout: Layout, expected: Expected) -> Examples:
-    if not any(table.sample.values()):
-        return Examples(table.name, [], [])
-    named = [name for name in table.columns if name]  # the index has no name
-    if len(named) > 2 and named == [str(number) for number in range(len(named))] and not expected.per_step:
-        # The names that pandas gives to the columns of an array say nothing of where the label is.
-        shifted = _counted_from_one(layout), replace(expected, layout=_counted_from_one(expected.layout))
-        return replace(read_number_rows(table.name, list(table.rows(named)), *shifted, is_ucr=False), layout=layout)
-    return read_table(table, layout, expected)
-
-
-def _counted_from_one(layout: Layout) -> Layout:
-    def shifted(name: Any) -> Any:
-        return str(int(name) + 1) if name and name.isdecimal() else name
-
-    ignored = list(map(shifted, layout.ignored_columns))
-    return replace(layout, label_column=shifted(layout.label_column), ignored_columns=ignored)
+    refuse_unread(user_path(source))
+    if isinstance(opened := open_source(source, names, config_name, split), Path):
+        frame = frame_of(str(opened), parts(opened))
+    else:
+        depth = (schema.path_pattern or "").count("/") + 1
+        fields = path_fields(schema.path_pattern or "", "/".join(Path(source).absolute().parts[-depth:]))
+        if layout.path_pattern and fields is None:
+            raise InputError(f"{source}: does not fit --path-pattern {layout.path_pattern!r}")
+        only = table(opened)
+        frame = frame_of(only.name, [(only, fields or {})])
+    if not len(frame):
+        return Examples(frame.name, [], [])
+    for old in (one.rpartition("=") for one in layout.renamed_columns):
+        frame.find(old[2].strip() if frame.match(old[2].strip()) else old[0].strip())
+    decimal = settle_decimal(frame, schema, layout)
+    if expected.schema is None:
+        is_bag = format_suffix(Path(source)) == ".arff" and len(frame.own) < 3  # the UEA archive nests each channel
+        base = replace(schema, decimal=decimal, width=None if frame.has_header else len(frame.own))
+        schema = infer(frame, layout, expected, replace(base, channels_first=is_bag or None))
+        schema = replace(schema, label="last") if schema.width and schema.label == frame.own[-1] else schema
+    examples = apply(frame, schema, layout, expected)
+    if expected.schema is None:
+        found = examples.schema
+        return replace(examples, schema=replace(schema, channels_first=found.channels_first, sensors=found.sensors))
+    return examples

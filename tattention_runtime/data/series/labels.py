@@ -2,22 +2,20 @@
 
 import ast
 import json
-import logging
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tattention_runtime.data.tables.number_cells import parse_number, read_numbers
-from tattention_runtime.data.tables.table import Row, fold_name, list_names, shown
+from tattention_runtime.data.tables.number_cells import parse_value, read_numbers
+from tattention_runtime.data.tables.table import list_names, shown
 from tattention_runtime.errors import InputError
 
 from .examples import Examples, label_key
-
-logger = logging.getLogger(__name__)
 
 SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 MAX_CLASSES = 10_000
@@ -42,7 +40,8 @@ class LabelSet:
         if _are_indicators(labels) and (problem_type == MULTI_LABEL or _are_one_hot(labels)):
             return cls(problem_type, [str(index) for index in range(len(labels[0]))])
         found = [name for at, label in enumerate(labels) for name in _names(label, problem_type, examples.where(at))]
-        names = sorted({label_key(name): name for name in reversed(found)}.values(), key=_natural_order)
+        spellings = {label_key(name): name for name, _ in reversed(Counter(found).most_common())}
+        names = sorted(spellings.values(), key=_natural_order)
         _check_classes(examples, names)
         return cls(problem_type, names)
 
@@ -53,28 +52,34 @@ class LabelSet:
             return self._numbers(examples, labels)
         if _are_one_hot(labels):
             return self._numbers(examples, labels).argmax(1)
-        ids, chosen = {label_key(name): index for index, name in enumerate(self.names)}, []
+        # An earlier release may have made two classes of two spellings.
+        ids = {spelled(name): index for spelled in (label_key, str) for index, name in enumerate(self.names)}
+        chosen = []
         for label, where in zip(labels, map(examples.where, range(len(labels))), strict=True):
-            keys = list(map(label_key, _names(label, self.problem_type, where)))
-            ids |= {key: self._find(key, where) for key in keys if key not in ids}
-            chosen.append([ids[key] for key in keys])
+            names = _names(label, self.problem_type, where)
+            ids |= {name: self._find(name, ids, where) for name in names if name not in ids}
+            chosen.append([ids[name] for name in names])
         if self.problem_type == SINGLE_LABEL:
             return np.array(chosen, np.int64).reshape(-1)
         return np.array([np.bincount(present, minlength=len(self.names)) > 0 for present in chosen], np.float64)
 
     def _numbers(self, examples: Examples, labels: list[Any]) -> np.ndarray:
-        rows = [Row(f"{place}, label", _listed(label)) for place, label in zip(examples.places, labels, strict=True)]
-        numbers = list(read_numbers(examples.name, rows))
+        def read(index: int) -> np.ndarray:
+            return read_numbers(
+                _listed(labels[index]), lambda _: f"{examples.where(index)}, label", examples.schema.decimal
+            )
+
+        numbers = list(map(read, range(len(labels))))
         for index, values in enumerate(numbers):
             if len(values) != len(self.names) or not (abs(values) < 1e30).all():
                 cause = f"the label must be {len(self.names)} number(s), not {shown(labels[index])}"
                 raise InputError(f"{examples.where(index)}: {cause}")
         return np.stack(numbers)
 
-    def _find(self, name: str, where: str) -> int:
-        """Another program may have written 1 as 1.0."""
-        number = parse_number(name)
-        same = [index for index, known in enumerate(self.names) if number is not None and parse_number(known) == number]
+    def _find(self, name: str, ids: dict[str, int], where: str) -> int:
+        number = parse_value(name)
+        same = [index for index, known in enumerate(self.names) if number is not None and parse_value(known) == number]
+        same = [ids[label_key(name)]] if label_key(name) in ids else same
         if len(same) != 1:
             raise InputError(f"{where}: unknown label {shown(name)}; the model knows {list_names(self.names)}")
         return same[0]
@@ -95,7 +100,7 @@ def _parsed_labels(examples: Examples, problem_type: str | None) -> list[Any]:
         lists = [list(map(value, _ITEM.findall(cell))) for cell in cells]
     except (SyntaxError, ValueError):
         return cells
-    are_pairs = all(len(items) == 2 and None not in map(parse_number, items) for items in lists)
+    are_pairs = all(len(items) == 2 and None not in map(parse_value, items) for items in lists)
     are_ranges = problem_type is None and are_pairs and not _are_indicators(lists)  # classes such as [0, 10]
     return cells if are_ranges or (problem_type == SINGLE_LABEL and not _are_one_hot(lists)) else lists
 
@@ -129,7 +134,7 @@ def _names(label: Any, problem_type: str, where: str) -> list[str]:
 
 
 def _natural_order(name: str) -> tuple[bool, float, str]:
-    number = parse_number(name)
+    number = parse_value(name)
     return (True, 0, name) if number is None or math.isnan(number) else (False, number, name)
 
 
@@ -138,14 +143,10 @@ def _check_classes(examples: Examples, names: list[str]) -> None:
         span = examples.places[0] + (f" to {examples.places[-1]}" if len(examples) > 1 else "")
         cause = f"only one class, {list_names(names)}; at least two classes are needed"
         raise InputError(f"{examples.name}, {span}: {cause}")
-    numbers = [parse_number(name) for name in names]
+    numbers = [parse_value(name) for name in names]
     are_measurements = None not in numbers and any(number and number % 1 for number in numbers)
     if len(names) > MAX_CLASSES or (are_measurements and len(names) > max(10, len(examples) / 2)):
         raise InputError(
             f"{examples.name}: {len(names):,} different labels in {len(examples):,} examples; "
             f"to predict a number, pass --set model.problem_type={REGRESSION}"
         )
-    seen: dict[object, str] = {}
-    for name, number in zip(names, numbers, strict=True):
-        if (twin := seen.setdefault(fold_name(name) if number is None else number, name)) != name:
-            logger.warning("%s: the labels %r and %r are taken as different classes", examples.name, twin, name)

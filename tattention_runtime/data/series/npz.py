@@ -1,5 +1,6 @@
 """Reads series from NumPy's .npz files."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +10,15 @@ from tattention_runtime.data.files import read_arrays
 from tattention_runtime.data.tables.table import fold_name, list_names, matching_names
 from tattention_runtime.errors import InputError
 
-from .examples import NO_COLUMN, Examples, Expected, Layout, time_first
+from .examples import Examples, time_first
+from .schema import NO_COLUMN, Expected, Layout, Schema
 
 SERIES_NAMES = ("x", "series", "data", "values", "inputs", "input_values", "arr_0")
 LABEL_NAMES = ("y", "labels", "label", "targets", "target", "arr_1")
 _SPLITS = frozenset(("train", "test", "val", "valid", "validation", "dev", "eval"))
 
 
-def read_npz(path: Path, layout: Layout, expected: Expected) -> Examples:
+def read_npz(path: Path, schema: Schema, layout: Layout, expected: Expected) -> Examples:
     arrays = read_arrays(path)
 
     def choose(names: list[str], given: str | None, hint: str | None, usual: tuple[str, ...]) -> str | None:
@@ -27,7 +29,7 @@ def read_npz(path: Path, layout: Layout, expected: Expected) -> Examples:
         found = found or [name for name in names if usual[0] in fold_name(name).split("_")]
         return found[0] if len(found) == 1 else None
 
-    if (chosen := choose(list(arrays), layout.column, expected.layout.column, SERIES_NAMES)) is None:
+    if (chosen := choose(list(arrays), layout.column, schema.column, SERIES_NAMES)) is None:
         cause = "cannot tell which array holds the series"
         raise InputError(f"{path}: {cause}; pass --column with one of {list_names(arrays)}")
     values = arrays[chosen]
@@ -37,14 +39,15 @@ def read_npz(path: Path, layout: Layout, expected: Expected) -> Examples:
     if len(huge := np.argwhere(abs(values) > LARGEST_VALUE)):
         raise InputError(f"{path}, row {huge[0, 0] + 1}: the value at {huge[0].tolist()} is infinite or absurdly large")
     places = [f"row {row + 1}" for row in range(len(values))]
-    examples = time_first(Examples(str(path), places, list(values), layout=layout), expected)
+    schema = expected.schema or replace(schema, column=layout.column, label=layout.label_column)
+    examples = time_first(Examples(str(path), places, list(values), schema=schema), layout.channels_first, expected)
 
     # In a file with the series of several splits, X_test must not get y_train.
     splits = {name: _SPLITS.intersection(fold_name(name).split("_")) for name in arrays}
     has_one = all(splits[name] == splits[chosen] for name in arrays if arrays[name].ndim == values.ndim)
     beside = [name for name in arrays if has_one or splits[name] == splits[chosen]]
     given, among = layout.label_column, list(arrays) if layout.label_column else beside
-    if given != NO_COLUMN and (name := choose(among, given, expected.layout.label_column, LABEL_NAMES)):
+    if given != NO_COLUMN and (name := choose(among, given, schema.label, LABEL_NAMES)):
         labels = arrays[name]
         if labels.ndim not in (1, 2) or len(labels) != len(values):
             raise InputError(f"{path}: {len(values)} series, but labels of shape {list(labels.shape)}")

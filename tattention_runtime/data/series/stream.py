@@ -1,58 +1,121 @@
-"""Reads the steps of a recording from a live stream, each as soon as its line has come, in constant memory."""
+"""Reads the rows of a live stream by a model's schema, each as soon as its line has come, in constant memory."""
 
+import logging
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain, tee
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
 
 from tattention_runtime.data.tables.delimited import split_line, trimmed
-from tattention_runtime.data.tables.number_cells import parse_value, read_numbers
-from tattention_runtime.data.tables.table import Row, Table, list_names, name_matcher, numbered
+from tattention_runtime.data.tables.number_cells import decimal_marks, is_value, read_numbers
+from tattention_runtime.data.tables.table import Table, fold_name, numbered
 from tattention_runtime.errors import InputError
 
-from .columns import find_roles
-from .evidence import names_of
-from .examples import Expected, Layout
+from .frame import frame_of
+from .loading import usual_decimal, with_file_flags, with_names
+from .long import channel_sources, joined_time, sensors_of
+from .roles import find_roles
+from .schema import Expected, Layout, Schema
+from .times import CLOCK, Times, past_midnight, read_times
+
+logger = logging.getLogger(__name__)
+
+_OPENING_LINES = 50  # a device may greet, or be caught in mid-line
 
 
 class Step(NamedTuple):
+    id: str | None
+    subject: str | None
+    sensors: list[int]  # those that the row has values of
     values: np.ndarray  # float64 [channels] in the model's order, with NaN for what is missing
-    time: str | None  # as the stream has it
-    id: str | None  # a new one starts another recording
+    time: float | None
+    stamp: str | None  # the time as the stream has it
 
 
-def read_steps(name: str, lines: Iterable[str], layout: Layout, expected: Expected) -> Iterator[Step]:
-    """A first line without a number is a header. With no values to go by yet, its names and the model's decide."""
-    unmarked = ((f"line {number}", line.lstrip("\ufeff")) for number, line in enumerate(lines, 1))
-    filled = ((place, line) for place, line in unmarked if line.strip())
-    if (first := next(filled, None)) is None:
-        return
-    delimiter = next((mark for mark in "\t;|," if mark in first[1]), None)
-    rows = (Row(place, split_line(line, delimiter)) for place, line in chain([first], filled))
-    top = next(rows)
-    is_header = all(parse_value(cell) is None for cell in top.values if cell.strip())
-    cells = trimmed(top.values) if len(trimmed(top.values)) >= (expected.channels or 1) else top.values
-    table = Table(name, list(map(str.strip, cells)) if is_header else numbered(len(cells)))
-    roles = find_roles(table, layout, replace(expected, per_step=True, needs_labels=False))
-    channels, wanted = names_of(roles.values), expected.channel_names or ()
-    known = [found[0] for found in map(name_matcher(channels), wanted) if found]
-    if wanted and len(known) == len(wanted):
-        channels = known
-    elif len(channels) != expected.channels or (known and is_header):
-        takes = f"{expected.channels} channel(s) {list_names(wanted)}".strip()
-        advice = "start with a header that names them, or pass --time-column or --ignore-column"
-        raise InputError(f"{name}: has the columns {list_names(channels)}, but the model takes {takes}; {advice}")
+class Stream:
+    """Its first line that fits the model is a header if it has no number. A garbled row is counted and skipped."""
 
-    def record(row: Row) -> tuple[str, dict[str, str]]:
-        if not len(trimmed(row.values)) <= len(cells) <= len(row.values):
-            raise InputError(f"{name}, {row.place}: {len(row.values)} field(s), but {top.place} has {len(cells)}")
-        return row.place, dict(zip(table.columns, map(str.strip, row.values), strict=False))
+    def __init__(self, name: str, lines: Iterable[str], layout: Layout, expected: Expected) -> None:
+        self.name, self.layout, self.skipped = name, layout, 0
+        self.clock: Times | None = None  # of the last row
+        self._marks = {layout.decimal} if layout.decimal else set()
+        self._lines: Iterator[tuple[int, str]] = (one for one in enumerate(lines, 1) if one[1].strip("\ufeff \t\r\n"))
+        faults: dict[int, InputError] = {}
+        for number, line in islice(self._lines, _OPENING_LINES):
+            self._separator = next((mark for mark in "\t;|," if mark in line.strip().rstrip(";,")), None)
+            cells = self._cells(line)
+            if len(trimmed(cells)) in faults and any(map(is_value, cells)):
+                raise faults[len(trimmed(cells))]
+            try:
+                self._open(cells, expected)
+            except InputError as error:
+                faults[len(trimmed(cells))], self.skipped = error, self.skipped + 1
+            else:
+                self._lines = chain([(number, line)], self._lines)
+                return
+        if faults:
+            raise faults[max(faults)]
 
-    # A logger that restarts prints its header again.
-    data = (row for row in rows if row.values != top.values) if is_header else chain([top], rows)
-    records, copies = tee(map(record, data))
-    numbers = read_numbers(name, (Row(place, [one[key] for key in channels]) for place, one in copies), channels)
-    for values, (_, one) in zip(numbers, records, strict=True):
-        yield Step(values, one[roles.time.name] if roles.time else None, one[roles.ids[0].name] if roles.ids else None)
+    def _cells(self, line: str) -> list[str]:
+        line = line.lstrip("\ufeff").rstrip("\r\n ")
+        return [cell.strip() for cell in split_line(line.rstrip(";" * (self._separator != ";")), self._separator)]
+
+    def _open(self, cells: list[str], expected: Expected) -> None:
+        has_header = not any(map(is_value, cells))
+        self._header, width = (
+            cells if has_header else None,
+            max(len(trimmed(cells)), min(len(cells), expected.channels or 1)),
+        )
+        table = Table(self.name, cells[:width] if has_header else numbered(width), has_header=has_header)
+        schema = with_file_flags(expected.schema or Schema(), self.layout)
+        frame = frame_of(self.name, [(with_names(table, schema, self.layout), {})])
+        if has_header and width < 2 and not re.fullmatch(r"[\w ()/%°-]{1,30}", cells[0]):
+            raise InputError(f"{self.name}: starts with neither a header nor numbers")
+        schema = (
+            schema
+            if frame.has_header or schema.width == width
+            else replace(schema, label=None, time=[], recording=[], subject=None, left_out={})
+        )
+        roles = find_roles(frame, self.layout, schema)
+        self.roles, self._sources = channel_sources(frame, roles, expected.channels)
+        self.roles, self._columns = replace(self.roles, sensors=sensors_of(self.roles, self._sources)), frame.own
+
+    def __iter__(self) -> Iterator[Step]:
+        for number, line in self._lines:
+            try:
+                if (cells := self._cells(line)) != self._header:  # a logger that restarts prints its header again
+                    yield self._step(f"{self.name}, line {number}", cells)
+            except InputError as error:
+                self.skipped += 1
+                if self.skipped <= 3:
+                    logger.warning("%s; the row is skipped", error)
+
+    def _step(self, where: str, cells: list[str]) -> Step:
+        if not len(trimmed(cells)) <= len(self._columns) <= len(cells) or re.search(
+            "[\0\ud800-\udfff]", "".join(cells)
+        ):
+            raise InputError(f"{where}: not {len(self._columns)} fields of UTF-8 text")
+        row, roles = dict(zip(self._columns, cells, strict=False)), self.roles
+        kind, texts = fold_name(row[roles.sensor]) if roles.sensor else None, [row[one.column] for one in self._sources]
+        self._marks = self._marks or decimal_marks([*texts, *(row[name] for name in roles.time)])
+        decimal = usual_decimal(self._marks, self._separator or "", roles)
+        texts = [text if source.sensor == kind else "" for text, source in zip(texts, self._sources, strict=True)]
+        values, stamp = read_numbers(texts, lambda _: where, decimal), None
+        if roles.time:
+            stamp, last = joined_time(*(row[name] for name in roles.time)), self.clock
+            self.clock = read_times([stamp], lambda _: where, decimal, roles.day_first, None, last and last.kind)
+            if last and last.kind == CLOCK:
+                self.clock.values[:] = past_midnight(np.append(last.values, self.clock.values))[1]
+        if roles.sensor:
+            sensors = [at for at, own in enumerate(roles.sensors) if self._sources[own[0]].sensor == kind]
+        else:
+            sensors = [
+                at for at, own in enumerate(roles.sensors) if len(roles.sensors) == 1 or not np.isnan(values[own]).all()
+            ]
+        name, subject = "/".join(row[name] for name in roles.recording), row[roles.subject] if roles.subject else None
+        return Step(
+            name if roles.recording else None, subject, sensors, values, self.clock and self.clock.values[0], stamp
+        )

@@ -4,30 +4,31 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import starmap
+from pathlib import Path
 
 import numpy as np
 
-from tattention_runtime.data.files import TextFile
-from tattention_runtime.data.tables.delimited import split_line, trimmed
-from tattention_runtime.data.tables.number_cells import MISSING, parse_number, read_numbers
+from tattention_runtime.data.files import TextFile, detect_text
+from tattention_runtime.data.tables.delimited import trimmed
+from tattention_runtime.data.tables.number_cells import MISSING, parse_value, read_numbers
 from tattention_runtime.data.tables.table import Row, Table, fold_name, shown, table_of
 from tattention_runtime.errors import InputError, one_line
 
 from .examples import Examples
+from .schema import Schema
 
 _LABEL_KEYS = {"classlabel", "targetlabel"}
 _STAMPED_VALUE = re.compile(r"\(([^()]*),([^(),]*+)\)")
 _CHANNEL = re.compile(r"(?:^|:)((?:\([^()]*+\)|[^:])*+)")  # a time of day has colons too
 _ATTRIBUTE = re.compile(r"""@attribute\s+('[^']*'|"[^"]*"|[^\s{]+)[ \t]*(.*)""", re.IGNORECASE)
-_COMMENT = re.compile(r"""[ \t]%[ \t]*+\w[^'",%]*+$""")
-_ESCAPE = re.compile(r"""\\([nrt'"%\\])""")
-_SPARSE_ENTRY = re.compile(r"""([0-9]{1,9})\s+('.*'|".*"|\S+)""")
+# A quotation mark opens a text only at the start of a value. Outside texts, % starts a comment and {1} is a weight.
+_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|%.*|[,{}]|[^\s,%{}]+(?: +[^\s,%{}'"]+)*""")
 _INNER_ATTRIBUTES = re.compile(r"(\srelational)\n(?:(?!.*relational$).*\n)*?@end.*", re.IGNORECASE | re.MULTILINE)
 
 
-def _sections(file: TextFile) -> tuple[list[tuple[str, str]], Iterator[tuple[str, str]]]:
+def _sections(file: TextFile, comments: str) -> tuple[list[tuple[str, str]], Iterator[tuple[str, str]]]:
     """The lines before @data and those after it, without comments."""
-    lines = ((place, line.strip()) for place, line in file.lines() if line.strip()[:1] not in "#%")
+    lines = ((place, line.strip()) for place, line in file.lines() if line.strip()[:1] not in comments)
     header: list[tuple[str, str]] = []
     for place, line in lines:
         if not line.startswith("@"):
@@ -38,8 +39,8 @@ def _sections(file: TextFile) -> tuple[list[tuple[str, str]], Iterator[tuple[str
     raise InputError(f"{file.path}: has no @data line, so it holds no series")
 
 
-def read_ts(file: TextFile) -> Examples:
-    head, lines = _sections(file)
+def read_ts(path: Path, schema: Schema) -> Examples:
+    head, lines = _sections(file := detect_text(path), "#%")
     header = {key: value for key, _, value in (fold_name(line[1:]).partition(" ") for _, line in head)}
     switches = {key: header[key].partition(" ")[0] for key in header.keys() & {*_LABEL_KEYS, "timestamps"}}
     if {*switches.values()} - {"true", "false"} or switches.keys().isdisjoint(_LABEL_KEYS):
@@ -48,7 +49,7 @@ def read_ts(file: TextFile) -> Examples:
     on = {key for key, value in header.items() if value.startswith("true")}
     classes = header["classlabel"].removeprefix("true") if "classlabel" in on else ""
     labels: list[str] | None = [] if on & _LABEL_KEYS else None
-    examples = Examples(str(file.path), [], [], labels, has_numeric_targets="targetlabel" in on)
+    examples = Examples(str(file.path), [], [], labels, has_numeric_targets="targetlabel" in on, schema=schema)
     for place, line in lines:
         where, fields = f"{file.path}, {place}", _CHANNEL.findall(line) if "timestamps" in on else line.split(":")
         if labels is not None:
@@ -57,10 +58,15 @@ def read_ts(file: TextFile) -> Examples:
             del fields[-1]
         channels = _stamped_cells(fields, where) if "timestamps" in on else [part.split(",") for part in fields]
         _check_sizes(header, on, channels, where)
-        rows = (Row(f"{place}, channel {number}", cells) for number, cells in enumerate(channels, 1))
-        examples.inputs.append(np.stack(list(read_numbers(examples.name, rows)), axis=1))
+        examples.inputs.append(_values(channels, where))
         examples.places.append(place)
     return examples
+
+
+def _values(channels: list[list[str]], where: str) -> np.ndarray:
+    cells, length = [cell for channel in channels for cell in channel], len(channels[0])
+    values = read_numbers(cells, lambda at: f"{where}, channel {at // length + 1}, value {at % length + 1}")
+    return values.reshape(len(channels), length).T
 
 
 def _label(fields: list[str], classes: str, where: str) -> str:
@@ -94,43 +100,51 @@ def _stamped_cells(fields: list[str], where: str) -> list[list[str]]:
             cause = "with @timeStamps true, a channel is a list of (time,value), each time only once"
             raise InputError(f"{where}: {cause}")
     # The format's dates are ISO, which sorts as text.
-    times = sorted({time for channel in channels for time in channel}, key=lambda time: (parse_number(time) or 0, time))
+    times = sorted({time for channel in channels for time in channel}, key=lambda time: (parse_value(time) or 0, time))
     return [[channel.get(time, "?") for time in times] for channel in channels]
 
 
 def read_arff(file: TextFile) -> Table:
-    """SciPy's reader takes no string attribute and no class beyond ASCII, and drops surplus fields without a word."""
-    head, lines = _sections(file)
+    """SciPy's reader takes no string attribute and no weight, and liac-arff no relational attribute."""
+    head, lines = _sections(file, "%")
     outer = _INNER_ATTRIBUTES.sub(r"\1", "\n".join(line for _, line in head))
-    attributes = [(name.strip("'\""), kind) for name, kind in _ATTRIBUTE.findall(outer)]
+    attributes = [(_unquoted(name), kind) for name, kind in _ATTRIBUTE.findall(outer)]
+    defaults = [_unquoted([*_TOKEN.findall(kind), ""][1]) if kind[:1] == "{" else "0" for _, kind in attributes]
+    nested = [at for at, (_, kind) in enumerate(attributes) if kind.lower().startswith("relational")]
 
     def row(place: str, line: str) -> Row:
-        if (line := _COMMENT.sub("", line)).startswith("{"):
-            return Row(place, _sparse_cells(line, defaults, f"{file.path}, {place}"))
-        quote = next((mark for mark in line if mark in "'\""), '"') if "'" in line else '"'
-        if quote in line:
-            meanings = {"n": "\n", "r": "\r", "t": "\t", quote: 2 * quote}  # doubled, as in a CSV file
-            line = _ESCAPE.sub(lambda escape: meanings.get(escape[1], escape[1]), line)
-        cells = split_line(line, "," if "," in line else None, quote)
+        tokens = [token for token in _TOKEN.findall(line) if token[0] != "%"]
+        tokens = tokens[:-3] if len(tokens) > 3 and tokens[-3::2] == ["{", "}"] else tokens
+        tokens = [
+            token for before, token in zip(["", *tokens], tokens, strict=False) if token != "," or before in ("", ",")
+        ]
+        cells: list = ["" if token == "," else _unquoted(token) for token in tokens]
+        if tokens[:1] == ["{"]:
+            cells = _sparse_cells(tokens, defaults, f"{file.path}, {place}")
+        elif "," not in line and len(cells) < len(attributes):
+            cells = [part for token in tokens for part in ([_unquoted(token)] if token[0] in "'\"" else token.split())]
         cells = cells[: max(len(attributes), len(trimmed(cells)))]
-        return Row(place, [_relation(cell) if is_nested and "," in cell else cell for cell in cells])
+        return Row(
+            place,
+            [[part.split(",") for part in cell.split("\n")] if at in nested else cell for at, cell in enumerate(cells)],
+        )
 
-    is_nested = any(kind.lower().startswith("relational") for _, kind in attributes)
-    defaults = [re.split("[,}]", kind[1:])[0].strip(" '\"") if kind[:1] == "{" else "0" for _, kind in attributes]
     table = table_of(str(file.path), [name for name, _ in attributes], starmap(row, lines))
     return replace(table, class_names={name: [] for name, kind in attributes if kind.startswith("{")})
 
 
-def _sparse_cells(line: str, defaults: list[str], where: str) -> list[str]:
-    """{2 0.5, 7 up}: what is not listed is 0, or the first of an attribute's classes."""
+def _unquoted(token: str) -> str:
+    if len(token) < 2 or token[0] not in "'\"" or token[-1] != token[0]:
+        return token
+    return re.sub(r"\\(.)", lambda escape: {"n": "\n", "r": "\r", "t": "\t"}.get(escape[1], escape[1]), token[1:-1])
+
+
+def _sparse_cells(tokens: list[str], defaults: list[str], where: str) -> list[str]:
+    """Reads {2 0.5, 7 up}: what is not listed is 0, or the first of an attribute's classes."""
     cells = list(defaults)
-    for entry in filter(str.strip, line[1:].removesuffix("}").split(",")):
-        match = _SPARSE_ENTRY.fullmatch(entry.strip())
-        if not match or int(match[1]) >= len(cells) or not line.endswith("}"):
-            raise InputError(f"{where}: {shown(entry)} is not an attribute's number and a value, in a sparse row")
-        cells[int(match[1])] = match[2].strip("'\"")
+    parts = [part for token in tokens[1:-1] for part in ([token] if token[0] in "'\"" else token.split(" ", 1))]
+    for index, value in zip(parts[::2], [*parts[1::2], ""], strict=False):
+        if not (re.fullmatch("[0-9]{1,9}", index) and int(index) < len(cells) and value and tokens[-1] == "}"):
+            raise InputError(f"{where}: {shown(f'{index} {value}')} is not an attribute's number and a value")
+        cells[int(index)] = _unquoted(value.strip())
     return cells
-
-
-def _relation(cell: str) -> list[list[str]]:
-    return [channel.split(",") for channel in cell.split("\n")]

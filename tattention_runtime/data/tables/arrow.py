@@ -5,6 +5,7 @@ The libraries are imported on use, because that takes seconds and text files do 
 
 import gzip
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,6 +22,7 @@ from .table import Record, Table, list_names
 BATCH_ROWS = 1024
 DEFAULT_SPLIT = "train"
 SPLIT_FLAGS = "--train-split, --eval-split or --split"
+SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 SHUFFLE_BUFFER_ROWS = 10_000
 
 

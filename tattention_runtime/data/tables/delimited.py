@@ -1,22 +1,23 @@
-"""Reads CSV, TSV and Excel files, finding their delimiter, header row and quoting.
+"""Reads CSV and TSV files, finding their delimiter, header row and quoting.
 
 The standard library's parser is used because it converts nothing ("NA" and "007" stay text) and reports line numbers.
 """
 
 import csv
-import io
 import logging
 import math
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice, takewhile
-from pathlib import Path
+from operator import itemgetter
 
-from tattention_runtime.data.files import TextFile, format_suffix, library_errors, open_bytes
+from tattention_runtime.data.files import TextFile, format_suffix
 from tattention_runtime.errors import InputError
 
+from .number_cells import is_value
 from .table import SAMPLE_ROWS, Record, Row, Table, fold_name, numbered, shown
 
 logger = logging.getLogger(__name__)
@@ -27,42 +28,17 @@ csv.field_size_limit(max(csv.field_size_limit(), 1 << 27))
 CSV_SUFFIXES = (".csv", ".tsv", ".tab")
 EXCEL_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _MAX_TITLE_ROWS = 20
-_NOTES = re.compile(r"read ?me|info(rmation)?|about|notes?|legend|metadata|description|instructions")
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 _LIKE_DATA = re.compile(r"[-+]?\d+([.,]\d+)?|.*[!。]|[^ ]* .*\.", re.DOTALL)  # a number, or the end of a sentence
 
-
-def excel_as_csv(path: Path) -> TextFile:
-    """The first sheet that is shown, and is more than a cover or a page of notes."""
-    import pandas as pd
-
-    with open_bytes(path) as stream, library_errors(f"{path}: not a workbook, or a damaged or encrypted one"):
-        file = pd.ExcelFile(io.BytesIO(stream.read()), engine="calamine")
-        sheets = pd.read_excel(file, None, header=None, dtype=str, na_filter=False)
-        hidden = {sheet.name for sheet in file.book.sheets_metadata if "Hidden" in str(sheet.visible)}
-        filled = [name for name, sheet in sheets.items() if sheet.size]
-        if not (names := [name for name in filled if name not in hidden] or filled):
-            return TextFile(path, content=b"")
-        # A sheet called Notes may be the data, if it is five times as large as any other.
-        sizes = {name: sheets[name].size / (100 if _NOTES.fullmatch(fold_name(name)) else 1) for name in names}
-        name = next(name for name in names if 20 * sizes[name] > max(sizes.values()))
-        cells = sheets[name].to_numpy(object, copy=True)
-        widths = (cells != "").sum(1)
-        header = (widths > 1).argmax()
-        for (top, left), (bottom, right) in file.book.get_sheet_by_name(name).merged_cell_ranges or ():
-            if left == right < cells.shape[1] and header < top < len(cells):  # an id or a label for all its rows
-                cells[top + widths[top : bottom + 1].nonzero()[0], left] = cells[top, left]
-    if len(filled) > 1:
-        logger.warning("%s: of %d sheets, only %r is read", path, len(filled), name)
-    text = pd.DataFrame(cells[:, (cells != "").any(0)]).to_csv(header=False, index=False)
-    return TextFile(path, content=text.encode())
+HeaderTest = Callable[[list[str], list[list[str]]], bool]
 
 
-def split_line(line: str, delimiter: str | None, quote: str = '"') -> list[str]:
+def split_line(line: str, delimiter: str | None) -> list[str]:
     """The cells of one line, in which a lone quotation mark is text. No delimiter stands for any white space."""
     if delimiter is None:
         return line.split()
-    mark = None if line.count(quote) % 2 else quote
+    mark = None if line.count('"') % 2 else '"'
     try:
         return next(csv.reader([line.strip(" \r\n")], delimiter=delimiter, quotechar=mark, skipinitialspace=True))
     except csv.Error:
@@ -90,7 +66,7 @@ def looks_like_data(cell: str) -> bool:
 
 
 @dataclass(frozen=True)
-class _Dialect:
+class Dialect:
     file: TextFile
     delimiter: str
     quoted: bool
@@ -101,20 +77,21 @@ class _Dialect:
 
     def rows(self, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
         """Every row that is not blank, with the line on which it starts."""
-        lines = (line for _, line in islice(self.file.lines(), self.first_line - 1, None))
+        lines = map(itemgetter(1), islice(self.file.lines(), self.first_line - 1, None))
         mark = '"' if self.quoted else None
         padded = self.padded or self.delimiter == " "
         reader = csv.reader(lines, delimiter=self.delimiter, quotechar=mark, skipinitialspace=padded, strict=strict)
         line = self.first_line
         try:
             for cells in reader:
-                if any(map(str.strip, cells)):
+                if "".join(cells).strip():
                     yield line, cells
                 line = self.first_line + reader.line_num
         except csv.Error as error:
             cause = f'a quotation mark is not closed, or one inside a quoted field is not doubled (""): {error}'
             raise InputError(f"{self.file.path}, line {line}: {cause}") from error
 
+    @cached_property
     def sample(self) -> list[tuple[int, list[str]]]:
         try:
             return list(islice(self.rows(), SAMPLE_ROWS))
@@ -126,11 +103,19 @@ class _Dialect:
             return numbered(self.numbered_columns)
         return [""] * self.has_row_names + [name.strip() for name in trimmed(next(self.rows(strict=False))[1])]
 
+    def table(self) -> Table:
+        columns, has_header = self.columns(), not self.numbered_columns
+        return Table(str(self.file.path), columns, self.records, {}, None, self.delimiter, has_header, self.cells)
+
     def records(self, wanted: Sequence[str] = ()) -> Iterator[Record]:
+        columns = self.columns()
+        return ((place, dict(zip(columns, cells, strict=True))) for place, cells in self.cells())
+
+    def cells(self) -> Iterator[tuple[str, list[str]]]:
         rows, columns = self.rows(), self.columns()
         header = [] if self.numbered_columns else next(rows)[1]
         for line, cells in rows:
-            if len(cells) < len(columns) or any(map(str.strip, cells[len(columns) :])):
+            if len(cells) != len(columns) and not len(trimmed(cells)) <= len(columns) < len(cells):
                 model = f"the header on line {self.first_line}" if header else "the table"
                 advice = f"a text that holds {self.delimiter!r} or a line break must be in double quotes"
                 advice = "remove it if it is a title or a note; " * (len(cells) == 1) + advice
@@ -138,22 +123,24 @@ class _Dialect:
                 raise InputError(f"{self.file.path}, line {line}: {cause}; {advice}")
             # Files that were joined end to end repeat their header.
             if len(columns) == 1 or [cells[0].removeprefix("\ufeff"), *cells[1:]] != header:
-                yield f"line {line}", dict(zip(columns, cells, strict=False))
+                yield f"line {line}", cells[: len(columns)]
 
 
-def read_csv(
-    file: TextFile, names: Collection[str], is_header: Callable[[list[str], list[list[str]]], bool] | None = None
-) -> Table:
+def read_csv(file: TextFile, names: Collection[str], is_header: HeaderTest | None = None) -> Table:
+    return dialect.table() if (dialect := find_dialect(file, names, is_header)) else Table(str(file.path), [])
+
+
+def find_dialect(file: TextFile, names: Collection[str], is_header: HeaderTest | None) -> Dialect | None:
     """`names` are columns that the header may hold, which help to tell it from a title or from data.
 
     `is_header` takes a row and the next ones. With it the header is optional, and columns without one are "1", "2", ...
     """
     names = set(map(fold_name, names))
     usual, *others = _dialects(file)
-    if not usual.sample():
-        return Table(str(file.path), [])
+    if not usual.sample:
+        return None
     dialect = max([usual, *others], key=lambda dialect: _fitness(dialect, dialect is usual, names))
-    lines, rows = zip(*dialect.sample(), strict=True)
+    lines, rows = zip(*dialect.sample, strict=True)
     start = _header_index(rows, names)
     header = [cell.strip().strip('"') for cell in trimmed(rows[start])]
     if is_header is None and not _is_named(header, names) and any(map(looks_like_data, header)):
@@ -169,42 +156,55 @@ def read_csv(
         are_counted = names_of_rows == numbered(max(2, len(rows) - start - 1))
         dialect = replace(dialect, first_line=lines[start], padded=padded, has_row_names=are_counted)
     else:
-        if usual.delimiter == "\t":  # only a header can show that the commas in a TSV are more than punctuation
+        # Only a header or numbers can show that the commas in a TSV are more than punctuation.
+        if usual.delimiter == "\t" and not _share_of_numbers(rows):
             dialect = usual
-        widths = Counter(width for _, cells in dialect.sample() if (width := len(trimmed(cells))) > 1)
-        uncommented = (line for line, cells in dialect.sample() if len(cells) > 1 or not cells[0].startswith("# "))
+        widths = Counter(width for _, cells in dialect.sample if (width := len(trimmed(cells))) > 1)
+        uncommented = (line for line, cells in dialect.sample if len(cells) > 1 or not cells[0].startswith("# "))
         first_line, width = (next(uncommented), widths.most_common(1)[0][0]) if widths else (dialect.first_line, 1)
         dialect = replace(dialect, first_line=first_line, numbered_columns=width)
-    if not dialect.quoted and file.find('"'):
-        dialect = _settle_quoting(dialect)
-    return Table(str(file.path), dialect.columns(), dialect.records)
+    return _settle_quoting(dialect) if not dialect.quoted and file.find('"') else dialect
 
 
-def _dialects(file: TextFile) -> list[_Dialect]:
+def _dialects(file: TextFile) -> list[Dialect]:
     """The usual one for the file's type comes first. A TSV is not taken to be quoted until it shows that it is."""
     suffix = format_suffix(file.path)
     delimiters = "," if suffix in EXCEL_SUFFIXES else ",;\t|" if suffix == ".csv" else "\t,;|"
     delimiters += " " * (suffix not in (*CSV_SUFFIXES, *EXCEL_SUFFIXES) and _has_spaced_numbers(file))
-    declared = re.match(r'"?sep=([^"\n])"?[,;\t]*\n', next(file.blocks(), ""), re.IGNORECASE)  # Excel's convention
+    head = next(file.blocks(), "")
+    if re.match(r"\s*```", head):
+        raise InputError(f"{file.path}: starts with a Markdown fence; remove the lines of ```")
+    delimiters = delimiters[0] + "".join(mark for mark in delimiters[1:] if mark in head)
+    declared = re.match(r'"?sep=([^"\n])"?[,;\t]*\n', head, re.IGNORECASE)  # Excel's convention
     marks, first_line = (declared[1], 2) if declared else (delimiters, 1 + _comments(file))
-    return [_Dialect(file, mark, mark != "\t", first_line) for mark in marks]
+    return [Dialect(file, mark, mark != "\t", first_line) for mark in marks]
 
 
 def _has_spaced_numbers(file: TextFile) -> bool:
     lines = [line for _, line in islice(file.lines(), SAMPLE_ROWS)]
-    spaced = [line for line in lines if re.search(r"(^| )-?[\d.]+ +-?[\d.]+\s", line) and "\t" not in line]
+    spaced = [
+        line
+        for line in lines
+        if re.search(r"(^| )-?[\d.]+(e[-+]?\d+)? +-?[\d.]+[\se]", line, re.I) and "\t" not in line
+    ]
     return len(spaced) > len(lines) / 2
 
 
-def _fitness(dialect: _Dialect, is_usual: bool, names: set[str]) -> tuple[float, ...]:
-    rows = [cells for _, cells in dialect.sample()] or [[""]]
+def _fitness(dialect: Dialect, is_usual: bool, names: set[str]) -> tuple[float, ...]:
+    rows = [cells for _, cells in dialect.sample] or [[""]]
     start = _header_index(rows, names)
     is_split = len(rows[start]) > 1
     if not is_split and not is_usual:
         return ()  # a delimiter that the header lacks would only hide ragged rows
     is_tsv = is_usual and is_split and dialect.delimiter == "\t"  # sentences are full of commas, but not of tabs
     agreement = sum(len(cells) == len(rows[start]) for cells in rows[start:]) / len(rows)
-    return is_tsv, _is_named(rows[start], names), is_split, agreement
+    return is_tsv, _is_named(rows[start], names), is_split, _share_of_numbers(rows), agreement
+
+
+def _share_of_numbers(rows: Sequence[list[str]]) -> float:
+    """Returns the share of numbers among the last rows' first cells, or 0 if it is under a half."""
+    cells = [cell for row in rows[-3:] for cell in trimmed(row)[:20]]
+    return share if (share := sum(map(is_value, cells)) / max(1, len(cells))) >= 0.5 else 0
 
 
 def _is_named(cells: list[str], names: set[str]) -> bool:
@@ -225,7 +225,7 @@ def _header_index(rows: Sequence[list[str]], names: set[str]) -> int:
     return next((index for index, width in enumerate(widths[:_MAX_TITLE_ROWS]) if width >= usual_width), 0)
 
 
-def _settle_quoting(plain: _Dialect) -> _Dialect:
+def _settle_quoting(plain: Dialect) -> Dialect:
     """Spreadsheets and pandas quote the fields of a TSV, while most corpora use quotation marks as plain text."""
     quoted = replace(plain, quoted=True)
     plain_reach, quoted_reach = _reach(plain), _reach(quoted)
@@ -233,7 +233,7 @@ def _settle_quoting(plain: _Dialect) -> _Dialect:
         return quoted if quoted_reach > plain_reach else plain
     if plain.columns() != quoted.columns():
         return quoted
-    first_quoted, is_escaped, is_all_quoted = None, False, bool(plain.numbered_columns) and len(plain.sample()) > 1
+    first_quoted, is_escaped, is_all_quoted = None, False, bool(plain.numbered_columns) and len(plain.sample) > 1
     for line, cells in plain.rows():
         for cell in filter(None, cells):
             if _QUOTED_CELL.fullmatch(cell):
@@ -253,7 +253,7 @@ def _settle_quoting(plain: _Dialect) -> _Dialect:
     return quoted if is_escaped or is_all_quoted else plain
 
 
-def _reach(dialect: _Dialect) -> float:
+def _reach(dialect: Dialect) -> float:
     """The last line at which a good row starts, or infinity if the whole file can be read this way."""
     place = "line 0"
     try:

@@ -25,15 +25,16 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """Named columns, streamed from the start at each use. Only what is loaded stays in memory."""
+    """Named columns, streamed from the start at each use."""
 
     name: str
     columns: list[str]
     records: Callable[[Sequence[str]], Iterable[Record]] = lambda wanted: ()  # takes the columns that are wanted
     class_names: dict[str, list[str]] = field(default_factory=dict)  # for the columns that the file calls classes
     shuffled: "Callable[[int], Table] | None" = None  # from a seed; only a streamed data set has one
-    places: list[str] = field(default_factory=list, init=False)
-    cells: dict[str, list[Any]] = field(default_factory=dict, init=False)
+    separator: str = ""  # of a CSV file or a sheet, whose cells are all text
+    has_header: bool = True
+    cells: Callable[[], Iterable[tuple[str, list[Any]]]] | None = None  # whole rows, faster than `records`
 
     def rows(self, columns: Sequence[str], may_lack: bool = False) -> Iterator[Row]:
         """In JSON, each record spells its own names. With `may_lack`, a field that it does not have is null."""
@@ -46,13 +47,6 @@ class Table:
                     cause = f"no field {lacking[0]!r}; this record has {list_names(record)}"
                     raise InputError(f"{self.name}, {place}: {cause}")
             yield Row(place, list(map(record.get, columns)))
-
-    def load(self, columns: Iterable[str]) -> None:
-        """Fills `places` and these columns' `cells`, in one pass."""
-        if (new := [name for name in columns if name not in self.cells]) or not self.places:
-            rows = list(self.rows(new, may_lack=True))
-            self.places[:] = (row.place for row in rows)
-            self.cells.update((name, [row.values[index] for row in rows]) for index, name in enumerate(new))
 
     def in_order(self, seed: int | None) -> "Table":
         return self.shuffled(seed) if self.shuffled and seed is not None else self
@@ -104,12 +98,12 @@ def fold_name(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).replace("\ufeff", "").casefold().split())
 
 
-def name_matcher(names: Iterable[str]) -> Callable[[str], list[str]]:
-    """Finds the names equal to a wanted one, or failing that, those that differ only in letter case and spacing."""
+def name_matcher(names: Iterable[str], key: Callable[[str], str] = fold_name) -> Callable[[str], list[str]]:
+    """Finds the names equal to a wanted one, or failing that, those with the same `key`."""
     alike = defaultdict(list)
     for name in names:
-        alike[fold_name(name)].append(name)
-    return lambda wanted: [name for name in alike[fold_name(wanted)] if name == wanted] or alike[fold_name(wanted)]
+        alike[key(name)].append(name)
+    return lambda wanted: [name for name in alike[key(wanted)] if name == wanted] or alike[key(wanted)]
 
 
 def matching_names(wanted: str, names: Iterable[str]) -> list[str]:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tattention_runtime.data.files import detect_text, format_suffix
-from tattention_runtime.data.tables.delimited import EXCEL_SUFFIXES, excel_as_csv, split_lines, trimmed
+from tattention_runtime.data.tables.delimited import EXCEL_SUFFIXES, split_lines, trimmed
 from tattention_runtime.data.tables.number_cells import find_notes, is_value, parse_value
 from tattention_runtime.data.tables.table import Row, shown
+from tattention_runtime.data.tables.workbook import excel_as_csv
 from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def read_word_pairs(path: Path) -> list[RatedPair]:
         logger.warning("%s: the pairs start on %s; what stands above is left out", path, rows[start].place)
     named_width = len(names) if start and _is_header(rows[start - 1]) else 0
     rows = [Row(place, cells + [""] * (named_width - len(cells))) for place, cells in rows[start:]]
-    notes = find_notes(str(path), lambda: rows)
+    notes = find_notes(str(path), rows)
     rows = [row for row in rows if row.place not in notes]
     first, second, score = _columns(path, names, rows)
     for place, cells in rows:

@@ -1,16 +1,18 @@
 """Series as Excel, Weka, pandas, aeon and `datasets` write them."""
 
 import zipfile
+from contextlib import nullcontext
 
 import datasets
 import pandas as pd
 import pytest
 
+from tattention_runtime.classification.recordings import read_series
 from tattention_runtime.data.parallel.pairs import read_parallel
-from tattention_runtime.data.series.examples import Expected
+from tattention_runtime.data.series.schema import Expected, Layout
 from tattention_runtime.data.text.word_pairs import read_word_pairs
 from tattention_runtime.errors import InputError
-from tests.data.helpers import documents, read, write
+from tests.data.helpers import documents, model, read, write
 
 ARFF = "% a comment\n@RELATION 'a b'\n\n@attribute 't 1' numeric\n@attribute\t\"t 2\"\treal\n"
 SCHEMA = "http://schemas.openxmlformats.org"
@@ -52,7 +54,7 @@ def test_excel(tmp_path, caplog):
     rows[0].insert(0, None)
     path = save_workbook(tmp_path / "a.XLSX", [], rows, [["notes"]])
     assert values_and_labels(read(path)) == ([[0.1, 3], [-2.5]], ["007", "1"])
-    assert "only 'S1' is read" in caplog.text
+    assert "of 2 sheets, reading 'S1'" in caplog.text
     assert len(read(save_workbook(tmp_path / "d.xlsx", [["About this file"]], rows + rows[3:] * 2))) == 6
     path = save_workbook(tmp_path / "e.xlsx", [["word1", "word2", "score"], ["tea", "cup", 1.5]])
     assert read_word_pairs(path) == [("tea", "cup", 1.5)]
@@ -104,7 +106,7 @@ def test_arff_of_several_channels(tmp_path):
     assert (examples.inputs[0].tolist(), examples.labels) == ([[1, 3, 5], [2, 4, 6]], ["a"])
 
 
-@pytest.mark.parametrize(("row", "cause"), [("1,2,3,a", "line 8: 4 field"), ("{0 1, 3 a}", "line 8: ' 3 a' is not")])
+@pytest.mark.parametrize(("row", "cause"), [("1,2,3,a", "line 8: 4 field"), ("{0 1, 3 a}", "line 8: '3 a' is not")])
 def test_faulty_arff(row, cause, tmp_path):
     with pytest.raises(InputError, match=cause):
         read(tmp_path / "a.arff", f"{ARFF}@attribute c {{a,b}}\n@data\n{row}\n")
@@ -123,7 +125,7 @@ def test_json_of_pandas(orient, index, tmp_path):
 @pytest.mark.parametrize(("stamps", "row"), [("false", "1,2:3,4:"), ("true", "(0,1),(1,2):(0,3),(1,4): ")])
 def test_unlabelled_ts_may_end_its_rows_in_a_colon(stamps, row, tmp_path):
     path = write(tmp_path / "a.ts", f"@timeStamps {stamps}\n@classLabel false\n@data\n{row}\n")
-    assert read(path, None, Expected(needs_labels=False)).inputs[0].tolist() == [[1, 3], [2, 4]]
+    assert read(path, None, model()).inputs[0].tolist() == [[1, 3], [2, 4]]
 
 
 def test_classes_of_datasets_keep_their_names_and_minus_one_is_none(tmp_path, caplog):
@@ -135,7 +137,7 @@ def test_classes_of_datasets_keep_their_names_and_minus_one_is_none(tmp_path, ca
     examples = read(path := saved([1, -1, 0]))
     assert (examples.inputs, examples.labels) == (["a", "c"], ["good", "bad"])
     assert "left out 1 example(s) without a label" in caplog.text
-    assert read(path, None, Expected(needs_labels=False)).inputs == ["a", "b", "c"]
+    assert read(path, None, model(is_text=True)).inputs == ["a", "b", "c"]
     assert read(path, None, Expected(labels=["0", "1"])).labels == [1, 0]  # a model that knows them by number
     with pytest.raises(InputError, match="found no labels"):
         read(saved([-1] * 3))
@@ -144,9 +146,9 @@ def test_classes_of_datasets_keep_their_names_and_minus_one_is_none(tmp_path, ca
 @pytest.mark.parametrize("cell", ["-1,234,567.5", "-1.234.567,5", "-1\xa0234\xa0567,5", "-1'234'567.5"])
 def test_thousands_separators_beside_a_decimal_mark(cell, tmp_path):
     examples = read(tmp_path / "a.csv", f"id;time;x;y;label\n1;0;{cell};2;a\n1;1;;3;a\n")
-    assert (examples.channel_names, examples.inputs[0][0].tolist()) == (["x", "y"], [-1234567.5, 2])
-    with pytest.raises(InputError, match="marks decimals or thousands"):
-        read(tmp_path / "a.csv", f"id;time;x;y;label\n1;0;{cell};{'1,234' if cell.endswith('.5') else '1.234'};a\n")
+    assert (examples.schema.channels, examples.inputs[0][0].tolist()) == (["x", "y"], [-1234567.5, 2])
+    content = f"t1;t2;label\n{cell};{'1,234' if cell.endswith('.5') else '1.234'};a\n"
+    assert read(tmp_path / "a.csv", content).inputs[0][1] == 1234
 
 
 @pytest.mark.parametrize("cell", ["(1,234.5)", "1234.5-", "-$1,234.50", "($1234.5)", "-1234,5 €", "－１２３４．５"])
@@ -156,11 +158,9 @@ def test_number_formats_of_a_spreadsheet(cell, tmp_path):
     assert read_word_pairs(write(tmp_path / "a.tsv", f"tea\tcup\t{cell}\n")) == [("tea", "cup", -1234.5)]
 
 
-def test_brackets_are_no_minus_in_labels_and_pairs_and_a_model_keeps_its_channels(tmp_path):
-    content = "id;time;x;cell;price;label\n1;0;1.5;(3,4);$5;(1)\n1;1;2.5;(3,5);$7;(1)\n"
-    examples = read(tmp_path / "a.csv", content)
+def test_brackets_are_no_minus_in_a_label(tmp_path):
+    examples = read(tmp_path / "a.csv", "id;time;x;price;label\n1;0;1.5;$5;(1)\n1;1;2.5;$7;(1)\n")
     assert (examples.inputs[0].tolist(), examples.labels) == ([[1.5, 5], [2.5, 7]], ["(1)"])
-    assert read(tmp_path / "a.csv", None, Expected(channels=1, channel_names=["x"])).channel_names == ["x"]
 
 
 @pytest.mark.parametrize(
@@ -168,22 +168,24 @@ def test_brackets_are_no_minus_in_labels_and_pairs_and_a_model_keeps_its_channel
     [
         "id,time,x,label\n,s,°C,\n1,0,0.5,a\n1,1,3,a\n2,0,4,b\nTotal,1,7.5,\n",
         "t1,t2,label\nmV,mV,-\n0.5,3,a\n4,,b\n4.5,3,Grand total\n",
-        "```csv\na,0.5,3\nb,4,\nSum:,4.5,3\n```\n\n",
+        "a,0.5,3\nb,4,\nSum:,4.5,3\n\n",
     ],
 )
-def test_units_totals_and_fences_are_no_data(content, tmp_path, caplog):
+def test_units_and_totals_are_no_data(content, tmp_path, caplog):
     assert values_and_labels(read(tmp_path / "a.csv", content)) == ([[0.5, 3], [4]], ["a", "b"])
     assert "left out as a row of totals" in caplog.text
 
 
-def test_what_only_looks_like_units_totals_or_a_fence_is_data(tmp_path):
+def test_what_only_looks_like_units_or_totals_is_data(tmp_path):
     assert len(read(tmp_path / "a.csv", "t1,t2,label\n1,2,total\n3,4,partial\n5,6,total\n")) == 3
     assert read(tmp_path / "a.csv", "text,label\ngreat,pos\ndull,0\ntotal,1\n").inputs == ["great", "dull", "total"]
     with pytest.raises(InputError, match="line 2, column 't1': 'ERR' is not a number"):
         read(tmp_path / "a.csv", "t1,t2,label\nERR,ERR,a\n1,2,b\n3,4,a\n")
-    code = "see\n```\nx\n```\nabove"
-    assert documents(write(tmp_path / "a.csv", f'```\ntext\n"{code}"\n```\n')) == [code]
-    assert documents(write(tmp_path / "a.json", '```json\n[{"text": "a"}]\n```')) == ["a"]
+
+
+def test_a_table_in_a_markdown_fence_is_refused(tmp_path):
+    with pytest.raises(InputError, match="Markdown fence"):
+        read(tmp_path / "a.csv", "```csv\nt1,t2,label\n1,2,a\n```\n")
     assert documents(write(tmp_path / "a.md", "```\nx\n```\n")) == ["```\nx\n```\n"]
 
 
@@ -203,9 +205,6 @@ def test_a_last_column_of_negative_numbers_is_no_label(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("a.csv", "signal,label\n0.5 3 -10 0 1,a\n4 2 1 0 1.0,b\n"),
-        ("a.csv", 'signal,label\n"0.5,3,-1e1,0,1",a\n"4,2,1,0,1.0",b\n'),
-        ("a.csv", 'signal,label\n"(0.5, 3, -10, 0, 1)",a\n"{4,2,1,0,1.0}",b\n'),
         ("a.json", '{"X": [[0.5, 3, -10, 0, 1], [4, 2, 1, 0, 1]], "y": ["a", "b"]}'),
         ("a.txt", '"t1" "t2" "t3" "t4" "t5" "label"\n"1" 0.5 3 -10 0 1 "a"\n"2" 4 2 1 0 1 "b"\n'),
         ("a.csv", "# rate: 50, in Hz\n" * 30 + "t1,t2,t3,t4,t5,label\n0.5,3,-10,0,1,a\n4,2,1,0,1,b\n"),
@@ -221,17 +220,69 @@ def test_thousands_that_cannot_be_decimals(cell, tmp_path):
     assert values_and_labels(read(tmp_path / "a.csv", f't1,t2,label\n"{cell}",0.5,a\n'))[0] == [[2869000, 0.5]]
 
 
-@pytest.mark.parametrize(("cells", "is_doubtful"), [("1.200 €;3 €", True), ("1.200;980", True), ("1.200;2.5", False)])
-def test_a_point_that_may_mark_thousands_is_named(cells, is_doubtful, tmp_path, caplog):
-    assert read(tmp_path / "a.csv", f"t1;t2;label\n{cells};a\n").inputs[0][0, 0] == 1.2
-    assert ("if it marks thousands" in caplog.text) == is_doubtful
+@pytest.mark.parametrize(
+    ("cells", "separator", "decimal", "value"),
+    [
+        ("1.200|980", ";", None, 1200),
+        ("1.200 €|3 €", ";", None, 1200),
+        ("1.200|2.5", ";", None, 1.2),
+        ("1.200|980", ";", ".", 1.2),
+        ("1,200|980", ";", None, 1.2),
+        ("1.200|2,5", "\t", None, 1200),
+        ("1.200|980", ",", None, 1.2),
+        ('"1,200"|980', ",", None, 1200),
+        ('"1,200"|"0,5"', ",", None, 1.2),
+        ("1,200|980", "\t", ",", 1.2),
+    ],
+)
+def test_other_cells_or_the_separator_settle_a_number_with_two_readings(cells, separator, decimal, value, tmp_path):
+    content = f"t1|t2|label\n{cells}|a\n".replace("|", separator)
+    assert read(tmp_path / "a.csv", content, decimal=decimal).inputs[0][0, 0] == value
+
+
+@pytest.mark.parametrize(("trained", "semicolons", "tabs"), [("1200", 1200, None), ("1.25", 1.2, 1.2)])
+def test_the_training_data_settles_it_for_a_model(trained, semicolons, tabs, tmp_path):
+    expected = model(1, read(tmp_path / "a.csv", f"t1,t2,label\n{trained},3,a\n").schema)
+    assert read(tmp_path / "a.csv", "t1;t2\n1.200;980\n", expected).inputs[0][0, 0] == semicolons
+    with nullcontext() if tabs else pytest.raises(InputError, match="--decimal"):
+        assert read(tmp_path / "a.tsv", "t1\tt2\n1.200\t980\n", expected).inputs[0][0, 0] == tabs
+
+
+@pytest.mark.parametrize("cell", ["0.5 3 -10 0 1", '"(0.5, 3, -10, 0, 1)"'])
+def test_a_list_without_brackets_is_refused(cell, tmp_path):
+    with pytest.raises(InputError, match="lists without brackets"):
+        read(tmp_path / "a.csv", f"signal,label\n{cell},a\n")
+
+
+def test_sheets_with_the_same_columns_are_one_table_and_others_must_be_chosen(tmp_path):
+    first, turned = [["t1", "t2", "label"], [1, 2, "a"]], [["February"], ["Label", "t2", "t1"], ["b", 4, 3]]
+    assert values_and_labels(read(save_workbook(tmp_path / "a.xlsx", first, turned))) == ([[1, 2], [3, 4]], ["a", "b"])
+    path = save_workbook(tmp_path / "a.xlsx", first, [["v1", "v2", "v3", "label"], *[[5, 6, 8, "c"]] * 4])
+    with pytest.raises(InputError, match="'S0', 'S1' are tables with other columns; choose one with --train-split"):
+        read(path)
+    assert read_series(str(path), Layout(), Expected(), split="s1").labels == ["c"] * 4
+
+
+@pytest.mark.parametrize(
+    "row", ["1,2,#1%checked", "1,2,#1 % it's new, 1999", "1, 2, '#1', {0.5} % heavy", "{0 1, 1 2, 2 #1}, {2}"]
+)
+def test_comments_and_weights_of_arff_are_no_classes(row, tmp_path):
+    examples = read(tmp_path / "a.arff", f"{ARFF}@attribute c {{a,#1}} % the class\n@data\n{row}\n3,4,'50% a'\n")
+    assert values_and_labels(examples) == ([[1, 2], [3, 4]], ["#1", "50% a"])
+
+
+@pytest.mark.parametrize(("name", "kind"), [("a.tmx", "TMX"), ("a.po.gz", "gettext"), ("a.MAT", "MATLAB")])
+def test_a_kind_of_file_that_is_not_read_is_refused_by_its_name(name, kind, tmp_path):
+    path = str(write(tmp_path / name, "one\tun\ntwo\tdeux\n"))
+    for reader in (read, read_parallel, lambda path: read_parallel(path, path)):
+        with pytest.raises(InputError, match=kind):
+            reader(path)
 
 
 @pytest.mark.parametrize("gap", ["-", "—", ".", "\\N", "N.A."])
-def test_a_sign_for_no_value_is_named_and_stays_a_label(gap, tmp_path, caplog):
+def test_a_sign_for_no_value_is_missing_and_stays_a_label(gap, tmp_path):
     examples = read(tmp_path / "a.csv", f"t1;t2;label\n{gap};0,5;{gap}\n{gap};1,5;+\n")
     assert (str(values_and_labels(examples)[0]), examples.labels) == ("[[nan, 0.5], [nan, 1.5]]", [gap, "+"])
-    assert caplog.text.count("is read as a missing value") == 1
 
 
 @pytest.mark.parametrize("first", ['name="Old" state="hidden"', 'name="README"'])
@@ -278,7 +329,7 @@ def test_a_merged_header_or_a_tall_row_is_not_repeated(tmp_path):
 
 
 def test_a_large_sheet_called_notes_is_the_data(tmp_path):
-    notes, codes = [["text", "label"], *[["feels well", "a"]] * 20], [["label", "text"], ["a", "may go home"]]
+    notes, codes = [["text", "label"], *[["feels well", "a"]] * 20], [["code", "meaning"], ["a", "may go home"]]
     assert read(save_workbook(tmp_path / "a.xlsx", notes, codes, first='name="Notes"')).inputs == ["feels well"] * 20
 
 

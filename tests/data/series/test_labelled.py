@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tattention_runtime.data.series.examples import Expected, Layout
 from tattention_runtime.data.series.labels import LabelSet
+from tattention_runtime.data.series.schema import Expected, Schema
 from tattention_runtime.errors import InputError
-from tests.data.helpers import read
+from tests.data.helpers import model, read
 
 LABELS = ["007", "Walk", "=1+1", "茶 $x$", "NA"]
 TS_HEADER = "# a comment\n@problemName x\n@classLabel true a b\n@data\n"
@@ -105,8 +105,9 @@ def test_series_come_back_however_they_were_saved(name, channels, lines, seed, t
         ("subjects.csv", "id,t1,t2,t3,class\na,0.5,3,2.5,1\na,4,1.5,,2\n"),
         (
             "notes.csv",
-            "id,date,v,note,class\na,30.01.2024,.5,ok,1\na,01.02.2024,3,,1\na,02.02.2024,2.5,,1\nb,1,4,,2\nb,2,1.5,,2\n",
+            "id,date,v,note,class\na,31.01.24,.5,ok,1\na,01.02.24,3,,1\na,02.02.24,2.5,,1\nb,1.1.24,4,,2\nb,2.1.24,1.5,,2\n",
         ),
+        ("long.txt", "id t v class\na 0 0.5 1\na 1 3 1\na 2 2.5 1\nb 0 4 2\nb 1 1.5 2\n"),
         ("lists.csv", 'x,y\n"[0.5, 3, 2.5]",1\n"[4, 1.5, nan]",2\n'),
         ("stamps.ts", "@timeStamps true\n@classLabel true\n@data\n(10,2.5),(1,0.5),(2,3):1\n(1,4),(2,1.5):2\n"),
     ],
@@ -130,14 +131,20 @@ def test_arrays_in_either_order(channels_first, tmp_path, caplog):
 
 
 def test_channels_are_matched_by_name(tmp_path):
-    expected = Expected(channels=2, channel_names=["x", "y"], needs_labels=False)
+    expected = model(["x", "y"])
     assert read(tmp_path / "a.csv", "t,Y,X\n2,5,6\n1,3,4\n", expected).inputs[0].tolist() == [[4, 3], [6, 5]]
-    with pytest.raises(InputError, match=r"line 2: 3 channel\(s\), 'x', 'y', 'z', but the model takes 2"):
-        read(tmp_path / "a.csv", "id,t,x,y,z\na,1,1,2,3\na,2,1,2,3\n", expected)
+    assert read(tmp_path / "a.jsonl", '{"y": [1, 2], "z": [0], "x": [3, 4]}', expected).inputs[0].tolist() == [
+        [3, 1],
+        [4, 2],
+    ]
+    assert read(tmp_path / "a.csv", "y_1,y_2,x_1,x_2\n1,2,3,4\n", expected).inputs[0].tolist() == [[3, 1], [4, 2]]
+    for name, content in (("a.jsonl", '{"b": [1, 2], "a": [3, 4]}'), ("a.csv", "b_1,b_2,a_1,a_2\n1,2,3,4\n")):
+        with pytest.raises(InputError, match="the model takes 'x', 'y'"):
+            read(tmp_path / name, content, expected)
 
 
 def test_a_first_value_is_not_taken_for_a_label(tmp_path):
-    expected = Expected(channels=1, labels=["1", "2"], needs_labels=False)
+    expected = model(1, labels=["1", "2"])
     assert read(tmp_path / "a.csv", "1.0,0.5,2.5\n1.0,0.25,3.5\n", expected).inputs[0].shape == (3, 1)
     assert read(tmp_path / "a.csv", "1,0.5,2.5\n2,0.25,3.5\n", expected).inputs[0].shape == (2, 1)
 
@@ -150,7 +157,7 @@ def test_a_short_first_row_is_no_title(content, lengths, tmp_path):
 
 
 def test_the_labels_place_in_the_training_data_is_remembered(tmp_path):
-    expected = Expected(labels=["1", "2"], layout=Layout(label_column="2", ignored_columns=["1"]))
+    expected = Expected(Schema(label="2", left_out={"1": "ignored"}), labels=["1", "2"])
     examples = read(tmp_path / "a.csv", "1,2,7,3,1\n1,1,9,4,2\n", expected)
     assert (examples.labels, examples.inputs[0][:, 0].tolist()) == (["2", "1"], [7, 3, 1])
 
@@ -167,17 +174,21 @@ def test_the_labels_place_in_the_training_data_is_remembered(tmp_path):
         ("a.ts", TS_HEADER + "1,2:a\n3:a", "line 5 to line 6: only one class, 'a'"),
         ("a.ts", TS_HEADER, "holds no examples"),
         ("a.ts", "1,2:a", "line 1: expected a header line"),
-        ("a.tsv", "1\t.5\t.2\n2\t.5\t1_0\t.3\n", "line 2, value 2: '1_0' is not a number"),
-        ("a.csv", "1,5,7,2\n2,4,9,1\n", "either end of a row could be the label"),
+        ("a.tsv", "1\t.5\t.2\n2\t.5\t1_0\t.3\n", "line 2, column '3': '1_0' is not a number"),
+        ("a.csv", "1,5,7,2\n2,4,9,1\n", "--label-column with one of '1', '4'"),
         ("a.csv", "t1,t2,label\n1,2,a\n3,4,\n", "line 3: the label is missing"),
-        ("a.csv", 't1,t2,label\n"1,234",2,a\n3,4,b\n', "line 2: cannot tell whether the comma in '1,234'"),
+        ("a.tsv", "t1\tt2\tlabel\n1,234\t2\ta\n", "line 2, column 't1': cannot tell if '1,234' has decimals"),
         ("a.csv", "t1,t1,label\n1,2,a\n", "2 columns are named 't1'"),
         ("a.csv", "id,t,x,label\n1,1,12%,a\n1,2,(4.2),a\n", "line 2, column 'x': '12%' is not a number"),
         ("a.csv", "t1,t2,t3\n1,2,3\n", "found no labels"),
         ("a.csv", "who,time,x,label\n1,1,2,a\n1,2,3,a\n", "pass --id-column"),
-        ("a.csv", "id,time,x,label\n1,1,2,a\n1,2,3,b\n", "line 3: series '1' has the label 'b' here"),
-        ("a.csv", "id,time,x,label\n1,1,2,a\n1,1,3,a\n", "line 3: series '1' already has the time '1'"),
-        ("a.csv", "id,date,x,label\n1,01/02/2024,2,a\n1,02/01/2024,3,a\n", "line 2: the time '01/02/2024'"),
+        ("a.csv", "id,time,x,label\n1,1,2,a\n1,2,3,b\n", "line 3: the series has the label 'b' here"),
+        ("a.csv", "id,time,x,label\n1,1,2,a\n1,2,3,a\n1,1,5,a\n", "some have the same time"),
+        (
+            "a.csv",
+            "id,date,x,label\n1,01/02/2024,2,a\n1,02/01/2024,3,a\n",
+            "line 2: the day or the month may come first",
+        ),
         ("a.jsonl", '{"x": [1], "label": 1}\n{"x": [1, Infinity], "label": 2}', "line 2, value 2: inf is infinite"),
         ("a.jsonl", '{"x": [[1, 2], [3]], "label": 1}', "line 1: its lists hold from 1 to 2 values"),
         ("a.tsv", "text\tlabel\nfine\ta\n\tb\n", "line 3: column 'text' holds '', not a text"),
@@ -208,38 +219,39 @@ def test_pickled_arrays_are_never_loaded(tmp_path):
         read(tmp_path / "a.npz")
 
 
-@pytest.mark.parametrize("content", ["1,0,.5,1\n1,1,.7,1\n2,0,.2,2\n", "0,1,2,3\n1,0,.5,1\n1,1,.7,1\n2,0,.2,2\n"])
-def test_rows_without_names_do_not_ignore_the_options_of_a_long_table(content, tmp_path):
-    with pytest.raises(InputError, match="--id-column needs a header"):
-        read(tmp_path / "a.csv", content, id_column="1", time_column="2", label_column="last")
+def test_a_long_table_needs_no_header(tmp_path):
+    content = "1,1,.7,1\n1,0,.5,1\n2,0,.2,2\n"
+    examples = read(tmp_path / "a.csv", content, id_column="1", time_column="2", label_column="last")
+    again = read(tmp_path / "a.csv", None, model(1, examples.schema, labels=["1", "2"]))
+    assert [one[:, 0].tolist() for one in again.inputs] == [[0.5, 0.7], [0.2]]
 
 
 def test_row_numbers_are_no_values_in_data_to_classify(tmp_path):
     content = "".join(f"{row},0.5,0.25,0.75\n" for row in range(5))
-    examples = read(tmp_path / "a.csv", content, Expected(labels=["a", "b"], needs_labels=False))
+    examples = read(tmp_path / "a.csv", content, model(1, labels=["a", "b"]))
     assert examples.inputs[4].tolist() == [[0.5], [0.25], [0.75]]
 
 
 @pytest.mark.parametrize("needs_labels", [False, True])
 def test_a_label_in_the_last_named_column_is_remembered(needs_labels, tmp_path):
-    expected = Expected(labels=["1", "2"], layout=Layout(label_column="last"), needs_labels=needs_labels)
+    expected = Expected(Schema(label="last"), labels=["1", "2"], needs_labels=needs_labels)
     examples = read(tmp_path / "a.csv", "V1,V2,V3\n.5,.7,2\n.2,.1,1\n", expected)
     assert (examples.labels, examples.inputs[0].tolist()) == (["2", "1"], [[0.5], [0.7]])
 
 
 def test_a_label_written_as_a_float_is_no_value_in_a_ucr_file(tmp_path):
     content = "1.0000000e+00 0.5 0.25\n2.0000000e+00 0.75 0.5\n"
-    examples = read(tmp_path / "a.txt", content, Expected(labels=["1", "2"], needs_labels=False))
+    examples = read(tmp_path / "a.txt", content, model(1, labels=["1", "2"]))
     assert examples.inputs[0].tolist() == [[0.5], [0.25]]
 
 
 def test_arrays_of_one_split_stay_together(tmp_path):
     values = np.ones((2, 5))
     np.savez(tmp_path / "a.npz", X_train=values, y_train=[0, 1], lengths_train=[1, 2], X_test=values, y_test=[1, 0])
-    expected = Expected(layout=Layout(column="X_train", label_column="y_train"))
+    expected = Expected(Schema(column="X_train", label="y_train"))
     examples = read(tmp_path / "a.npz", None, expected, column="X_test")
     assert (examples.labels, len(examples.inputs[0])) == ([1, 0], 5)
     examples = read(tmp_path / "a.npz", column="X_train")
     assert (examples.labels, len(examples.inputs[0])) == ([0, 1], 1)
     np.savez(tmp_path / "b.npz", X=values, y=[0, 1], X_test=values)
-    assert read(tmp_path / "b.npz", None, Expected(needs_labels=False), column="X_test").labels is None
+    assert read(tmp_path / "b.npz", None, model(), column="X_test").labels is None

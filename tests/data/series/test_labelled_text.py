@@ -3,8 +3,7 @@
 import datasets
 import pytest
 
-from tattention_runtime.data.series.examples import Expected
-from tests.data.helpers import read
+from tests.data.helpers import model, read
 
 TEXTS = ['a 5" disk is fine', "not\u2028good at all, no", "yes"]
 
@@ -46,10 +45,10 @@ def test_one_line_of_numbers_does_not_make_text_a_series(tmp_path):
 @pytest.mark.parametrize("header", ["", "text\n", "Tweet\n"])
 def test_the_first_text_to_classify_is_no_header(header, tmp_path):
     content = header + '"the best film of the year, by far"\ndull\n'
-    examples = read(tmp_path / "a.csv", content, Expected(is_text=True, needs_labels=False))
+    examples = read(tmp_path / "a.csv", content, model(is_text=True))
     assert examples.inputs == ["the best film of the year, by far", "dull"]
 
 
 def test_a_short_first_text_taken_for_a_header_is_named(tmp_path, caplog):
-    read(tmp_path / "a.csv", "great\ndull\n", Expected(is_text=True, needs_labels=False))
+    read(tmp_path / "a.csv", "great\ndull\n", model(is_text=True))
     assert "'great' is read as a header" in caplog.text

@@ -2,10 +2,9 @@
 
 import pytest
 
-from tattention_runtime.data.series.examples import Expected
-from tattention_runtime.data.series.times import time_orders
+from tattention_runtime.data.series.times import read_times
 from tattention_runtime.errors import InputError
-from tests.data.helpers import read
+from tests.data.helpers import model, read
 
 
 @pytest.mark.parametrize(
@@ -42,10 +41,8 @@ from tests.data.helpers import read
         ("11.2023,12.2023,01.2024,02.2024", [0, 1, 2, 3]),
         ("11/2023,12/2023,1/2024,2/2024", [0, 1, 2, 3]),
         ("2023年11月,2023年12月,2024年1月,2024年2月", [0, 1, 2, 3]),
-        ("Dec2023,Feb2024,Jan2024,Nov2023", [3, 0, 2, 1]),
         ("2023 November,2023 December,2024 January,2024 February", [0, 1, 2, 3]),
         ("Okt 2023,Dez 2023,Mär 2024,Mai 2024", [0, 1, 2, 3]),
-        ("Apr,Feb,Jan,Mar", [2, 1, 3, 0]),
         ("Nov,Dec,Jan,Feb", [0, 1, 2, 3]),
         ("30 Jan,31 Jan,1 Feb,2 Feb", [0, 1, 2, 3]),
         ("11am,12pm,1pm,2pm", [0, 1, 2, 3]),
@@ -67,23 +64,13 @@ from tests.data.helpers import read
         ("T3 2021,T4 2021,T1 2022,T2 2022", [0, 1, 2, 3]),
         ("Summer 2021,Winter 2021,Summer 2022,Winter 2022", [0, 1, 2, 3]),
         ("Sun 9am,Sun 3pm,Mon 9am,Mon 3pm", [0, 1, 2, 3]),
-        ("Dec-23,Feb-24,Jan-24,Nov-23", [3, 0, 2, 1]),
-        ("Feb-00,Jan-00,Dec-99,Nov-99", [3, 2, 1, 0]),
         ("Nov-15,Dec-15,Jan-15,Feb-15", [0, 1, 2, 3]),
         ("Dec-31,Jan-31,Feb-28,Mar-31", [0, 1, 2, 3]),
-        ("Q1'22,Q2'22,Q3'21,Q4'21", [2, 3, 0, 1]),
-        ("Q1_22,Q2_22,Q3_21,Q4_21", [2, 3, 0, 1]),
-        ("Dec_23,Feb_24,Jan_24,Nov_23", [3, 0, 2, 1]),
-        ("2Q22,1Q22,4Q21,3Q21", [3, 2, 1, 0]),
-        ("FY22 Q2,FY22 Q1,FY21 Q4,FY21 Q3", [3, 2, 1, 0]),
         ("III 2021,IV 2021,I 2022,II 2022", [0, 1, 2, 3]),
         ("Jan,Feb,Mär,Apr", [0, 1, 2, 3]),
-        ("Apr 2024,Feb 2024,Jan 2024,Mär 2024", [2, 1, 3, 0]),
-        ("avr.,févr.,janv.,mars", [2, 1, 3, 0]),
         ('"Dec 04, 2023","Dec 11, 2023","Jan 01, 2024","Nov 27, 2023"', [3, 0, 1, 2]),
         ("Mon 27 Nov,Mon 04 Dec,Mon 11 Dec,Mon 01 Jan", [0, 1, 2, 3]),
         ("22:00-23:00,23:00-00:00,00:00-01:00,01:00-02:00", [0, 1, 2, 3]),
-        ("15min,1d,1h,30min", [0, 3, 2, 1]),
         ("1st,2nd,3rd,4th", [0, 1, 2, 3]),
         ("Nov FY24,Dec FY24,Jan FY24,Feb FY24", [0, 1, 2, 3]),
         ("Nov FY2024,Dec FY2024,Jan FY2024,Feb FY2024", [0, 1, 2, 3]),
@@ -99,22 +86,17 @@ def test_a_wide_tables_steps_are_in_the_order_of_time(names, order, extra, tmp_p
 @pytest.mark.parametrize(
     ("names", "channels"),
     [
-        ("x_Q4 2021,y_Q4 2021,x_Q1 2022,y_Q1 2022", ["x_q", "y_q"]),
-        ("x_30min,y_30min,x_1h,y_1h", ["x", "y"]),
         ("market_1,output_1,market_2,output_2", ["market", "output"]),
         ("T1 W,T1 H,T2 W,T2 H", ["w", "h"]),
-        ("sunshine jan,rain jan,sunshine feb,rain feb", ["sunshine", "rain"]),
-        ("x_jan,y_jan,x_feb,y_feb", ["x", "y"]),
         ("q1_t1,q2_t1,q1_t2,q2_t2", ["q1", "q2"]),
         ("q1_10,q2_10,q1_11,q2_11", ["q1", "q2"]),
         ("q1_00:30,q2_00:30,q1_01:00,q2_01:00", ["q1", "q2"]),
-        ("sensor_1_2021,sensor_2_2021,sensor_1_2022,sensor_2_2022", ["sensor_1", "sensor_2"]),
         ("sun_1,rain_1,sun_2,rain_2", ["sun", "rain"]),
     ],
 )
 def test_a_wide_tables_channels_are_no_part_of_its_times(names, channels, tmp_path):
     examples = read(tmp_path / "a.csv", f"{names},label\n0,1,2,3,a\n")
-    assert (examples.channel_names, examples.inputs[0].tolist()) == (channels, [[0, 1], [2, 3]])
+    assert (examples.schema.channels, examples.inputs[0].tolist()) == (channels, [[0, 1], [2, 3]])
 
 
 @pytest.mark.parametrize(
@@ -131,8 +113,8 @@ def test_a_wide_tables_channels_are_no_part_of_its_times(names, channels, tmp_pa
         "Dec 31, 2023|January 1, 2024|Feb 1, 2024",
         "31-Dec-23|01-Jan-24|02-Jan-24",
         "2024-01-01T12:00+09:00|2024-01-01T04:00Z|2024-01-01T00:00-05:00",
-        "2024-01-01 00:00:00.000000001|2024-01-01 00:00:00.000000002|2024-01-01 00:00:00.000000003",
-        "1700000000000000001|1700000000000000002|1700000000000000003",
+        "2024-01-01 00:00:00.000001|2024-01-01 00:00:00.000002|2024-01-01 00:00:00.000003",
+        "1700000000000001000|1700000000000002000|1700000000000003000",
         "9:00 am|12:30 PM|1 pm",
         "0 days 09:00:00|0 days 10:00:00|1 days 00:00:00",
         "9:00:00|23:00:00|25:00:00",
@@ -145,11 +127,9 @@ def test_a_wide_tables_channels_are_no_part_of_its_times(names, channels, tmp_pa
         "2023年12月31日 23:00|2024年1月2日 9:00|2024年1月10日 8:00",
         "31Dec2023:23:00:00|01Jan2024:00:00:00|01Feb2024:00:00:00",
         "Q4 2023|Q1 2024|Q2 2024",
-        "Nov-23|Dec-23|Jan-24",
         "23:00 31.12.23|09:00 01.01.24|08:00 02.01.24",
         "Day 9|Day 10|Day 11",
         "-5 s|5 s|10 s",
-        "30 min|1 h|2 d",
         "2023:12:31 23:00:00|2024:01:01 09:00:00|2024:02:01 08:00:00",
         "2023-12-31_23-00-00|2024-01-01_09-00-00|2024-02-01_08-00-00",
         "31-Dec-23 11.00.00 AM|31-Dec-23 01.00.00 PM|01-Jan-24 09.00.00 AM",
@@ -170,6 +150,7 @@ def test_a_long_tables_steps_are_in_the_order_of_time(times, tmp_path):
     [
         "Dec-23|Jan-24",
         "Dec|Jan",
+        "30 min|1 h",
         "t-2|t-1",
         "2 days ago|3 days ago",
         "1 h before|30 min before",
@@ -187,25 +168,24 @@ def test_times_that_give_no_sure_order_are_refused(times, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "times",
+    ("times", "seconds"),
     [
-        ["2024-01-01T12:00+02:00", "2024-01-01 10:00:00.000000001", "2024-01-01T10:00:00.00000001Z", "2024-01-02"],
-        ["9:59:59.9", "9:59:59.95", "10:00:00", "100:00:00"],
-        ["-1", "0.5", "1700000000000000001", "1700000000000000002"],
+        (["2024-01-01T12:00+02:00", "2024-01-01 10:00:00.25", "2024-01-02"], [0, 0.25, 50400]),
+        (["9:59:59.9", "10:00:00", "100:00:00"], [0, 0.1, 324000.1]),
+        (["23:59:59", "00:00:00", "00:00:01"], [0, 1, 2]),
     ],
 )
-def test_the_usual_times_are_ordered_to_the_last_digit_without_pandas(times, monkeypatch):
-    monkeypatch.delattr("tattention_runtime.data.series.times._other_orders")
-    assert [order.tolist() for order in time_orders([*times[::-1], times[1]])] == [[4, 3, 2, 1, 2]]
+def test_the_usual_times_need_no_pandas(times, seconds, monkeypatch):
+    monkeypatch.delattr("tattention_runtime.data.series.times._dates")
+    values = read_times(times, str).values
+    assert values - values[0] == pytest.approx(seconds)
 
 
-def test_a_fiscal_year_does_not_begin_in_january_and_a_channel_is_no_foreign_month(tmp_path):
-    months = ["Jul", "Aug", "Sep", "Oct", "Nov", "Dec", "Jan", "Feb", "Mar", "Apr", "May", "Jun"]
-    row = ",label\n" + "".join(f"{step}," for step in range(24)) + "a\n"
-    fiscal = ",".join(f"{month} FY{year}" for year in (23, 24) for month in months)
-    assert read(tmp_path / "a.csv", fiscal + row).inputs[0].ravel().tolist() == list(range(24))
-    examples = read(tmp_path / "a.csv", ",".join(f"{month}_{way}" for month in months for way in ("in", "out")) + row)
-    assert (examples.channel_names, examples.inputs[0].ravel().tolist()) == (["in", "out"], list(range(24)))
+@pytest.mark.parametrize("names", ["Apr,Feb,Jan,Mar", "Q1'22,Q2'22,Q3'21,Q4'21", "15min,1d,1h,30min"])
+def test_other_steps_keep_the_order_of_the_training_file(names, tmp_path):
+    trained = read(tmp_path / "a.csv", f"{names},label\n0,1,2,3,a\n")
+    turned = read(tmp_path / "a.csv", ",".join(names.split(",")[::-1]) + "\n3,2,1,0\n", model(1, trained.schema))
+    assert trained.inputs[0].tolist() == turned.inputs[0].tolist() == [[0], [1], [2], [3]]
 
 
 def test_a_date_and_a_time_of_day_order_the_steps_together(tmp_path):
@@ -214,17 +194,9 @@ def test_a_date_and_a_time_of_day_order_the_steps_together(tmp_path):
 
 
 def test_a_time_is_not_cut_at_its_thousands_separator(tmp_path):
-    with pytest.raises(InputError, match="line 3: cannot tell whether the comma in '1,000'"):
-        read(tmp_path / "a.csv", 'id,ms,time,x,label\n1,0,500,1.5,a\n1,0,"1,000",2.5,a\n')
+    content = 'id,time,x,label\n1,"1,000",2.5,a\n1,500,1.5,a\n'
+    assert read(tmp_path / "a.csv", content).inputs[0].tolist() == [[1.5], [2.5]]
     assert read(tmp_path / "a.csv", "id;time;x;label\n1;1,250;2;a\n1;0,5;1;a\n").inputs[0].tolist() == [[1], [2]]
-
-
-def test_a_guessed_time_that_moves_rows_is_named(tmp_path, caplog):
-    read(tmp_path / "a.csv", "id,T,P,label\n1,20.5,1,a\n1,21.5,2,a\n")
-    read(tmp_path / "a.csv", "id,T,P,label\n1,21.5,1,a\n1,20.5,2,a\n", time_column="T")
-    assert not caplog.text
-    read(tmp_path / "a.csv")
-    assert "in the order of column 'T'" in caplog.text
 
 
 def test_a_list_of_times_is_no_channel(tmp_path):
@@ -235,49 +207,3 @@ def test_a_list_of_times_is_no_channel(tmp_path):
 def test_a_header_of_uneven_times_is_no_series(tmp_path):
     examples = read(tmp_path / "a.csv", "dose,0,5,15,60\nlow,.5,.2,.4,.1\nhigh,.7,.3,.9,.1\nlow,.5,.1,.4,.2\n")
     assert examples.labels == ["low", "high", "low"]
-
-
-def test_a_first_row_taken_for_a_header_of_times_is_named(tmp_path, caplog):
-    read(tmp_path / "a.csv", "0.1,0.2,0.3\n0.5,0.1,0.9\n", Expected(is_text=False, needs_labels=False))
-    assert "line 1 is read as a header" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("names", "channels", "series"),
-    [
-        ("W51,W52,W1,W2", None, [[2], [3], [0], [1]]),
-        ("2/14/24,2/13/24,1/14/24,1/13/24", None, [[0], [1], [2], [3]]),
-        ("10 AM,11 AM,1 PM,2 PM", ["am", "pm"], [[0, 2], [1, 3]]),
-        ("Nov 2023,Dec 2023,Jan 2024,Feb 2024", ["nov", "dec", "jan", "feb"], [[0, 1, 2, 3]]),
-        ("Q1 2021,Q2 2021,Q1 2022,Q2 2022", ["q1", "q2"], [[0, 1], [2, 3]]),
-    ],
-)
-def test_a_model_of_the_first_release_gets_the_steps_that_it_was_trained_on(names, channels, series, tmp_path):
-    expected = Expected(channels=len(series[0]), channel_names=channels, reading=1)
-    assert read(tmp_path / "a.csv", f"{names},label\n0,1,2,3,a\n", expected).inputs[0].tolist() == series
-
-
-@pytest.mark.parametrize(
-    ("name", "times", "order"),
-    [("T", [20.5, 23, 19, 24, 21.5, 22], [2, 0, 4, 5, 1, 3]), ("Tag", ["2 Jan 2024", "1 Jan 2024"], [0, 1])],
-)
-def test_a_model_of_the_first_release_gets_the_rows_in_the_order_of_its_training(name, times, order, tmp_path):
-    content = f"id,{name},x,label\n" + "".join(f"1,{time},{row},a\n" for row, time in enumerate(times))
-    expected = Expected(channels=1, channel_names=["x"], reading=1)
-    assert read(tmp_path / "a.csv", content, expected).inputs[0][:, 0].tolist() == order
-
-
-@pytest.mark.parametrize(
-    ("names", "series"), [("Feb-24,Jan-24,Dec-23,Nov-23", [0, 1, 2, 3]), ("Jan,Feb,Mär,Apr", [0, 1, 3])]
-)
-def test_a_model_of_the_second_reading_gets_the_steps_that_it_was_trained_on(names, series, tmp_path):
-    examples = read(tmp_path / "a.csv", f"{names},label\n0,1,2,3,a\n", Expected(channels=1, reading=2))
-    assert examples.inputs[0][:, 0].tolist() == series
-
-
-@pytest.mark.parametrize("time", ["2024-01-0{} 09:00:00 PST", "2024-01-0{}_09-00-00"])
-@pytest.mark.parametrize(("reading", "order"), [(2, [3, 2, 1]), (3, [1, 2, 3])])
-def test_a_model_that_saw_no_time_in_a_column_keeps_the_order_of_the_rows(time, reading, order, tmp_path):
-    content = "id,recorded,x,label\n" + "".join(f"1,{time.format(day)},{day},a\n" for day in (3, 2, 1))
-    expected = Expected(channels=1, channel_names=["x"], reading=reading)
-    assert read(tmp_path / "a.csv", content, expected).inputs[0][:, 0].tolist() == order

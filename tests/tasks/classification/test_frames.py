@@ -78,7 +78,8 @@ def test_what_would_be_misread_is_refused(named):
         (lambda: named.predict(LONG[::-1]), "must be sorted"),
         (lambda: fit(FRAMES, ["a", "b"] * 3 + ["a", np.nan]), "missing label"),
         (lambda: fit(FRAMES, pd.Series(["a", "b"] * 3 + ["a", None], dtype="string")), "missing label"),
-        (lambda: extractor(FRAMES[0].set_axis(["z", "y", "X"], axis=1)), "has the columns"),
+        (lambda: extractor(FRAMES[0].set_axis(["z", "y", "w"], axis=1)), "has the columns"),
+        (lambda: extractor(FRAMES[0].add_prefix("other_")), "rename or select them"),
         (lambda: extractor(STEPS * 1j), "complex"),
         (lambda: extractor(LONG), "one series or several"),
         (lambda: fit(LONG.unstack()), "two levels of columns"),
@@ -87,7 +88,10 @@ def test_what_would_be_misread_is_refused(named):
     ):
         with pytest.raises(ValueError, match=cause):
             call()
-    assert_allclose(extractor(FRAMES[0].add_prefix("other_"))["input_values"], extractor(STEPS[0])["input_values"])
+    assert_allclose(
+        extractor(FRAMES[0].iloc[:, ::-1].rename(columns=str.upper))["input_values"],
+        extractor(STEPS[0])["input_values"],
+    )
 
 
 def test_a_window_may_be_numpys(named):

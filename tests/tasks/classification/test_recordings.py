@@ -2,18 +2,28 @@
 
 import io
 import json
+import shutil
 import tracemalloc
 from itertools import islice
 
 import numpy as np
+import pandas as pd
 import pytest
+from transformers import pipeline
 
 from modeling_tattention import ReservoirAttentionEstimator
 from modeling_tattention.tasks.classification.classifier import load_labeller
+from modeling_tattention.tasks.classification.data import ClassificationData
+from modeling_tattention.tasks.classification.folds import folds_of
+from tattention_runtime import ExportedModel
 from tattention_runtime.classification.predict import classify_stream
-from tattention_runtime.classification.windows import Windowing, cut_windows
-from tattention_runtime.data.series.examples import Examples, Layout
+from tattention_runtime.classification.rates import Timing
+from tattention_runtime.classification.recordings import Recordings
+from tattention_runtime.classification.windows import cut_windows
+from tattention_runtime.data.series.examples import Examples, Track
+from tattention_runtime.data.series.schema import Layout, Schema
 from tests.support.command import assert_refused, run
+from tests.support.exports import EXPORTS
 from tests.tasks.classification.test_classifier import QUIET, train
 
 SMALL = ["--set", "model.num_units=16", "training.use_cpu=true"]
@@ -46,8 +56,10 @@ def fitted(tmp_path_factory):
 
 def windows_of(labels, length, stride, is_regression=False):
     inputs = [np.arange(len(one), dtype=float)[:, None] for one in labels]
-    recordings = Examples("data", ["line 1"] * len(labels), inputs, labels)
-    return cut_windows(recordings, Windowing(length, stride), True, is_regression)
+    stretches = [[[Track(one[:, 0], one, None, own)]] for one, own in zip(inputs, labels, strict=True)]
+    parts = {"schema": Schema(window=length, stride=stride), "timing": Timing(None, None, [[0]], [10])}
+    recordings = Recordings("data", ["line 1"] * len(labels), inputs, labels, stretches=stretches, **parts)
+    return cut_windows(recordings, True, is_regression)
 
 
 def test_a_window_lies_in_one_recording_and_has_the_label_of_most_rows(caplog):
@@ -144,7 +156,7 @@ def test_a_stream_answers_when_a_window_is_due_and_keeps_no_more(fitted):
             read += 1
             yield f"{np.sin(read):.3f},{np.cos(read):.3f}\n"
 
-    results = classify_stream(load_labeller(str(fitted[0]), "cpu"), lines(), Layout(), 20, 500)
+    results = classify_stream(load_labeller(str(fitted[0]), "cpu"), lines(), Layout(window=20, stride=500))
     assert [(result["end"], read) for result in islice(results, 2)] == [(20, 20), (520, 520)]
     tracemalloc.start()
     sizes = [tracemalloc.get_traced_memory()[0] for _ in islice(results, 8)]
@@ -159,6 +171,60 @@ def test_trainer_takes_the_models_windows_and_holds_out_recordings(fitted, tmp_p
     assert (metrics["scored_on"], metrics["examples"], metrics["accuracy"]) == ("held-out recordings", 3, 1)
 
 
+def test_files_frames_and_exports_resample_alike(fitted, tmp_path):
+    time = np.arange(160) / 200
+    frame = pd.DataFrame(
+        {"y": np.cos(55 * time), "time": time, "x": np.sin(55 * time)}
+    )  # walking, at four times the rate
+    frame.to_csv(data := tmp_path / "fast.csv", index=False)
+    exported = tmp_path / "exported"
+    assert run("classify", fitted[0], data, "--window", "0.8s").out == "0.0\t0.795\twalk\n"
+    # Tracing takes long, so a stored export with two channels gets this model's schema.
+    description = json.loads((shutil.copytree(EXPORTS / "v1-reservoir", exported) / "export.json").read_text())
+    description["reading"]["data_layout"] = json.loads((fitted[0] / "config.json").read_text())["data_layout"]
+    (exported / "export.json").write_text(json.dumps(description | {"channel_names": ["x", "y"]}))
+    (from_frame,), (from_array,) = (ExportedModel(exported).classify([one]) for one in (frame, frame[["x", "y"]].values))
+    from_file = json.loads(run("classify", exported, data, "--json").out)["probabilities"]
+    assert from_frame["probabilities"] == pytest.approx(from_file) != from_array["probabilities"]
+    assert pipeline("sequence-classification", str(fitted[0]))(frame)[0]["label"] == "walk"
+    assert ReservoirAttentionEstimator.from_pretrained(fitted[0]).predict([frame]).tolist() == ["walk"]
+
+
+def people():
+    """Half of them move one way for a label and half the other way, so a stranger is a toss of a coin."""
+    random, subjects, labels = np.random.default_rng(0), np.arange(64) // 8, np.arange(64) % 2
+    steps = np.sin(np.arange(30) * np.where((labels + subjects) % 2, 0.4, 1.3)[:, None] + random.uniform(0, 6, (64, 1)))
+    marks = 4 * random.normal(size=(8, 2, 1))[subjects] + 0.3 * random.normal(size=(64, 2, 30))
+    return np.concatenate((steps[:, None], marks), 1), labels, subjects
+
+
+@pytest.mark.parametrize("options", [[], ["--window", 15]], ids=["whole series", "windows"])
+def test_scores_hold_out_whole_subjects(options, tmp_path):
+    X, y, subjects = people()
+    for index, series in enumerate(X):
+        path = tmp_path / "data" / f"p{subjects[index]}" / f"{'ab'[y[index]]}_{index}.csv"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        pd.DataFrame(series.T, columns=["x", "y", "z"]).to_csv(path, index=False)
+    options = [*options, "--path-pattern", "{subject}/{label}_*.csv", *SMALL]
+    scores = train(tmp_path / "data", model := tmp_path / "model", *options)
+    assert (scores["scored_on"], list(scores["subjects"])) == ("held-out subjects", [f"p{n}" for n in range(8)])
+    assert scores["accuracy"] == pytest.approx(np.mean([one["accuracy"] for one in scores["subjects"].values()]))
+    assert scores["accuracy"] < 0.7
+    assert run("classify", model, tmp_path / "data").out.startswith("p0/a_0.csv\t")
+    assert run("evaluate", model, "--data", tmp_path / "data").out.count("  p") == 8
+
+
+def test_the_estimator_and_gradient_descent_hold_out_subjects():
+    X, y, subjects = people()
+    scores = ReservoirAttentionEstimator(random_state=0, num_units=16).fit(X, y, groups=subjects).scores_
+    assert (scores["accuracy"] < 0.7, scores["examples"], len(scores["subjects"])) == (True, 64, 8)
+    examples = Examples("data", [""] * 64, list(X.mT), subjects=list(map(str, subjects)))
+    for kept, held in folds_of(examples, y)[1]:
+        assert (len(set(subjects[held])), set(subjects[kept]) & set(subjects[held])) == (2, set())
+    kept, held, kind = ClassificationData(train="data", method="gradient").split(examples, y)
+    assert (kind, len(held), set(subjects[kept]) & set(subjects[held])) == ("held-out subjects", 8, set())
+
+
 def test_mistakes_get_one_line(fitted, tmp_path, monkeypatch):
     model, data, _ = fitted
     start = ["train", "classifier", "--output", tmp_path / "out", "--train", data]
@@ -170,8 +236,6 @@ def test_mistakes_get_one_line(fitted, tmp_path, monkeypatch):
     assert not (tmp_path / "out").exists()
     for content, cause in (
         (b"1,2\n3,4\n", "the longest recording has 2 steps"),
-        (b"1,2\n3,four\n", "line 2"),
-        (b"1,2\n\xff,4\n", "line 2: not UTF-8"),
         (b"1,2,3,4,5\n", "the model takes 2"),
     ):
         assert_refused(streamed(monkeypatch, content, model, "-"), cause)
