@@ -10,6 +10,7 @@ from tattention_runtime.classification.clock import LATE_ROWS, Sorter
 from tattention_runtime.classification.cutting import Cut, Cutter
 from tattention_runtime.classification.rates import Timing, check_unit, timing_of
 from tattention_runtime.classification.windows import Span, Windows, span_of
+from tattention_runtime.data.series.examples import label_key
 from tattention_runtime.data.series.schema import Schema
 from tattention_runtime.data.series.stream import Step, Stream
 from tattention_runtime.errors import InputError
@@ -61,7 +62,7 @@ class _Device:
 def live_windows(stream: Stream, schema: Schema, labels_short_ones: bool) -> Iterator[Windows]:
     """Yields each window as soon as its rows have come. With `labels_short_ones`, a shorter recording is one too."""
     length, stride, steps = schema.window or 1, schema.stride or 1, iter(stream)
-    devices: dict[tuple[str | None, str | None], _Device] = {}  # the one that was heard last comes last
+    devices: dict[tuple[str, str], _Device] = {}  # the one that was heard last comes last
     count, longest, are_in_turn = 0, 0, False
 
     def windows(device: _Device, is_over: bool) -> Iterator[Windows]:
@@ -85,7 +86,7 @@ def live_windows(stream: Stream, schema: Schema, labels_short_ones: bool) -> Ite
         heard: dict[_Device, int] = {}
         last = None
         for number, step in enumerate(chain([first], steps) if first is not None else ()):
-            device = devices.pop(key := (step.id, step.subject), None)
+            device = devices.pop(key := (label_key(step.id), label_key(step.subject)), None)
             are_in_turn |= device is not None and device is not last
             if device is None and last and not are_in_turn and 2 * last.rows >= length:  # one recording follows another
                 yield from windows(last, is_over=True)

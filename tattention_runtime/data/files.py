@@ -7,9 +7,11 @@ import logging
 import os
 import re
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO, cast
 
@@ -30,6 +32,7 @@ _NOT_TEXT = f"[\0{_UNDECODABLE}]"
 _NOT_WESTERN = "[ÂÃ][\xa0-\xbf]|â€|ðŸ|ï»¿|(?:[À-ÿ][^\0-\x7f]){3}"  # UTF-8 or another script, read as Windows-1252
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x06\x0e-\x19]")
 _BINARY_SIGNATURE = re.compile(r"%PDF-\d|\{\\rtf\d|PK\x03\x04|BZh\d1AY&SY")  # these may start with no control character
+_FENCE = re.compile(r"\s*```+\w*\s*$", re.MULTILINE)
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _FILE_SUFFIX = re.compile(
     r"\.(txt|text|md|rst|csv|tsv|tab|json|jsonl|ndjson|parquet|pq|arrow|gz|bz2|xz|zst|zip|tar|xlsx?|docx?|pdf|model)$"
@@ -56,6 +59,7 @@ class TextFile:
     path: Path
     encoding: str = "utf-8-sig"
     content: bytes | None = None
+    fences: frozenset[tuple[str, str]] = frozenset()  # the lines of a surrounding Markdown fence, read as blank
 
     @contextmanager
     def open(self, newline: str | None = None) -> Iterator[TextIO]:
@@ -73,7 +77,8 @@ class TextFile:
             for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), 1):
                 if len(line) > MAX_CHARACTERS:
                     raise InputError(f"{self.path}, line {number}: over the limit of {MAX_CHARACTERS:,} characters")
-                yield f"line {number}", line
+                numbered = f"line {number}", line
+                yield (numbered[0], "\n") if self.fences and numbered in self.fences else numbered
 
     def read(self) -> str:
         text = io.StringIO()
@@ -150,7 +155,9 @@ def detect_text(path: Path, content: bytes | None = None) -> TextFile:
     if fault:
         cause = f"not valid {codecs.lookup(file.encoding).name.removesuffix('-sig').upper()}"
         raise InputError(f"{path}, line {fault[0]}: {cause}: damaged, or in another encoding; save it as UTF-8")
-    return file
+    filled = (line for line in file.lines() if line[1].strip()) if _FENCE.match(start) else iter(())
+    ends = frozenset([*islice(filled, 1), *deque(filled, maxlen=1)])
+    return replace(file, fences=ends) if all(_FENCE.match(line) for _, line in ends) else file
 
 
 def _other_encoding(file: TextFile) -> str:

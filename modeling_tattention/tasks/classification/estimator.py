@@ -19,7 +19,8 @@ from modeling_tattention.models.reservoir.configuration import ReservoirAttentio
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
 from modeling_tattention.tasks.classification.batches import feature_batches, predict_logits
 from modeling_tattention.tasks.classification.classifier import Classifier
-from modeling_tattention.tasks.classification.folds import FOLDS, SUBJECTS, subject_folds, without_copies
+from modeling_tattention.tasks.classification.folds import FOLDS, SUBJECTS, Fold, subject_folds, without_copies
+from modeling_tattention.tasks.classification.readout import fold_logits
 from modeling_tattention.tasks.classification.sizing import fit_reservoir, label_fields
 from modeling_tattention.training.options import checked_options
 from tattention_runtime.arrays import as_steps, channel_names_of, has_levels, unnested
@@ -33,6 +34,7 @@ class _ClosedForm(TransformerMixin):
     problem_type: str
     _checked_targets: Callable[[Any], np.ndarray]
     _encoded: Callable[..., tuple]  # gives the labels, their weights, config fields, and the estimator's attributes
+    scores_: dict[str, Any] | None
     _was_table = False
     _columns: Any = None  # of the table that `fit` was given, or of its first series
     _targets: Any = None  # the columns of a data frame of targets
@@ -85,13 +87,16 @@ class _ClosedForm(TransformerMixin):
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
         settings |= fields | {"input_size": extractor.feature_size}
-
-        def fitted(chosen: np.ndarray) -> Any:
-            some, options = [inputs[index] for index in chosen], {"sample_weight": weights[chosen]}
-            return fit_reservoir(some, labels[chosen], settings, int(seed), self.device, **options)[0]
-
-        scores = None if groups is None else _scores_of_groups(fitted, inputs, labels, _checked_groups(groups)[kept])
-        self.model_, self.scores_ = fitted(np.arange(len(inputs))), scores
+        folds = [] if groups is None else _folds_of_groups(groups := _checked_groups(groups)[kept], inputs, labels)
+        model, fit = fit_reservoir(inputs, labels, settings, int(seed), self.device, sample_weight=weights)
+        self.model_, self.scores_ = model, None
+        if folds:
+            logits, held = (
+                fold_logits(model, fit, inputs, labels, weights, folds),
+                np.concatenate([one[1] for one in folds]),
+            )
+            scores = score_logits(logits, labels[held], labels_of(model.config), groups[held].tolist())
+            self.scores_ = scores | {"scored_on": SUBJECTS}
         self.__dict__.update(attributes, feature_extractor_=extractor, n_features_in_=width)
         self._was_table, self._columns, self._targets = was_table, columns, targets
         return self
@@ -331,15 +336,10 @@ def _checked_groups(groups: Any) -> np.ndarray:
     return groups.astype(str)
 
 
-def _scores_of_groups(fitted: Callable, inputs: list[np.ndarray], labels: np.ndarray, groups: np.ndarray) -> dict:
-    """Returns the command's scores of held-out subjects. `fitted` gives the model of some of the inputs."""
+def _folds_of_groups(groups: np.ndarray, inputs: list[np.ndarray], labels: np.ndarray) -> list[Fold]:
     if not (folds := subject_folds(groups, labels, FOLDS)):
         raise ValueError("groups must name at least two subjects that share their classes")
-    logits, scored = [], np.concatenate([held for _, held in folds])
-    for kept, held in without_copies(folds, inputs, labels, None):
-        logits.append(predict_logits(model := fitted(kept), [inputs[index] for index in held]))
-    scores = score_logits(torch.cat(logits), labels[scored], labels_of(model.config), groups[scored].tolist())
-    return scores | {"scored_on": SUBJECTS}
+    return without_copies(folds, inputs, labels, None)
 
 
 def _checked_weights(sample_weight: Any, count: int) -> np.ndarray:

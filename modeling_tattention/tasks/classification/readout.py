@@ -1,5 +1,6 @@
 """Trains a reservoir classifier in closed form: the units stay as they are, and ridge regression gives the readout."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, cast
@@ -30,6 +31,7 @@ from modeling_tattention.tasks.classification.statistics import (
 from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 
 FEW_COPIES = 0.02  # a share that moves a score by a point or two at most, which is not worth a second fit
+KEPT_FEATURES = 1 << 27  # up to so many are computed once for all folds
 FEW_EXAMPLES = 300  # with more, the 16 weights that `relevance` fits to the labels hardly flatter leave-one-out
 
 
@@ -42,6 +44,7 @@ class ReadoutFit(NamedTuple):
     logits: Tensor
     labels: Tensor
     error: float  # mean squared, before calibration
+    choices: tuple[float, Tensor, Tensor] | None = None  # the final penalty, and the calibration's factors and offsets
 
 
 @torch.no_grad()
@@ -84,18 +87,60 @@ def fit_readout(
     sample, more = _sample_and_rest(model, _pooled_batches(model, inputs, labels, weights, judged))
     ridge = _best_ridge(model, sample, more, choose_squashing)
     factor, offset, fit = _calibrated(model, ridge, sample)
-    weight, bias = ridge.weight, ridge.bias
+    weight, bias, penalty = ridge.weight, ridge.bias, ridge.penalty * weights.sum() / len(judged)
+    fit = fit._replace(choices=(penalty, factor, offset))
     if len(judged) < len(everyone):  # an example that is all but repeated needs the penalty as many times
         kept, rest = ([sample], np.setdiff1d(everyone, judged)) if more is None else ([], everyone)
         sample, more = _sample_and_rest(model, chain(kept, _pooled_batches(model, inputs, labels, weights, rest)))
         if disjoint is None:  # copies count once only in the score and the penalty
             fit_feature_statistics(model, _regression(model, sample))
-        weight, bias = solve_ridge(*_standardised(model, sample, more), ridge.penalty * weights.sum() / len(judged))
+        weight, bias = solve_ridge(*_standardised(model, sample, more), penalty)
     if model.config.problem_type == REGRESSION:
         offset = -torch.from_numpy(fit_targets(model.config, sample.targets.numpy(), scales=False))
     model.score.weight.copy_(weight * factor[:, None])
     model.score.bias.copy_(bias * factor + offset)
     return fit
+
+
+@torch.no_grad()
+def fold_logits(
+    model: ReservoirAttentionClassifier,
+    fit: ReadoutFit,
+    inputs: Sequence[Any],
+    labels: np.ndarray,
+    weights: np.ndarray | None,
+    folds: Sequence[tuple[np.ndarray, np.ndarray]],
+) -> Tensor:
+    """Returns the logits of each fold's scored inputs, from a readout and feature scales fitted to its others alone.
+
+    The folds share the fitted model's units, which have seen no label, and its `fit`'s penalty and calibration.
+    """
+    assert fit.choices is not None
+    model, (penalty, factor, offset), size = copy.deepcopy(model), fit.choices, model.config.pooled_size
+    counts = np.ones(len(inputs)) if weights is None else weights
+
+    def pooled(chosen: np.ndarray) -> Tensor:
+        poolings = torch.empty(len(chosen), size)
+        for rows, batch in length_batches(model.config, model.device, [inputs[i] for i in chosen], range(len(chosen))):
+            poolings[rows] = model.model(**batch, use_cache=False, pooled_only=True).pooler_output.cpu()
+        return poolings
+
+    everything = pooled(np.arange(len(inputs))) if len(inputs) * size <= KEPT_FEATURES else None
+
+    def batches(chosen: np.ndarray) -> Iterator[Rows]:
+        for part in np.split(chosen, range(size, len(chosen), size)):
+            poolings = pooled(part) if everything is None else everything[part]
+            yield Rows(poolings, torch.from_numpy(labels[part]), torch.from_numpy(counts[part] / counts[chosen].mean()))
+
+    logits = []
+    for kept, held in folds:
+        sample, more = _sample_and_rest(model, batches(np.random.default_rng(0).permutation(kept)))
+        fit_feature_statistics(model, _regression(model, sample))
+        weight, bias = solve_ridge(*_standardised(model, sample, more), penalty)
+        for rows in batches(held):
+            features = model.features(rows.features.to(model.device)).cpu().double()
+            logits.append(F.linear(features, weight, bias) * factor + offset)
+    return torch.cat(logits)
 
 
 def _without_copies(

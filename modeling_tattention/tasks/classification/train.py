@@ -1,6 +1,5 @@
 """Trains a classifier from a recipe: a reservoir in closed form or by gradient descent, or a language model."""
 
-import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,12 +16,12 @@ from modeling_tattention.models.reservoir.configuration import ReservoirAttentio
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
 from modeling_tattention.models.reservoir.modeling import ReservoirAttentionClassifier
 from modeling_tattention.tasks.classification.balance import weighted_loss
-from modeling_tattention.tasks.classification.batches import padded, predict_logits
+from modeling_tattention.tasks.classification.batches import padded
 from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs, refuse_output_per_step
 from modeling_tattention.tasks.classification.data import ClassificationData, Prepared, prepare
 from modeling_tattention.tasks.classification.finetune import finetune
 from modeling_tattention.tasks.classification.folds import SUBJECTS, folds_of
-from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_readout
+from modeling_tattention.tasks.classification.readout import fit_readout, fold_logits
 from modeling_tattention.tasks.classification.sizing import fit_reservoir, label_fields
 from modeling_tattention.tasks.classification.statistics import fit_input_statistics, fit_targets
 from modeling_tattention.training.loading import load_config, model_kind
@@ -166,21 +165,17 @@ def _solve(run: Run, classifier: Classifier, prepared: Prepared, fields: dict[st
     if examples.is_text and start is None:
         logger.warning("the closed form leaves the embeddings random; on text, --method gradient is far more accurate")
 
-    def fitted(chosen: np.ndarray) -> tuple[Any, ReadoutFit]:
-        some, weights = [inputs[index] for index in chosen], prepared.class_weights
-        options: dict[str, Any] = {"sample_weight": None if weights is None else weights[labels[chosen]]}
-        options["disjoint"] = examples.select(chosen).disjoint() if isinstance(examples, Windows) else None
-        with reported_as("model"):
-            if start is None:
-                return fit_reservoir(
-                    some, labels[chosen], fields, run.args.seed, run.args.device, run.recipe.preset, **options
-                )
-            model = copy.deepcopy(start).to(run.args.device)
-            return model, fit_readout(model, some, labels[chosen].tolist(), **options)
-
     scored_on, folds = folds_of(examples, labels) if prepared.validation is None else ("", [])
     prepared.announce()
-    classifier.model, fit = fitted(np.arange(len(inputs)))
+    weights = None if prepared.class_weights is None else prepared.class_weights[labels]
+    options: dict[str, Any] = {"sample_weight": weights}
+    options["disjoint"] = examples.disjoint() if isinstance(examples, Windows) else None
+    with reported_as("model"):
+        if start is None:
+            how = run.args.seed, run.args.device, run.recipe.preset
+            classifier.model, fit = fit_reservoir(inputs, labels, fields, *how, **options)
+        else:
+            fit = fit_readout(start.to(run.args.device), inputs, labels.tolist(), **options)
     if prepared.validation is None and not folds and len(fit.labels) < min(len(inputs), classifier.config.pooled_size):
         logger.info("%d copies, near copies or only examples of a class are not scored", len(inputs) - len(fit.labels))
     classifier.remember(prepared.schema)
@@ -188,16 +183,14 @@ def _solve(run: Run, classifier: Classifier, prepared: Prepared, fields: dict[st
     run = replace(run, recipe=replace(run.recipe, training=used))
     run.save_without_trainer(classifier.model, classifier.preprocessor)
 
-    logits: list[torch.Tensor] = []
-    scored: list[int] = []
-    for kept, held in folds:
-        if len(scored) < ENOUGH_SCORED or scored_on == SUBJECTS:
-            logger.info("scoring %s examples with a model fitted on %s others", f"{len(held):,}", f"{len(kept):,}")
-            logits.append(predict_logits(fitted(kept)[0], [inputs[index] for index in held]))
-            scored += held.tolist()
     if not folds:
         return run, (fit.logits, fit.labels.numpy(), None, scored_on)
-    return run, (torch.cat(logits), labels[scored], examples.select(scored).subjects, scored_on)
+    if scored_on != SUBJECTS:
+        folds = folds[: 1 + np.searchsorted(np.cumsum([len(held) for _, held in folds]), ENOUGH_SCORED)]
+    scored = np.concatenate([held for _, held in folds])
+    logger.info("scoring %s examples in %d fold(s) of %s", f"{len(scored):,}", len(folds), scored_on)
+    logits = fold_logits(classifier.model, fit, inputs, labels, weights, folds)
+    return run, (logits, labels[scored], examples.select(scored).subjects, scored_on)
 
 
 def _descend(run: Run, classifier: Classifier, prepared: Prepared, fields: dict[str, Any], has_new_head: bool) -> Run:

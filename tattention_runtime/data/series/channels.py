@@ -37,7 +37,7 @@ def infer_channels(frame: Frame, roles: Schema, layout: Layout) -> Schema:
         raise InputError(f"{frame.name}: no column is left for the values; it has {list_names(frame.own)}")
     roles = replace(roles, channels=values, left_out=roles.left_out | reasons)
     if roles.sensor:
-        codes, kinds = frame[roles.sensor].codes, list(dict.fromkeys(frame[roles.sensor].texts))
+        codes, kinds = frame[roles.sensor].codes, frame[roles.sensor].distinct.tolist()
         pairs = sorted((code, at) for at, name in enumerate(values) for code in np.unique(codes[frame[name].filled]))
         if len(values) == 1 < len(kinds):
             return replace(roles, channels=kinds, column=values[0])

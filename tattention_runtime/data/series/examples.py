@@ -70,8 +70,8 @@ class Examples:
 
 
 def label_key(label: object) -> str:
-    """Returns one key for 1 and 1.0, for Walk and walk, and for both codes of an accent. A and a stay apart."""
-    text = unicodedata.normalize("NFC", str(label).strip())
+    """Returns one key for 1 and 1.0, and for walk, WALK and "Walk.". A and a stay apart, as do AA and Aa."""
+    text = re.sub(r"(?<=[^\W\d]{2})\.$", "", unicodedata.normalize("NFKC", str(label).strip()))
     if _WHOLE_NUMBER.fullmatch(text) and (number := float(text.replace(",", "."))).is_integer():
         return str(int(number))
     return text.casefold() if len(text) > 2 else text

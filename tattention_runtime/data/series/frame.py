@@ -15,6 +15,8 @@ from tattention_runtime.data.tables.number_cells import find_notes, parse_measur
 from tattention_runtime.data.tables.table import SAMPLE_ROWS, Row, Table, fold_name, list_names, name_matcher, shown
 from tattention_runtime.errors import InputError, did_you_mean
 
+from .examples import label_key
+
 NUMBERS, WORDS, LISTED, EMPTY = "numbers", "words", "lists", "empty"
 FILE = "{file}"
 _CHUNK_CELLS = 1 << 16
@@ -41,9 +43,7 @@ class Column:
         self.kind = (
             WORDS if len(self.sample) - len(values) > len(self.values) else NUMBERS if len(self.values) else EMPTY
         )
-        if len(values) < len(self.sample) and any(
-            _LIST_START.match(str(cell)[:9]) or cell == [] for cell in self.sample
-        ):
+        if any(isinstance(cell, list) or _LIST_START.match(str(cell)) for cell in self.sample[:: 1 + len(values)]):
             self.kind = LISTED
 
     @property
@@ -59,8 +59,16 @@ class Column:
 
     @cached_property
     def codes(self) -> np.ndarray:
-        codes: dict[str, int] = {}
-        return np.array([codes.setdefault(text, len(codes)) for text in self.texts], int)
+        """Numbers the different cells in the order in which they first come. Two spellings of a name are one."""
+        texts, codes = dict.fromkeys(self.texts), dict[str, int]()
+        key = label_key if 2 * len(texts) <= len(self.cells) else str  # only names recur
+        numbers = {text: codes.setdefault(key(text), len(codes)) for text in texts}
+        return np.array(list(map(numbers.get, self.texts)), int)
+
+    @cached_property
+    def distinct(self) -> np.ndarray:
+        """The first spelling of each code."""
+        return np.array([str(cell).strip() for cell in self.cells[np.unique(self.codes, return_index=True)[1]]], object)
 
 
 def renumbered(codes: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import logging
 import math
 import re
 from collections import Counter
@@ -16,6 +17,8 @@ from tattention_runtime.data.tables.table import list_names, shown
 from tattention_runtime.errors import InputError
 
 from .examples import Examples, label_key
+
+logger = logging.getLogger(__name__)
 
 SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 MAX_CLASSES = 10_000
@@ -150,3 +153,7 @@ def _check_classes(examples: Examples, names: list[str]) -> None:
             f"{examples.name}: {len(names):,} different labels in {len(examples):,} examples; "
             f"to predict a number, pass --set model.problem_type={REGRESSION}"
         )
+    seen: dict[str, str] = {}
+    for name in names:
+        if (twin := seen.setdefault(label_key(name).casefold(), name)) != name:
+            logger.warning("%s: the labels %r and %r are taken as different classes", examples.name, twin, name)

@@ -33,11 +33,11 @@ def channel_sources(frame: Frame, roles: Schema, count: int | None) -> tuple[Sch
     values = [name for name in free if name != sensor and frame[name].kind in (NUMBERS, EMPTY)]
     values = [name for name in values if frame[name].kind == NUMBERS or len(values) == count] or values
     if sensor and not roles.channels:
-        sources = [Source(name, kind) for kind in dict.fromkeys(map(fold_name, frame[sensor].texts)) for name in values]
+        sources = [Source(name, kind) for kind in map(fold_name, frame[sensor].distinct) for name in values]
     elif sensor:
         only = frame.match(roles.column) if roles.column else values[0] if len(values) == 1 else None
         sources = [_source(channel, values, only) for channel in roles.channels]
-        kinds = {*map(fold_name, frame[sensor].texts)}
+        kinds = {*map(fold_name, frame[sensor].distinct)}
         found = [one.column if one.column and (one.sensor in kinds or not kinds) else None for one in sources]
     else:
         sources = list(map(Source, values))
@@ -93,7 +93,7 @@ def read_long(frame: Frame, roles: Schema, count: int | None, is_windowed: bool)
     sensors, numbers = sensors_of(roles, sources), cache(frame.numbers)
     values = np.stack([numbers(source.column) for source in sources], 1)
     if roles.sensor:
-        kinds = np.array(list(map(fold_name, dict.fromkeys(frame[roles.sensor].texts))))[frame[roles.sensor].codes]
+        kinds = np.array(list(map(fold_name, frame[roles.sensor].distinct)))[frame[roles.sensor].codes]
         has_row = [kinds == sources[own[0]].sensor for own in sensors]
         for own, is_own in zip(sensors, has_row, strict=True):
             values[np.ix_(~is_own, own)] = np.nan
@@ -131,8 +131,8 @@ def examples_of(frame: Frame, roles: Schema, inputs: list[Any], rows: Any) -> Ex
     """Returns the `inputs` with the places, ids, subjects and labels of their first `rows`."""
 
     def texts(*names: str | None) -> list[str] | None:
-        columns = [frame[name].cells[rows].tolist() for name in names if name]
-        return ["/".join(str(cell).strip() for cell in cells) for cells in zip(*columns, strict=True)] or None
+        columns = [frame[name].distinct[frame[name].codes[rows]] for name in names if name]
+        return list(map("/".join, zip(*columns, strict=True))) or None
 
     labels = frame[roles.label].cells[rows].tolist() if roles.label else None
     places = list(map(frame.place, rows))

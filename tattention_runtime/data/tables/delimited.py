@@ -172,8 +172,6 @@ def _dialects(file: TextFile) -> list[Dialect]:
     delimiters = "," if suffix in EXCEL_SUFFIXES else ",;\t|" if suffix == ".csv" else "\t,;|"
     delimiters += " " * (suffix not in (*CSV_SUFFIXES, *EXCEL_SUFFIXES) and _has_spaced_numbers(file))
     head = next(file.blocks(), "")
-    if re.match(r"\s*```", head):
-        raise InputError(f"{file.path}: starts with a Markdown fence; remove the lines of ```")
     delimiters = delimiters[0] + "".join(mark for mark in delimiters[1:] if mark in head)
     declared = re.match(r'"?sep=([^"\n])"?[,;\t]*\n', head, re.IGNORECASE)  # Excel's convention
     marks, first_line = (declared[1], 2) if declared else (delimiters, 1 + _comments(file))

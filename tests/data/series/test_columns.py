@@ -157,6 +157,7 @@ def test_a_renamed_channel_is_refused_until_it_is_mapped(read_frame):
 @pytest.mark.parametrize(
     ("columns", "layout", "subjects"),
     [
+        ({"user": np.where(STEP == 3, SERIES // 2 * 1.0, (SERIES // 2).astype(object))}, {}, "001122"),
         ({"Participant ID": SERIES // 2}, {}, "001122"),
         ({"subject": SERIES // 2, "id": SERIES % 2}, {"id_column": "id"}, "001122"),
         ({"subject": SERIES // 2, "site": SERIES // 3}, {"group_column": "site"}, "000111"),

@@ -183,9 +183,11 @@ def test_what_only_looks_like_units_or_totals_is_data(tmp_path):
         read(tmp_path / "a.csv", "t1,t2,label\nERR,ERR,a\n1,2,b\n3,4,a\n")
 
 
-def test_a_table_in_a_markdown_fence_is_refused(tmp_path):
-    with pytest.raises(InputError, match="Markdown fence"):
-        read(tmp_path / "a.csv", "```csv\nt1,t2,label\n1,2,a\n```\n")
+def test_a_markdown_fence_around_a_table_is_no_data(tmp_path):
+    code = "see\n```\nx\n```\nabove"
+    assert values_and_labels(read(tmp_path / "a.csv", "```csv\na,0.5,3\nb,4,\n```\n")) == ([[0.5, 3], [4]], ["a", "b"])
+    assert documents(write(tmp_path / "a.csv", f'```\ntext\n"{code}"\n```\n')) == [code]
+    assert documents(write(tmp_path / "a.json", '```json\n[{"text": "a"}]\n```')) == ["a"]
     assert documents(write(tmp_path / "a.md", "```\nx\n```\n")) == ["```\nx\n```\n"]
 
 

@@ -183,7 +183,9 @@ def test_files_frames_and_exports_resample_alike(fitted, tmp_path):
     description = json.loads((shutil.copytree(EXPORTS / "v1-reservoir", exported) / "export.json").read_text())
     description["reading"]["data_layout"] = json.loads((fitted[0] / "config.json").read_text())["data_layout"]
     (exported / "export.json").write_text(json.dumps(description | {"channel_names": ["x", "y"]}))
-    (from_frame,), (from_array,) = (ExportedModel(exported).classify([one]) for one in (frame, frame[["x", "y"]].values))
+    (from_frame,), (from_array,) = (
+        ExportedModel(exported).classify([one]) for one in (frame, frame[["x", "y"]].values)
+    )
     from_file = json.loads(run("classify", exported, data, "--json").out)["probabilities"]
     assert from_frame["probabilities"] == pytest.approx(from_file) != from_array["probabilities"]
     assert pipeline("sequence-classification", str(fitted[0]))(frame)[0]["label"] == "walk"

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from modeling_tattention import ReservoirAttentionEstimator
+from modeling_tattention.tasks.classification.batches import predict_logits
 from modeling_tattention.tasks.classification.copies import first_copies
 from modeling_tattention.tasks.classification.data import ClassificationData
+from modeling_tattention.tasks.classification.readout import fold_logits
 from modeling_tattention.tasks.classification.ridge import Rows, cross_fitted, fit_ridge
 from modeling_tattention.tasks.classification.sizing import fit_reservoir, label_fields
 from tattention_runtime.data.series.examples import Examples
@@ -109,6 +111,18 @@ def test_small_classes_score_near_new_data_and_a_class_of_one_is_not_scored(tmp_
     assert said["examples"] == 110
     assert said["accuracy"] == pytest.approx(got, abs=0.08)
     assert train(tmp_path / "single.npz", tmp_path / "other", *SIZE).keys() == {"examples", "scored_on"}
+
+
+@pytest.mark.parametrize("kept_features", [0, 1 << 27])
+def test_a_fold_is_the_fit_to_its_own_examples_and_never_sees_a_scored_label(kept_features, monkeypatch):
+    monkeypatch.setattr("modeling_tattention.tasks.classification.readout.KEPT_FEATURES", kept_features)
+    series, everyone = list(NOISE.astype(np.float32)), np.arange(60)
+    fields = {"num_units": 32} | label_fields("ab", "single_label_classification")
+    model, fit = fit_reservoir(series, Y[:60], fields, 0, "cpu")
+    refitted = fold_logits(model, fit, series, Y[:60], None, [(everyone, everyone)])
+    torch.testing.assert_close(refitted, predict_logits(model, series), atol=1e-3, rtol=0)
+    folds, flipped = [(everyone[:40], everyone[40:])], np.r_[Y[:40], 1 - Y[40:60]]
+    torch.testing.assert_close(*(fold_logits(model, fit, series, y, None, folds) for y in (Y[:60], flipped)))
 
 
 def test_cross_fitting_is_leave_one_out_and_never_sees_the_label_that_it_predicts():
