@@ -77,7 +77,7 @@ class Cutter:
         if is_whole:
             steps = np.diff(times[rows])
             usual = self._period or (np.median(steps[steps > 0]) if steps.any() else 0)
-            gaps = np.flatnonzero(steps > usual * min(self.timing.gaps)) if usual else []
+            gaps = np.flatnonzero(steps > (usual * min(self.timing.gaps) if usual else np.inf))
             if not self._period or (not len(gaps) and _spans(steps, self._period)):
                 self._wait_for(self.lead, slice(max(0, rows.start - max(1, self.stride - self.length + 1)), rows.stop))
                 self._row, self._start = self._row + (int(gaps[0]) + 1 if len(gaps) else self.stride), np.nan

@@ -8,9 +8,10 @@ import numpy as np
 
 from tattention_runtime.classification.clock import LATE_ROWS, Sorter
 from tattention_runtime.classification.cutting import Cut, Cutter
-from tattention_runtime.classification.rates import Timing, check_unit, timing_of
+from tattention_runtime.classification.rates import Timing, check_times, timing_of
+from tattention_runtime.classification.recordings import whole_series
 from tattention_runtime.classification.windows import Span, Windows, span_of
-from tattention_runtime.data.series.examples import label_key
+from tattention_runtime.data.series.examples import Track, label_key
 from tattention_runtime.data.series.schema import Schema
 from tattention_runtime.data.series.stream import Step, Stream
 from tattention_runtime.errors import InputError
@@ -68,10 +69,11 @@ def live_windows(stream: Stream, schema: Schema, labels_short_ones: bool) -> Ite
     def windows(device: _Device, is_over: bool) -> Iterator[Windows]:
         nonlocal count
         found = list(device.cuts(is_over))
-        lead = device.cutter.lead
-        if is_over and labels_short_ones and device.id is not None and not device.windows and len(lead.times):
+        lead, has_rows = device.cutter.lead, all(track.times for track in device.cutter.tracks)
+        if is_over and labels_short_ones and device.id is not None and not device.windows and has_rows:
             device.windows, rows = 1, slice(0, len(lead.times))
-            found = [(Cut(np.asarray(lead.values), rows), span_of(0, lead, rows, device.offset))]
+            tracks = [Track(np.array(one.times), np.array(one.values)) for one in device.cutter.tracks]
+            found = [(Cut(whole_series(tracks, timing), rows), span_of(0, lead, rows, device.offset))]
         for cut, span in found:
             if np.isnan(cut.values).all():
                 logger.warning("%s: left out the window from step %d, which has no values", stream.name, span.start)
@@ -95,7 +97,7 @@ def live_windows(stream: Stream, schema: Schema, labels_short_ones: bool) -> Ite
             heard.pop(device, None)
             heard[device], longest = number, max(longest, device.rows)
             if device.rows == LATE_ROWS:
-                check_unit(device.cutter.lead.times, timing, stream.name)
+                check_times(device.cutter.lead.times, timing, stream.name)
             yield from windows(device, is_over=False)
             if number - heard[silent := next(iter(heard))] > IDLE_ROWS + 8 * len(heard):
                 del heard[silent]

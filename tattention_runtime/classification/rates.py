@@ -3,7 +3,7 @@
 import logging
 import re
 from dataclasses import replace
-from statistics import median_low
+from statistics import median_high
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +53,7 @@ def with_rate(schema: Schema, stretches: list[Stretch], clock: Times | None, lay
     sensors = [[one[at].times for one in stretches if len(one[at].times) > 1] for at in range(len(schema.sensors))]
     found = [[step for step in map(usual_step, tracks) if step] for tracks in sensors]
     usual = [
-        median_low(steps) if 2 * len(steps) > len(all_) else None for steps, all_ in zip(found, sensors, strict=True)
+        median_high(steps) if 2 * len(steps) > len(all_) else None for steps, all_ in zip(found, sensors, strict=True)
     ]
     step = min((one[0] for one in usual if one), default=None)
     are_counted = stated is None and any(
@@ -104,14 +104,17 @@ def timing_of(roles: Schema, clock: Times | None, layout: Layout, name: str) -> 
     return Timing(period, counted if may_count else None, roles.sensors, gaps)
 
 
-def check_unit(times: Any, timing: Timing, name: str) -> None:
-    period, steps = timing.period_for(times), np.diff(times[:1000])
-    if (
-        period
-        and steps.any()
-        and not 1 / MOST_TIMES_OFF
-        < (ratio := np.median(steps[steps > 0]) / period)
-        < MOST_TIMES_OFF * min(timing.gaps) / GAP_STEPS
-    ):
+def check_times(times: Any, timing: Timing, where: str) -> None:
+    """Refuses times that cannot be those of one sensor, in the unit that the model takes them to have."""
+    steps = np.diff(times[:1000])
+    if len(steps) < 8 or not steps.any():
+        return
+    period, tick = timing.period_for(times), np.median(steps[steps > 0])
+    if np.mean(steps == 0) > 0.4 and abs(tick / (period or 1) - 1) < 0.2 and min(timing.gaps) < np.inf:
+        raise InputError(f"{where}: several rows have each time; if they are from several devices, pass --id-column")
+    if not period:
+        return
+    ratio, most = tick / period, MOST_TIMES_OFF * min(timing.gaps) / GAP_STEPS
+    if ratio > most or steps.mean() < period / MOST_TIMES_OFF:
         cause = f"its rows lie {ratio:.3g} of the model's steps apart"
-        raise InputError(f"{name}: {cause}; if its times are in another unit, pass --time-unit")
+        raise InputError(f"{where}: {cause}; if its times are in another unit, pass --time-unit")

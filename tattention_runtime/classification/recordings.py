@@ -8,7 +8,7 @@ import numpy as np
 
 from tattention_runtime.arrays import grid_over, has_rate, resampled
 from tattention_runtime.classification.clock import in_stretches
-from tattention_runtime.classification.rates import Stretch, Timing, check_unit, timing_of, with_rate
+from tattention_runtime.classification.rates import Stretch, Timing, check_times, timing_of, with_rate
 from tattention_runtime.data.series.examples import Examples, Track, checked_series
 from tattention_runtime.data.series.labelled import read_examples
 from tattention_runtime.data.series.roles import RECORDING
@@ -55,8 +55,9 @@ def read_series(source: str, layout: Layout, expected: Expected, **hub: Any) -> 
     timing = timing_of(
         replace(schema, time=[] if schema.time == [NO_COLUMN] else schema.time), examples.clock, layout, name
     )
-    if expected.schema is not None:
-        check_unit(max((one[timing.lead].times for own in stretches for one in own), key=len), timing, name)
+    for index, own in enumerate(stretches):
+        if timing.period or expected.schema:
+            check_times(own[0][timing.lead].times, timing, examples.where(index))
     _check_channels(examples, timing, is_new=expected.schema is None)
     if timing.period is None and len(timing.sensors) > 1:
         stretches = [[[_joined(one, timing, examples.where(at))] for one in own] for at, own in enumerate(stretches)]
@@ -70,7 +71,9 @@ def read_series(source: str, layout: Layout, expected: Expected, **hub: Any) -> 
         raise InputError(
             f"{examples.where(index)}: the series' times start again; cut it with --window, or {_AMBIGUOUS}"
         )
-    return checked_series(replace(examples, inputs=[_whole(own[0], timing) for own in stretches]), expected, layout)
+    return checked_series(
+        replace(examples, inputs=[whole_series(own[0], timing) for own in stretches]), expected, layout
+    )
 
 
 def _check_channels(examples: Examples, timing: Timing, is_new: bool) -> None:
@@ -132,7 +135,7 @@ def _joined(tracks: Stretch, timing: Timing, where: str) -> Track:
     return Track(times, values, *(None if own[0] is None else np.concatenate(own)[firsts] for own in others))
 
 
-def _whole(tracks: Stretch, timing: Timing) -> np.ndarray:
+def whole_series(tracks: Stretch, timing: Timing) -> np.ndarray:
     """Returns a whole series at the model's rate, over the time of its fastest sensor."""
     lead = next((track for track in (tracks[timing.lead % len(tracks)], *tracks) if len(track.times)), tracks[0])
     if not (period := timing.period_for(lead.times)) or not len(lead.times):

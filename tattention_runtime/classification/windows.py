@@ -88,7 +88,8 @@ def cut_windows(recordings: Examples, is_labelled: bool, is_regression: bool) ->
         return recordings
     name, length, stride = recordings.name, recordings.schema.window or 1, recordings.schema.stride or 1
     is_regression |= recordings.has_numeric_targets
-    spans, inputs, labels, left_out, short = [], [], [], 0, 0
+    spans: list[Span] = []
+    inputs, labels, left_out, short = [], [], 0, 0
     for index, stretches in enumerate(recordings.stretches):
         offset, before = 0, len(spans) + left_out
         for tracks in stretches:
@@ -106,7 +107,7 @@ def cut_windows(recordings: Examples, is_labelled: bool, is_regression: bool) ->
     cause = "no values" + " or no label on over half of their rows" * is_labelled
     if short == len(recordings):
         longest = max(sum(len(one[0].times) for one in own) for own in recordings.stretches)
-        advice = "; gaps or a faster rate shorten it, so see --max-gap and --time-unit" * (longest >= length)
+        advice = "; gaps and its rate count too, so see --max-gap" * bool(recordings.timing.period or longest >= length)
         raise InputError(f"{name}: the longest recording has {longest:,} steps, and a window {length:,}{advice}")
     if not spans:
         raise InputError(f"{name}: all windows of {length:,} steps have {cause}")

@@ -1,6 +1,7 @@
 """Small files and models under the names that the docs' examples use."""
 
 import json
+from itertools import product
 
 import numpy as np
 
@@ -29,6 +30,15 @@ def _files():
     yield ("JapaneseVowels_TRAIN.ts", "JapaneseVowels_TEST.ts"), archive + "\n".join(f"{x}:{y}" for y, x in rows)
     recording = (f"{step},{np.sin(step * (1 + step // 200 % 2)):.3f},{LABELS[step // 200]}" for step in range(800))
     yield ("recording.csv",), "\n".join(["time,x,activity", *recording])
+    for subject, label in product("AB", LABELS[:2]):
+        for sensor, step in (("Accelerometer", 80), ("Gyroscope", 40)):
+            lines = [f"{1_547_219_408_000 + time},{random.normal():.3f}" for time in range(0, 8000, step)]
+            yield (f"barbell/{subject}-{label}-heavy_{sensor}.csv",), "\n".join([f"epoch (ms),{sensor} x", *lines])
+        lines = [
+            f"{subject},{label},{500_000_000 * step},{x:.2f},{y:.2f},{z:.2f};"
+            for step, (x, y, z) in enumerate(random.normal(size=(45, 3)))
+        ]
+        yield (f"wisdm/{subject}_{label}.txt",), "\n".join(lines)
     chats = ({"prompt": sentence, "completion": sentence.upper()} for sentence in sentences[:20])
     yield ("chats.jsonl", "dev.jsonl"), "\n".join(map(json.dumps, chats))
     reviews = (f"{sentence}\t{index % 2}" for index, sentence in enumerate(sentences[:60]))

@@ -25,7 +25,7 @@ def class_weights(choice: str | dict | None, labels: np.ndarray, label_set: Labe
         return None
     counts, keys = np.bincount(labels, minlength=len(label_set.names)), list(map(label_key, label_set.names))
     if choice is None:
-        rarest, commonest = np.where(counts, counts, len(labels)).argmin(), counts.argmax()
+        rarest, commonest = int(np.where(counts, counts, len(labels)).argmin()), int(counts.argmax())
         if counts[commonest] >= IMBALANCE * counts[rarest]:
             logger.warning(
                 "the classes are imbalanced: %r has %d example(s) and %r has %d, so the rare one may often be missed; "

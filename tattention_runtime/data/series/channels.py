@@ -17,7 +17,7 @@ from .schema import Layout, Schema
 from .times import NUMBER
 
 _CLOCK_NAME = re.compile(
-    r".*(time|stamp|clock|epoch|elapsed|millis).*|(.*_)?(ts|[mnu]s|[mnu]?sec(ond)?s?|ticks?|frame|seq|packet)(_.*)?"
+    r"(.*_)?((up|date)?time(stamp)?|stamp|clock|epoch|elapsed|millis|ts|ticks?|frame|seq|packet)(_.*)?|[mnu]?s(ec(ond)?s?)?"
     r"|year|month|day|hour|minute|(row|sample|sequence)(_?(index|no|nr|num|number))?|step|index|idx|id|level_0"
 )
 _FEW_STEPS = 4  # too few to judge a column by
@@ -80,7 +80,7 @@ def _steps_within(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def _unnamed_time(frame: Frame, roles: Schema, groups: np.ndarray, kept: set[str]) -> list[str]:
-    """The time is the first column of dates, or of numbers that rise evenly or under a clock's name."""
+    """The time is the first column of dates, or of numbers that rise evenly from 0 or under a clock's name."""
     doubtful = []
     for name in (name for name in free_columns(frame, roles) if name not in kept):
         with suppress(InputError):
@@ -89,9 +89,10 @@ def _unnamed_time(frame: Frame, roles: Schema, groups: np.ndarray, kept: set[str
             even = _steps_within(times.values[order], groups[order])
             is_even = len(even) > _FEW_STEPS and even.min() > 0 and np.isclose(even, np.median(even), 0.01).mean() > 0.9
             rises = len(steps) > _FEW_STEPS and (steps > 0).mean() > 0.98
-            if steps.any() and (
-                times.kind != NUMBER or (rises and (is_even or _CLOCK_NAME.fullmatch(frame[name].plain)))
-            ):
+            starts = times.values[np.unique(groups, return_index=True)[1]]
+            is_ruler = is_even and (starts == starts[0]).all() and starts[0] in (0, 1, even[0])  # unlike a ramp
+            is_clock = is_ruler or _CLOCK_NAME.fullmatch(frame[name].plain) or unix_unit(times.values)
+            if steps.any() and (times.kind != NUMBER or (rises and is_clock)):
                 return [name]
             is_shared = even.all() and frame.variety(name) == np.bincount(groups).max() < len(frame)
             doubtful += [name] * bool((rises or is_even or is_shared) and len(steps) > 4 * _FEW_STEPS)

@@ -74,7 +74,7 @@ def label_key(label: object) -> str:
     text = re.sub(r"(?<=[^\W\d]{2})\.$", "", unicodedata.normalize("NFKC", str(label).strip()))
     if _WHOLE_NUMBER.fullmatch(text) and (number := float(text.replace(",", "."))).is_integer():
         return str(int(number))
-    return text.casefold() if len(text) > 2 else text
+    return text.casefold() if len(set(text.casefold())) > 1 else text
 
 
 def checked_series(examples: Examples, expected: Expected, layout: Layout) -> Examples:

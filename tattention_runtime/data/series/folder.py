@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tattention_runtime.data.files import format_suffix, open_bytes
+from tattention_runtime.data.files import format_suffix
 from tattention_runtime.data.sources import TABLE_SUFFIXES, files_of_split
 from tattention_runtime.data.tables.arrow import SPLIT_NAME
 from tattention_runtime.data.tables.delimited import EXCEL_SUFFIXES
@@ -66,25 +66,14 @@ def recordings_in(
         logger.warning("%s: skipped %d other file(s), such as %s", folder, len(skipped), list_names(skipped[:3]))
     seen, copies = set(), []
     for name, fields in found.items():
-        folders = [part for part in name.split("/")[:-1] if not (split and SPLIT_NAME.fullmatch(part.lower()))]
-        with open_bytes(paths[name]) as stream:
-            key = (
-                hashlib.file_digest(stream, "sha256").digest(),
-                *(fields.get(f"{{{one}}}") for one in FIELDS if one != "recording"),
-            )  # type: ignore[arg-type]
-        if pattern and fields and key in seen:
-            copies.append(name)
-        else:
+        if fields:  # two downloads of one recording would count as two
+            roles = (value for field, value in fields.items() if field != RECORDING)
+            if (key := (hashlib.sha256(paths[name].read_bytes()).digest(), *roles)) in seen:
+                copies.append(name)
+                continue
             seen.add(key)
-            yield (
-                paths[name],
-                {
-                    FILE: name,
-                    RECORDING: name,
-                    **dict.fromkeys([SUBFOLDER][: len(folders)], "".join(folders[:1])),
-                    **fields,
-                },
-            )
+        folders = [part for part in name.split("/")[:-1] if not (split and SPLIT_NAME.fullmatch(part.lower()))]
+        yield paths[name], {FILE: name, RECORDING: name} | ({SUBFOLDER: folders[0]} if folders else {}) | fields
     if copies:
         logger.warning(
             "%s: skipped %d file(s) that repeat another, such as %s", folder, len(copies), list_names(copies[:1])

@@ -114,11 +114,14 @@ def _label(frame: Frame, roles: Schema, layout: Layout, expected: Expected) -> s
     elif not found:
         steps = {name for own in wide_steps(free).values() for name in own} if roles.form == WIDE else set()
         found = [name for name in free if name not in steps and holds_classes(name)]
-        if found and frame.has_header and (expected.is_regression or found == named(frame, found, _PLACES)):
+        lasting = [name for name in free if is_long and frame[name].kind == NUMBERS and lasts(name, False)]
+        is_doubtful = found == named(frame, found, _PLACES) or any(not frame[name].can_name for name in lasting)
+        if len(found) == 1 and frame.has_header and (expected.is_regression or is_doubtful):
             _ask(frame, "no column is named like a label", "--label-column", free)
     if len(found) != 1:
         cause = "cannot tell which column holds the labels" if found else "found no labels"
-        _ask(frame, cause, "--label-column", found, ", or name a {label} in --path-pattern" * (FILE in frame.columns))
+        more = ", or name a {label} in --path-pattern" * (FILE in frame.columns)
+        _ask(frame, cause, "--label-column", found, more + ", or give --column-names" * (not frame.has_header))
     return found[0]
 
 

@@ -1,7 +1,6 @@
 """Reads a table with a row for each step into recordings, each with the rows of its sensors in the file's order."""
 
 import re
-from collections import defaultdict
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -156,10 +155,10 @@ def _paired_files(frame: Frame, codes: np.ndarray, times: np.ndarray, has_row: n
     """Joins the files of different sensors that have the same subject and label, and overlap in time."""
     groups = _rows_of_each(codes)
     fields = frame.codes(*(name for name in ("{subject}", "{label}", "{folder}") if name in frame.columns))
-    joined, open_ones = np.arange(len(groups)), defaultdict(lambda: (-np.inf, 0, np.zeros(len(has_row), bool)))
+    joined, open_ones = np.arange(len(groups)), dict[int, tuple[float, int, np.ndarray]]()
     for code in sorted(range(len(groups)), key=lambda code: times[groups[code]].min()):
         rows, has_sensor = groups[code], has_row[:, groups[code]].any(1)
-        end, first, seen = open_ones[fields[rows[0]]]
+        end, first, seen = open_ones.get(fields[rows[0]], (-np.inf, code, has_sensor))
         if has_sensor.all():
             continue
         if times[rows].min() > end:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tattention_runtime.arrays import SECONDS
 
-from .frame import FILE, LISTED, WORDS, Frame
+from .frame import FILE, LISTED, NUMBERS, WORDS, Frame
 from .schema import IGNORED, LISTS, LONG, NO_COLUMN, WIDE, Layout, Schema
 from .times import CLOCK_TIME
 
@@ -77,6 +77,8 @@ def find_roles(frame: Frame, layout: Layout, schema: Schema) -> Schema:
         days = [name for name in usual(("date|day",), True) if frame[name].kind == WORDS and name not in time]
         time = days[:1] + time
     files, candidates = recorded(RECORDING), usual(IDS, schema.recording)
+    if schema.channels and len(schema.sensors) == 1:  # to a model of one sensor, several are several recordings
+        candidates += [name for name in usual(SENSORS, False) if frame[name].kind != NUMBERS]
     if (ids := given(layout.id_column, "", *(name for name in schema.recording if name != RECORDING))) is None:
         is_long = bool(files or layout.window or schema.window)
         ids = _ids(frame, candidates, people, files, is_long or bool(time))

@@ -111,7 +111,8 @@ class Schema:
         return steps
 
     def describe(self) -> str:
-        roles = {"label": [self.label], "subject": [self.subject], "id": self.recording, "time": self.time}
+        roles: dict[str, Sequence[str | None]] = {"label": [self.label], "subject": [self.subject]}
+        roles |= {"id": self.recording, "time": self.time}
         roles |= {"sensor": [self.sensor], "text" if self.form == TEXT else "values": [self.column]}
         named = {role: [name for name in names if name and name != NO_COLUMN] for role, names in roles.items()}
         parts = [

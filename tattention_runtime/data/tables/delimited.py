@@ -115,7 +115,9 @@ class Dialect:
         rows, columns = self.rows(), self.columns()
         header = [] if self.numbered_columns else next(rows)[1]
         for line, cells in rows:
-            if len(cells) != len(columns) and not len(trimmed(cells)) <= len(columns) < len(cells):
+            if len(cells) != len(columns) and (
+                len(cells) < len(columns) or "".join(cells[len(columns) :]).strip("; \t")
+            ):
                 model = f"the header on line {self.first_line}" if header else "the table"
                 advice = f"a text that holds {self.delimiter!r} or a line break must be in double quotes"
                 advice = "remove it if it is a title or a note; " * (len(cells) == 1) + advice

@@ -64,7 +64,7 @@ RISING = np.cumsum(abs(Z).reshape(6, 10), 1).ravel().round(3)
 
 @pytest.mark.parametrize("values", [20 + 30 * (SERIES % 2) + STEP, 9 - STEP, RISING, STEP > 4 + SERIES, X])
 def test_a_measurement_may_rise_stand_still_or_repeat_another(values, read_frame):
-    assert_array_equal(np.concatenate(read_frame(LONG.assign(z=values * 1)).inputs)[:, 2], values)
+    assert_array_equal(np.concatenate(read_frame(LONG.assign(speed_ms=values * 1)).inputs)[:, 2], values)
 
 
 @pytest.mark.parametrize("words", [(False, True), ("FALSE", "TRUE"), ("no", "Yes"), ("off", "on")])
@@ -129,6 +129,12 @@ TIDY = LONG.melt(["id", "time", "label"], var_name="vital")
         (UNLABELLED, "no column is named like a label", {"label_column": "site"}),
         (TEXTS, "--label-column with one of 'category', 'sentiment'", {"label_column": "sentiment"}),
         (LONG.drop(columns="time").assign(Uhr=RISING), "--time-column with one of 'Uhr'", {"time_column": "none"}),
+        (LONG.drop(columns="time").assign(heat=20 + 30 * SERIES + STEP), "one of 'heat'", {"time_column": "none"}),
+        (
+            UNLABELLED.rename(columns={"site": "hall"}).assign(wear=SERIES / 7),
+            "named like a label",
+            {"label_column": "hall"},
+        ),
         (SHUFFLED, "--time-column with one of 'Zeit'", {"time_column": "Zeit"}),
         (
             LONG.rename(columns={"id": "Motor", "time": "Zyklus"}),

@@ -132,6 +132,14 @@ def test_whole_series_whose_clock_starts_again_are_refused(windows):
         windows(recording(np.r_[TICKS, TICKS + 0.5] / 50, id="p"))
 
 
+def test_devices_in_turn_are_never_mixed(windows, at_50_hz):
+    frame = pd.concat([recording(TICKS / 50, node=name) for name in "AB"]).sort_values("time", kind="stable")
+    with pytest.raises(InputError, match="--id-column"):
+        windows(frame, at_50_hz)
+    named = windows(frame.rename(columns={"node": "sensor"}), at_50_hz)
+    assert named.ids == windows(frame, at_50_hz, id_column="node").ids == ["A"] * 8 + ["B"] * 8
+
+
 def sensors():
     times = np.arange(100) / 25 + 0.01, np.arange(400) / 100
     return [
