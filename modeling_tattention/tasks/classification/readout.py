@@ -31,7 +31,8 @@ from modeling_tattention.tasks.classification.statistics import (
 from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 
 FEW_COPIES = 0.02  # a share that moves a score by a point or two at most, which is not worth a second fit
-KEPT_FEATURES = 1 << 27  # up to so many are computed once for all folds
+# Folds share the features of so many examples, whose thresholds no one subject sways, if these fit in the memory.
+MANY_EXAMPLES, SHARED_FEATURES = 2000, 1 << 27
 FEW_EXAMPLES = 300  # with more, the 16 weights that `relevance` fits to the labels hardly flatter leave-one-out
 
 
@@ -110,10 +111,11 @@ def fold_logits(
     labels: np.ndarray,
     weights: np.ndarray | None,
     folds: Sequence[tuple[np.ndarray, np.ndarray]],
+    is_new: bool = True,
 ) -> Tensor:
-    """Returns the logits of each fold's scored inputs, from a readout and feature scales fitted to its others alone.
+    """Returns the logits of each fold's scored inputs, from a readout that is fitted to its others alone.
 
-    The folds share the fitted model's units, which have seen no label, and its `fit`'s penalty and calibration.
+    The folds share the `fit`'s penalty and calibration. If the model `is_new`, they also set its input's statistics.
     """
     assert fit.choices is not None
     model, (penalty, factor, offset), size = copy.deepcopy(model), fit.choices, model.config.pooled_size
@@ -125,7 +127,8 @@ def fold_logits(
             poolings[rows] = model.model(**batch, use_cache=False, pooled_only=True).pooler_output.cpu()
         return poolings
 
-    everything = pooled(np.arange(len(inputs))) if len(inputs) * size <= KEPT_FEATURES else None
+    is_shared = (len(inputs) >= MANY_EXAMPLES or not is_new) and len(inputs) * size <= SHARED_FEATURES
+    everything = pooled(np.arange(len(inputs))) if is_shared else None
 
     def batches(chosen: np.ndarray) -> Iterator[Rows]:
         for part in np.split(chosen, range(size, len(chosen), size)):
@@ -134,6 +137,8 @@ def fold_logits(
 
     logits = []
     for kept, held in folds:
+        if is_new and not is_shared:
+            fit_input_statistics(model, [inputs[index] for index in kept])
         sample, more = _sample_and_rest(model, batches(np.random.default_rng(0).permutation(kept)))
         fit_feature_statistics(model, _regression(model, sample))
         weight, bias = solve_ridge(*_standardised(model, sample, more), penalty)

@@ -189,7 +189,7 @@ def _solve(run: Run, classifier: Classifier, prepared: Prepared, fields: dict[st
         folds = folds[: 1 + np.searchsorted(np.cumsum([len(held) for _, held in folds]), ENOUGH_SCORED)]
     scored = np.concatenate([held for _, held in folds])
     logger.info("scoring %s examples in %d fold(s) of %s", f"{len(scored):,}", len(folds), scored_on)
-    logits = fold_logits(classifier.model, fit, inputs, labels, weights, folds)
+    logits = fold_logits(classifier.model, fit, inputs, labels, weights, folds, is_new=start is None)
     return run, (logits, labels[scored], examples.select(scored).subjects, scored_on)
 
 

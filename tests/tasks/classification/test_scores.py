@@ -113,9 +113,9 @@ def test_small_classes_score_near_new_data_and_a_class_of_one_is_not_scored(tmp_
     assert train(tmp_path / "single.npz", tmp_path / "other", *SIZE).keys() == {"examples", "scored_on"}
 
 
-@pytest.mark.parametrize("kept_features", [0, 1 << 27])
-def test_a_fold_is_the_fit_to_its_own_examples_and_never_sees_a_scored_label(kept_features, monkeypatch):
-    monkeypatch.setattr("modeling_tattention.tasks.classification.readout.KEPT_FEATURES", kept_features)
+@pytest.mark.parametrize("many", [0, 2000])
+def test_a_fold_is_the_fit_to_its_own_examples_and_never_sees_a_scored_label(many, monkeypatch):
+    monkeypatch.setattr("modeling_tattention.tasks.classification.readout.MANY_EXAMPLES", many)
     series, everyone = list(NOISE.astype(np.float32)), np.arange(60)
     fields = {"num_units": 32} | label_fields("ab", "single_label_classification")
     model, fit = fit_reservoir(series, Y[:60], fields, 0, "cpu")
