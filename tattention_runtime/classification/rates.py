@@ -56,9 +56,7 @@ def with_rate(schema: Schema, stretches: list[Stretch], clock: Times | None, lay
         median_high(steps) if 2 * len(steps) > len(all_) else None for steps, all_ in zip(found, sensors, strict=True)
     ]
     step = min((one[0] for one in usual if one), default=None)
-    are_counted = stated is None and any(
-        tracks and 2 * sum(map(counts_steps, tracks)) > len(tracks) for tracks in sensors
-    )
+    are_counted = not stated and any(2 * sum(map(counts_steps, tracks)) > len(tracks) for tracks in sensors)
     if clock is None or are_counted or not (step or by_flag):
         return replace(schema, period=by_flag, time_unit=by_flag and 1.0)
     unix = None if stated else unix_unit(clock.values)
@@ -100,7 +98,8 @@ def timing_of(roles: Schema, clock: Times | None, layout: Layout, name: str) -> 
         logger.warning("%s: not resampled, since the model's times had no unit; train it with --time-unit", name)
         period = None
     gaps = [max(roles.gaps[at % len(roles.gaps)] for at in own) if roles.gaps else np.inf for own in roles.sensors]
-    may_count = period and stated is None and (layout.sampling_rate or not 0.5 < period < 1.5 or not roles.time)
+    is_untimed = roles.time in ([], [NO_COLUMN])
+    may_count = period and stated is None and (layout.sampling_rate or is_untimed or not 0.5 < period < 1.5)
     return Timing(period, counted if may_count else None, roles.sensors, gaps)
 
 

@@ -12,7 +12,7 @@ from tattention_runtime.classification.rates import Stretch, Timing, check_times
 from tattention_runtime.data.series.examples import Examples, Track, checked_series
 from tattention_runtime.data.series.labelled import read_examples
 from tattention_runtime.data.series.roles import RECORDING
-from tattention_runtime.data.series.schema import NO_COLUMN, READING, Expected, Layout
+from tattention_runtime.data.series.schema import READING, Expected, Layout
 from tattention_runtime.data.series.times import IN_FILE_ORDER
 from tattention_runtime.errors import InputError
 
@@ -52,9 +52,7 @@ def read_series(source: str, layout: Layout, expected: Expected, **hub: Any) -> 
     if expected.schema is None:
         schema = with_rate(schema, [one for own in stretches for one in own], examples.clock, layout, name)
     schema = schema.with_windows(layout)
-    timing = timing_of(
-        replace(schema, time=[] if schema.time == [NO_COLUMN] else schema.time), examples.clock, layout, name
-    )
+    timing = timing_of(schema, examples.clock, layout, name)
     for index, own in enumerate(stretches):
         if timing.period or expected.schema:
             check_times(own[0][timing.lead].times, timing, examples.where(index))
@@ -71,9 +69,8 @@ def read_series(source: str, layout: Layout, expected: Expected, **hub: Any) -> 
         raise InputError(
             f"{examples.where(index)}: the series' times start again; cut it with --window, or {_AMBIGUOUS}"
         )
-    return checked_series(
-        replace(examples, inputs=[whole_series(own[0], timing) for own in stretches]), expected, layout
-    )
+    examples.inputs = [whole_series(own[0], timing) for own in stretches]
+    return checked_series(examples, expected, layout)
 
 
 def _check_channels(examples: Examples, timing: Timing, is_new: bool) -> None:
@@ -95,23 +92,13 @@ def _stretches(tracks: list[Track], sorts: bool, where: str) -> list[Stretch]:
     parts = []
     for track in tracks:
         orders, times = in_stretches(track.times), track.times
-        spans = sorted((times[order[0]], times[order[-1]]) for order in orders if len(order))
-        is_sorted = len(orders) == 1 and len(orders[0]) == len(times)
-        if (
-            (is_sorted or sorts)
-            and (np.diff(times) < 0).any()
-            and len(np.unique(times)) < len(times)
-            and len(orders) == 1
-        ):
-            raise InputError(f"{where}: its rows are out of order, and some have the same time; {_AMBIGUOUS}")
-        if sorts and not is_sorted and (np.diff(np.ravel(spans)) >= 0).all() and len(np.unique(times)) == len(times):
-            orders = [times.argsort(kind="stable")]
-        parts.append(
-            [
-                Track(*(None if part is None else _take(part, order) for part in vars(track).values()))
-                for order in orders
-            ]
-        )
+        if (np.diff(times) < 0).any():
+            has_ties, spans = len(np.unique(times)) < len(times), sorted(tuple(times[one[[0, -1]]]) for one in orders)
+            if has_ties and len(orders) == 1 and (sorts or len(orders[0]) == len(times)):
+                raise InputError(f"{where}: its rows are out of order, and some have the same time; {_AMBIGUOUS}")
+            if sorts and not has_ties and (np.diff(np.ravel(spans)) >= 0).all():
+                orders = [times.argsort(kind="stable")]
+        parts.append([_rows_of(track, order) for order in orders])
     if len(counts := {len(own) for own in parts if len(own[0].times)}) > 1:
         raise InputError(
             f"{where}: the clocks of its sensors start again {min(counts) - 1} and {max(counts) - 1} times"
@@ -119,8 +106,10 @@ def _stretches(tracks: list[Track], sorts: bool, where: str) -> list[Stretch]:
     return [[own[at % len(own)] for own in parts] for at in range(max(counts, default=1))]
 
 
-def _take(part: Any, order: np.ndarray) -> Any:
-    return part if len(order) == len(part) and (np.diff(order) == 1).all() else part[order]
+def _rows_of(track: Track, order: np.ndarray) -> Track:
+    if np.array_equal(order, np.arange(len(track.times))):
+        return track
+    return Track(*(None if part is None else part[order] for part in vars(track).values()))
 
 
 def _joined(tracks: Stretch, timing: Timing, where: str) -> Track:

@@ -35,13 +35,12 @@ def apply(frame: Frame, schema: Schema, layout: Layout, expected: Expected) -> E
         raise InputError(f"{frame.name}: found no labels; pass --label-column with one of {list_names(frame.own)}")
     roles = completed(frame, roles, layout, expected) if schema.reading < READING else roles
     form, rows = form_of(frame, roles, layout), np.arange(len(frame))
+    has_channels = frame.has_header and _has_all(frame, [roles.channels])
     if schema.form == TEXT or expected.is_text:
         examples = examples_of(frame, roles, _texts(frame, roles, layout), rows)
     elif form == LISTS:
         examples = _read_lists(frame, roles, layout, expected)
-    elif not _has_all(frame, roles.steps) and (
-        form == LONG or (frame.has_header and _has_all(frame, [roles.channels]))
-    ):
+    elif (form == LONG or has_channels) and not _has_all(frame, roles.steps):
         examples = read_long(frame, roles, expected.channels, bool(layout.window or schema.window))
     else:
         steps = _steps(frame, roles)
@@ -64,19 +63,17 @@ def _label(frame: Frame, roles: Schema, schema: Schema, expected: Expected) -> s
     is_ucr, spare = frame.separator in ("\t", " "), len(frame.own) - (schema.width or 0)
     spelling: Any = label_key if is_ucr or expected.needs_labels else str.strip
     known = set(map(spelling, expected.labels))
-    if frame.has_header:
-        tasks = [name for name in named(frame, free, TASKS) if frame[name].plain != "y" or frame.match("x") not in free]
-        if found := [name for name in tasks if frame[name].kind != LISTED] or [SUBFOLDER] * (
-            SUBFOLDER in frame.columns
-        ):
-            return found[0]
+    subfolder = [name for name in frame.columns if name == SUBFOLDER]
+    tasks = [name for name in named(frame, free, TASKS) if frame[name].plain != "y" or frame.match("x") not in free]
+    if frame.has_header and (found := [name for name in tasks if frame[name].kind != LISTED] or subfolder):
+        return found[0]
     ends = [] if frame.has_header or (spare == -1 and not (is_ucr or expected.needs_labels)) else free[:1] + free[-1:]
     for name in (*filter(None, [roles.label]), *ends, *(name for name in free if frame[name].kind == WORDS)):
         is_known = [spelling(str(cell)) in known for cell in frame[name].sample]
         if 2 * sum(is_known) > len(is_known) and (spare != -1 or ends or frame[name].kind == WORDS):
             return name
     if expected.needs_labels or (spare == 0 and not frame.has_header):
-        return roles.label or ([SUBFOLDER] * (SUBFOLDER in frame.columns) + ends[:is_ucr] + [None])[0]
+        return roles.label or next(iter(subfolder + ends[:is_ucr]), None)
     return next((name for name in ends if frame[name].kind == WORDS and not expected.is_text), None)
 
 
@@ -111,10 +108,10 @@ def _steps(frame: Frame, roles: Schema) -> list[list[str]]:
         cause = f"has the channels {list_names(numbered)}, but the model takes {list_names(roles.channels)}"
         raise InputError(f"{frame.name}: {cause}; rename the columns")
     steps = [numbered[fold_name(name)] for name in roles.channels] if len(numbered) > 1 else []
-    if len(set(map(len, steps := steps or list(numbered.values()) or [free]))) > 1 or not free:
-        raise InputError(
-            f"{frame.name}: {'the channels have different numbers of columns' if free else 'has no values'}"
-        )
+    steps = steps or list(numbered.values()) or [free]
+    if len(set(map(len, steps))) > 1 or not free:
+        cause = "the channels have different numbers of columns" if free else "no column is left for the values"
+        raise InputError(f"{frame.name}: {cause}")
     return steps
 
 

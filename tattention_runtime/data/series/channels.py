@@ -17,8 +17,9 @@ from .schema import Layout, Schema
 from .times import NUMBER
 
 _CLOCK_NAME = re.compile(
-    r"(.*_)?((up|date)?time(stamp)?|stamp|clock|epoch|elapsed|millis|ts|ticks?|frame|seq|packet)(_.*)?|[mnu]?s(ec(ond)?s?)?"
-    r"|year|month|day|hour|minute|(row|sample|sequence)(_?(index|no|nr|num|number))?|step|index|idx|id|level_0"
+    r"(.*_)?((up|date)?time(stamp)?|stamp|clock|epoch|elapsed|millis|ts|ticks?|frame|seq|packet)(_.*)?"
+    r"|[mnu]?s(ec(ond)?s?)?|year|month|day|hour|minute"
+    r"|(row|sample|sequence)(_?(index|no|nr|num|number))?|step|index|idx|id|level_0"
 )
 _FEW_STEPS = 4  # too few to judge a column by
 

@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 
 FIELDS = ("label", "subject", "recording", "sensor")
 _SUFFIXES = ("", ".txt", ".dat", ".data", ".log", ".arff", *TABLE_SUFFIXES, *EXCEL_SUFFIXES)
-_NOTES = re.compile(r"(read_?me|licen[cs]e|source|notes?|citation|changelog)\b|~\$", re.IGNORECASE)
+_NOTES = re.compile(r"(read_?me|licen[cs]e|source|notes|citation|changelog)(\.\w+)?$|~\$", re.IGNORECASE)
+_WILDCARDS = {"**/": "(?:.*/)?", "*": "[^/]*", "?": "[^/]"}
 
 
 def path_fields(pattern: str, path: str) -> dict[str, str] | None:
@@ -32,9 +33,7 @@ def path_fields(pattern: str, path: str) -> dict[str, str] | None:
         elif name is not None and (hint := did_you_mean(name, FIELDS)):
             raise InputError(f"--path-pattern: {part} would be ignored{hint} Write * for what you do not need")
         else:
-            regex += {"**/": "(?:.*/)?", "*": "[^/]*", "?": "[^/]"}.get(
-                part, re.escape(part) if name is None else "[^/]*?"
-            )
+            regex += _WILDCARDS.get(part, re.escape(part)) if name is None else "[^/]*?"
     if not (match := re.fullmatch(rf"{regex}(?:\.gz)?", path, re.IGNORECASE)):
         return None
     fields = match.groupdict()
@@ -59,9 +58,7 @@ def recordings_in(
         ]
         found = {name: {} for name in [name for name in names if "/" in name] or names}
     if not found:
-        raise InputError(
-            f"{folder}: holds no table or text file{'; it has ' * bool(paths)}{list_names(list(paths)[:3])}"
-        )
+        raise InputError(f"{folder}: none of its {len(paths)} file(s) is a table or text")
     if skipped := [name for name in paths if name not in found and not _NOTES.match(paths[name].name)]:
         logger.warning("%s: skipped %d other file(s), such as %s", folder, len(skipped), list_names(skipped[:3]))
     seen, copies = set(), []
@@ -75,6 +72,4 @@ def recordings_in(
         folders = [part for part in name.split("/")[:-1] if not (split and SPLIT_NAME.fullmatch(part.lower()))]
         yield paths[name], {FILE: name, RECORDING: name} | ({SUBFOLDER: folders[0]} if folders else {}) | fields
     if copies:
-        logger.warning(
-            "%s: skipped %d file(s) that repeat another, such as %s", folder, len(copies), list_names(copies[:1])
-        )
+        logger.warning("%s: skipped %d file(s) that repeat another, such as %r", folder, len(copies), copies[0])

@@ -40,9 +40,8 @@ class Column:
         if (values := plain_numbers(self.bare)) is None:
             values = np.array([value for value in map(parse_measurement, self.bare) if value is not None])
         self.values = values[np.isfinite(values)]
-        self.kind = (
-            WORDS if len(self.sample) - len(values) > len(self.values) else NUMBERS if len(self.values) else EMPTY
-        )
+        words = len(self.sample) - len(values)
+        self.kind = WORDS if words > len(self.values) else NUMBERS if len(self.values) else EMPTY
         if any(isinstance(cell, list) or _LIST_START.match(str(cell)) for cell in self.sample[:: 1 + len(values)]):
             self.kind = LISTED
 
@@ -149,9 +148,8 @@ def frame_of(name: str, parts: Iterable[tuple[Table, dict[str, str]]]) -> Frame:
         own_places, *arrays = _arrays_of(table)
         earlier = name_matcher(set(pieces) - {*table.columns})
         columns = {(earlier(name) or [name])[0]: cells for name, cells in zip(table.columns, arrays, strict=True)}
-        for key, cells in (
-            columns | {key: np.array([fields[key]], object).repeat(len(own_places)) for key in fields}
-        ).items():
+        columns |= {key: np.array([value], object).repeat(len(own_places)) for key, value in fields.items()}
+        for key, cells in columns.items():
             pieces[key].append((count, cells))
         places.append(own_places)
         count += len(own_places)
@@ -184,7 +182,5 @@ def _arrays_of(table: Table) -> list[np.ndarray]:
     if 2 * sum(arrays[-1][row].endswith((";", ",")) for row in ends) > len(ends):  # a mark closes each row
         arrays[-1] = np.strings.rstrip(arrays[-1], ";, ")
     notes = find_notes(table.name, [Row(places[row], [cells[row] for cells in arrays]) for row in ends])
-    return [
-        np.delete(cells, [row for row in ends if places[row] in notes]) if notes else cells
-        for cells in (places, *arrays)
-    ]
+    noted = [row for row in ends if places[row] in notes]
+    return [np.delete(cells, noted) if noted else cells for cells in (places, *arrays)]

@@ -51,15 +51,8 @@ def read_examples(
 def _read_tables(
     source: str, schema: Schema, layout: Layout, expected: Expected, config_name: str | None, split: str | None
 ) -> Examples:
-    given = [
-        layout.column,
-        layout.label_column,
-        layout.id_column,
-        layout.time_column,
-        *schema.channels,
-        *schema.renamed,
-    ]
-    given += [schema.column, schema.label, *schema.recording, *schema.time, *schema.column_names]
+    given = [layout.column, layout.label_column, layout.id_column, layout.time_column, schema.column, schema.label]
+    given += [*schema.channels, *schema.renamed, *schema.recording, *schema.time, *schema.column_names]
     names = {fold_name(name) for name in (*given, *_LIKELY, *TEXT_COLUMNS) if name and not name.isdecimal()}
     names -= {NO_COLUMN, "last"}
 

@@ -70,12 +70,8 @@ def _is_header(file: TextFile, names: set[str], expected: Expected, cells: list[
     """A first row is data if it has a sentence, a label that recurs below it, or numbers that number no steps."""
     cells = [*cells[:-1], cells[-1].rstrip(";")] if cells else cells
     words = {index: cell for index, cell in enumerate(cells) if parse_value(cell) is None}
-    recurs = any(
-        cell.strip() == words.get(at)
-        for row in below[1:] or below
-        if row[:2] != cells[:2]
-        for at, cell in enumerate(row)
-    )
+    others = [row for row in below[1:] or below if row[:2] != cells[:2]]  # joined files repeat their header
+    recurs = any(cell.strip() == words.get(at) for row in others for at, cell in enumerate(row))
     if len(cells) == 1 and expected.is_text and fold_name(cells[0]) not in names:
         is_text = looks_like_data(cells[0]) or len(cells[0].split()) > 2
         role = "a text" if is_text else "a header"
@@ -88,9 +84,8 @@ def _is_header(file: TextFile, names: set[str], expected: Expected, cells: list[
         return bool(words) and (len(cells) == 1 or not (recurs or is_data))
     above_numbers = [at for at in words if below and at < len(below[-1]) and is_value(below[-1][at])]
     signs = (_counts_steps, _rises) if words and count > 3 else (_counts_steps,)
-    return not recurs and (
-        len(above_numbers) >= count or any(sign(cells) and not any(map(sign, below)) for sign in signs)
-    )
+    names_steps = any(sign(cells) and not any(map(sign, below)) for sign in signs)
+    return not recurs and (len(above_numbers) >= count or names_steps)
 
 
 def _rises(cells: list[str], tolerance: float = np.inf) -> bool:
@@ -109,9 +104,8 @@ def with_names(table: Table, schema: Schema, layout: Layout) -> Table:
     if layout.column_names and table.columns and not fitting:
         raise InputError(f"{table.name}: has {width} columns, but --column-names gives {len(schema.column_names)}")
     # The names that pandas gives to the columns of an array say nothing of them.
-    has_header = table.has_header and not (
-        width > 2 and [*filter(None, names)] in (["0", *numbered(width - n)] for n in (1, 2))
-    )
+    filled = [name for name in names if name]
+    has_header = table.has_header and not (len(filled) > 2 and filled == ["0", *numbered(len(filled) - 1)])
     if fitting and (layout.column_names or not table.has_header):
         names, has_header = fitting[0], True
     renamed = {fold_name(old): new for old, new in schema.renamed.items()}
@@ -126,9 +120,8 @@ def with_file_flags(schema: Schema, layout: Layout) -> Schema:
     """Returns the schema with the flags that are needed to open a file."""
     if wrong := [pair for pair in layout.renamed_columns if not re.fullmatch(".+=.+", pair)]:
         raise InputError(f"--rename-column takes OLD=NEW, not {list_names(wrong)}")
-    renamed = schema.renamed | {
-        old.strip(): new.strip() for old, new in (one.rsplit("=", 1) for one in layout.renamed_columns)
-    }
+    pairs = (pair.rsplit("=", 1) for pair in layout.renamed_columns)
+    renamed = schema.renamed | {old.strip(): new.strip() for old, new in pairs}
     names = [name.strip() for name in layout.column_names.split(",")] if layout.column_names else schema.column_names
     return replace(schema, renamed=renamed, column_names=names, path_pattern=layout.path_pattern or schema.path_pattern)
 
@@ -154,4 +147,5 @@ def settle_decimal(frame: Frame, schema: Schema, layout: Layout) -> str | None:
         logger.warning(
             "%s: %r is read as %g; --decimal overrules", frame.name, doubtful, parse_value(doubtful, frame.decimal)
         )
-    return frame.decimal or "." if marks or (doubtful and (frame.decimal or ".") in doubtful) else None
+    mark = frame.decimal or "."
+    return mark if marks or mark in (doubtful or "") else None

@@ -40,19 +40,14 @@ def channel_sources(frame: Frame, roles: Schema, count: int | None) -> tuple[Sch
         found = [one.column if one.column and (one.sensor in kinds or not kinds) else None for one in sources]
     else:
         sources = list(map(Source, values))
+    wanted = list_names(roles.channels)
     if roles.channels and (sensor or (are_named and frame.has_header)) and None in found:
         name = roles.channels[found.index(None)]
-        cause = (
-            f"no channel {name!r}: the model takes {list_names(roles.channels)}, and this has {list_names(frame.own)}"
-        )
+        cause = f"no channel {name!r}: the model takes {wanted}, and this has {list_names(frame.own)}"
         raise InputError(f"{frame.name}: {cause}; if it has another name here, pass --rename-column 'OTHER={name}'")
     if count not in (None, len(sources)) or not sources:
-        cause = (
-            f"has the columns {list_names(values)}, but the model takes {count} channel(s) {list_names(roles.channels)}"
-        )
-        raise InputError(
-            f"{frame.name}: {cause.strip()}; name them in a header, or see --time-column and --ignore-column"
-        )
+        cause = f"has the columns {list_names(values)}, but the model takes {count} channel(s) {wanted}".strip()
+        raise InputError(f"{frame.name}: {cause}; name them in a header, or see --time-column and --ignore-column")
     return replace(roles, sensor=sensor), sources
 
 
@@ -155,7 +150,7 @@ def _paired_files(frame: Frame, codes: np.ndarray, times: np.ndarray, has_row: n
     """Joins the files of different sensors that have the same subject and label, and overlap in time."""
     groups = _rows_of_each(codes)
     fields = frame.codes(*(name for name in ("{subject}", "{label}", "{folder}") if name in frame.columns))
-    joined, open_ones = np.arange(len(groups)), dict[int, tuple[float, int, np.ndarray]]()
+    joined, open_ones = np.arange(len(groups)), dict[int, tuple[float, int, Any]]()
     for code in sorted(range(len(groups)), key=lambda code: times[groups[code]].min()):
         rows, has_sensor = groups[code], has_row[:, groups[code]].any(1)
         end, first, seen = open_ones.get(fields[rows[0]], (-np.inf, code, has_sensor))

@@ -87,9 +87,8 @@ class Schema:
     time_unit: float | None = None  # in seconds; None if nothing told it
     is_dated: bool = False  # the times were dates, or counted from 1970
     period: float | None = None  # of one step: in seconds, or without a `time_unit`, in the times' own unit
-    gaps: list[float] = field(
-        default_factory=lambda: [GAP_STEPS]
-    )  # the longest pause, in steps: for all channels, or each; empty for any
+    # The longest pause that is no gap, in steps: one for all channels, one for each, or none if any pause will do.
+    gaps: list[float] = field(default_factory=lambda: [GAP_STEPS])
     window: int | None = None
     stride: int | None = None
     reading: int = READING
@@ -115,17 +114,15 @@ class Schema:
         roles |= {"id": self.recording, "time": self.time}
         roles |= {"sensor": [self.sensor], "text" if self.form == TEXT else "values": [self.column]}
         named = {role: [name for name in names if name and name != NO_COLUMN] for role, names in roles.items()}
-        parts = [
-            f"{role} {list_names(names)}" for role, names in (named | {"channels": self.channels}).items() if names
-        ]
+        named["channels"] = self.channels
+        parts = [f"{role} {list_names(names)}" for role, names in named.items() if names]
         parts += [f"steps {own[0]!r} to {own[-1]!r}" for own in self.steps[:20]]
         if self.period:
             parts.append(f"{1 / self.period:.4g} Hz" if self.time_unit else f"a step every {self.period:.4g}")
         parts += [f"{len(self.sensors)} sensors"] * (len(self.sensors) > 1) + ["decimal comma"] * (self.decimal == ",")
         for reason in dict.fromkeys(self.left_out.values()):
-            parts.append(
-                f"left out {list_names(name for name, why in self.left_out.items() if why == reason)} ({reason})"
-            )
+            columns = list_names(name for name, why in self.left_out.items() if why == reason)
+            parts.append(f"left out {columns} ({reason})")
         return "; ".join(parts)
 
 

@@ -25,9 +25,8 @@ def stored_schema(layout: dict[str, Any] | None, channels: list[str] | None, **w
         return Schema(**{name: value for name, value in (layout or {}).items() if name in names} | known)
     if reading > READING:
         raise InputError(f"the model reads tables in format {reading}, which this release does not: upgrade tattention")
-    known |= {
-        role: [layout[key]] for role, key in (("recording", "id_column"), ("time", "time_column")) if key in layout
-    }
+    known |= {"recording": [layout["id_column"]]} if "id_column" in layout else {}
+    known |= {"time": [layout["time_column"]]} if "time_column" in layout else {}
     known |= {"label": layout.get("label_column"), "column": layout.get("column"), "decimal": ".", "gaps": []}
     left_out = dict.fromkeys(layout.get("ignored_columns", ()), IGNORED)
     return Schema(left_out=left_out, channels_first=layout.get("channels_first"), reading=reading, **known)
@@ -35,9 +34,8 @@ def stored_schema(layout: dict[str, Any] | None, channels: list[str] | None, **w
 
 def as_stored(schema: Schema) -> dict[str, Any]:
     """Returns a config's `data_layout`. The window and the stride have fields of their own there."""
-    return {"format_version": READING} | {
-        key: value for key, value in vars(schema).items() if key not in ("window", "stride")
-    }
+    own = {key: value for key, value in vars(schema).items() if key not in ("window", "stride")}
+    return {"format_version": READING} | own
 
 
 def completed(frame: Frame, roles: Schema, layout: Layout, expected: Expected) -> Schema:

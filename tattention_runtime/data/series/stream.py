@@ -19,10 +19,11 @@ from .loading import usual_decimal, with_file_flags, with_names
 from .long import channel_sources, joined_time, sensors_of
 from .roles import find_roles
 from .schema import Expected, Layout, Schema
-from .times import CLOCK, Times, past_midnight, read_times
+from .times import CLOCK, NUMBER, Times, past_midnight, read_times
 
 logger = logging.getLogger(__name__)
 
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _OPENING_LINES = 50  # a device may greet, or be caught in mid-line
 
 
@@ -65,20 +66,15 @@ class Stream:
 
     def _open(self, cells: list[str], expected: Expected) -> None:
         has_header = not any(map(is_value, cells))
-        self._header, width = (
-            cells if has_header else None,
-            max(len(trimmed(cells)), min(len(cells), expected.channels or 1)),
-        )
+        self._header = cells if has_header else None
+        width = max(len(trimmed(cells)), min(len(cells), expected.channels or 1))
         table = Table(self.name, cells[:width] if has_header else numbered(width), has_header=has_header)
         schema = with_file_flags(expected.schema or Schema(), self.layout)
         frame = frame_of(self.name, [(with_names(table, schema, self.layout), {})])
         if has_header and width < 2 and not re.fullmatch(r"[\w ()/%°-]{1,30}", cells[0]):
             raise InputError(f"{self.name}: starts with neither a header nor numbers")
-        schema = (
-            schema
-            if frame.has_header or schema.width == width
-            else replace(schema, label=None, time=[], recording=[], subject=None, left_out={})
-        )
+        if not frame.has_header and schema.width != width:  # the positions of the training data do not hold
+            schema = replace(schema, label=None, time=[], recording=[], subject=None, left_out={})
         roles = find_roles(frame, self.layout, schema)
         self.roles, self._sources = channel_sources(frame, roles, expected.channels)
         self.roles, self._columns = replace(self.roles, sensors=sensors_of(self.roles, self._sources)), frame.own
@@ -94,9 +90,7 @@ class Stream:
                     logger.warning("%s; the row is skipped", error)
 
     def _step(self, where: str, cells: list[str]) -> Step:
-        if not len(trimmed(cells)) <= len(self._columns) <= len(cells) or re.search(
-            "[\0\ud800-\udfff]", "".join(cells)
-        ):
+        if not len(trimmed(cells)) <= len(self._columns) <= len(cells) or _NOT_TEXT.search("".join(cells)):
             raise InputError(f"{where}: not {len(self._columns)} fields of UTF-8 text")
         row, roles = dict(zip(self._columns, cells, strict=False)), self.roles
         kind, texts = fold_name(row[roles.sensor]) if roles.sensor else None, [row[one.column] for one in self._sources]
@@ -106,7 +100,9 @@ class Stream:
         values, stamp = read_numbers(texts, lambda _: where, decimal), None
         if roles.time:
             stamp, last = joined_time(*(row[name] for name in roles.time)), self.clock
-            self.clock = read_times([stamp], lambda _: where, decimal, roles.day_first, None, last and last.kind)
+            is_number = stamp.isdecimal() and not roles.is_dated  # one row cannot tell 20240314 from a date
+            form = last.kind if last else NUMBER if is_number else None
+            self.clock = read_times([stamp], lambda _: where, decimal, roles.day_first, kind=form)
             if last and last.kind == CLOCK:
                 self.clock.values[:] = past_midnight(np.append(last.values, self.clock.values))[1]
         if roles.sensor:
@@ -116,6 +112,5 @@ class Stream:
                 at for at, own in enumerate(roles.sensors) if len(roles.sensors) == 1 or not np.isnan(values[own]).all()
             ]
         name, subject = "/".join(row[name] for name in roles.recording), row[roles.subject] if roles.subject else None
-        return Step(
-            name if roles.recording else None, subject, sensors, values, self.clock and self.clock.values[0], stamp
-        )
+        time = self.clock.values[0] if self.clock else None
+        return Step(name if roles.recording else None, subject, sensors, values, time, stamp)

@@ -17,9 +17,8 @@ DAY = 86400
 NUMBER, CLOCK, ISO, DATE = "number", "clock", "iso", "date"
 IN_FILE_ORDER = "--time-column none takes the rows in the file's order"
 CLOCK_TIME = re.compile(r"(\d+)(?::(\d\d))?(?::(\d\d))?([.,:]\d+)? ?(?:([ap])\.?m\.?)?(?<=[\dm.])", re.IGNORECASE)
-_COUNTED = re.compile(
-    rf"((?:[^\W\d]+ ?)?)((?<![^\W\d])-?\d+(?:[.,]\d+)?|\d+) ?({'|'.join(SECONDS)})?", re.IGNORECASE
-)  # Day 3, or 10 s
+# A number with a word or a unit, as in Day 3 or 10 s.
+_COUNTED = re.compile(rf"((?:[^\W\d]+ ?)?)((?<![^\W\d])-?\d+(?:[.,]\d+)?|\d+) ?({'|'.join(SECONDS)})?", re.I)
 _DIGITS_OF_A_DATE = re.compile(
     r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d(_?\d{6})?|((0[1-9]|1[0-2])\.|(0[1-9]|[12]\d|3[01]){2})(19|20)\d\d"
 )

@@ -115,19 +115,17 @@ def read_arff(file: TextFile) -> Table:
     def row(place: str, line: str) -> Row:
         tokens = [token for token in _TOKEN.findall(line) if token[0] != "%"]
         tokens = tokens[:-3] if len(tokens) > 3 and tokens[-3::2] == ["{", "}"] else tokens
-        tokens = [
-            token for before, token in zip(["", *tokens], tokens, strict=False) if token != "," or before in ("", ",")
-        ]
+        befores = ["", *tokens]  # a comma stays only where it stands for an empty value
+        tokens = [token for at, token in enumerate(tokens) if token != "," or befores[at] in ("", ",")]
         cells: list = ["" if token == "," else _unquoted(token) for token in tokens]
         if tokens[:1] == ["{"]:
             cells = _sparse_cells(tokens, defaults, f"{file.path}, {place}")
         elif "," not in line and len(cells) < len(attributes):
             cells = [part for token in tokens for part in ([_unquoted(token)] if token[0] in "'\"" else token.split())]
         cells = cells[: max(len(attributes), len(trimmed(cells)))]
-        return Row(
-            place,
-            [[part.split(",") for part in cell.split("\n")] if at in nested else cell for at, cell in enumerate(cells)],
-        )
+        for at in (at for at in nested if at < len(cells)):
+            cells[at] = [part.split(",") for part in cells[at].split("\n")]
+        return Row(place, cells)
 
     table = table_of(str(file.path), [name for name, _ in attributes], starmap(row, lines))
     return replace(table, class_names={name: [] for name, kind in attributes if kind.startswith("{")})

@@ -40,9 +40,8 @@ def parse_value(cell: Any, decimal: str | None = None) -> float | None:
         return float(Decimal(cell)) if isinstance(cell, int | float | Decimal) else math.nan if cell is None else None
     if (text := _bare(cell)).lower() in MISSING:
         return math.nan
-    if (grouped := _GROUPED.fullmatch(text)) and (
-        decimal not in (None, grouped[1]) or not TWO_READINGS.fullmatch(text)
-    ):
+    grouped = _GROUPED.fullmatch(text)
+    if grouped and (decimal not in (None, grouped[1]) or not TWO_READINGS.fullmatch(text)):
         text = text.replace(grouped[1], "")
     with suppress(ValueError):
         return None if "_" in text else float(text.replace(",", "."))  # Python would read 1_0 as ten

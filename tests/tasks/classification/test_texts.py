@@ -143,7 +143,7 @@ def test_a_model_with_a_hard_limit_learns_and_finds_evidence_anywhere(tmp_path, 
 
 
 def test_the_body_is_the_starting_models_and_the_head_only_for_the_same_labels(tuned, trained, tmp_path):
-    write_texts(tmp_path / "other.jsonl", 20, str.upper)
+    write_texts(tmp_path / "other.jsonl", 20, "not {}".format)
     model, same = tuned[0] / "model", tuned[0] / "test.jsonl"
     for name, start, data in (
         ("lm", trained[0], same),
