@@ -47,12 +47,15 @@ def prepare_cache(config: PreTrainedConfig, cache: Cache | None) -> Cache:
         # The temporal kernel's history would begin inside the trace, so each call of the program would lack it.
         config.require_plain_cache("an export with an empty static cache", "use `tattention export`")
     for index, layer in enumerate(cache.layers):
+        own: KernelCacheLayer | StateCacheLayer
         if type(layer) is LinearAttentionAndFullAttentionLayer and not layer.is_initialized:
-            cache.layers[index] = KernelCacheLayer(layer.number_of_states)
+            cache.layers[index] = own = KernelCacheLayer(layer.number_of_states)
         elif type(layer) is LinearAttentionLayer and not layer.has_previous_state[0]:
-            cache.layers[index] = StateCacheLayer(isinstance(cache, StaticCache), layer.number_of_states)
-        if cache.layers[index] is not layer and layer.record_past:
-            cache.layers[index].activate_past_recording()
+            cache.layers[index] = own = StateCacheLayer(isinstance(cache, StaticCache), layer.number_of_states)
+        else:
+            continue
+        if layer.record_past:
+            own.activate_past_recording()
     return cache
 
 
@@ -100,7 +103,7 @@ def cached_tokens(tokens: Tensor, size: int, has_gaps: bool, cache: Any, state_i
     if cache is None:
         return _gaps_first(tokens) if has_gaps else tokens
     layer = cache.layers[0]
-    if not isinstance(layer, LinearAttentionCacheLayerMixin) or state_idx >= layer.number_of_states:
+    if state_idx >= getattr(layer, "number_of_states", 0):
         raise _no_room(0, "the ids for the matches")
     if not layer.has_previous_state[state_idx]:
         if not layer.is_compileable and layer.get_seq_length() > 0:

@@ -42,7 +42,7 @@ class MixerContext:
     is_real: Tensor | None = None  # [batch, time], False on padding
     reach: Tensor | None = None  # [batch, time], earlier tokens in the same document; None: one document a row
     rotations: dict[int, Tensor] = field(default_factory=dict)  # rotary table by head width
-    rank: Tensor | None = None  # [batch or 1, time], earlier real tokens, cached ones too; set along with `reach`
+    rank: Tensor | None = None  # [batch or 1, time], earlier real tokens, cached ones too
 
     @property
     def attention_mask(self) -> Any:

@@ -274,7 +274,7 @@ class TAttentionModel(TAttentionPreTrainedModel):
                 tokens = torch.cat((earlier, tokens), dim=1)
         tokens = cached_tokens(tokens, size, has_gaps, cache, config.number_of_conv_states - 1)
         if in_document is not None:  # a row's first document goes on in the earlier ids
-            in_document = torch.where(in_document == context.rank, FARTHEST, in_document)
+            in_document = torch.where(in_document == cast(Tensor, context.rank), FARTHEST, in_document)
         return matches_in_batch(tokens, is_real, in_document, ids.shape[1], config)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
