@@ -29,9 +29,8 @@ def migrated(content: dict[str, Any], version: int, task: str | None) -> dict[st
         data.setdefault("default_corpus", "reference")
     if task == "lm" and "max_position_embeddings" in model:  # it did not lengthen the windows
         data.setdefault("context_length", None)
-    if task == "lm" and version == 2 and "pretrained" not in content:
-        model = {"sliding_window": None, "match_reach": None} | model
-        entries["preset"] = "quick"  # with a preset, a time limit does not size the run
+    if task == "lm" and version == 2:
+        entries["base"] = "lm-no-memory"
     if task == "lm" and version == 1:
         training = {"keep_best": None, "bf16": None} | training
         if content.get("preset") == "quick":

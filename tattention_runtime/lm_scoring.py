@@ -36,14 +36,17 @@ def held_out_documents(corpus: Corpus, tokenizer: Any, opener: int | None) -> En
     return encode_conversations(corpus, ChatTemplate.of(tokenizer), separator)
 
 
-def scoring_windows(documents: EncodedDocuments, context: int | None, opener: int | None) -> DocumentWindows:
+def scoring_windows(
+    documents: EncodedDocuments, context: int | None, opener: int | None, memory: int = 0
+) -> DocumentWindows:
     """Returns windows that give each token the context that a model can use. None stands for a context of any length.
 
     Each document is read alone. Under a limited context, the windows overlap by three quarters, or by half if they are
-    so long that more would add only time.
+    so long that more would add only time. Each comes with up to `memory` earlier ids.
     """
     length = max(2, context or len(documents.tokens))
-    return DocumentWindows(documents, length, opener, overlap=length * 3 // 4 if length <= SHORT_CONTEXT else None)
+    overlap = length * 3 // 4 if length <= SHORT_CONTEXT else None
+    return DocumentWindows(documents, length, opener, overlap=overlap, memory=memory)
 
 
 def encode_enough(text: Corpus, tokenizer: Any, opener: int | None, at_least: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 # nanoGPT's GPU benchmark, in about half an hour on one core. Pass tiny Shakespeare's input.txt as --train.
 format_version: 3
 task: lm
-base: lm
+base: lm-no-memory  # the benchmark fixes the context
 data:
   tokenizer: char
   context_length: 256
@@ -12,8 +12,6 @@ model:
   num_hidden_layers: 4
   num_attention_heads: 3
   ngram_length: 1  # over ten passes, a table would learn the text by heart
-  sliding_window: null  # the benchmark fixes the context
-  match_reach: null
   hidden_dropout: 0.1
 training:
   max_steps: 5000

@@ -2,8 +2,9 @@
 
     python scripts/studies/ladder.py TRAIN VALIDATION --runs default:135 3x192:600 [--json FILE]
 
-A run is a change to the default recipe and its seconds. Its steps are those that fit, by a short trial. Run it on one
-thread, where the clock counts the process's own time. A rerun keeps the runs that the file has.
+A run is a change to the default recipe and its seconds. Its steps are those that fit, by a short trial, unless it names
+them. "counts:0" is the Kneser-Ney model of `compare`. Run it on one thread, where the clock counts the process's own
+time. A rerun keeps the runs that the file has.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from transformers import set_seed
 
 from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.data.tokenizer import train_tokenizer
+from modeling_tattention.tasks.comparison.counts import score_counts
 from modeling_tattention.tasks.lm import setup
 from modeling_tattention.tasks.lm.data import TextData
 from modeling_tattention.tasks.lm.trial import HeldOut, Timing, timed_run
@@ -38,8 +40,7 @@ def shape(layers: int, width: int, inner: int) -> list[str]:
 # Changes are joined by a +.
 CHANGES = {
     "default": [],
-    "no-window": ["model.sliding_window=null"],
-    "no-matches": ["model.match_reach=null"],
+    "no-memory": ["model.sliding_window=null", "model.match_reach=null"],
     "no-ngrams": ["model.ngram_length=1"],
     "control": ["model.mixers=dot_product", "model.temporal_kernel=3"],
     "hybrid": ["model.mixers=[selective_ssm, t_attention]"],
@@ -74,11 +75,16 @@ def tokenized(train: str, validation: str, vocab_size: int) -> tuple[Any, HeldOu
     return encode_corpus(text, tokenizer), scored, setup.text_fields(tokenizer, {})
 
 
+def count(args: argparse.Namespace) -> dict[str, Any]:
+    tokens, held_out, fields = tokenized(args.train, args.validation, setup.DEFAULT_VOCAB_SIZE)
+    return {"steps": 0} | score_counts(tokens, held_out, fields["vocab_size"])
+
+
 def measure(args: argparse.Namespace, name: str, seconds: float) -> dict[str, Any]:
     recipe, data, device = recipe_of(name), TextData(), choose_device()
     config = setup.lm_config(recipe, data)
     tokens, held_out, fields = tokenized(args.train, args.validation, config.vocab_size)
-    length, batch = setup.window_length(recipe, data, config), recipe.training["per_device_train_batch_size"]
+    length, batch = setup.window_length(recipe, data), recipe.training["per_device_train_batch_size"]
     windows = TrainingWindows(tokens, length, batch, memory=config.remembered_tokens)
 
     def trained(steps: int) -> tuple[Any, float, Timing]:
@@ -92,15 +98,17 @@ def measure(args: argparse.Namespace, name: str, seconds: float) -> dict[str, An
         _, building, trial = trained(TRIAL_STEPS)
         steps = round((seconds - building) / (trial.seconds - trial.curve[0][1]) * TRIAL_STEPS / 2)
     model, building, timing = trained(steps)
-    return {
+    result = {
         "steps": steps,
         "passes": round(steps * batch * length / len(tokens), 2),
         "seconds": round(building + timing.seconds, 1),
         "bits_per_byte": round(held_out.score(model, length)["bits_per_byte"], 4),
-        "in_separate_windows": None
-        if config.sliding_window
-        else round(held_out.bits_per_byte(held_out.loss(model, length)), 4),
     }
+    if name.startswith("no-memory"):  # the same weights, read in two other ways
+        result["in_separate_windows"] = round(held_out.bits_per_byte(held_out.loss(model, length)), 4)
+        model.config.sliding_window = length
+        result["sliding"] = round(held_out.score(model, length)["bits_per_byte"], 4)
+    return result
 
 
 if __name__ == "__main__":
@@ -115,7 +123,7 @@ if __name__ == "__main__":
     for name, _, seconds in (run.partition(":") for run in args.runs):
         key = {"name": name, "budget": int(seconds), "seed": args.seed}
         if not any(key.items() <= run.items() for run in runs):
-            runs.append(key | measure(args, name, int(seconds)))
+            runs.append(key | (count(args) if name == "counts" else measure(args, name, int(seconds))))
             head, lines = json.dumps(describe_device(choose_device())), ",\n".join(map(json.dumps, runs))
             args.json.parent.mkdir(parents=True, exist_ok=True)
             args.json.write_text(f'{{"hardware": {head},\n"runs": [\n{lines}\n]}}\n')

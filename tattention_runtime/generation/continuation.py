@@ -72,7 +72,8 @@ class Continuation:
         stem = stem if stem or self.opening else [self.endings.separator]
         head, token, state = self.endings.choose(reader, reader.read(self.opening + stem), choose)
         self._start_after(stem, removed, head)
-        self.count += self._decode([*self.written, token]) == self.shown  # A token that adds nothing is not new.
+        if self._decode([*self.written, token]) == self.shown:  # A token that adds nothing is not new.
+            self.count += 1
         piece = self.add(token)
         self.held, self.window = piece + self.held, [*stem, *head, token]
         return state

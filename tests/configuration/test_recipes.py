@@ -130,7 +130,11 @@ def test_a_length_that_is_named_replaces_the_default(name, setting, lengths):
     [
         ("lm", "preset: quick", {"base": "lm-adamw", "ngram_length": 1, "keep_best": None, "bf16": None}),
         ("lm", "format_version: 1", {"default_corpus": "reference", "holdout_from": "end"}),
-        ("lm", "format_version: 2", {"base": "lm", "holdout_from": "end", "keep_best": True, "ngram_length": 3}),
+        (
+            "lm",
+            "format_version: 2",
+            {"base": "lm-no-memory", "holdout_from": "end", "keep_best": True, "ngram_length": 3},
+        ),
         ("translation", "format_version: 1", {"preset": "wiener-tiny"}),
         (
             "translation",

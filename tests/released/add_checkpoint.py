@@ -23,6 +23,8 @@ def add_checkpoint(name, settings, head="TAttentionForCausalLM"):
     folder = CHECKPOINTS / name
     folder.mkdir(parents=True)
     sizes, inputs = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}, {"input_ids": tokens(1, 8)}
+    if settings.get("match_reach"):  # random ids would hardly match
+        inputs["input_ids"] = torch.tensor([[1, 2, 3, 1, 2, 4, 1, 2, 3, 1, 2, 3, 1, 5, 1, 2, 3, 1, 2, 3]])
     if head == "WienerSeq2Seq":
         model, inputs["decoder_input_ids"] = build_seq2seq(sizes | {"decoder_layers": 1} | settings), tokens(1, 5, 2)
     elif head == "ReservoirAttentionClassifier":

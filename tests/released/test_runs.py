@@ -68,7 +68,7 @@ def test_a_half_finished_run_resumes_to_the_releases_own_weights(name):
 
 def test_the_commands_print_what_they_did(expected):
     for command, printed in expected["printed"].items():
-        now = run(*command.split(), "--device", "cpu").out
+        now = run(*command.split(), "--device", "cpu", *["--no-heal"] * command.startswith("generate")).out
         if command.endswith("--json"):
             now, printed = json.loads(now), pytest.approx(json.loads(printed), rel=1e-5)
         assert now == printed, command

@@ -49,7 +49,7 @@ def test_a_recipe_gives_the_model_that_it_gave(recipe, name, unpack):
 
 def test_the_commands_print_what_they_did(unpack):
     for command, printed in unpack("v2")["printed"].items():
-        now = run(*command.split(), "--device", "cpu").out
+        now = run(*command.split(), "--device", "cpu", *["--no-heal"] * command.startswith("generate")).out
         if command.endswith("--json"):
             for line, then in zip(now.splitlines(), printed.splitlines(), strict=True):
                 assert_same(json.loads(line), json.loads(then))

@@ -281,14 +281,12 @@ def build_context(
     cache: Cache | None,
     attends: bool = True,
     lookback: float = 0,
-    window: int | None = None,
 ) -> MixerContext:
     """Works out a call's positions, padding, documents and attention mask, once for all layers.
 
     `inputs` [batch, time, ...] gives the sizes, the device and the dtype of an additive mask.
     `attends` is False for a model without attention, which is spared a mask that grows with the square of the length.
     `lookback` is how many earlier tokens the model's temporal kernels and scans read.
-    `window` is how many real tokens attention sees, the token's own included; None for all.
     """
     batch, length = inputs.shape[:2]
     new_real = None
@@ -338,7 +336,7 @@ def build_context(
     # 3. The mask for attention. The stock one notices packing only when there is neither a mask nor a cache.
     is_causal = getattr(config, "is_causal", True) is not False
     context = MixerContext(rank if position_ids is None else position_ids, None, is_real, reach, rank=rank)
-    window = window if is_causal else None
+    window = getattr(config, "sliding_window", None) if is_causal else None
     if window is not None and isinstance(cache, DynamicCache):
         _limit_cache(config, cache, real_keys, slots, window, keeps_all=pairs is not None)
     if attends and window is not None and (torch.compiler.is_exporting() or _key_slots(cache, length).stop > window):
@@ -409,11 +407,13 @@ def _sliding_mask(
 ) -> Any:
     (batch, length), rank = inputs.shape[:2], cast(Tensor, context.rank)
     keys, is_static = _key_slots(cache, length), isinstance(cache, StaticCache)
-    is_free = is_static or torch.compiler.is_exporting() or (real_keys is not None and is_tracing(real_keys))
-    if not is_free and length == 1 and keys.stop - keys.start <= window and real_keys is context.reach is None:
+    # Where the keys are not the last tokens, or their padding cannot be read, the mask has to cover all pairs.
+    is_dense = is_static or torch.compiler.is_exporting() or (real_keys is not None and is_tracing(real_keys))
+    is_plain = real_keys is None and context.reach is None
+    if not is_dense and is_plain and length == 1 and keys.stop - keys.start <= window:
         return None  # the cache holds just the window
     first_ranks = (rank - (rank if context.reach is None else context.reach).clamp(max=window - 1)).expand(batch, -1)
-    if is_free or config._attn_implementation != "sdpa" or length < 2 * QUERY_BLOCK + window:
+    if is_dense or config._attn_implementation != "sdpa" or length < 2 * QUERY_BLOCK + window:
         return _mask_from(config, inputs, real_keys, first_ranks, cache)
     span = window - 1
     if real_keys is not None:

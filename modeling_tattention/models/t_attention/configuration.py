@@ -165,11 +165,6 @@ class TAttentionConfig(WienerScoresConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         if self.intermediate_size is None:
             self.intermediate_size = 8 * math.ceil(self.hidden_size / 3)
-        if self.sliding_window == "auto" and self.position_embedding == "rotary":
-            self._require_positive("max_position_embeddings")
-            self.sliding_window, self.max_position_embeddings = self.max_position_embeddings, ANY_LENGTH
-        elif self.sliding_window == "auto":
-            self.sliding_window = None
         super().__post_init__(**kwargs)
 
     @property
@@ -179,7 +174,7 @@ class TAttentionConfig(WienerScoresConfig):
     @property
     def attention_span(self) -> int:
         """How many tokens attention is trained to see at once."""
-        return min(cast(int, self.sliding_window or ANY_LENGTH**2), self.max_position_embeddings)
+        return cast(int, self.sliding_window) if self.reads_any_length else self.max_position_embeddings
 
     @property
     def remembered_tokens(self) -> int:
@@ -202,8 +197,8 @@ class TAttentionConfig(WienerScoresConfig):
         """The cache layer of each layer. Derived, because a stored list goes stale when the depth is overridden."""
         kinds = [MIXERS[name].cache_layer_type(self) for name in self.layer_mixers]
         # The hybrid layer is the one that can forget old keys, and the first layer also holds the last ids.
-        hybrids = len(kinds) if self.sliding_window else self.number_of_conv_states > 1
-        return ["hybrid" if kind == "full_attention" and i < hybrids else kind for i, kind in enumerate(kinds)]
+        hybrids = range(len(kinds)) if self.sliding_window else [0] if self.number_of_conv_states > 1 else []
+        return ["hybrid" if kind == "full_attention" and i in hybrids else kind for i, kind in enumerate(kinds)]
 
     @property
     def number_of_conv_states(self) -> int:
@@ -237,6 +232,10 @@ class TAttentionConfig(WienerScoresConfig):
         self._require_positive("rms_norm_eps", "initializer_range", "ngram_length", "ngram_rows")
         self._require_positive("ssm_state_size", "ssm_expand", "ssm_chunk_size", "selective_ssm_state_size")
         self._require_positive("selective_ssm_expand", "selective_ssm_chunk_size", "selective_ssm_num_heads")
+        if self.sliding_window == "auto" and self.position_embedding == "rotary":  # here, since loading validates too
+            self.sliding_window, self.max_position_embeddings = self.max_position_embeddings, ANY_LENGTH
+        elif self.sliding_window == "auto":
+            self.sliding_window = None
         if isinstance(self.sliding_window, str) or (self.sliding_window is not None and self.sliding_window < 2):
             raise ValueError(f"sliding_window must be at least 2, 'auto' or None, not {self.sliding_window!r}")
         self._require_positive("match_reach", "num_followers")

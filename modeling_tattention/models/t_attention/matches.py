@@ -30,7 +30,7 @@ EVIDENCE_CENTRES = (1.5, 2.4, *[0.0] * 2 * COUNTED_LENGTHS, 1.0)
 STATE_WIDTH, STATE_SCALE, SUMMARY_SCALE, QUERY_SCALE = 32, 0.4, 0.05, 0.1
 
 FARTHEST = 1 << 24  # no reach is as long, so that a distance and a weight fit into one number
-PAIRS_AT_ONCE = 1 << 24
+PAIRS_AT_ONCE, LARGE_VOCABULARY = 1 << 24, 4096
 
 
 @has_kernel("matches")
@@ -110,11 +110,26 @@ def matches_in_batch(
         firsts = (places - (in_document if order is None else in_document.gather(1, order))).clamp(min=0)
     separator = 0 if config.separator_token_id is None else config.separator_token_id + 1
     count = min(config.num_followers, config.vocab_size)
-    followers, evidence = find_matches(tokens, firsts, config.match_reach, separator, config.vocab_size, count)
+    is_large = config.vocab_size > LARGE_VOCABULARY and not torch.compiler.is_compiling()
+    find = _find_among_present if is_large else find_matches
+    followers, evidence = find(tokens, firsts, config.match_reach, separator, config.vocab_size, count)
     if order is None:
         return followers, evidence
     back = torch.arange(tokens.shape[0], device=tokens.device)[:, None], order.argsort(dim=1)
     return followers[back], evidence[back]
+
+
+def _find_among_present(
+    tokens: Tensor, firsts: Tensor, reach: int, separator: int, vocab_size: int, count: int
+) -> tuple[Tensor, Tensor]:
+    """Calls `find_matches` on a vocabulary of just the tokens that occur, since it keeps a tally for each."""
+    is_present = (torch.arange(vocab_size + 1, device=tokens.device) <= count).index_fill(
+        0, tokens.flatten().long(), True
+    )
+    present, numbers = is_present.nonzero()[:, 0], (is_present.cumsum(0) - 1).int()
+    separator = int(numbers[separator]) if separator <= vocab_size and is_present[separator] else 0
+    followers, evidence = find_matches(numbers[tokens], firsts, reach, separator, len(present) - 1, count)
+    return present[followers + 1] - 1, evidence
 
 
 class Followers(NamedTuple):
@@ -188,7 +203,7 @@ def weighted_embeddings(embedding: Any, ids: Tensor, weights: Tensor) -> Tensor:
     """Σ_k weights_k · embedding(ids_k), for ids and weights [batch, time, count]."""
     if is_bare(embedding, nn.Embedding) and embedding.padding_idx is None:
         return weighted_rows(embedding.weight, weights, ids)
-    rows = embedding(ids)
+    rows = embedding(ids.flatten(1)).unflatten(1, ids.shape[1:])  # hooks, such as NEFTune's, expect ids of two axes
     return (weights[..., None] * rows.to(weights.device)).sum(-2)
 
 

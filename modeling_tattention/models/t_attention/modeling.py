@@ -224,8 +224,7 @@ class TAttentionModel(TAttentionPreTrainedModel):
 
         depth = self.config.num_hidden_layers  # early-exit drafting lowers it
         attends = depth > self.leading_scans
-        reading: Any = attends, self.lookback, self.config.sliding_window
-        context = build_context(self.config, sizes, attention_mask, position_ids, cache, *reading)
+        context = build_context(self.config, sizes, attention_mask, position_ids, cache, attends, self.lookback)
         hidden_states = self._add_positions(
             embed(self.embed_tokens, input_ids, inputs_embeds, context.is_real), context
         )
@@ -429,13 +428,16 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
 class TAttentionForSequenceClassification(TAttentionPreTrainedModel):
     """Scores the last real token: by `attention_mask`, or without one by `config.pad_token_id`.
 
-    That token has to see the whole text. So a language model's automatic sliding window becomes its context again.
+    That token has to see the whole text, so this model has no sliding window. If the config was meant for any length,
+    its window becomes the `max_position_embeddings`.
     """
 
     def __init__(self, config: TAttentionConfig) -> None:
-        if config.sliding_window and config.max_position_embeddings == ANY_LENGTH:
+        if config.sliding_window:
             config = copy.copy(config)
-            config.max_position_embeddings, config.sliding_window = config.attention_span, None
+            if config.max_position_embeddings == ANY_LENGTH:
+                config.max_position_embeddings = config.attention_span
+            config.sliding_window = None
         super().__init__(config)
         self.loss_type = "ForSequenceClassification"
         self.num_labels = cast(int, config.num_labels)

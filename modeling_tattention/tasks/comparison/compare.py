@@ -17,7 +17,7 @@ from modeling_tattention.configuration.migration import COMPARISON_VERSION, migr
 from modeling_tattention.configuration.recipe import Recipe
 from modeling_tattention.tasks.comparison import ladder, report
 from modeling_tattention.tasks.comparison.contenders import OURS, REFERENCE, contenders, llama
-from modeling_tattention.tasks.comparison.counts import kneser_ney
+from modeling_tattention.tasks.comparison.counts import score_counts
 from modeling_tattention.tasks.lm import setup
 from modeling_tattention.tasks.lm.data import TextData, fingerprint
 from modeling_tattention.tasks.lm.evaluate import memory_of
@@ -40,7 +40,6 @@ RESULTS_FILE, PLOT_FILE = "comparison.json", "comparison.png"
 CURVE_POINTS, CURVE_TOKENS = 8, 8192
 UNUSED = ("default_steps", "max_steps", "keep_best", "hub_token")  # of `training`
 MOST_DEFAULT_STEPS, LEAST_DEFAULT_STEPS, MOST_DEFAULT_PASSES = 4000, 50, 3
-MOST_COUNTED = 32_000_000  # tokens, which take 3 GB to count; the runs see far fewer
 
 
 def compare(
@@ -156,8 +155,9 @@ class _Trials:
         saved: _Saved,
     ) -> None:
         self.recipes, self.data, self.device, self.saved = recipes, data, device, saved
-        self.configs = {name: setup.lm_config(recipe, data) for name, recipe in recipes.items()}
-        self.lengths = {name: setup.window_length(recipes[name], data, self.configs[name]) for name in recipes}
+        self.lengths = {name: self._length(recipe) for name, recipe in recipes.items()}
+        self.windowed = {name: replace(data, context_length=length) for name, length in self.lengths.items()}
+        self.configs = {name: setup.lm_config(recipe, self.windowed[name]) for name, recipe in recipes.items()}
         by_size: dict[int, _Tokens] = {}
         for name, config in self.configs.items():
             if config.vocab_size not in by_size:
@@ -173,6 +173,11 @@ class _Trials:
                 logger.info("%s: %s, of a vocabulary of %s", train_text.name, sizes, f"{len(tokenizer):,}")
         self.tokens = {name: by_size[config.vocab_size] for name, config in self.configs.items()}
 
+    def _length(self, recipe: Recipe) -> int:
+        """A model's own context goes before the one that all share."""
+        own, ours = (one.model.get("max_position_embeddings") for one in (recipe, self.recipes[OURS]))
+        return setup.window_length(recipe, self.data) if own in (None, ours) else own
+
     def default_steps(self) -> int:
         """More passes over a small text would overfit, and a reference that has overfitted is easy to beat."""
         batch = self.recipes[REFERENCE].training["per_device_train_batch_size"]
@@ -182,12 +187,8 @@ class _Trials:
     def counts(self) -> dict[str, float] | None:
         """Returns the score and the time of plain counts, on our model's tokens."""
         if self.saved.content["counts"] is None and not self.saved.is_closed:
-            (train, text, fields), started = self.tokens[OURS], clock(self.device)
-            probabilities = kneser_ney(train[:MOST_COUNTED], text.tokens, fields["vocab_size"])
-            is_text = (text.tokens != text.separator) & (text.tokens != text.opener)
-            score = float(-np.log2(probabilities[is_text]).sum()) / text.num_bytes
-            seconds = clock(self.device) - started
-            self.saved.content["counts"] = {"bits_per_byte": round(score, 4), "seconds": round(seconds, 3)}
+            train, held_out, fields = self.tokens[OURS]
+            self.saved.content["counts"] = score_counts(train, held_out, fields["vocab_size"])
         return self.saved.content["counts"]
 
     def run(self, name: str, steps: int, seed: int) -> dict[str, Any]:
@@ -219,9 +220,9 @@ class _Trials:
         set_seed(seed)
         started = clock(self.device)
         if name == REFERENCE:
-            model = llama(setup.lm_config(recipe, self.data, **fields))
+            model = llama(setup.lm_config(recipe, self.windowed[name], **fields))
         else:
-            model = setup.new_model(recipe, self.data, fields, args, windows, steps)
+            model = setup.new_model(recipe, self.windowed[name], fields, args, windows, steps)
         building = clock(self.device) - started  # which includes counting the n-grams
 
         def sampled_score() -> float:

@@ -1,9 +1,22 @@
 """The language model that needs no network: interpolated modified Kneser-Ney (Chen and Goodman, 1998)."""
 
+import time
+
 import numpy as np
 
+from modeling_tattention.tasks.lm.trial import HeldOut
+
 ORDER = 6
+MOST_COUNTED = 32_000_000  # tokens, which take about 3 GB to count
 PLAIN_DISCOUNTS = np.array([0, 0.5, 1, 1.5])  # for a text too small or too regular to estimate them from
+
+
+def score_counts(train: np.ndarray, held_out: HeldOut, vocab_size: int) -> dict[str, float]:
+    """Returns the bits per byte of the counts, and the seconds that they took on one core."""
+    started = time.process_time()
+    probabilities = kneser_ney(train[:MOST_COUNTED], held_out.tokens, vocab_size)
+    score = held_out.bits_per_byte(float(-np.log(probabilities[held_out.is_text()]).mean()))
+    return {"bits_per_byte": round(score, 4), "seconds": round(time.process_time() - started, 3)}
 
 
 def kneser_ney(train: np.ndarray, held_out: np.ndarray, vocab_size: int, order: int = ORDER) -> np.ndarray:

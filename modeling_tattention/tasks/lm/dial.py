@@ -32,10 +32,10 @@ class Rung(NamedTuple):
 RUNGS = (
     Rung(2, 128, 256, 1024, 12, 4e-3, least_tokens=0),
     Rung(2, 128, 256, 2048, 12, 6e-3, least_tokens=1e6),
-    Rung(3, 192, 384, 2048, 16, 4e-3, least_tokens=2.5e6),
-    Rung(4, 192, 512, 4096, 16, 4e-3, least_tokens=5e6),
-    Rung(6, 256, 768, 8192, 32, 3e-3, least_tokens=20e6),
-    Rung(8, 384, 1024, 16384, 64, 2e-3, least_tokens=80e6),
+    Rung(3, 192, 384, 2048, 16, 4e-3, least_tokens=4e6),
+    Rung(4, 192, 512, 4096, 16, 4e-3, least_tokens=10e6),
+    Rung(6, 256, 768, 8192, 32, 3e-3, least_tokens=30e6),
+    Rung(8, 384, 1024, 16384, 64, 2e-3, least_tokens=100e6),
     Rung(12, 576, 1536, 16384, 128, 1.5e-3, least_tokens=300e6),
 )
 USEFUL_PASSES, BYTES_PER_TOKEN = 2, 3  # further passes over a text are no reason for a larger model
@@ -52,7 +52,7 @@ def sized_by_time(run: Run, requested: Recipe, data: TextData, text: Corpus) -> 
         return run
     chosen = run.amended(**_entries(RUNGS[0], requested, data, text))
     vocabulary = {} if data.tokenizer in (None, "bpe") else {"vocab_size": _vocab_size(str(data.tokenizer))}
-    tokens = USEFUL_PASSES * text.num_bytes / BYTES_PER_TOKEN
+    tokens = USEFUL_PASSES * text.num_bytes / (1 if data.tokenizer == "char" else BYTES_PER_TOKEN)
     for rung in RUNGS[1:]:
         larger = run.amended(**_entries(rung, requested, data, text))
         # A rung is timed only if the text has enough tokens for it, and the quicker rung below gets through as many.
@@ -65,7 +65,11 @@ def sized_by_time(run: Run, requested: Recipe, data: TextData, text: Corpus) -> 
     config, training = setup.lm_config(chosen.recipe, data, **vocabulary), chosen.recipe.training
     logger.info(
         "for this time, text and machine: width %d and depth %d, a vocabulary of %s, batches of %d and a rate of %g",
-        *(config.hidden_size, config.num_hidden_layers, f"{config.vocab_size:,}"),
+        *(
+            config.hidden_size,
+            config.num_hidden_layers,
+            "characters" if data.tokenizer == "char" else f"{config.vocab_size:,}",
+        ),
         *(training["per_device_train_batch_size"], training["learning_rate"]),
     )
     return chosen.with_arguments()
@@ -73,7 +77,7 @@ def sized_by_time(run: Run, requested: Recipe, data: TextData, text: Corpus) -> 
 
 def _tokens_in_time(run: Run, data: TextData, fields: dict[str, int]) -> float:
     config = setup.lm_config(run.recipe, data, **fields, ngram_length=1)  # a table would have to be counted first
-    shape = run.recipe.training["per_device_train_batch_size"], setup.window_length(run.recipe, data, config)
+    shape = run.recipe.training["per_device_train_batch_size"], setup.window_length(run.recipe, data)
     ids = torch.randint(config.vocab_size, shape, device=run.args.device)
     seconds = seconds_per_step(
         run, TAttentionForCausalLM(config), {"input_ids": ids, "labels": ids, "skip_logits": True}

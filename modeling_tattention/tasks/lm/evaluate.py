@@ -47,7 +47,8 @@ def evaluate_lm(
     opener = trained_opener(source, tokenizer)
     documents = held_out_documents(corpus, tokenizer, opener)
     longest = int(np.diff(documents.ends, prepend=0).max())
-    windows = scoring_windows(documents, context_length or _default_length(model, longest), opener)
+    memory = 0 if context_length else memory_of(model.config)
+    windows = scoring_windows(documents, context_length or _default_length(model, longest), opener, memory)
     nats, counts = window_losses(model, windows)
     scores = lm_scores(float(nats.sum()), int(counts.sum()), documents.num_bytes)
     if output:

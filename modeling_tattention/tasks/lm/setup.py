@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel, Trainer, TrainingArguments, set_seed
 
 from modeling_tattention.configuration.recipe import Recipe
-from modeling_tattention.models.t_attention.configuration import TAttentionConfig
+from modeling_tattention.models.t_attention.configuration import ANY_LENGTH, TAttentionConfig
 from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
 from modeling_tattention.tasks.lm.data import TextData
 from modeling_tattention.training import optimizer, precision
@@ -33,14 +33,21 @@ def lm_config(recipe: Recipe, data: TextData, **fields: Any) -> TAttentionConfig
     of_the_data = {"vocab_size": MAX_CHARACTERS} if data.tokenizer == "char" else {}
     of_the_data |= {"max_position_embeddings": data.context_length} if data.context_length else {}
     config = new_config(TAttentionConfig, Recipe(model=of_the_data).overridden_by(recipe), defaults, fields)
-    config.max_position_embeddings = recipe.model.get("max_position_embeddings", config.max_position_embeddings)
+    if config.reads_any_length:
+        config.max_position_embeddings = recipe.model.get("max_position_embeddings", ANY_LENGTH)
+        if recipe.model.get("sliding_window") == "auto":
+            config.sliding_window = window_length(recipe, data)
     return config
 
 
-def window_length(recipe: Recipe, data: TextData, config: TAttentionConfig) -> int:
-    """Returns the tokens in a new model's training window. It learns all the positions that it is given."""
-    named = recipe.model.get("max_position_embeddings") or data.context_length
-    return named or max(min(DEFAULT_CONTEXT_LENGTH, config.attention_span), cast(int, config.sliding_window or 0))
+def window_length(recipe: Recipe, data: TextData, default: int = DEFAULT_CONTEXT_LENGTH) -> int:
+    """Returns the tokens in a new model's training window. It learns all the positions that it is told to attend to."""
+    window, positions = recipe.model.get("sliding_window"), recipe.model.get("max_position_embeddings")
+    if data.context_length or isinstance(window, int):
+        return data.context_length or cast(int, window)
+    if positions and "context_length" not in recipe.data:
+        return positions
+    return min(default, positions or default)
 
 
 def text_fields(tokenizer: Any, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -69,6 +70,8 @@ def _train(run: Run, requested: Recipe) -> dict[str, Any]:
     config: Any = None if run.starting_model else setup.lm_config(run.recipe, data)  # finds a mistake before reading
     train_text, eval_text = data.read(takes_conversations=True)
     run, is_chat = run.on_data(fingerprint(train_text, eval_text)), isinstance(train_text, Conversations)
+    if is_chat and not run.recipe.pretrained:
+        data = replace(data, context_length=setup.window_length(run.recipe, data, setup.DEFAULT_CHAT_LENGTH))
     if run.starting_model:
         model, tokenizer = starting_model(run, AutoModelForCausalLM, data.tokenizer)
         config = model.config
@@ -77,11 +80,13 @@ def _train(run: Run, requested: Recipe) -> dict[str, Any]:
         vocab_size = setup.lm_config(run.recipe, data).vocab_size
         tokenizer = new_tokenizer(data.tokenizer, train_text, vocab_size, run.recipe.model)
         fields = (tokenizer_fields if is_chat else setup.text_fields)(tokenizer, run.recipe.model)
-        if is_chat and not data.context_length and "max_position_embeddings" not in run.recipe.model:
-            fields["max_position_embeddings"] = setup.DEFAULT_CHAT_LENGTH
         config = setup.lm_config(run.recipe, data, **fields)
         tokenizer.model_max_length = config.max_position_embeddings
-    length = data.context_length or _default_length(run, config, is_chat)
+    if run.recipe.pretrained:
+        length = data.context_length or _fine_tuning_length(run, config, is_chat)
+        _suit_the_data(config, run.recipe, length, None if is_chat else separator_id(tokenizer))
+    else:
+        length = setup.window_length(run.recipe, data)
     check_context_fits(config, length)
 
     run, opener = with_opener(run, tokenizer)
@@ -121,21 +126,30 @@ def _train(run: Run, requested: Recipe) -> dict[str, Any]:
     forced = run.recipe.training.get("torch_compile")
     varies = is_chat and forced is None  # in length, from batch to batch
     model = run.train(trainer, tokenizer, None if varies else compiled_if_worthwhile(trainer, steps, forced))
-    whole = scoring_windows(examples.validation, None if reads_any_length(model) else length, opener)
+    whole = scoring_windows(examples.validation, None if reads_any_length(model) else length, opener, memory_of(config))
     scores = score_windows(model, whole, examples.validation.num_bytes)
     return run.report(scores | run.choice_of_model(trainer.state))
 
 
-def _default_length(run: Run, config: Any, is_chat: bool) -> int:
+def _fine_tuning_length(run: Run, config: Any, is_chat: bool) -> int:
     context = source_limit(config.get_text_config())
-    is_named = "max_position_embeddings" in run.recipe.model
-    if is_named and not run.recipe.pretrained and "context_length" not in run.recipe.data:
-        return context  # a new model learns all the positions that it is given
-    span = config.attention_span if getattr(config, "reads_any_length", False) else 0
     if not is_chat:
-        return span or min(setup.DEFAULT_CONTEXT_LENGTH, context)
-    may_grow = run.recipe.pretrained and isinstance(config, TAttentionConfig) and hard_limit(config) > context
+        is_sliding = getattr(config, "reads_any_length", False)
+        return config.attention_span if is_sliding else min(setup.DEFAULT_CONTEXT_LENGTH, context)
+    may_grow = isinstance(config, TAttentionConfig) and hard_limit(config) > context
+    is_named = "max_position_embeddings" in run.recipe.model
     return setup.DEFAULT_CHAT_LENGTH if may_grow and not is_named else min(setup.DEFAULT_CHAT_LENGTH, context)
+
+
+def _suit_the_data(config: Any, recipe: Recipe, length: int, separator: int | None) -> None:
+    """Lets our model's attention span the windows that it is fine-tuned on, and its matches end with a document.
+
+    In a conversation the separator may end each turn, and a reply must still match its prompt.
+    """
+    if getattr(config, "reads_any_length", False) and "sliding_window" not in recipe.model:
+        config.sliding_window = max(config.sliding_window, length)
+    if memory_of(config) and "separator_token_id" not in recipe.model:
+        config.separator_token_id = separator
 
 
 def _text(

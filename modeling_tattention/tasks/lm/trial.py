@@ -37,12 +37,16 @@ class HeldOut(NamedTuple):
     def score(self, model: PreTrainedModel, length: int) -> dict[str, float]:
         """Scores the whole text as `evaluate` does, for a model that was trained on windows of `length`."""
         documents = split_documents(self.tokens, self.num_bytes, self.separator, self.opener)
-        windows = scoring_windows(documents, None if reads_any_length(model) else length, self.opener)
+        windows = scoring_windows(
+            documents, None if reads_any_length(model) else length, self.opener, memory_of(model.config)
+        )
         return score_windows(model, windows, self.num_bytes)
 
+    def is_text(self) -> np.ndarray:
+        return (self.tokens != self.separator) & (self.tokens != self.opener)
+
     def bits_per_byte(self, loss: float) -> float:
-        targets = (self.tokens != self.separator) & (self.tokens != self.opener)
-        return loss / math.log(2) * int(targets.sum()) / self.num_bytes
+        return loss / math.log(2) * int(self.is_text().sum()) / self.num_bytes
 
 
 class Timing(NamedTuple):

@@ -13,13 +13,18 @@ SORTED_BATCHES, LEAST_GROUPS = 50, 8  # a group of so many batches is sorted by 
 GOLDEN_FRACTION = (math.sqrt(5) - 1) / 2  # its multiples, modulo 1, are spread evenly however many are taken
 
 
-def _example(window: np.ndarray, targets: np.ndarray, opener: int | None) -> dict[str, np.ndarray]:
-    """Returns a window's inputs and labels. A model that is trained with an `opener` (BOS) needs it in every window."""
+def _example(
+    window: np.ndarray, targets: np.ndarray, opener: int | None, earlier: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Returns a window's inputs and labels.
+
+    A model that is trained with an `opener` (BOS) needs it in every window, unless the window goes on from `earlier`.
+    """
     input_ids, shift_labels = window[:-1].copy(), targets.copy()
-    if opener is not None and opener not in window[:2] and len(input_ids) > 1:
+    if opener is not None and not earlier and opener not in window[:2] and len(input_ids) > 1:
         input_ids[0], shift_labels[0] = opener, IGNORED
     # `shift_labels` lets the last position of a window learn too; Trainer needs `labels` to ask for a loss at all.
-    return {"input_ids": input_ids, "labels": input_ids, "shift_labels": shift_labels}
+    return {"input_ids": input_ids, "labels": input_ids, "shift_labels": shift_labels} | earlier
 
 
 def _earlier(tokens: np.ndarray, start: int, memory: int) -> dict[str, np.ndarray]:
@@ -54,7 +59,7 @@ class TrainingWindows:
         positions = self.offset + range(self.count)[index] * self.length + np.arange(self.length + 1)
         window = self.tokens[positions % self.ring].astype(np.int64)
         earlier = _earlier(self.tokens, positions[0] % self.ring, self.memory)
-        return _example(window, window[1:], self.opener) | earlier
+        return _example(window, window[1:], self.opener, earlier)
 
 
 class EvaluationWindows:
@@ -89,7 +94,7 @@ class EvaluationWindows:
         targets = np.where((window[1:] == self.separator) | (window[1:] == self.opener), IGNORED, window[1:])
         if self.starts[index] > 0:
             targets[: self.overlap] = IGNORED  # the window before has scored it
-        return _example(window, targets, self.opener) | _earlier(self.tokens, self.starts[index], self.memory)
+        return _example(window, targets, self.opener, _earlier(self.tokens, self.starts[index], self.memory))
 
 
 class DocumentWindows:
@@ -109,7 +114,7 @@ class DocumentWindows:
         memory: int = 0,
     ) -> None:
         self.tokens, self.is_target, self.length = encoded.tokens, encoded.is_target, max(2, length)
-        self.opener = opener if self.tokens[0] == opener and self.length > 3 else None
+        self.opener = opener if self.tokens[0] == opener and self.length > 3 and not memory else None
         self.starts, overlap = [0, *encoded.ends], overlap or self.length // 2
         spans = []  # where a window starts, where its targets may start, where it ends, and its document
         for document, (start, end) in enumerate(pairwise(self.starts)):

@@ -70,7 +70,11 @@ def test_a_training_window_opens_with_the_opener_which_predicts_only_a_documents
 
 
 def test_a_window_comes_with_the_ids_before_it():
-    for windows in TrainingWindows(stream(30), 8, 1, memory=10), EvaluationWindows(stream(30), 8, 0, memory=10):
+    for windows in (
+        TrainingWindows(stream(30), 8, 1, opener=0, memory=10),
+        EvaluationWindows(stream(30), 8, 0, memory=10),
+    ):
+        assert windows[1]["input_ids"][0] == 8  # an opener there would end the document
         assert column(windows, "earlier_ids")[:3].tolist() == [[-1] * 10, [-1, -1, *range(8)], list(range(6, 16))]
 
 

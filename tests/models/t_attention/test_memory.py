@@ -187,10 +187,20 @@ def test_earlier_ids_give_a_window_the_matches_of_the_whole():
         model(ids, earlier_ids=ids[0])
 
 
-def test_a_classifier_made_from_a_preset_sees_its_whole_text():
+@torch.no_grad()
+def test_a_large_vocabulary_gives_the_same_matches(monkeypatch):
+    model, ids = build(MODELS["memory"], match_reach=99, separator_token_id=21), 7 * text(2, 60, letters=5)
+    expected = model(ids).logits
+    monkeypatch.setattr(matches, "LARGE_VOCABULARY", 0)
+    assert_close(model(ids).logits, expected)
+
+
+def test_a_classifier_sees_its_whole_text():
     config = TAttentionConfig.from_preset("quick", vocab_size=VOCAB)
-    own = TAttentionForSequenceClassification(config).config
-    assert (own.sliding_window, own.max_position_embeddings, config.sliding_window) == (None, 128, 128)
+    for positions, context in (config.max_position_embeddings, 128), (512, 512):
+        config.max_position_embeddings = positions
+        own = TAttentionForSequenceClassification(config).config
+        assert (own.sliding_window, own.max_position_embeddings, config.sliding_window) == (None, context, 128)
 
 
 def test_a_preset_slides_over_its_context_and_older_releases_refuse_it():

@@ -45,7 +45,7 @@ def test_it_trains_what_train_lm_trains_and_resumes(compare, tmp_path, monkeypat
     assert "tattention has not passed the counts" in more.out
     saved = json.loads((tmp_path / "out" / "comparison.json").read_text())
     assert saved["runs"][:-2] == first["runs"]
-    assert saved["runs"][-1]["tokens"] == saved["runs"][-2]["tokens"] // 2
+    assert saved["runs"][-1]["tokens"] == 10 * 8 * 8  # steps, the batch of its recipe, and its own context
     assert saved["recipes"]["dot_product"]["model"]["temporal_kernel"] == 3
     before = contents(tmp_path / "out")
     with monkeypatch.context() as patch:

@@ -1,6 +1,8 @@
 import gzip
+import itertools
 import json
 import os
+import random
 import shutil
 import signal
 import subprocess
@@ -216,7 +218,7 @@ def test_a_run_resumes_from_another_working_directory(corpus, tmp_path, monkeypa
 def test_fine_tuning_on_longer_windows_records_the_new_context(corpus, trained, tmp_path):
     options = "--set", "data.context_length=32", "training.lr_scheduler_kwargs={decay_type: cosine}"
     run("train", "lm", "--train", corpus, "--model", trained[0], "--output", tmp_path, "--max-steps", 2, *options)
-    assert AutoConfig.from_pretrained(tmp_path).max_position_embeddings == 32
+    assert AutoConfig.from_pretrained(tmp_path).sliding_window == 32
 
 
 @pytest.mark.parametrize(("version", "length"), [(3, 256), (2, 128)])
@@ -273,7 +275,8 @@ def test_a_compiled_run_agrees_with_an_eager_one(corpus, tmp_path, needs_compile
 
 @pytest.mark.parametrize("start", [("--learning-rate", 3e-3, "--shampoo"), ("--preset", "quick")])
 def test_the_finetuning_script_lowers_the_perplexity_of_new_text(start, trained, tmp_path):
-    (tmp_path / "new.txt").write_text("the mat sat on a cup.\n" * 100)
+    lines = (f"{''.join(order)}\n" for order in itertools.permutations("XYZWVU"))  # which matches cannot just copy
+    (tmp_path / "new.txt").write_text("".join(random.Random(0).sample(list(lines), 300)))
     options = "--max-steps", 30, *start
     said = script("finetune_lm.py", trained[0], tmp_path / "new.txt", tmp_path / "out", *options)
     *_, before, _, after, _ = said.split()
