@@ -18,6 +18,7 @@ FILTER_STEPS = 8  # how far the low-pass filter reaches to each side
 SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0, "d": 86400.0}
 SECONDS |= {"sec": 1.0, "secs": 1.0, "seconds": 1.0, "msec": 1e-3, "millis": 1e-3, "milliseconds": 1e-3, "μs": 1e-6}
 SECONDS |= {"micros": 1e-6, "microseconds": 1e-6, "nanos": 1e-9, "nanoseconds": 1e-9, "minutes": 60.0, "hours": 3600.0}
+_TIME_NAME = re.compile(r"time|datetime|epoch|elapsed|ts?$")
 
 
 def name_key(name: object) -> str:
@@ -39,7 +40,7 @@ def as_steps(
     """
     times = None
     if hasattr(series, "columns"):
-        times = _frame_times(series, where, schema) if schema else None
+        times = _frame_times(series, where, schema, names or ()) if schema else None
         series = _channels_of(series, where, names, has_more=bool(schema)) if names else series
     try:
         values = np.asanyarray(series)
@@ -86,7 +87,7 @@ def _channels_of(frame: Any, where: str, names: Sequence[str], has_more: bool) -
     raise ValueError(f"{where}: the data frame has the columns {own}, not {list(names)}; rename or select them")
 
 
-def _frame_times(frame: Any, where: str, schema: Mapping[str, Any]) -> np.ndarray | None:
+def _frame_times(frame: Any, where: str, schema: Mapping[str, Any], channels: Sequence[str]) -> np.ndarray | None:
     """Returns the times in the unit of the schema's period, from its time column or from an index of times."""
     columns = {name_key(name): name for name in frame.columns}
     for name in (columns[key] for key in map(name_key, schema["recording"]) if key in columns):
@@ -94,6 +95,9 @@ def _frame_times(frame: Any, where: str, schema: Mapping[str, Any]) -> np.ndarra
             raise ValueError(f"{where}: column {name!r} names several recordings; pass a list with a frame for each")
     name = columns.get(name_key(schema["time"][0])) if len(schema["time"]) == 1 else None
     if name is None and frame.index.dtype.kind not in "mM":
+        others = [columns[key] for key in columns.keys() - map(name_key, channels) if _TIME_NAME.match(key)]
+        if others and schema["period"] and len(schema["time"]) == 1 and schema["time"] != ["none"]:
+            raise ValueError(f"{where}: if column {others[0]!r} holds the times, rename it to {schema['time'][0]!r}")
         return None
     times = frame.index.to_series() if name is None else frame[name]
     if times.isna().any():

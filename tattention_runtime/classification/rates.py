@@ -1,6 +1,5 @@
 """Learns a model's sampling rate from its training recordings, and relates the times of any data to it."""
 
-import logging
 import re
 from dataclasses import replace
 from statistics import median_high
@@ -11,11 +10,9 @@ import numpy as np
 from tattention_runtime.arrays import GAP_STEPS, SECONDS, counts_steps, unix_unit, usual_step
 from tattention_runtime.data.series.examples import Track
 from tattention_runtime.data.series.schema import NO_COLUMN, Layout, Schema, seconds_of
-from tattention_runtime.data.series.times import CLOCK, NUMBER, Times
+from tattention_runtime.data.series.times import CLOCK, IN_FILE_ORDER, NUMBER, Times
 from tattention_runtime.data.tables.table import fold_name
 from tattention_runtime.errors import InputError
-
-logger = logging.getLogger(__name__)
 
 Stretch = list[Track]  # a track for each sensor, from one start of the clock to the next
 MOST_TIMES_OFF = 100  # a rate that differs more from the model's is a mistake in the unit
@@ -95,8 +92,8 @@ def timing_of(roles: Schema, clock: Times | None, layout: Layout, name: str) -> 
     if period and roles.time_unit:
         period /= stated or unix or roles.time_unit
     elif period and clock and clock.kind != NUMBER:
-        logger.warning("%s: not resampled, since the model's times had no unit; train it with --time-unit", name)
-        period = None
+        advice = f"train it with --time-unit, or {IN_FILE_ORDER}"
+        raise InputError(f"{name}: cannot be brought to the model's rate, since its times had no unit; {advice}")
     gaps = [max(roles.gaps[at % len(roles.gaps)] for at in own) if roles.gaps else np.inf for own in roles.sensors]
     is_untimed = roles.time in ([], [NO_COLUMN])
     may_count = period and stated is None and (layout.sampling_rate or is_untimed or not 0.5 < period < 1.5)

@@ -114,7 +114,9 @@ def _rows_of(track: Track, order: np.ndarray) -> Track:
 
 def _joined(tracks: Stretch, timing: Timing, where: str) -> Track:
     """Without a rate, sensors share a row where they share a time, and are missing elsewhere."""
-    times, firsts = np.unique(np.concatenate([track.times for track in tracks]), return_index=True)
+    order = np.array([label is None for track in tracks for label in track.labels]).argsort(kind="stable")
+    times, firsts = np.unique(np.concatenate([track.times for track in tracks])[order], return_index=True)
+    firsts = order[firsts]  # of a step's rows, one with a label
     values = np.full((len(times), tracks[0].values.shape[1]), np.nan)
     for track, channels in zip(tracks, timing.sensors, strict=True):
         if not np.diff(track.times).all():

@@ -26,7 +26,7 @@ TABLE_SUFFIXES = (*CSV_SUFFIXES, *_JSON_SUFFIXES, *_PARQUET_SUFFIXES)
 RUN_RECIPE, RUN_LIST = "training_recipe.yaml", ".tattention-files"
 _CONFIG_FLAGS = "--dataset-config or --eval-config"
 _SYSTEM_FILES = ("desktop.ini", "thumbs.db")  # Windows hides these by an attribute, not by a leading dot
-_UNREAD = {".tmx": "a TMX translation memory", ".xlf .xliff .sdlxliff": "XLIFF", ".po .pot .mo": "a gettext catalogue"}
+_UNREAD = {".tmx .tbx": "a TMX or TBX file", ".xlf .xliff .sdlxliff": "XLIFF", ".po .pot .mo": "a gettext catalogue"}
 _UNREAD |= {".xml .html .htm": "XML or HTML", ".srt .vtt": "subtitles", ".mat": "a MATLAB file", ".h5 .hdf5": "HDF5"}
 _UNREAD |= {".npy": "a single NumPy array", ".pkl .pickle": "a pickle", ".wav .edf .bdf": "a binary recording"}
 
@@ -112,6 +112,8 @@ def _open_file(path: Path, names: Collection[str]) -> Table | TextFile:
     if format_suffix(path) in _PARQUET_SUFFIXES or arrow.is_parquet(path):
         return arrow.read_parquet(path)
     file = detect_text(path)
+    if format_suffix(path) in TABLE_SUFFIXES and next(file.blocks(), "").lstrip().startswith("```"):
+        raise InputError(f"{path}: is in a Markdown fence; delete the two lines with ```")
     return read_json(file, names) if format_suffix(path) in _JSON_SUFFIXES else file
 
 

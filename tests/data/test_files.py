@@ -23,6 +23,12 @@ def test_other_line_separators_are_text(tmp_path):
     assert documents(write(tmp_path / "no_extension", text)) == [text]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("text", ["°", "a\x85b", "┌──┐\n│± │\n", "語🙂" * 20_000, "x" + "é" * 40_000], ids=len)
+def test_unicode_is_never_taken_for_another_encoding(tmp_path, text, encoding):
+    assert documents(write(tmp_path / "a.txt", text.encode(encoding))) == [text]
+
+
 def test_encoding_is_judged_by_the_whole_file(tmp_path):
     text = "plain line\n" * 20_000 + "café\n"
     assert documents(write(tmp_path / "a.txt", text.encode("cp1252"))) == [text]
@@ -54,8 +60,8 @@ def test_other_encodings_are_refused_not_misread(tmp_path, text, encoding):
         ("a.pdf", b"%PDF-1.7\n1 0 obj\n", "binary"),
         ("a.txt", b"text\n" * 20_000 + b"\0", "line 20001: holds a NUL"),
         ("a.txt", b"one line.\0\n" + b"and a few more\n" * 5, "line 1: holds a NUL"),
-        ("a.txt", "café\nthé\n".encode() + b"caf\xe9\n", "line 3: not valid UTF-8"),
-        ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: not valid UTF-16"),
+        ("a.txt", "café\n".encode() * 20_000 + b"caf\xe9\n", "line 20001: not valid UTF-8"),
+        ("a.txt", ("one\n" * 20_000 + "two").encode("utf-16")[:-1], "line 20001: not valid UTF-16"),
         ("a.txt.gz", b"plain", "not a gzip file"),
         ("a.txt.gz", gzip.compress(WESTERN.encode(), mtime=0)[:-12], "damaged or cut short"),
     ],

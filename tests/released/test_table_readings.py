@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tattention_runtime.classification.windows import cut_windows
+from tattention_runtime.data.series.examples import Examples
 from tattention_runtime.data.series.stored import stored_schema
 from tests.data.helpers import model, read
 
@@ -56,6 +57,17 @@ def test_times_only_ordered_the_rows_of_a_recording(tmp_path):
     expected = stored(3, ["x"], 20, id_column="unit", ignored_columns=["serial"])
     windows = cut_windows(read(tmp_path / "a.csv", content, expected), False, False)
     assert np.allclose(np.concatenate(windows.inputs)[:, 0], np.sort(times) + 1)
+
+
+@pytest.mark.parametrize("has_times", [False, True])
+@pytest.mark.parametrize("first_label", ["a", ""])
+def test_a_run_on_windows_of_named_channels_finds_its_fingerprint_again(has_times, first_label, tmp_path):
+    values = np.array([[0.5, 4], [3, 1], [2, 7.5], [6, 5]])
+    lines = [("time", "channel", "value", "label")]
+    lines += [(step, "xy"[at], values[step, at], [first_label, "a"][at]) for at in (0, 1) for step in range(4)]
+    content = "".join(",".join(map(str, line[not has_times :])) + "\n" for line in lines)
+    found = read(tmp_path / "a.csv", content, stored(3, ["x", "y"], 2, label_column="label"))
+    assert found.fingerprint() == Examples("", [], [values], [["a"] * 4]).fingerprint()
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from .examples import Examples, label_key, time_first
 from .frame import LISTED, WORDS, Frame
 from .infer import text_column
 from .long import channel_sources, examples_of, read_long
-from .roles import SUBFOLDER, TASKS, find_roles, form_of, free_columns, named
+from .roles import SUBFOLDER, TASKS, find_roles, form_of, free_columns, named, refuse_unknown_roles
 from .schema import LISTS, LONG, READING, TEXT, Expected, Layout, Schema
 from .stored import completed
 from .wide import wide_steps
@@ -42,6 +42,7 @@ def apply(frame: Frame, schema: Schema, layout: Layout, expected: Expected) -> E
         examples = _read_lists(frame, roles, layout, expected)
     elif (form == LONG or has_channels) and not _has_all(frame, roles.steps):
         examples = read_long(frame, roles, expected.channels, bool(layout.window or schema.window))
+        refuse_unknown_roles(frame, examples.schema, schema, layout)
     else:
         steps = _steps(frame, roles)
         values = np.stack([np.stack([frame.numbers(name) for name in own], 1) for own in steps], 2)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from tattention_runtime.arrays import unix_unit
+from tattention_runtime.data.tables.number_cells import SWITCHES
 from tattention_runtime.data.tables.table import list_names
 from tattention_runtime.errors import InputError
 
@@ -17,10 +18,11 @@ from .schema import Layout, Schema
 from .times import NUMBER
 
 _CLOCK_NAME = re.compile(
-    r"(.*_)?((up|date)?time(stamp)?|stamp|clock|epoch|elapsed|millis|ts|ticks?|frame|seq|packet)(_.*)?"
+    r"(.*_)?((up|date)?time(stamp)?|stamp|clock|epoch|elapsed|millis|ts)(_.*)?"
     r"|[mnu]?s(ec(ond)?s?)?|year|month|day|hour|minute"
-    r"|(row|sample|sequence)(_?(index|no|nr|num|number))?|step|index|idx|id|level_0"
+    r"|(row|sample|seq(uence)?|ticks?|frame|packet)(_?(index|id|no|nr|num|number|count(er)?))?|step|index|idx|id|level_0"
 )
+_NUMBER_AND_MORE = re.compile(r"[-+]?[\d.,]*\d( ?[^\d\s:/-]\S{0,7})?")
 _FEW_STEPS = 4  # too few to judge a column by
 
 
@@ -62,12 +64,9 @@ def _with_sensor(frame: Frame, roles: Schema, layout: Layout, kept: set[str]) ->
             if roles.label and frame.changes(roles.label, *key) > (0 if is_decisive else 0.25):  # they have own labels
                 return replace(roles, recording=[*roles.recording, name])
             return replace(roles, sensor=name)
-    runs = [name for name in parting if frame.changes(name) < 0.25]
-    if len(runs) == 1 and not (roles.recording or layout.id_column):
-        return replace(roles, recording=runs)
     parting = [
         name for name in parting if frame[name].kind == WORDS or frame.variety(name) * moments < 1.1 * len(frame)
-    ]
+    ] or [name for name in parting if frame.changes(name) < 0.25 and not roles.recording]
     if parting and not layout.id_column:
         advice = f"pass --id-column or --sensor-column with one of {list_names(parting)}"
         raise InputError(f"{frame.name}: several rows of one recording have the same time; {advice}")
@@ -81,7 +80,7 @@ def _steps_within(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def _unnamed_time(frame: Frame, roles: Schema, groups: np.ndarray, kept: set[str]) -> list[str]:
-    """The time is the first column of dates, or of numbers that rise evenly from 0 or under a clock's name."""
+    """The time is the first column of dates, or of numbers that rise under a clock's name or as Unix times."""
     doubtful = []
     for name in (name for name in free_columns(frame, roles) if name not in kept):
         with suppress(InputError):
@@ -90,13 +89,12 @@ def _unnamed_time(frame: Frame, roles: Schema, groups: np.ndarray, kept: set[str
             even = _steps_within(times.values[order], groups[order])
             is_even = len(even) > _FEW_STEPS and even.min() > 0 and np.isclose(even, np.median(even), 0.01).mean() > 0.9
             rises = len(steps) > _FEW_STEPS and (steps > 0).mean() > 0.98
-            starts = times.values[np.unique(groups, return_index=True)[1]]
-            is_ruler = is_even and (starts == starts[0]).all() and starts[0] in (0, 1, even[0])  # unlike a ramp
-            is_clock = is_ruler or _CLOCK_NAME.fullmatch(frame[name].plain) or unix_unit(times.values)
+            is_clock = _CLOCK_NAME.fullmatch(frame[name].plain) or unix_unit(times.values)
             if steps.any() and (times.kind != NUMBER or (rises and is_clock)):
                 return [name]
             is_shared = even.all() and frame.variety(name) == np.bincount(groups).max() < len(frame)
-            doubtful += [name] * bool((rises or is_even or is_shared) and len(steps) > 4 * _FEW_STEPS)
+            may_be = is_even or ((rises or is_shared) and len(steps) > 4 * _FEW_STEPS)
+            doubtful += [name] * bool(may_be and not (rises and counts_rows(frame, name)))
     if doubtful:
         advice = f"pass --time-column with one of {list_names(doubtful)}, or none if they are measurements"
         raise InputError(f"{frame.name}: no column is named like a time, but some look like one; {advice}")
@@ -111,9 +109,17 @@ def counts_rows(frame: Frame, name: str) -> bool:
 
 def _left_out(frame: Frame, name: str, roles: Schema, groups: np.ndarray, order: np.ndarray) -> str | None:
     """Returns why the column is no measurement, if it is none. `order` sorts the rows by time."""
-    if frame[name].kind != NUMBERS:
-        is_date = re.search("time|date", frame[name].plain) and roles.time
-        return "empty" if frame[name].kind == EMPTY else "repeats the clock" if is_date else "holds no numbers"
+    cells = [str(cell).strip().lower() for cell in frame[name].sample]
+    if frame[name].kind == EMPTY:
+        return "empty"
+    if frame[name].kind != NUMBERS and not SWITCHES.keys() >= set(cells):
+        if re.search("time|date", frame[name].plain) and roles.time:
+            return "repeats the clock"
+        may_measure = len(set(cells)) < min(17, len(cells) / 4) or any(map(_NUMBER_AND_MORE.fullmatch, cells))
+        if may_measure and frame.changes(name, *roles.recording, roles.subject, roles.label) > 0.05:
+            advice = "write it as numbers, or name it in --ignore-column, --id-column or --sensor-column"
+            raise InputError(f"{frame.name}: column {name!r} changes from step to step, but is no number; {advice}")
+        return "holds no numbers"
     values = frame.numbers(name)
     steps, in_time = _steps_within(values, groups), _steps_within(values[order], groups[order])
     if len(frame) - groups.max() <= _FEW_STEPS + 1:

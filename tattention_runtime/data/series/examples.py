@@ -19,7 +19,7 @@ from .times import Times
 
 logger = logging.getLogger(__name__)
 
-_WHOLE_NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,14})[.,](0*|\d+e\+?0\d)", re.IGNORECASE)
+_WHOLE_NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,14})([.,](0*|\d+e\+?0\d))?", re.IGNORECASE)
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Examples:
 
 
 def label_key(label: object) -> str:
-    """Returns one key for 1 and 1.0, and for walk, WALK and "Walk.". A and a stay apart, as do AA and Aa."""
+    """Returns one key for 1, +1 and 1.0, and for walk, WALK and "Walk.". A and a stay apart, as do AA and Aa."""
     text = re.sub(r"(?<=[^\W\d]{2})\.$", "", unicodedata.normalize("NFKC", str(label).strip()))
     if _WHOLE_NUMBER.fullmatch(text) and (number := float(text.replace(",", "."))).is_integer():
         return str(int(number))

@@ -20,7 +20,11 @@ logger = logging.getLogger(__name__)
 
 FIELDS = ("label", "subject", "recording", "sensor")
 _SUFFIXES = ("", ".txt", ".dat", ".data", ".log", ".arff", *TABLE_SUFFIXES, *EXCEL_SUFFIXES)
-_NOTES = re.compile(r"(read_?me|licen[cs]e|source|notes|citation|changelog)(\.\w+)?$|~\$", re.IGNORECASE)
+_NOTES = re.compile(
+    r"(read_?me|licen[cs]e|source|notes|citation|changelog|info|meta(data)?)(\.\w+)?$|~\$", re.IGNORECASE
+)
+_SUBJECT = re.compile(r"(sub(j|ject)?|participant|patient|person|user|volunteer)[-_ ]?\d+", re.IGNORECASE)
+_NUMBERED = re.compile(r"(session|day|take|trial|run|recording|batch|part)?[-_ ]?\d+", re.IGNORECASE)
 _WILDCARDS = {"**/": "(?:.*/)?", "*": "[^/]*", "?": "[^/]"}
 
 
@@ -44,6 +48,23 @@ def path_fields(pattern: str, path: str) -> dict[str, str] | None:
     return {f"{{{name}}}": value for name, value in fields.items()}
 
 
+def _usual_fields(names: list[str], split: str | None) -> dict[str, dict[str, str]]:
+    """A folder like subject3 names the subject. The first other one is the label, unless the next could be as well."""
+    fields: dict[str, dict[str, str]] = {}
+    levels = []
+    for name in names:
+        folders = [part for part in name.split("/")[:-1] if not (split and SPLIT_NAME.fullmatch(part.lower()))]
+        fields[name] = {"{subject}": one} if (one := next(filter(_SUBJECT.fullmatch, folders), None)) else {}
+        levels.append([part for part in folders if not _SUBJECT.fullmatch(part)])
+    while all(len(own) > 1 and own[0] == levels[0][0] for own in levels):  # an archive's own folder
+        levels = [own[1:] for own in levels]
+    pairs = {(own[0], own[1]) for own in levels if len(own) > 1 and not _NUMBERED.fullmatch(own[1])}
+    if 2 * len({second for _, second in pairs}) > len(pairs) or not pairs:
+        for name, own in zip(names, levels, strict=True):
+            fields[name] |= {SUBFOLDER: own[0]} if own else {}
+    return fields
+
+
 def recordings_in(
     folder: Path, split: str | None, pattern: str | None, is_optional: bool
 ) -> Iterator[tuple[Path, dict]]:
@@ -61,7 +82,7 @@ def recordings_in(
         raise InputError(f"{folder}: none of its {len(paths)} file(s) is a table or text")
     if skipped := [name for name in paths if name not in found and not _NOTES.match(paths[name].name)]:
         logger.warning("%s: skipped %d other file(s), such as %s", folder, len(skipped), list_names(skipped[:3]))
-    seen, copies = set(), []
+    seen, copies, usual = set(), [], _usual_fields(list(found), split)
     for name, fields in found.items():
         if fields:  # two downloads of one recording would count as two
             roles = (value for field, value in fields.items() if field != RECORDING)
@@ -69,7 +90,6 @@ def recordings_in(
                 copies.append(name)
                 continue
             seen.add(key)
-        folders = [part for part in name.split("/")[:-1] if not (split and SPLIT_NAME.fullmatch(part.lower()))]
-        yield paths[name], {FILE: name, RECORDING: name} | ({SUBFOLDER: folders[0]} if folders else {}) | fields
+        yield paths[name], {FILE: name, RECORDING: name} | usual[name] | fields
     if copies:
         logger.warning("%s: skipped %d file(s) that repeat another, such as %r", folder, len(copies), copies[0])

@@ -59,10 +59,10 @@ class Column:
     @cached_property
     def codes(self) -> np.ndarray:
         """Numbers the different cells in the order in which they first come. Two spellings of a name are one."""
-        texts, codes = dict.fromkeys(self.texts), dict[str, int]()
+        texts, codes = dict.fromkeys(cells := self.texts), dict[str, int]()
         key = label_key if 2 * len(texts) <= len(self.cells) else str  # only names recur
         numbers = {text: codes.setdefault(key(text), len(codes)) for text in texts}
-        return np.array(list(map(numbers.get, self.texts)), int)
+        return np.array(list(map(numbers.get, cells)), int)
 
     @cached_property
     def distinct(self) -> np.ndarray:
@@ -152,8 +152,10 @@ def frame_of(name: str, parts: Iterable[tuple[Table, dict[str, str]]]) -> Frame:
         for key, cells in columns.items():
             pieces[key].append((count, cells))
         places.append(own_places)
+        if len(own_places) or not count:  # files with different separators have all of them
+            frame.has_header, frame.class_names = table.has_header, table.class_names
+            frame.separator += table.separator * (table.separator not in frame.separator)
         count += len(own_places)
-        frame.has_header, frame.separator, frame.class_names = table.has_header, table.separator, table.class_names
     for key in list(pieces):
         cells = np.full(count, "", object if any(piece.dtype == object for _, piece in pieces[key]) else "T")
         for start, piece in pieces.pop(key):
@@ -179,8 +181,9 @@ def _arrays_of(table: Table) -> list[np.ndarray]:
     if not (table.separator and len(places)):
         return [places, *arrays]
     ends = sorted({*range(len(places))[:10], *range(len(places))[-10:]})
-    if 2 * sum(arrays[-1][row].endswith((";", ",")) for row in ends) > len(ends):  # a mark closes each row
-        arrays[-1] = np.strings.rstrip(arrays[-1], ";, ")
+    is_closed = 2 * sum(arrays[-1][row].endswith((";", ",")) for row in ends) > len(ends)
+    if is_closed or (len(arrays) > 2 and all(len(arrays[-1][row].split()) < 2 for row in ends)):
+        arrays[-1] = np.strings.rstrip(arrays[-1], ";, " if is_closed else ";")  # the mark that closes a row
     notes = find_notes(table.name, [Row(places[row], [cells[row] for cells in arrays]) for row in ends])
     noted = [row for row in ends if places[row] in notes]
     return [np.delete(cells, noted) if noted else cells for cells in (places, *arrays)]

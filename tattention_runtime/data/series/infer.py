@@ -30,7 +30,9 @@ def infer(frame: Frame, layout: Layout, expected: Expected, base: Schema) -> Sch
     text = text_column(frame, roles, layout, expected)
     roles = replace(roles, form=TEXT if text else form_of(frame, roles, layout), column=text)
     if roles.form == LONG and not (roles.recording or layout.window):
-        roles = replace(roles, recording=_unnamed_id(frame, roles))
+        cause = f"has the times {roles.time[-1]!r}, but nothing that names each row's series"
+        others = [name for name in free_columns(frame, roles) if frame[name].can_name]
+        _ask(frame, cause, "--id-column", others, ", or none if each row is a whole series; or cut it with --window")
     if roles.label is None and layout.label_column is None and expected.needs_labels:
         roles = replace(roles, label=_label(frame, roles, layout, expected))
     values = free_columns(frame, roles)
@@ -73,16 +75,6 @@ def text_column(frame: Frame, roles: Schema, layout: Layout, expected: Expected)
     candidates = list(dict.fromkeys(texts + prose)) or [max(words, key=frame.variety)]
     rows = (Row("", [frame[name].cells[row] for name in candidates]) for row in range(len(frame))[:SAMPLE_ROWS])
     return guess_text_column(table_of(frame.name, candidates, rows), candidates)
-
-
-def _unnamed_id(frame: Frame, roles: Schema) -> list[str]:
-    """Returns the only column that comes in runs within which no time repeats, where the series share their times."""
-    others = [name for name in free_columns(frame, roles) if frame[name].can_name]
-    found = [name for name in others if frame.changes(name) < 0.5 and frame.variety(name, *roles.time) == len(frame)]
-    if len(found) != 1 or frame.variety(*roles.time) == len(frame):
-        cause = f"has the times {roles.time[-1]!r}, but nothing that names each row's series"
-        _ask(frame, cause, "--id-column", others, ", or none if each row is a whole series; or cut it with --window")
-    return found
 
 
 def _label(frame: Frame, roles: Schema, layout: Layout, expected: Expected) -> str:

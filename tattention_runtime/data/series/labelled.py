@@ -22,6 +22,7 @@ from .ts import read_ts
 
 _LIKELY = ("label", "labels", "class", "target", "category", "id", "series_id", "time", "timestamp", "date", "subject")
 _FOR_ARRAYS = ("channels_first", "sampling_rate", "window", "stride", "max_gap")
+_FOR_NPZ = ("column", "label_column", "group_column")
 
 
 def read_examples(
@@ -32,7 +33,7 @@ def read_examples(
     path = find_local(source)
     if path and path.is_file() and format_suffix(path) in (".npz", ".ts"):
         refuse_hub_options(source, config_name, split)
-        usable = (*_FOR_ARRAYS, "column", "label_column") if format_suffix(path) == ".npz" else _FOR_ARRAYS
+        usable = (*_FOR_ARRAYS, *_FOR_NPZ) if format_suffix(path) == ".npz" else _FOR_ARRAYS
         for name in (name for name, value in vars(layout).items() if value and name not in usable):
             raise InputError(f"{path}: is not a table, so leave out {flag_of(name)}")
         examples = read_npz(path, schema, layout, expected) if format_suffix(path) == ".npz" else read_ts(path, schema)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tattention_runtime.data.tables.number_cells import parse_value, read_numbers
+from tattention_runtime.data.tables.number_cells import parse_measurement, parse_value, read_numbers
 from tattention_runtime.data.tables.table import list_names, shown
 from tattention_runtime.errors import InputError
 
@@ -153,6 +153,10 @@ def _check_classes(examples: Examples, names: list[str]) -> None:
             f"{examples.name}: {len(names):,} different labels in {len(examples):,} examples; "
             f"to predict a number, pass --set model.problem_type={REGRESSION}"
         )
+    values = Counter(map(parse_measurement, names))
+    twice = [value or 0 for value, count in values.items() if count > 1]  # True and 1, or 01 and 1
+    if None not in values and (len(twice) == len(values) or any(value % 1 == 0 for value in twice)):  # not 1.1 and 1.10
+        raise InputError(f"{examples.name}: the labels {list_names(names)} spell a value in two ways; use only one")
     seen: dict[str, str] = {}
     for name in names:
         if (twin := seen.setdefault(label_key(name).casefold(), name)) != name:

@@ -130,7 +130,7 @@ def usual_decimal(marks: set[str], separator: str, schema: Schema) -> str | None
     """Returns the mark that the cells prove, else the one that goes with the separator, or None if it is open."""
     if marks:
         return min(marks) if len(marks) == 1 else None
-    return {";": schema.decimal or ",", "\t": schema.decimal}.get(separator, ".")
+    return {";": schema.decimal or ",", ",": ".", " ": ".", "": "."}.get(separator, schema.decimal)
 
 
 def settle_decimal(frame: Frame, schema: Schema, layout: Layout) -> str | None:
@@ -140,12 +140,13 @@ def settle_decimal(frame: Frame, schema: Schema, layout: Layout) -> str | None:
     every = (text.removesuffix(column.unit) for column in columns for text in set(column.texts))
     marks = {layout.decimal} if layout.decimal else decimal_marks(sample) or decimal_marks(every)
     frame.decimal = usual_decimal(marks, frame.separator, schema)
-    doubtful = None if marks else next(filter(TWO_READINGS.fullmatch, sample), None)
-    if doubtful and schema.form and frame.decimal is None:  # the model has only seen whole numbers
+    doubtful = None if len(marks) == 1 or not frame.separator else next(filter(TWO_READINGS.fullmatch, sample), None)
+    is_unsure = frame.decimal is None or (schema.form and schema.decimal is None)  # a model may know only whole numbers
+    if doubtful and is_unsure and (frame.decimal or ".") in doubtful:
         raise InputError(f"{frame.name}: cannot tell if {doubtful!r} has decimals or thousands; pass --decimal")
     if doubtful and frame.decimal and frame.decimal not in doubtful:
         logger.warning(
             "%s: %r is read as %g; --decimal overrules", frame.name, doubtful, parse_value(doubtful, frame.decimal)
         )
     mark = frame.decimal or "."
-    return mark if marks or mark in (doubtful or "") else None
+    return mark if marks or not frame.separator or mark in (doubtful or "") else None

@@ -15,6 +15,7 @@ from .schema import NO_COLUMN, Expected, Layout, Schema
 
 SERIES_NAMES = ("x", "series", "data", "values", "inputs", "input_values", "arr_0")
 LABEL_NAMES = ("y", "labels", "label", "targets", "target", "arr_1")
+SUBJECT_NAMES = ("subjects", "subject", "groups")
 _SPLITS = frozenset(("train", "test", "val", "valid", "validation", "dev", "eval"))
 
 
@@ -56,6 +57,10 @@ def read_npz(path: Path, schema: Schema, layout: Layout, expected: Expected) -> 
         if labels.dtype.kind == "f":  # through the shortest text, or float32's 0.1 would become 0.10000000149
             labels = labels.astype(str).astype(np.float64)
         examples.labels = (labels[:, 0] if labels.shape[1:] == (1,) else labels).tolist()
+    if layout.group_column != NO_COLUMN and (name := choose(beside, layout.group_column, None, SUBJECT_NAMES)):
+        if arrays[name].size != len(values):
+            raise InputError(f"{path}: {len(values)} series, but {arrays[name].size} {name}; see --group-column")
+        examples.subjects = arrays[name].ravel().astype(str).tolist()
     if name := choose(beside, None, None, ("lengths",)):
         lengths, most = arrays[name], max(map(len, examples.inputs), default=0)
         if lengths.shape != (len(values),) or lengths.dtype.kind not in "iu" or {*lengths} - {*range(1, most + 1)}:

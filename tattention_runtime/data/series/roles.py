@@ -5,18 +5,20 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tattention_runtime.arrays import SECONDS
+from tattention_runtime.data.tables.table import list_names
+from tattention_runtime.errors import InputError
 
 from .frame import FILE, LISTED, NUMBERS, WORDS, Frame
 from .schema import IGNORED, LISTS, LONG, NO_COLUMN, WIDE, Layout, Schema
 from .times import CLOCK_TIME
 
 # Each role's names as `Column.plain` spells them, the likeliest first.
-_ID, _COUNTERS = "(_?(id|no|nr|num|number|name))?", "sequence|seq|sample|example"
+_ID, _COUNTERS = "(_?(id|no|nr|num|number|name|code))?", "sequence|seq|sample|example"
 LABELS = "labels?", "class(_?(label|val|name))?"
 _TASKS = "sentiment|polarity|emotion|stance|intent|activity|gesture|exercise|diagnosis|outcome"
 TASKS = (f"target|category|y|(.*_)?({_TASKS})(_label|_name)?",)
 SUBJECTS = f"(subj(ect)?|participant|patient|person|user|volunteer|athlete|speaker){_ID}", f"session{_ID}"
-_THINGS = "series|case|instance|recording|segment|trial|window|take|run|file|device"
+_THINGS = "series|case|instance|recording|segment|trial|window|take|run|file|device|mac(_address)?"
 IDS = f"({_THINGS}){_ID}", f"(({_COUNTERS}|unique|item)_)?id", _COUNTERS
 _CLOCKS = "time(_?(stamp|point))?s?|ts|date_?time|epoch|elapsed(_time)?|seconds(_elapsed)?|millis"
 TIMES = f"({_CLOCKS})(_?({'|'.join(SECONDS)}))?", "t(_m?s)?|date|ds", "(time_?)?step|frame|time_(index|idx)|reading_id"
@@ -78,7 +80,7 @@ def find_roles(frame: Frame, layout: Layout, schema: Schema) -> Schema:
         time = days[:1] + time
     files, candidates = recorded(RECORDING), usual(IDS, schema.recording)
     if schema.channels and len(schema.sensors) == 1:  # to a model of one sensor, several are several recordings
-        candidates += [name for name in usual(SENSORS, False) if frame[name].kind != NUMBERS]
+        candidates += [one for one in usual(SENSORS, False) if frame[one].kind != NUMBERS or "_" in frame[one].plain]
     if (ids := given(layout.id_column, "", *(name for name in schema.recording if name != RECORDING))) is None:
         is_long = bool(files or layout.window or schema.window)
         ids = _ids(frame, candidates, people, files, is_long or bool(time))
@@ -88,6 +90,22 @@ def find_roles(frame: Frame, layout: Layout, schema: Schema) -> Schema:
     left_out = {name: why for name, why in left_out.items() if name not in (label, subject, *time, *ids)}
     roles = replace(schema, label=label, subject=subject, time=time, recording=files + ids, sensor=sensor)
     return replace(roles, left_out=left_out)
+
+
+def refuse_unknown_roles(frame: Frame, roles: Schema, schema: Schema, layout: Layout) -> None:
+    """A column that the model does not know may be the time or the id, if the table has none by a known name."""
+    known = {*map(frame.match, [*schema.channels, schema.column or "{}"])}
+    others = [name for name in free_columns(frame, roles) if name not in known and frame.has_header]
+    ids = [name for name in others if frame[name].can_name and 1 < frame.variety(name) <= len(frame) / 2]
+    if schema.period and schema.time not in ([], [NO_COLUMN]) and not (roles.time or layout.time_column):
+        flag, names = "--time-column", others
+    elif roles.recording or {*schema.recording, layout.id_column} & {RECORDING, NO_COLUMN}:
+        return
+    else:  # devices take turns, and recordings repeat each other's times
+        in_turn = [name for name in ids if frame[name].kind == WORDS and frame.changes(name) > 0.25]
+        flag, names = "--id-column", ids if schema.recording and frame.variety(*roles.time) < len(frame) else in_turn
+    if names and schema.form == LONG:
+        raise InputError(f"{frame.name}: the model does not know {list_names(names)}; pass {flag} with one, or none")
 
 
 def _ids(frame: Frame, candidates: list[str], people: list[str], files: list[str], has_steps: bool) -> list[str]:

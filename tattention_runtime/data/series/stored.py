@@ -7,9 +7,9 @@ from typing import Any
 
 from tattention_runtime.errors import InputError
 
-from .frame import WORDS, Frame
+from .frame import NUMBERS, WORDS, Frame
 from .long import times_of
-from .roles import form_of, free_columns
+from .roles import SENSORS, form_of, free_columns, named
 from .schema import IGNORED, READING, WIDE, Expected, Layout, Schema
 from .stored_steps import stored_steps
 
@@ -45,6 +45,11 @@ def completed(frame: Frame, roles: Schema, layout: Layout, expected: Expected) -
         channels = stored_steps(free, roles.reading, expected.channels) or {"": free}
         is_named = {*roles.channels} == {*channels}
         return replace(roles, steps=[channels[name] for name in (roles.channels if is_named else channels)])
+    if None in map(frame.match, roles.channels):  # a column names them, and neither it nor their values are times
+        free = [name for name in free if name not in named(frame, free, SENSORS)]
+        values = [name for name in free if any(channel.endswith(f" {name}") for channel in roles.channels)]
+        values = values or [name for name in free if frame[name].kind == NUMBERS][-1:]
+        free = [name for name in free if name not in values]
     # All other columns of numbers were recorded as channels or as left out.
     for name in free if roles.channels and not (roles.time or layout.time_column) else ():
         with suppress(InputError):

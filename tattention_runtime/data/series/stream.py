@@ -17,13 +17,14 @@ from tattention_runtime.errors import InputError
 from .frame import frame_of
 from .loading import usual_decimal, with_file_flags, with_names
 from .long import channel_sources, joined_time, sensors_of
-from .roles import find_roles
+from .roles import find_roles, refuse_unknown_roles
 from .schema import Expected, Layout, Schema
 from .times import CLOCK, NUMBER, Times, past_midnight, read_times
 
 logger = logging.getLogger(__name__)
 
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_JUDGED_ROWS = 16  # these show whether a column that the model does not know names devices
 _OPENING_LINES = 50  # a device may greet, or be caught in mid-line
 
 
@@ -42,6 +43,7 @@ class Stream:
     def __init__(self, name: str, lines: Iterable[str], layout: Layout, expected: Expected) -> None:
         self.name, self.layout, self.skipped = name, layout, 0
         self.clock: Times | None = None  # of the last row
+        self._letters: list[str] | None = None  # beside the number of a time, as in 10 ms
         self._marks = {layout.decimal} if layout.decimal else set()
         self._lines: Iterator[tuple[int, str]] = (one for one in enumerate(lines, 1) if one[1].strip("\ufeff \t\r\n"))
         faults: dict[int, InputError] = {}
@@ -70,7 +72,8 @@ class Stream:
         width = max(len(trimmed(cells)), min(len(cells), expected.channels or 1))
         table = Table(self.name, cells[:width] if has_header else numbered(width), has_header=has_header)
         schema = with_file_flags(expected.schema or Schema(), self.layout)
-        frame = frame_of(self.name, [(with_names(table, schema, self.layout), {})])
+        self._table, self._schema = with_names(table, schema, self.layout), schema
+        frame = frame_of(self.name, [(self._table, {})])
         if has_header and width < 2 and not re.fullmatch(r"[\w ()/%°-]{1,30}", cells[0]):
             raise InputError(f"{self.name}: starts with neither a header nor numbers")
         if not frame.has_header and schema.width != width:  # the positions of the training data do not hold
@@ -80,14 +83,22 @@ class Stream:
         self.roles, self._columns = replace(self.roles, sensors=sensors_of(self.roles, self._sources)), frame.own
 
     def __iter__(self) -> Iterator[Step]:
+        first_rows: list[tuple[str, list[str]]] = []
         for number, line in self._lines:
             try:
-                if (cells := self._cells(line)) != self._header:  # a logger that restarts prints its header again
-                    yield self._step(f"{self.name}, line {number}", cells)
+                if (cells := self._cells(line)) == self._header:  # a logger that restarts prints its header again
+                    continue
+                step = self._step(f"{self.name}, line {number}", cells)
             except InputError as error:
                 self.skipped += 1
                 if self.skipped <= 3:
                     logger.warning("%s; the row is skipped", error)
+                continue
+            if len(first_rows) < _JUDGED_ROWS:
+                first_rows.append((f"line {number}", cells[: len(self._columns)]))
+                frame = frame_of(self.name, [(replace(self._table, cells=first_rows.copy), {})])
+                refuse_unknown_roles(frame, self.roles, self._schema, self.layout)
+            yield step
 
     def _step(self, where: str, cells: list[str]) -> Step:
         if not len(trimmed(cells)) <= len(self._columns) <= len(cells) or _NOT_TEXT.search("".join(cells)):
@@ -102,7 +113,11 @@ class Stream:
             stamp, last = joined_time(*(row[name] for name in roles.time)), self.clock
             is_number = stamp.isdecimal() and not roles.is_dated  # one row cannot tell 20240314 from a date
             form = last.kind if last else NUMBER if is_number else None
-            self.clock = read_times([stamp], lambda _: where, decimal, roles.day_first, kind=form)
+            clock = read_times([stamp], lambda _: where, decimal, roles.day_first, kind=form)
+            letters = re.findall(r"[^\W\de]", stamp.lower()) if clock.kind == NUMBER else []
+            if self._letters not in (None, letters):
+                raise InputError(f"{where}: the time {stamp!r} is unlike those before it")
+            self.clock, self._letters = clock, letters
             if last and last.kind == CLOCK:
                 self.clock.values[:] = past_midnight(np.append(last.values, self.clock.values))[1]
         if roles.sensor:

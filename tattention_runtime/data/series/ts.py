@@ -33,7 +33,7 @@ def _sections(file: TextFile, comments: str) -> tuple[list[tuple[str, str]], Ite
     for place, line in lines:
         if not line.startswith("@"):
             raise InputError(f"{file.path}, {place}: expected a header line or @data, not {shown(line)}")
-        if fold_name(line[1:]).partition(" ")[0] == "data":
+        if re.match(r"@\s*data\b", line, re.IGNORECASE):
             return header, lines
         header.append((place, line))
     raise InputError(f"{file.path}: has no @data line, so it holds no series")
@@ -107,7 +107,8 @@ def _stamped_cells(fields: list[str], where: str) -> list[list[str]]:
 def read_arff(file: TextFile) -> Table:
     """SciPy's reader takes no string attribute and no weight, and liac-arff no relational attribute."""
     head, lines = _sections(file, "%")
-    outer = _INNER_ATTRIBUTES.sub(r"\1", "\n".join(line for _, line in head))
+    uncommented = (re.sub(r"""('[^']*'|"[^"]*")|\s*%.*""", r"\1", line) for _, line in head)
+    outer = _INNER_ATTRIBUTES.sub(r"\1", "\n".join(uncommented))
     attributes = [(_unquoted(name), kind) for name, kind in _ATTRIBUTE.findall(outer)]
     defaults = [_unquoted([*_TOKEN.findall(kind), ""][1]) if kind[:1] == "{" else "0" for _, kind in attributes]
     nested = [at for at, (_, kind) in enumerate(attributes) if kind.lower().startswith("relational")]

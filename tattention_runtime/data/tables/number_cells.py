@@ -22,6 +22,9 @@ MISSING = frozenset(("", "?", "nan", "na", "n/a", "#n/a", "<na>", "null", "none"
 # These count only among measurements, since a label may be "-" or "true".
 _WORDS = {"true": 1.0, "yes": 1.0, "on": 1.0, "false": 0.0, "no": 0.0, "off": 0.0}
 _WORDS |= dict.fromkeys(("-", "--", "–", "—", ".", "..", "\\n", "n.a.", "-nan(ind)"), math.nan)
+# These may as well be names, so they do not make a column one of numbers.
+SWITCHES = dict.fromkeys(("y", "t", "open", "high", "wahr", "vrai"), 1.0)
+SWITCHES |= dict.fromkeys(("n", "f", "closed", "low", "falsch", "faux"), 0.0)
 TWO_READINGS = re.compile(r"[-+]?[1-9]\d{0,2}[,.]\d{3}")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.'’ ])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _CURRENCY = re.compile(r"(?<![\d.,])[$€£¥]\s?(?=[-(]?\d)|(?<=[\d)])\s?[$€£¥](?![\d.,])")
@@ -77,7 +80,7 @@ def read_numbers(cells: list[Any], where: Callable[[int], str], decimal: str | N
     """Returns float64, with NaN for what is missing. Without a `decimal` mark, 1,234 is refused."""
 
     def read(index: int) -> float:
-        cell = cells[index]
+        cell = SWITCHES.get(str(cells[index]).strip().lower(), cells[index])
         if (value := parse_measurement(cell, decimal or ".")) is None:
             raise InputError(f"{where(index)}: {shown(cell)} is not a number")
         if decimal is None and abs(value - (parse_measurement(cell) or 0)) > 0:

@@ -67,10 +67,33 @@ def test_a_measurement_may_rise_stand_still_or_repeat_another(values, read_frame
     assert_array_equal(np.concatenate(read_frame(LONG.assign(speed_ms=values * 1)).inputs)[:, 2], values)
 
 
-@pytest.mark.parametrize("words", [(False, True), ("FALSE", "TRUE"), ("no", "Yes"), ("off", "on")])
+@pytest.mark.parametrize(
+    "words", [(False, True), ("FALSE", "TRUE"), ("no", "Yes"), ("off", "on"), ("N", "Y"), ("F", "T")]
+)
 def test_a_switch_is_a_channel(words, read_frame):
     examples = read_frame(LONG.assign(door=np.array(words)[1 * (Z > 0)]))
     assert_array_equal(np.concatenate(examples.inputs)[:, 2], Z > 0)
+
+
+@pytest.mark.parametrize("name", ["frame_temp", "packet_loss", "pulse_ticks"])
+def test_a_counter_of_something_else_is_no_clock(name, read_frame):
+    assert read_frame(LONG.assign(**{name: RISING})).schema.channels == ["x", "y", name]
+
+
+@pytest.mark.parametrize("cells", [np.where(Z > 0, "in", "out"), [f"{z}g" for z in Z], np.where(Z < 1, "ERR", Z)])
+def test_a_measurement_that_is_no_number_is_not_dropped_unasked(cells, read_frame):
+    with pytest.raises(InputError, match=r"'z' changes from step to step.*--ignore-column"):
+        read_frame(LONG.assign(z=cells))
+    assert_is_long(read_frame(LONG.assign(z=cells), ignored_columns=["z"]))
+
+
+@pytest.mark.parametrize(("name", "flag"), [("id", "id_column"), ("time", "time_column")])
+def test_a_renamed_id_or_time_is_asked_for(name, flag, read_frame):
+    timed = LONG.assign(time=STEP / 10)
+    expected, renamed = model(2, read_frame(timed).schema), timed.rename(columns={name: "other"})
+    with pytest.raises(InputError, match=f"does not know 'other'; pass --{name}-column"):
+        read_frame(renamed.drop(columns="label"), expected)
+    assert_is_long(read_frame(renamed, expected, **{flag: "other"}))
 
 
 def test_a_code_of_the_label_is_no_channel_of_a_recording(read_frame):
@@ -95,17 +118,15 @@ def test_ids_and_times_are_found_by_their_values(read_frame):
     assert_is_long(read_frame(backwards.rename(columns={"time": "timestamp_ms"})))
 
 
-@pytest.mark.parametrize("name", ["patient_id", "unit"])
-def test_an_id_of_any_name_is_found_and_remembered(name, read_frame):
+@pytest.mark.parametrize(("name", "layout"), [("patient_id", {}), ("unit", {"id_column": "unit"})])
+def test_an_id_of_any_name_is_remembered(name, layout, read_frame):
     frame = LONG.rename(columns={"id": name})
-    assert_is_long(examples := read_frame(frame))
+    assert_is_long(examples := read_frame(frame, **layout))
     assert read_frame(frame[10:20], model(2, examples.schema)).ids == ["1"]
-    with pytest.raises(InputError, match="pass --id-column"):
-        read_frame(LONG.rename(columns={"id": "unit"}).assign(batch=SERIES + 5))
 
 
-@pytest.mark.parametrize("times", [STEP / 2, [f"{step + 8} Jan 2024" for step in STEP]])
-def test_the_only_even_clock_is_the_time(times, read_frame):
+def test_a_column_of_dates_is_the_time(read_frame):
+    times = [f"{step + 8} Jan 2024" for step in STEP]
     assert_is_long(examples := read_frame(LONG.drop(columns="time").assign(Zeit=times)))
     assert examples.schema.time == ["Zeit"]
 
@@ -135,11 +156,13 @@ TIDY = LONG.melt(["id", "time", "label"], var_name="vital")
             "named like a label",
             {"label_column": "hall"},
         ),
+        (LONG.rename(columns={"time": "Zeit"}), "--time-column with one of 'Zeit'", {"time_column": "Zeit"}),
+        (LONG.rename(columns={"id": "unit"}), "--id-column with one of 'unit'", {"id_column": "unit"}),
         (SHUFFLED, "--time-column with one of 'Zeit'", {"time_column": "Zeit"}),
         (
             LONG.rename(columns={"id": "Motor", "time": "Zyklus"}),
             "--id-column with one of 'Motor'",
-            {"id_column": "Motor"},
+            {"id_column": "Motor", "time_column": "Zyklus"},
         ),
         (TIDY, "--id-column or --sensor-column with one of 'vital'", {"sensor_column": "vital"}),
     ],

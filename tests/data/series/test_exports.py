@@ -4,6 +4,7 @@ import zipfile
 from contextlib import nullcontext
 
 import datasets
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -101,8 +102,8 @@ def test_an_array_that_numpy_shortened_is_refused(tmp_path):
 
 
 def test_arff_of_several_channels(tmp_path):
-    header = "@relation a\n@attribute input relational\n@attribute t1 numeric\n@attribute t2 numeric\n@end input\n"
-    examples = read(tmp_path / "a.arff", header + "@attribute c {a,b}\n@data\n'1,2\\n3,4\\n5,6',a\n")
+    header = "@attribute input relational % it's nested\n@attribute t1 numeric\n@attribute t2 numeric\n@end input\n"
+    examples = read(tmp_path / "a.arff", header + "@attribute c {a,b}\n@data%rows\n'1,2\\n3,4\\n5,6',a\n")
     assert (examples.inputs[0].tolist(), examples.labels) == ([[1, 3, 5], [2, 4, 6]], ["a"])
 
 
@@ -183,11 +184,10 @@ def test_what_only_looks_like_units_or_totals_is_data(tmp_path):
         read(tmp_path / "a.csv", "t1,t2,label\nERR,ERR,a\n1,2,b\n3,4,a\n")
 
 
-def test_a_markdown_fence_around_a_table_is_no_data(tmp_path):
-    code = "see\n```\nx\n```\nabove"
-    assert values_and_labels(read(tmp_path / "a.csv", "```csv\na,0.5,3\nb,4,\n```\n")) == ([[0.5, 3], [4]], ["a", "b"])
-    assert documents(write(tmp_path / "a.csv", f'```\ntext\n"{code}"\n```\n')) == [code]
-    assert documents(write(tmp_path / "a.json", '```json\n[{"text": "a"}]\n```')) == ["a"]
+def test_a_markdown_fence_around_a_table_is_refused(tmp_path):
+    for name, content in (("a.csv", "```csv\ntext\nit is\n```\n"), ("a.json", '```json\n[{"text": "a"}]\n```')):
+        with pytest.raises(InputError, match="Markdown fence"):
+            documents(write(tmp_path / name, content))
     assert documents(write(tmp_path / "a.md", "```\nx\n```\n")) == ["```\nx\n```\n"]
 
 
@@ -248,6 +248,22 @@ def test_the_training_data_settles_it_for_a_model(trained, semicolons, tabs, tmp
     assert read(tmp_path / "a.csv", "t1;t2\n1.200;980\n", expected).inputs[0][0, 0] == semicolons
     with nullcontext() if tabs else pytest.raises(InputError, match="--decimal"):
         assert read(tmp_path / "a.tsv", "t1\tt2\n1.200\t980\n", expected).inputs[0][0, 0] == tabs
+
+
+@pytest.mark.parametrize("content", ["t1;t2\n2,970;980\n", "t1,t2\n1.200,980\n", "t1|t2\n1.200|980\n"])
+def test_a_model_of_whole_numbers_takes_no_thousands_for_decimals(content, tmp_path):
+    expected = model(1, read(tmp_path / "a.csv", "t1,t2,label\n1200,3,a\n").schema)
+    with pytest.raises(InputError, match="--decimal"):
+        read(tmp_path / "a.csv", content, expected)
+
+
+def test_a_semicolon_that_closes_only_some_rows_makes_no_class(tmp_path):
+    assert read(tmp_path / "a.csv", "t1,t2,label\n1,2,a;\n3,4,a\n5,6,b\n").labels == ["a", "a", "b"]
+
+
+def test_an_npz_file_may_name_subjects(tmp_path):
+    np.savez(path := tmp_path / "a.npz", X=np.ones((4, 3)), y=[0, 1, 0, 1], subjects=[7, 7, 8, 8], site=list("abab"))
+    assert [read(path, group_column=name).subjects for name in (None, "site", "none")] == [[*"7788"], [*"abab"], None]
 
 
 @pytest.mark.parametrize("cell", ["0.5 3 -10 0 1", '"(0.5, 3, -10, 0, 1)"'])

@@ -40,6 +40,38 @@ def test_a_folder_for_each_class_with_files_as_people_save_them(tmp_path, caplog
     assert_allclose(read(tmp_path / "idle/a.csv", None, model(2, found.schema)).inputs, values[:1])
 
 
+@pytest.mark.parametrize(
+    ("path", "subjects"),
+    [
+        ("all/data/{label}/{n}.csv", None),
+        ("{label}/session{n}/a.csv", None),
+        ("subject{n}/{label}/a.csv", ["subject1", "subject2"]),
+        ("{label}/subject{n}/a.csv", ["subject1", "subject2"]),
+    ],
+)
+def test_nested_folders(path, subjects, tmp_path):
+    for n, label in ((1, "run"), (2, "sit")):
+        save(tmp_path / path.format(label=label, n=n), time=TIME, x=RANDOM.normal(size=50))
+    found = read(tmp_path)
+    assert (found.labels, found.subjects) == (["run", "sit"], subjects)
+
+
+@pytest.mark.parametrize("paths", ["ann/run/1 ann/sit/1 bob/run/1 bob/sit/1", "user1/run user1/sit user2/run"])
+def test_folders_of_people_are_not_taken_for_classes(paths, tmp_path):
+    for path in paths.split():
+        save(tmp_path / f"{path}.csv", time=TIME, x=RANDOM.normal(size=50))
+    with pytest.raises(InputError, match="--path-pattern"):
+        read(tmp_path)
+
+
+def test_no_files_separator_settles_the_numbers_of_another(tmp_path):
+    write(tmp_path / "a/1.csv", "time;rpm\n0;1.200\n1;1.300\n")
+    write(tmp_path / "b/1.csv", "time,rpm\n0,1250\n1,1350\n")
+    with pytest.raises(InputError, match="--decimal"):
+        read(tmp_path)
+    assert [one[0, 0] for one in read(tmp_path, decimal=",").inputs] == [1200, 1250]
+
+
 def test_files_without_a_header_are_recordings(tmp_path):
     for name, one in zip(("a/1.txt", "b/1.txt"), values := RANDOM.normal(size=(2, 30, 3)), strict=True):
         write(tmp_path / name, "")

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tattention_runtime.data.series.labels import LabelSet
+from tattention_runtime.errors import InputError
 from tests.data.helpers import read
 
 
@@ -14,6 +15,7 @@ from tests.data.helpers import read
         ([10, 9, "b", True], None, ["9", "10", "b", "true"], [1, 0, 2, 3]),
         (["1", "0.0", 1.0, "1.0e+00", 0, 1], None, ["0.0", "1"], [1, 0, 1, 1, 0, 1]),
         (["Walk", "walk", "walk", "A", "a", "007", "7"], None, ["007", "7", "A", "a", "walk"], [4, 4, 4, 2, 3, 0, 1]),
+        (["1", "+1", "1", "1.1", "1.10"], None, ["1", "1.1", "1.10"], [0, 0, 0, 1, 2]),
         (["e\u0301", "a", "é"], None, ["a", "e\u0301"], [1, 0, 1]),
         ([["a"], [], ["b", "a"]], None, ["a", "b"], [[1, 0], [0, 0], [1, 1]]),
         ([[0, 1], [1, 0]], None, ["0", "1"], [1, 0]),
@@ -26,6 +28,13 @@ def test_labels_of_every_kind(labels, problem_type, names, encoded, tmp_path):
     examples = read(tmp_path / "a.json", json.dumps([{"series": [1], "label": label} for label in labels]))
     label_set = LabelSet.of(examples, problem_type)
     assert (label_set.names, label_set.encode(examples).tolist()) == (names, encoded)
+
+
+@pytest.mark.parametrize("labels", ["01 1 2", "True 1 0", "0.5 0.50 1.5 1.50"])
+def test_two_spellings_of_a_value_are_no_two_classes(labels, tmp_path):
+    examples = read(tmp_path / "a.csv", "t1,t2,label\n" + "".join(f"1,2,{label}\n" for label in labels.split()))
+    with pytest.raises(InputError, match="spell a value in two ways"):
+        LabelSet.of(examples)
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,8 @@ def test_whole_series_and_data_frames_are_resampled_alike(windows):
     for frame, cause in ((faster.rename(columns={"x": "ax"}), "rename"), (faster.assign(id=TICKS // 200), "several")):
         with pytest.raises(ValueError, match=cause):
             as_steps(frame, "it", 1, ["x"], stored)
+    with pytest.raises(ValueError, match="'timestamp' holds the times, rename it to 'time'"):
+        as_steps(faster.rename(columns={"time": "timestamp"}), "it", 1, ["x"], stored)
 
 
 def test_step_numbers_are_taken_as_they_are_unless_their_rate_is_given(windows, at_50_hz):
@@ -138,6 +140,21 @@ def test_devices_in_turn_are_never_mixed(windows, at_50_hz):
         windows(frame, at_50_hz)
     named = windows(frame.rename(columns={"node": "sensor"}), at_50_hz)
     assert named.ids == windows(frame, at_50_hz, id_column="node").ids == ["A"] * 8 + ["B"] * 8
+
+
+def test_devices_with_their_own_clocks_are_never_mixed(windows, at_50_hz):
+    frame = pd.concat([recording(TICKS / 50 + at / 150, unit=name) for at, name in enumerate("AB")]).sort_values("time")
+    for schema in (None, at_50_hz):
+        with pytest.raises(InputError, match="--id-column"):
+            windows(frame, schema, window=50)
+    numbered = frame.assign(sensor_id=1 * (frame.unit == "B")).drop(columns="unit")
+    assert windows(numbered, at_50_hz).ids == ["0"] * 8 + ["1"] * 8
+
+
+def test_dates_are_refused_by_a_model_whose_times_had_no_unit(windows):
+    schema = windows(recording(20 * TICKS).assign(x=signal(TICKS / 50)), window=50).schema
+    with pytest.raises(InputError, match="--time-unit"):
+        windows(recording(TICKS / 100).assign(time=START + pd.to_timedelta(10 * TICKS, "ms")), schema)
 
 
 def sensors():

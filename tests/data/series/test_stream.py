@@ -65,7 +65,7 @@ def test_a_stream_that_does_not_fit_the_model_is_refused(text, cause):
 
 
 @pytest.mark.parametrize(
-    "bad", ["3", "3,1", "3,ERR,1", "3,inf,1", "3,0.\udcff5,1", "3,1,13,1,1", "x?,1,1", ",1,1", "\0\0"]
+    "bad", ["3", "3,1", "3,ERR,1", "3,inf,1", "3,0.\udcff5,1", "3,1,13,1,1", "x?,1,1", "x3,1,1", ",1,1", "\0\0"]
 )
 def test_a_garbled_row_is_counted_and_skipped(bad, caplog):
     rows = [f"{step},{step % 3},1" for step in range(9)]
@@ -73,6 +73,13 @@ def test_a_garbled_row_is_counted_and_skipped(bad, caplog):
     assert [one.spans[0].times for one in found] == [("0", "4"), ("5", "8")]
     assert "line 5" in caplog.text
     assert "skipped 1 garbled row(s)" in caplog.text
+
+
+def test_devices_that_an_unknown_column_names_are_not_mixed():
+    schema = Schema(form="long", channels=["x"], window=4, stride=4)
+    lines = ["time,unit,x", *(f"{step},{'AB'[step % 2]},{step % 3}" for step in range(9))]
+    with pytest.raises(InputError, match="does not know 'unit'; pass --id-column"):
+        next(live(lines, schema))
 
 
 def rows_of(random, rates, restarts=False, gaps=False, ticks=None):
