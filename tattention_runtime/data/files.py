@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 BLOCK_SIZE = 1 << 16
 MAX_CHARACTERS = 1 << 30  # the limit for a line, and for a JSON file that has to be parsed whole
 
-# The first that fits is taken. Almost any bytes are valid in the last three, so their text must also look orderly.
+# The first that fits is taken. Almost any bytes are valid in the last three, so they need orderly text, or even lines.
 _MOST_CHAOS = {"utf_8": np.inf, "utf_32": np.inf, "utf_16": np.inf, "cp1252": 0.2, "utf_16_le": 0.2, "utf_16_be": 0.2}
 _UNDECODABLE = "\udc80"  # a lone surrogate cannot come from valid input, whereas U+FFFD can
 codecs.register_error("tattention.mark", lambda error: (_UNDECODABLE, cast(UnicodeDecodeError, error).end))
@@ -139,7 +139,7 @@ def detect_text(path: Path, content: bytes | None = None) -> TextFile:
             sample += more  # so that it ends with a whole character
     matches = charset_normalizer.from_bytes(sample, cp_isolation=list(_MOST_CHAOS), threshold=np.inf)
     orderly = (one for one in matches if one.chaos <= _MOST_CHAOS[one.encoding] and "\0" not in str(one))
-    fitting = {one.encoding for one in orderly if "\n" in str(one) or not one.encoding.startswith("utf_16_")}
+    fitting = {one.encoding for one in orderly if re.search("[\r\n]", str(one)) or "utf_16_" not in one.encoding}
     encoding = next((name for name in _MOST_CHAOS if name in fitting), "utf_8")
     file = TextFile(path, encoding.replace("utf_8", "utf-8-sig"), content)
     start = next(file.blocks(), "")
