@@ -9,7 +9,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO, cast
 
@@ -23,10 +23,11 @@ logger = logging.getLogger(__name__)
 BLOCK_SIZE = 1 << 16
 MAX_CHARACTERS = 1 << 30  # the limit for a line, and for a JSON file that has to be parsed whole
 
-# The first that fits is taken. Almost any bytes are valid in the last three, so they need orderly text, or even lines.
-_MOST_CHAOS = {"utf_8": np.inf, "utf_32": np.inf, "utf_16": np.inf, "cp1252": 0.2, "utf_16_le": 0.2, "utf_16_be": 0.2}
+_ENCODINGS = ["utf_32", "utf_16", "cp1252", "utf_16_le", "utf_16_be"]  # the first that fits is taken
 _UNDECODABLE = "\udc80"  # a lone surrogate cannot come from valid input, whereas U+FFFD can
 codecs.register_error("tattention.mark", lambda error: (_UNDECODABLE, cast(UnicodeDecodeError, error).end))
+_NOT_TEXT = f"[\0{_UNDECODABLE}]"
+_NOT_WESTERN = "[ÂÃ][\xa0-\xbf]|â€|ðŸ|ï»¿|(?:[À-ÿ][^\0-\x7f]){3}"  # UTF-8 or another script, read as Windows-1252
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x06\x0e-\x19]")
 _BINARY_SIGNATURE = re.compile(r"%PDF-\d|\{\\rtf\d|PK\x03\x04|BZh\d1AY&SY")  # these may start with no control character
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
@@ -132,25 +133,36 @@ def refuse_if(strict: bool, message: str) -> None:
 
 def detect_text(path: Path, content: bytes | None = None) -> TextFile:
     """Finds the encoding of a file, and refuses one that is binary or damaged anywhere."""
-    with open_bytes(path, content) as stream:
-        blocks = iter(lambda: stream.read(BLOCK_SIZE), b"")
-        sample = next((block for block in blocks if not block.isascii() or 0 in block), b"")
-        while sample[-1:] > b"\x7f" and len(sample) < BLOCK_SIZE + 4096 and (more := stream.read(4)):
-            sample += more  # so that it ends with a whole character
-    matches = charset_normalizer.from_bytes(sample, cp_isolation=list(_MOST_CHAOS), threshold=np.inf)
-    orderly = (one for one in matches if one.chaos <= _MOST_CHAOS[one.encoding] and "\0" not in str(one))
-    fitting = {one.encoding for one in orderly if re.search("[\r\n]", str(one)) or "utf_16_" not in one.encoding}
-    encoding = next((name for name in _MOST_CHAOS if name in fitting), "utf_8")
-    file = TextFile(path, encoding.replace("utf_8", "utf-8-sig"), content)
+    file = TextFile(path, content=content)
+    fault = file.find(_NOT_TEXT)
+    if fault:  # valid UTF-8 is not put to the library, which turns down text that is full of symbols
+        other = replace(file, encoding=_other_encoding(file))
+        if other.encoding != "cp1252":
+            file, fault = other, other.find(_NOT_TEXT)
+        elif not other.find(f"{_NOT_TEXT}|{_NOT_WESTERN}"):
+            logger.warning("%s, line %d: not UTF-8, so it is read as Windows-1252 (Western European)", path, fault[0])
+            file, fault = other, None
     start = next(file.blocks(), "")
     if _BINARY_SIGNATURE.match(start) or len(_CONTROL_CHARACTER.findall(start)) > len(start) / 50:
         raise BinaryFileError(f"{path}: a binary file, not text; unpack it, or export it as text, CSV or JSON Lines")
-    if fault := file.find(f"[\0{_UNDECODABLE}]"):
-        cause = "holds a NUL byte" if fault[1] == "\0" else f"not valid {codecs.lookup(encoding).name.upper()}"
+    if fault and fault[1] == "\0":
+        raise InputError(f"{path}, line {fault[0]}: holds a NUL byte, so it is damaged or partly binary")
+    if fault:
+        cause = f"not valid {codecs.lookup(file.encoding).name.removesuffix('-sig').upper()}"
         raise InputError(f"{path}, line {fault[0]}: {cause}: damaged, or in another encoding; save it as UTF-8")
-    if encoding == "cp1252":
-        logger.warning("%s: not UTF-8, so it is read as Windows-1252 (Western European)", path)
     return file
+
+
+def _other_encoding(file: TextFile) -> str:
+    with open_bytes(file.path, file.content) as stream:
+        head = stream.read(16 * BLOCK_SIZE)
+    matches = charset_normalizer.from_bytes(head, cp_isolation=_ENCODINGS, preemptive_behaviour=False, threshold=1.0)
+    found = {name for match in matches for name in match.could_be_from_charset}
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        found.add("utf_16")  # also if it is damaged
+    if not re.search(b"[\n ]\0|\0[\n ]", head):  # almost any bytes are valid UTF-16
+        found -= {"utf_16_le", "utf_16_be"}
+    return next((name for name in _ENCODINGS if name in found), file.encoding)
 
 
 def read_arrays(path: Path) -> dict[str, Any]:
