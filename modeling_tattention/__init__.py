@@ -26,13 +26,13 @@ from .models.common.configuration import VersionedConfig
 from .models.common.mixing import AttentionMixer, Mixer
 from .models.common.private_tables import declare_built_in
 from .models.curves.embedding import TimeAwareEmbedding
-from .models.mixers.t_attention import TAttention
+from .models.mixers.t_attention import BASES, TAttention
 from .models.mixers.wiener import WienerAttention
 from .models.reservoir.configuration import ReservoirAttentionConfig
 from .models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
 from .models.reservoir.modeling import ReservoirAttentionClassifier, ReservoirAttentionModel
 from .models.reservoir.pipeline import SEQUENCE_TASK, SequenceClassificationPipeline
-from .models.t_attention.bases import BASES, Basis
+from .models.t_attention.bases import Basis
 from .models.t_attention.configuration import MIXERS, TAttentionConfig
 from .models.t_attention.modeling import (
     TAttentionForCausalLM,

@@ -1,4 +1,4 @@
-"""The built-in bases of models/t_attention/bases.py, on lanes and with their slopes.
+"""The built-in bases, on lanes and with their slopes.
 
 Each is a pair: `begin(z)` gives a state, and `step(state, z, k, cells)` gives the next state, φ_k(z) and φ_k'(z). Where
 only the term is used, the compiler drops the slope.

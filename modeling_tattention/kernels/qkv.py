@@ -18,7 +18,8 @@ from modeling_tattention.kernels.launch import FLOATS, Loop, part
 from modeling_tattention.kernels.rotation import fits_table
 from modeling_tattention.kernels.temporal import Maybe, add_to, sources_of
 from modeling_tattention.models.common.temporal import CHANNEL_SCALE
-from modeling_tattention.models.t_attention.bases import BASES, BUILT_IN, BasisSettings
+from modeling_tattention.models.mixers.t_attention import BASES, BUILT_IN
+from modeling_tattention.models.t_attention.bases import BasisSettings
 
 BLOCK = 16  # steps that all of a thread's strips finish before any goes on, so that memory is met nearly in order
 TURNS = 2 * BLOCK  # their cosines and sines

@@ -20,7 +20,7 @@ from transformers import LlamaConfig, LlamaModel
 from modeling_tattention import TAttentionConfig, TAttentionModel
 from modeling_tattention.models.common.mixing import MixerContext
 from modeling_tattention.models.common.operations import position_table
-from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.models.mixers.t_attention import BASES
 
 PEER = "Llama's"
 

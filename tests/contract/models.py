@@ -5,7 +5,7 @@ import torch
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM, WienerConfig, WienerSeq2Seq
 from modeling_tattention.models.common.temporal import ANY
-from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.models.mixers.t_attention import BASES
 from modeling_tattention.models.t_attention.configuration import MIXERS
 
 VOCAB = 41

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from modeling_tattention import Shampoo
-from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.models.mixers.t_attention import BASES
 from tests.contract.models import (
     ADDITIONS,
     SEQ2SEQ_MODELS,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.models.mixers.t_attention import BASES
 from modeling_tattention.models.t_attention.configuration import MIXERS
 from modeling_tattention.tasks.conversion import fitting as convert_fitting
 from modeling_tattention.tasks.conversion import swap as convert_swap

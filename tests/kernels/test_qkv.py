@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from modeling_tattention.models.common.operations import position_table
-from modeling_tattention.models.mixers.t_attention import project_qkv
-from modeling_tattention.models.t_attention.bases import BASES, Basis, BasisSettings
+from modeling_tattention.models.mixers.t_attention import BASES, project_qkv
+from modeling_tattention.models.t_attention.bases import Basis, BasisSettings
 from tests.contract.models import NUM_BASIS, build, tokens
 from tests.kernels.checks import assert_kernel_matches, assert_near, normal, strided
 from tests.models.t_attention.reference import (

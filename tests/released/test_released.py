@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoFeatureExtractor, AutoTokenizer
 
 import modeling_tattention
 from modeling_tattention.configuration.recipe import load_recipe
-from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.models.mixers.t_attention import BASES
 from modeling_tattention.models.t_attention.configuration import MIXERS
 from modeling_tattention.tasks.curves.files import load_embeddings
 from tests.support.command import run

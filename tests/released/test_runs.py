@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import modeling_tattention
 from modeling_tattention.models.common.source import flat_source
-from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.models.mixers.t_attention import BASES
 from modeling_tattention.models.t_attention.configuration import MIXERS
 from tests.support.command import assert_refused, contents, run, weights
 from tests.support.forks import forked

@@ -11,7 +11,7 @@ The layer comes first, then its fused projection, and last the mixer that gives 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -44,7 +44,7 @@ from ..common.temporal import (
     scaled,
     temporal_taps,
 )
-from ..t_attention.bases import BASES, BasisSettings
+from ..t_attention.bases import OTHER_BASES, Basis, BasisSettings
 
 # In our models, the layer's output is added to embeddings that start at 0.02. Under the time update, it is in radians.
 INITIAL_GAIN = {"function": 0.02, "time": 0.3}
@@ -186,6 +186,19 @@ class FunctionProjection(nn.Module):
 
     def extra_repr(self) -> str:
         return f"roles={self.roles}, basis={self.basis.name}, num_basis={self.basis.size}, channels={len(self.gain)}"
+
+
+def polynomial(z: Tensor, settings: BasisSettings) -> Iterator[Tensor]:
+    """u, u², u³ … of u = z / (1 + |z|), which lies in (-1, 1) and so keeps any degree finite."""
+    squashed = power = z / (1 + z.abs())
+    yield power
+    for _ in range(1, settings.size):
+        power = power * squashed
+        yield power
+
+
+BUILT_IN = {"polynomial": Basis(polynomial), **OTHER_BASES}
+BASES = dict(BUILT_IN)  # users add theirs here
 
 
 def function_projection(z: Tensor, slope: Tensor, bias: Tensor, coefficients: Tensor, basis: BasisSettings) -> Tensor:

@@ -1,4 +1,4 @@
-"""The basis functions φ_0 … φ_{n-1} of function projection.
+"""The basis functions φ_0 … φ_{n-1} of function projection, besides the default, which mixers/t_attention.py has.
 
 A basis yields its terms one at a time, so that the caller sums them without holding a [..., n] tensor. Every term is
 bounded, whatever the input.
@@ -27,15 +27,6 @@ class Basis(NamedTuple):
     """A family of functions. `terms(z, settings)` yields `settings.size` bounded, element-wise functions of z."""
 
     terms: Callable[[Tensor, BasisSettings], Iterator[Tensor]]
-
-
-def polynomial(z: Tensor, settings: BasisSettings) -> Iterator[Tensor]:
-    """u, u², u³ … of u = z / (1 + |z|), which lies in (-1, 1) and so keeps any degree finite."""
-    squashed = power = z / (1 + z.abs())
-    yield power
-    for _ in range(1, settings.size):
-        power = power * squashed
-        yield power
 
 
 def fourier(z: Tensor, settings: BasisSettings) -> Iterator[Tensor]:
@@ -122,6 +113,4 @@ def _copies(name: str, z: Tensor, settings: BasisSettings) -> Iterator[Tensor]:
         yield shape((z - centre) * scale)
 
 
-BUILT_IN = {"polynomial": Basis(polynomial), "fourier": Basis(fourier)}
-BUILT_IN |= {name: Basis(partial(_copies, name)) for name in SHAPED}
-BASES = dict(BUILT_IN)  # users add theirs here
+OTHER_BASES = {"fourier": Basis(fourier)} | {name: Basis(partial(_copies, name)) for name in SHAPED}

@@ -10,10 +10,9 @@ from ..common.mixing import Mixer
 from ..curves.embedding import WORDS_PER_CURVE, check_curves
 from ..mixers.dot_product import DotProductMixer
 from ..mixers.state_space import SelectiveSSMMixer, SSMMixer
-from ..mixers.t_attention import TAttentionMixer
+from ..mixers.t_attention import BASES, TAttentionMixer
 from ..mixers.wiener import WienerMixer
 from ..wiener.scores import WienerScoresConfig
-from .bases import BASES
 from .matches import FARTHEST, LONGEST
 
 ANY_LENGTH = 1 << 20  # for tools that cut an input to `max_position_embeddings`

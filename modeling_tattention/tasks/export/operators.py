@@ -11,8 +11,8 @@ from transformers import AttentionInterface
 from modeling_tattention.kernels import choice
 from modeling_tattention.models.common.mixing import EXPORTED_ATTENTION, eager_attention
 from modeling_tattention.models.common.temporal import scaled
-from modeling_tattention.models.mixers.t_attention import function_projection, weights_by_role
-from modeling_tattention.models.t_attention.bases import BASES, BUILT_IN, BasisSettings
+from modeling_tattention.models.mixers.t_attention import BASES, BUILT_IN, function_projection, weights_by_role
+from modeling_tattention.models.t_attention.bases import BasisSettings
 from modeling_tattention.tasks.export.stream_cache import StreamCache
 
 HEAD_MULTIPLE = 8  # of the widths that the runtime's fused attention takes

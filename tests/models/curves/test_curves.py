@@ -22,7 +22,7 @@ from modeling_tattention import (
 )
 from modeling_tattention.models.curves import grouping
 from modeling_tattention.models.curves.fourier import curve_points
-from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.models.mixers.t_attention import BASES
 from tests.contract.models import VOCAB, build, tokens
 from tests.models.t_attention.test_ops import _seeded, assert_same_with_gradients, normal  # noqa: F401
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
 
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
-from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.models.mixers.t_attention import BASES
 from tests.contract.models import SIZES, build, tokens
 from tests.models.t_attention.reference import assert_mixer_matches_reference
 

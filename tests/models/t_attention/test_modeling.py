@@ -93,9 +93,7 @@ def test_the_loss_is_the_same_on_whichever_side_the_padding_is():
 
 @pytest.mark.parametrize("has_kernels", [True, False])
 def test_a_default_forward_pass_runs_in_few_files(has_kernels, monkeypatch):
-    model = TAttentionForCausalLM(
-        TAttentionConfig.from_preset("quick", vocab_size=9, gate_and_path=True, ngram_length=3)
-    )
+    model = TAttentionForCausalLM(TAttentionConfig.from_preset("quick", vocab_size=9))
     ids, files = torch.tensor([[1, 2, 3]]), set()
     if not has_kernels:
         monkeypatch.setattr(operations, "fast_paths", None)

@@ -7,8 +7,8 @@ from torch.testing import assert_close
 from modeling_tattention.models.common.mixing import document_reach
 from modeling_tattention.models.common.operations import position_table, rotate, sinusoidal_positions
 from modeling_tattention.models.common.temporal import apply_kernel, histories, temporal_taps
-from modeling_tattention.models.mixers.t_attention import function_projection, resample_channels
-from modeling_tattention.models.t_attention.bases import BASES, BasisSettings
+from modeling_tattention.models.mixers.t_attention import BASES, function_projection, resample_channels
+from modeling_tattention.models.t_attention.bases import BasisSettings
 from tests.models.t_attention.reference import (
     function_projection_reference,
     resample_channels_reference,

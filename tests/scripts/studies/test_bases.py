@@ -13,7 +13,7 @@ from bases_costs import costs
 from modeling_tattention import TAttentionConfig, TAttentionForCausalLM
 from modeling_tattention.models.common.mixing import MixerContext
 from modeling_tattention.models.common.operations import position_table
-from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.models.mixers.t_attention import BASES
 from modeling_tattention.models.t_attention.configuration import MIXERS
 from tests.models.t_attention.reference import rotate_reference
 

@@ -16,7 +16,7 @@ from onnxruntime import InferenceSession
 from transformers import AutoFeatureExtractor, LlamaConfig
 
 from modeling_tattention import TAttentionForSequenceClassification, TAttentionForTokenClassification
-from modeling_tattention.models.t_attention.bases import BASES
+from modeling_tattention.models.mixers.t_attention import BASES
 from modeling_tattention.models.t_attention.matches import find_matches
 from modeling_tattention.tasks.export import int8, int8_cost, matches, stream_cache
 from modeling_tattention.tasks.export.export import _put_in_place
