@@ -10,7 +10,7 @@ import numpy as np
 
 from .healing import BROKEN, Endings, plain_text
 from .reader import Reader, State
-from .sampling import PENALISED_TOKENS, Sampler, penalised
+from .sampling import PENALISED_TOKENS, Sampler, looping, penalised
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +92,11 @@ class Continuation:
         """Applies the repetition penalty. It spares the tokens that end a text, of which a conversation has many."""
         if self.penalty == 1:
             return logits
-        return penalised(logits, [token for token in self.latest if token not in self.stops], self.penalty)
+        latest = [token for token in self.latest if token not in self.stops]
+        if latest and self.penalty > 1:  # In a loop, each match makes the model surer, so the penalty has to grow too.
+            token, excess = looping(latest)
+            logits = penalised(logits, [token], min(self.penalty, 2) ** excess)
+        return penalised(logits, latest, self.penalty)
 
     def add(self, token: int) -> str:
         """Returns the new text, which is empty until the tokens make whole characters that begin no stop text."""

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from itertools import takewhile
 from numbers import Real
 from typing import Any
 
@@ -11,6 +12,7 @@ from tattention_runtime.errors import InputError
 
 COLDEST = 1e-6  # a lower temperature is as good as greedy, and would overflow the logits
 PENALISED_TOKENS = 64  # Over a long text, the repetition penalty would fall on the whole of a small vocabulary alike.
+LONGEST_PERIOD, FREE_REPEATS = 24, 16  # in tokens; rules and indentation repeat a little
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -54,6 +56,17 @@ def penalised(logits: np.ndarray, ids: list[int], penalty: float) -> np.ndarray:
     logits, scores = logits.copy(), logits[ids]
     logits[ids] = np.where(scores > 0, scores / penalty, scores * penalty)
     return logits
+
+
+def looping(latest: list[int]) -> tuple[int, int]:
+    """Returns the token that would go on with a loop at the end of `latest`, and by how many tokens it is too long."""
+
+    def repeated(period: int) -> int:
+        pairs = zip(reversed(latest), reversed(latest[:-period]), strict=False)
+        return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+    period = max(range(1, min(len(latest), LONGEST_PERIOD) + 1), key=repeated)
+    return latest[-period], max(0, repeated(period) - FREE_REPEATS)
 
 
 def largest(scores: np.ndarray, count: int) -> np.ndarray:

@@ -79,6 +79,14 @@ def test_the_penalty_is_that_of_transformers_on_the_last_tokens(tokenizer):
     assert_allclose(text.penalised(logits[0].numpy()), RepetitionPenaltyLogitsProcessor(1.5)(ids, logits)[0])
 
 
+@pytest.mark.parametrize("loop", [[7], [7, 8, 9]])
+def test_the_penalty_grows_with_a_loop(tokenizer, loop):
+    for repeated, times in (16, 1), (19, 4):
+        ids = [1, 2, *(loop * 30)[-repeated - len(loop) :]]
+        logits = Continuation(tokenizer, [], ids, None, 9, (), penalty=1.1).penalised(np.ones(264))
+        assert_allclose(logits[[loop[0], 2, 3]], [1.1**-times, 1 / 1.1, 1])
+
+
 def test_a_token_is_decoded_without_the_prompt(tokenizer, monkeypatch):
     decode, lengths = tokenizer.decode, []
     monkeypatch.setattr(tokenizer, "decode", lambda ids, **_: lengths.append(len(ids)) or decode(ids))
