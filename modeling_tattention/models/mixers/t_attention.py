@@ -70,6 +70,9 @@ class TAttention(nn.Module):
     config: Any = None  # read by the attention backends, as is the next
     num_key_value_groups = 1
     roles = "qkv"
+    is_causal: bool
+    kernel_size: int
+    attention_dropout: float
 
     def __init__(
         self,

@@ -108,11 +108,11 @@ def save_plot(runs: list[Run], summary: dict[str, Any], path: Path) -> None:
         axes.plot(*ends, "o", color=colour, label=name.replace("$", r"\$"))
     goal = summary["models"][REFERENCE]["bits_per_byte"]["mean"]
     axes.axhline(goal, color="C0", linestyle=":")
-    scores = [run["bits_per_byte"] for run in runs]
+    final = [run["bits_per_byte"] for run in runs]
     if counts := summary.get("counts"):
         axes.plot(counts["seconds"], counts["bits_per_byte"], "s", color="grey", label=COUNTS)
-        scores.append(counts["bits_per_byte"])
-    axes.set(xlim=(0, None), ylim=(0.98 * min(scores), max(1.15 * goal, 1.01 * max(scores))))
+        final.append(counts["bits_per_byte"])
+    axes.set(xlim=(0, None), ylim=(0.98 * min(final), max(1.15 * goal, 1.01 * max(final))))
     axes.legend(title="A dot ends a whole run")
     axes.grid(alpha=0.3)
     save_picture(figure, path)
