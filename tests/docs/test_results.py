@@ -11,11 +11,13 @@ from huggingface_hub import ModelCard
 from matplotlib.figure import Figure
 
 from modeling_tattention.tasks.comparison.report import table
+from modeling_tattention.tasks.lm.dial import RUNGS
 from tests.docs.pages import ROOT, assert_current, for_each, prose_of, text_of
 
 RESULTS = ROOT / "docs" / "results"
 # A table is named by its heading and its place under it. With their results there, scripts read and train nothing.
 PRINTED = [
+    ("Sizing by time", 0, "studies/ladder.py TRAIN VALIDATION --json ladder.json"),
     ("Mixers", 0, "studies/shakespeare.py TEXT --seeds 2 --json shakespeare.json"),
     ("Mixers", 1, "studies/mixers.py FOLDER --json mixers.json"),
     ("Recall", 0, "studies/recall.py --json recall.json"),
@@ -30,8 +32,7 @@ PRINTED = [
 ]
 COMPARED = [
     ("Time to Llama's loss", 0, "compare_books"),
-    ("Time to Llama's loss", 1, "compare_wikitext"),
-    ("Time to Llama's loss", 2, "compare_parts"),
+    ("The rest of the recipe", 0, "compare_parts"),
 ]
 
 
@@ -86,7 +87,6 @@ def test_a_translations_table_is_that_of_its_runs(place, name):
 @pytest.mark.parametrize(
     ("heading", "script", "function", "name", "key"),
     [
-        ("At larger sizes", "studies/sizes.py", "report", "sizes", "runs"),
         ("Exported models", "benchmarks/measure.py", "rows_table", "exported_models", "rows"),
     ],
 )
@@ -94,6 +94,22 @@ def test_a_table_is_that_of_its_saved_rows(heading, script, function, name, key,
     path = ROOT / "scripts" / script
     monkeypatch.syspath_prepend(path.parent)
     assert_drawn_from(rows_of(runpy.run_path(str(path))[function](saved(name)[key])), heading, 0)
+
+
+def test_the_table_of_the_memory_is_that_of_its_runs():
+    columns = []
+    for counts, plain, *remembering in (saved(f"memory_{text}")["runs"] for text in ("books", "code")):
+        readings = [plain[key] for key in ("in_separate_windows", "bits_per_byte", "sliding")]
+        columns.append([counts["bits_per_byte"], *readings, *(run["bits_per_byte"] for run in remembering)])
+    shown = list(zip(*rows_of(section("The memory"))[1:], strict=True))[1:]
+    for cells, scores in zip(shown, columns, strict=True):
+        assert [float(cell) for cell in cells if cell] == pytest.approx(scores, abs=5.1e-4)
+
+
+def test_the_table_of_rungs_is_the_dials():
+    shown = [row[:5] for row in rows_of(section("Sizing by time")) if " × " in row[0]][1:]
+    sizes = [[f"{rung.layers} × {rung.width}", *(f"{size:,}" for size in rung[2:5]), rung.rate] for rung in RUNGS]
+    assert [[*row[:4], float(row[4])] for row in shown] == sizes
 
 
 def test_the_table_of_training_from_python_is_that_of_its_runs():

@@ -28,7 +28,7 @@ class Rung(NamedTuple):
     least_tokens: float  # to train on; with fewer, the rung below learns more in the same time
 
 
-# docs/results.md has the runs behind these. The last three go on in the same proportions, and have not been measured.
+# docs/results.md has the runs behind these. The last three go on in the same proportions, and have not been run.
 RUNGS = (
     Rung(2, 128, 256, 1024, 12, 4e-3, least_tokens=0),
     Rung(2, 128, 256, 2048, 12, 6e-3, least_tokens=1e6),
