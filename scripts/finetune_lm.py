@@ -55,9 +55,8 @@ else:
 # If the tokenizer opens a text with a token such as BOS, the model rests its attention there: so each window gets it.
 opening = [first] if (first := tokenizer.encode("a")[0]) != tokenizer.encode("a", add_special_tokens=False)[0] else []
 config = model.config.get_text_config()
-length = min(getattr(config, "sliding_window", None) or getattr(config, "max_position_embeddings", 512), 512) - len(
-    opening
-)
+context = getattr(config, "attention_span", None) or getattr(config, "max_position_embeddings", 512)
+length = min(context, 512) - len(opening)
 text = args.text.read_text(encoding="utf-8-sig")
 ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 if len(ids) < 2 * length:

@@ -106,7 +106,7 @@ def test_a_marian_from_the_translation_script_can_be_loaded_and_saved_again(line
 def test_the_language_script_opens_each_window_of_a_composite_model_with_bos(tmp_path, monkeypatch):
     start, text = gemma(tmp_path / "start", temperature=0.5), write_lines(tmp_path / "text.txt", ["abcdefghij"] * 3)
     names = script("lm", start, text, tmp_path / "out", monkeypatch=monkeypatch)
-    windows = [*names["held_out"]["input_ids"], *names["train"]["input_ids"]]
+    windows = [example["input_ids"].tolist() for example in names["held_out"] + names["train"]]
     assert windows == [llamas.new_tokenizer().encode("abcdefghij\n")] * 3
     assert windows[0][0] == 0
 

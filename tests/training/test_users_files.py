@@ -45,7 +45,7 @@ def test_a_comparison_curves_and_a_saved_model_in_the_training_folder_are_no_dat
     command = "compare", "--train", tmp_path, "--output", tmp_path / "race", *once, "--set", *sizes
     assert run(*command, "data.context_length=8").status == 0
     assert read_corpus(str(tmp_path)).fingerprint() == before
-    learned = "model.position_embedding=learned", "model.max_position_embeddings=8"
+    learned = "model.position_embedding=learned", "model.max_position_embeddings=8", "data.context_length=16"
     assert_refused(run(*command, *learned), "does not fit the model's 8 positions")
 
 

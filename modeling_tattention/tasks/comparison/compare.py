@@ -20,7 +20,7 @@ from modeling_tattention.tasks.comparison.contenders import OURS, REFERENCE, con
 from modeling_tattention.tasks.comparison.counts import score_counts
 from modeling_tattention.tasks.lm import setup
 from modeling_tattention.tasks.lm.data import TextData, fingerprint
-from modeling_tattention.tasks.lm.evaluate import memory_of
+from modeling_tattention.tasks.lm.evaluate import check_context_fits, memory_of
 from modeling_tattention.tasks.lm.trial import HeldOut, timed_run
 from modeling_tattention.training.arguments import training_arguments
 from modeling_tattention.training.devices import choose_device, clock, describe_device
@@ -64,7 +64,7 @@ def compare(
     recipes = contenders(ours, reference, mixers, others)
     data = TextData(**checked_options("data", ours.data, TextData))
     for recipe in recipes.values():  # a mistake is found before any work
-        setup.lm_config(recipe, data)
+        check_context_fits(setup.lm_config(recipe, data), setup.window_length(recipe, data))
         training_arguments(recipe.training, folder.path, chosen, steps=1)
     with folder.locked():
         for source in filter(None, (data.train, data.eval)):

@@ -48,7 +48,7 @@ from tests.contract.models import build
         ({"temporal_kernel": 0}, "temporal_kernel must be at least 1"),
         ({"temporal_kernel": {"t_atention": 2}}, "unknown mixer in temporal_kernel"),
         ({"hidden_dropout": 1}, "hidden_dropout must be at least 0 and below 1"),
-        ({"format_version": 3}, "format version 3"),
+        ({"format_version": 4}, "format version 4"),
     ],
 )
 def test_an_impossible_config_gets_one_line(fields, message):
@@ -94,9 +94,9 @@ def test_overrides_on_loading_are_followed_and_checked(tmp_path):
 
 
 def test_a_newer_format_is_refused_before_its_fields_are_read(tmp_path):
-    saved = TAttentionConfig().to_dict() | {"format_version": 3, "basis": {"q": "fourier"}}
+    saved = TAttentionConfig().to_dict() | {"format_version": 4, "basis": {"q": "fourier"}}
     (tmp_path / "config.json").write_text(json.dumps(saved))
-    with pytest.raises(ValueError, match=r"format version 3, .* up to 2: upgrade tattention"):
+    with pytest.raises(ValueError, match=r"format version 4, .* up to 3: upgrade tattention"):
         AutoConfig.from_pretrained(tmp_path)
 
 

@@ -66,7 +66,9 @@ def test_training_shows_bos_unless_told_not_to_and_evaluate_follows_it(with_bos,
     (tmp_path / "text.txt").write_text("a b c " * 40)
     data = "--eval", tmp_path / "text.txt", "--tokenizer", with_bos[1], "--json"
     (tmp_path / "train.txt").write_text("c b a " * 40)
-    trained = train(tmp_path / "train.txt", tmp_path / "run", f"data.bos={bos}", *data, steps=1)
+    trained = train(
+        tmp_path / "train.txt", tmp_path / "run", f"data.bos={bos}", *data, "--recipe", "lm-no-memory", steps=1
+    )
     assert {BOS in ids[:2] for ids in inputs} == {bos == "null"}
     assert run("evaluate", tmp_path / "run", "--data", tmp_path / "text.txt", "--json").out == trained.out
 
