@@ -113,9 +113,8 @@ def test_the_table_of_rungs_is_the_dials():
 
 
 def test_the_table_of_training_from_python_is_that_of_its_runs():
-    rows = [[run["text"], f"{run['bits_per_byte']:.3f}"] for run in saved("from_python")["runs"]]
-    shown = [row[:3] for row in rows_of(section("From Python"))[1:]]
-    assert shown == [[*command, ours[1]] for command, ours in zip(rows[::2], rows[1::2], strict=True)]
+    rows = [[run["trained_by"], f"{run['bits_per_byte']:.3f}"] for run in saved("from_python")["runs"]]
+    assert rows_of(section("From Python"))[1:] == rows
 
 
 def test_the_conversions_table_is_that_of_its_runs():
