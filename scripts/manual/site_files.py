@@ -7,7 +7,7 @@ from typing import Any
 from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parents[2]
-LINKED_SCRIPT = re.compile(r"\]\((?:\.\./)*(scripts/[\w/]+\.py)\)")
+LINKED_SCRIPT = re.compile(r"\]\((?:\.\./)*(scripts/[\w/]+\.py|examples/\w+\.mjs)\)")
 
 
 def on_files(files: Any, config: Any) -> Any:
