@@ -51,6 +51,7 @@ from .training.optimizer import Shampoo
 
 if TYPE_CHECKING:
     from .tasks.classification.estimator import ReservoirAttentionEstimator, ReservoirAttentionRegressor
+    from .tasks.classification.events import EventFinder
     from .tasks.conversion.convert import convert_model
     from .tasks.metrics import load_metric
     from .tasks.train import train
@@ -60,6 +61,7 @@ __all__ = [
     "MIXERS",
     "AttentionMixer",
     "Basis",
+    "EventFinder",
     "Mixer",
     "ReservoirAttentionClassifier",
     "ReservoirAttentionConfig",
@@ -89,6 +91,7 @@ __all__ = [
 ]
 # Only those who use these names wait for Trainer, scikit-learn, evaluate or Llama to load.
 _LOADED_ON_USE = {
+    "EventFinder": "classification.events",
     "ReservoirAttentionEstimator": "classification.estimator",
     "ReservoirAttentionRegressor": "classification.estimator",
     "convert_model": "conversion.convert",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .arguments import add_dataset_config, add_device, add_text_column
+from .event_flags import add_smoothing, event_finder
 from .exported import task_module
 from .printing import as_cell, as_json
 from .table_flags import add_layout, layout_of
@@ -21,7 +22,10 @@ or spaces; without a header, they are the channels in the model's order. Each id
 garbled row is counted and skipped. For a model of whole series, the window is their median length, and a shorter
 recording is labelled whole. For a model of text, each line that is not blank is a text. Without --json, each label and
 id stays one cell of text: control characters are escaped as in Python, quotation marks are doubled as in CSV, and an
-apostrophe stands before a leading =, @, + or - that is not a number's sign."""
+apostrophe stands before a leading =, @, + or - that is not a number's sign. For a model of recordings, a window whose
+`novelty` (a key of --json) is above 1 gets the label `unknown`. With --events, a line is an event in place of a window,
+and --json gives its number of `windows`, with their mean `probability` and `novelty` where they apply. A stream prints
+each event twice: once it has begun, with an empty cell or a null for its end, and again when it has ended."""
 
 
 def add_command(commands: Any) -> None:
@@ -40,6 +44,8 @@ def add_command(commands: Any) -> None:
     add_dataset_config(parser)
     add("--split", metavar="NAME", help="the split of a Hub data set")
     add_device(parser)
+    add("--events", action="store_true", help="join windows into stretches with a start, an end and one label")
+    add_smoothing(parser)
     add("--json", action="store_true", help="print a JSON object for each example, with its id and probabilities")
 
 
@@ -48,14 +54,23 @@ def run(args: Namespace) -> None:
     from tattention_runtime.errors import InputError
 
     hub = {"config_name": args.dataset_config, "split": args.split}
-    classifier = task_module(args, "classification.classifier").load_labeller(args.model, args.device)
-    if args.file != "-":
-        results: Iterable[dict[str, Any]] = predict.classify(classifier, args.file, layout_of(args), **hub)
-    elif args.dataset_config or args.split or args.column or args.path_pattern or args.channels_first is not None:
+    is_for_files = args.dataset_config or args.split or args.column or args.path_pattern
+    if args.file == "-" and (is_for_files or args.channels_first is not None):
         flags = "--dataset-config, --split, --column, --path-pattern and --channels-*"
         raise InputError(f"a stream has a row for each step: leave out {flags}")
+    if not args.events and (args.delay is not None or args.change_cost is not None):
+        raise InputError("--delay and --change-cost are for --events")
+    results: Iterable[dict[str, Any]]
+    if args.events:
+        finder = event_finder(args)
+        classifier = finder.classifier
+        results = finder.stream(_lines()) if args.file == "-" else finder.find(args.file, *hub.values())
     else:
-        results = predict.classify_stream(classifier, _lines(), layout_of(args))
+        classifier = task_module(args, "classification.classifier").load_labeller(args.model, args.device)
+        if args.file == "-":
+            results = predict.classify_stream(classifier, _lines(), layout_of(args))
+        else:
+            results = predict.classify(classifier, args.file, layout_of(args), **hub)
     digits = 15 if getattr(classifier.config, "target_mean", None) else 7  # as many as float64 or float32 holds
     is_folder = Path(args.file).expanduser().is_dir()
     for result in results:
@@ -75,7 +90,8 @@ def _lines() -> Iterator[str]:
 def _line(result: dict[str, Any], digits: int, is_folder: bool) -> str:
     """Returns the cells of a result. Those of a window, or of a file in a folder, start with where it lies."""
     span = ("start_time", "end_time") if "start_time" in result else ("start", "end")
-    cells = [str(result[name]) for name in ("id", *span) if name in result and ("start" in result or is_folder)]
+    places = [result[name] for name in ("id", *span) if name in result and ("start" in result or is_folder)]
+    cells = ["" if place is None else str(place) for place in places]  # an event that has only begun has no end
     if "values" in result:
         cells += [f"{value:.{digits}g}" for value in result["values"]]
     else:

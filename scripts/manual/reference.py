@@ -24,6 +24,7 @@ from tattention_cli.main import build_parser
 from tattention_runtime import ExportedModel
 
 ROOT = Path(__file__).parents[2]
+PACKAGES = "modeling_tattention", "tattention_runtime"
 NOTICE = "<!-- Written by scripts/manual/reference.py. Edit the code, and run that again. -->"
 PUBLIC = {name: getattr(modeling_tattention, name) for name in modeling_tattention.__all__}
 CONFIGS = [value for name, value in PUBLIC.items() if name.endswith("Config")]
@@ -136,7 +137,7 @@ def call_of(name: str, function: Any) -> str:
 
 
 def methods_of(owner: type) -> list[str]:
-    ours = [base for base in owner.__mro__ if base.__module__.startswith(modeling_tattention.__name__)]
+    ours = [base for base in owner.__mro__ if base.__module__.startswith(PACKAGES)]
     names = dict.fromkeys(name for base in ours for name in vars(base) if name == "__call__" or name[0] != "_")
     methods = [name for name in names if inspect.isroutine(getattr(owner, name)) and not INTERNAL.fullmatch(name)]
     # An override that wraps a method of transformers has that one's docstring, which transformers documents.

@@ -19,6 +19,7 @@ from tattention_runtime.data.series.examples import Track
 class Cut(NamedTuple):
     values: np.ndarray  # [length, channels]
     rows: slice  # of the leading track, as it is now
+    follows: bool = False  # no gap lies between the window before and this one
 
 
 class _Pending(Exception):
@@ -34,14 +35,17 @@ class Cutter:
         self.forgotten = 0  # rows of the leading track
         self._row, self._start = 0, np.nan  # the next window's first row, or if it is a number, its time
         self._period, self._is_over = timing.period, False
+        self._end: int | None = None  # of the last window's rows, unless a gap has come since
 
     def windows(self, is_over: bool) -> Iterator[Cut]:
         """Yields the windows that no late row can change any more, or all if the stretch `is_over`."""
         self._is_over = is_over
         try:
             while all(len(track.times) for track in self.tracks):
-                if cut := self._next():
-                    yield cut
+                cut, end = self._next(), self._end
+                self._end = cut.rows.stop if cut else None
+                if cut:
+                    yield cut._replace(follows=end is not None and not self._has_gap_since(end, cut.rows))
         except _Pending:
             return
 
@@ -53,10 +57,25 @@ class Cutter:
         start = times[min(self._row, len(times) - 1)] if np.isnan(self._start) else self._start
         for track in self.tracks:
             needed = bisect_left(track.times, start - (FILTER_STEPS + 1) * (self._period or 0)) - self.stride - 2
+            if track is self.lead and self._end is not None:
+                needed = min(needed, self._end - 1)
             if (count := min(needed, len(track.times) - LATE_ROWS - 1)) > 0:
                 del track.times[:count], track.values[:count], track.stamps[:count]
                 if track is self.lead:
                     self._row, self.forgotten = self._row - count, self.forgotten + count
+                    self._end = None if self._end is None else self._end - count
+
+    def _longest_pause(self, steps: np.ndarray) -> float:
+        """Returns the longest time between two rows that is no gap. Without a period, a window's `steps` tell it."""
+        usual = self._period or (np.median(steps[steps > 0]) if steps.any() else 0)
+        return usual * min(self.timing.gaps) if usual else np.inf
+
+    def _has_gap_since(self, end: int, rows: slice) -> bool:
+        """Whether a gap lies between one window's `end` and the next one's `rows`, where neither has met it."""
+        if rows.start < end:
+            return False
+        between = np.diff(self.lead.times[max(0, end - 1) : rows.start + 1])
+        return bool(between.max(initial=0) > self._longest_pause(np.diff(self.lead.times[rows])))
 
     def _next(self) -> Cut | None:
         """Returns the next window, or moves on past a gap."""
@@ -76,8 +95,7 @@ class Cutter:
         start, is_whole = times[self._row] if np.isnan(self._start) else self._start, rows.stop <= len(times)
         if is_whole:
             steps = np.diff(times[rows])
-            usual = self._period or (np.median(steps[steps > 0]) if steps.any() else 0)
-            gaps = np.flatnonzero(steps > (usual * min(self.timing.gaps) if usual else np.inf))
+            gaps = np.flatnonzero(steps > self._longest_pause(steps))
             if not self._period or (not len(gaps) and _spans(steps, self._period)):
                 self._wait_for(self.lead, slice(max(0, rows.start - max(1, self.stride - self.length + 1)), rows.stop))
                 self._row, self._start = self._row + (int(gaps[0]) + 1 if len(gaps) else self.stride), np.nan

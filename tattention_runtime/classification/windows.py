@@ -29,15 +29,28 @@ def span_of(recording: int, track: Track, rows: slice, offset: int) -> Span:
     return Span(recording, offset + rows.start, offset + rows.stop, times)
 
 
+class Rows(NamedTuple):
+    """What it takes to join a window to its neighbours."""
+
+    stretch: int  # it changes at each gap, start of the clock, or window that is left out
+    stamps: Any  # the time of each row as the file has it, or None
+
+
+def rows_of(stretch: int, track: Track, rows: slice) -> Rows:
+    return Rows(stretch, None if track.stamps is None or track.stamps[rows.start] is None else track.stamps[rows])
+
+
 @dataclass
 class Windows(Examples):
     """Windows in the order of their recordings, and of time."""
 
     spans: list[Span] = field(default_factory=list)
+    rows: list[Rows] = field(default_factory=list)
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "Windows":
         selected: Any = super().select(indices)
-        return replace(selected, spans=[self.spans[index] for index in indices])
+        rows = [self.rows[index] for index in indices] if self.rows else []
+        return replace(selected, spans=[self.spans[index] for index in indices], rows=rows)
 
     def disjoint(self) -> list[int]:
         """Returns the indices of as many windows as there can be without overlap."""
@@ -89,17 +102,19 @@ def cut_windows(recordings: Examples, is_labelled: bool, is_regression: bool) ->
     name, length, stride = recordings.name, recordings.schema.window or 1, recordings.schema.stride or 1
     is_regression |= recordings.has_numeric_targets
     spans: list[Span] = []
-    inputs, labels, left_out, short = [], [], 0, 0
+    inputs, labels, all_rows, left_out, short, breaks = [], [], [], 0, 0, 0
     for index, stretches in enumerate(recordings.stretches):
         offset, before = 0, len(spans) + left_out
         for tracks in stretches:
             cutter = Cutter(tracks, recordings.timing, length, stride)
             label_of = _labeller(recordings, index, cutter.lead.labels, is_regression) if is_labelled else bool
-            for values, rows in cutter.windows(is_over=True):
+            for values, rows, follows in cutter.windows(is_over=True):
+                breaks += not follows
                 if (label := label_of(rows)) is None or np.isnan(values).all():
                     left_out += 1
                     continue
                 spans.append(span_of(index, cutter.lead, rows, offset))
+                all_rows.append(rows_of(breaks + left_out, cutter.lead, rows))
                 inputs.append(values)
                 labels.append(label)
             offset += len(cutter.lead.times)
@@ -120,7 +135,9 @@ def cut_windows(recordings: Examples, is_labelled: bool, is_regression: bool) ->
     own = recordings.select([span.recording for span in spans])
     places = [f"{place}, from step {span.start}" for place, span in zip(own.places, spans, strict=True)]
     contents: dict[str, Any] = {"has_numeric_targets": own.has_numeric_targets, "schema": own.schema, "spans": spans}
-    return Windows(name, places, inputs, labels if is_labelled else None, own.ids, own.subjects, **contents)
+    return Windows(
+        name, places, inputs, labels if is_labelled else None, own.ids, own.subjects, rows=all_rows, **contents
+    )
 
 
 def _labeller(recordings: Examples, index: int, cells: Any, is_regression: bool) -> Callable[[slice], Any]:

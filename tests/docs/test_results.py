@@ -27,6 +27,7 @@ PRINTED = [
     ("The parts of Wiener attention", 0, "studies/wiener.py FOLDER --json wiener.json"),
     ("Time series", 0, "benchmarks/reservoir_vs_minirocket.py UCR OTHERS --json reservoir_archive.json"),
     ("Time series", 1, "benchmarks/reservoir_at_scale.py TRAIN --json reservoir_scale.json"),
+    ("Events", 0, "studies/events.py WISDM --json events.json"),
     ("The poster's model", 0, "studies/reservoir_map.py --train TRAIN --test TEST --json reservoir_map.json"),
     ("Bases", 0, "studies/bases.py FOLDER --json bases.json"),
 ]
