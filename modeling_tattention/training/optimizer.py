@@ -1,6 +1,5 @@
 """The optimizer for training from scratch."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +8,11 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 from transformers import TrainingArguments
 
+from modeling_tattention.training.whitening import FUSED_DEVICES, Bundle, bundled
+
 NAME = "shampoo"  # as a recipe's `training.optim`
 RATES = {"matrices": 2.0, "rows": 5.0, "embeddings": 1.0, "vectors": 1.0}  # as multiples of the learning rate
 LARGEST_SIDE = 4096  # to whiten; beyond it, the decomposition costs more than it gains
-EARLY_STEPS = 20  # in which the gradients change quickly
-COVARIANCE_DECAY, COVARIANCE_EVERY, DAMPING = 0.9, 2, 1e-3
 
 
 class Shampoo(torch.optim.Optimizer):
@@ -24,7 +23,8 @@ class Shampoo(torch.optim.Optimizer):
 
     This is Shampoo (Gupta, Koren and Singer, 2018) on one side only. The root is taken anew only now and then, so a
     step is one product, where Muon's iteration takes fifteen. The table of n-grams gets Adagrad with one sum for each
-    row, and all else gets AdamW. Frozen weights are left out.
+    row, and all else gets AdamW. Frozen weights are left out. Matrices of one shape share each product, and on a GPU no
+    step makes the host wait, unless the weights themselves are in 16 bits.
 
     For Trainer and TRL: `Trainer(model, args, ..., optimizer_cls_and_kwargs=Shampoo.for_trainer(args))`.
     `Seq2SeqTrainer` has no such argument, so set the attribute of that name. It works with gradient accumulation, LoRA,
@@ -56,6 +56,24 @@ class Shampoo(torch.optim.Optimizer):
             if (weights := [weight for weight in kinds if kinds[weight] == kind and weight.requires_grad])
         ]
         super().__init__(groups, {"lr": lr, "betas": tuple(map(float, betas)), "eps": float(eps)})
+        self._bundles: dict[Tensor, Bundle] = {}  # by their first weight
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Loading ends here. It may have put the step counters on a device, from which each step would read them."""
+        super().__setstate__(state)
+        self._bundles = {}
+        for own in self.state.values():
+            if "step" in own:
+                own["step"] = int(own["step"])
+
+    def state_dict(self) -> dict[str, Any]:
+        """Stores the step counters as tensors, as torch's optimizers do."""
+        saved = super().state_dict()
+        saved["state"] = {
+            index: own | {"step": torch.tensor(float(own["step"]))} if "step" in own else own
+            for index, own in saved["state"].items()
+        }
+        return saved
 
     @classmethod
     def for_trainer(cls, args: TrainingArguments) -> tuple[Any, dict[str, Any]]:
@@ -66,34 +84,33 @@ class Shampoo(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else torch.enable_grad()(closure)()
+        earlier, self._bundles = self._bundles, {}
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
-            if group["kind"] in ("matrices", "rows"):
+            if group["kind"] == "matrices":
+                self._whiten(weights, group, earlier)
+            elif group["kind"] == "rows":
                 for weight in weights:
-                    (self._whiten if group["kind"] == "matrices" else self._move_rows)(weight, group)
-            else:  # one call cannot take both sharded and whole tensors
-                for kind in {type(weight) for weight in weights}:
-                    self._adamw([weight for weight in weights if type(weight) is kind], group)
+                    self._move_rows(weight, group)
+            else:
+                self._adamw(weights, group)
         return loss
 
-    def _whiten(self, weight: Any, group: dict[str, Any]) -> None:
-        state, side, (outputs, inputs) = self.state[weight], min(weight.shape), weight.shape
-        if not state:
-            square = torch.zeros(side, side, dtype=weight.dtype, device=weight.device)
-            state.update(
-                step=torch.zeros(()), momentum=torch.zeros_like(weight), covariance=square, root=square.clone()
-            )
-        step, beta, rate = int(state["step"].add_(1)), group["betas"][0], group["lr"] * RATES["matrices"]
-        momentum = _whole(weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - beta), beta))
-        momentum = momentum.T if outputs > inputs else momentum  # [side, longer side]
-        if step <= EARLY_STEPS or step % COVARIANCE_EVERY == 0:
-            state["covariance"].addmm_(momentum, momentum.T, beta=COVARIANCE_DECAY)
-        if step <= 4 or step % max(EARLY_STEPS, side // 10) == 0:  # so that its cost grows as a step's does
-            state["root"].copy_(_inverse_root(state["covariance"]))
-        update = momentum.T @ state["root"] if outputs > inputs else state["root"] @ momentum
-        sizes = update.float().square().sum(int(outputs > inputs), keepdim=True).add_(1e-30).rsqrt_()
-        update *= sizes * math.sqrt(side / inputs)  # as large as an orthogonal matrix with Muon's scale
-        weight.mul_(1 - rate * group["weight_decay"]).sub_(_sharded_like(weight, update), alpha=rate)
+    def _whiten(self, weights: list[Tensor], group: dict[str, Any], earlier: dict[Tensor, Bundle]) -> None:
+        for weight in weights:
+            if not (state := self.state[weight]):
+                square = torch.zeros([min(weight.shape)] * 2, dtype=weight.dtype, device=weight.device)
+                state.update(step=0, momentum=torch.zeros_like(weight), covariance=square, root=square)
+            state["step"] += 1
+        for weight in group["params"]:  # one that has left its bundle must not keep all of that in memory
+            if weight.grad is None and (state := self.state.get(weight)) and state["root"]._base is not None:
+                state.update({name: state[name].clone() for name in ("momentum", "covariance", "root")})
+        for members in bundled(weights, self.state):
+            states, bundle = [self.state[weight] for weight in members], earlier.pop(members[0], None)
+            if bundle is None or not bundle.holds(states):  # as when some matrices have no gradient in this step
+                bundle = Bundle(members, states)
+            self._bundles[members[0]] = bundle
+            bundle.step(group["lr"] * RATES["matrices"], group["betas"][0], group["weight_decay"])
 
     def _move_rows(self, weight: Any, group: dict[str, Any]) -> None:
         """A row without a gradient stays as it is, so sparse and dense gradients give the same."""
@@ -106,29 +123,27 @@ class Shampoo(torch.optim.Optimizer):
             squares = state["squares"].index_add_(0, rows, values.square().mean(1, keepdim=True))[rows]
             weight.index_add_(0, rows, values / (squares.sqrt() + group["eps"]), alpha=-rate)
         else:
-            squares = state["squares"].add_(gradient.norm(dim=1, keepdim=True).square() / weight.shape[1])
+            sizes = gradient.norm(dim=1, keepdim=True)
+            squares = state["squares"].addcmul_(sizes, sizes, value=1 / weight.shape[1])
             weight.addcdiv_(gradient, squares.sqrt() + group["eps"], value=-rate)
 
     def _adamw(self, weights: list[Any], group: dict[str, Any]) -> None:
+        alike: dict[Any, list[Any]] = {}  # one call cannot take both sharded and whole tensors
         for weight in weights:
-            if not self.state[weight]:
-                zeros = torch.zeros_like(weight)
-                self.state[weight].update(step=torch.zeros(()), exp_avg=zeros, exp_avg_sq=zeros.clone())
-        means, squares, steps = ([self.state[w][name] for w in weights] for name in ("exp_avg", "exp_avg_sq", "step"))
-        adamw(
-            weights,
-            [weight.grad for weight in weights],
-            means,
-            squares,
-            [],
-            steps,
-            fused=weights[0].is_cpu or None,  # elsewhere it would want the steps on the device
-            amsgrad=False,
-            maximize=False,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            **{name: group[name] for name in ("lr", "weight_decay", "eps")},
-        )
+            if not (state := self.state[weight]):
+                state.update(step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+            state["step"] += 1
+            alike.setdefault((state["step"], weight.device, weight.dtype, type(weight)), []).append(weight)
+        options = {name: group[name] for name in ("lr", "weight_decay", "eps")}
+        options |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "amsgrad": False, "maximize": False}
+        for (step, device, *_), same in alike.items():
+            means, squares = ([self.state[weight][name] for weight in same] for name in ("exp_avg", "exp_avg_sq"))
+            tensors: Any = same, [weight.grad for weight in same], means, squares, []
+            if device.type in FUSED_DEVICES:  # `adamw` would count for each weight, which on MPS is a launch for each
+                counter = torch.full((), step, dtype=torch.float32, device=device)
+                torch.ops.aten._fused_adamw_(*tensors, [counter] * len(same), **options)
+            else:
+                adamw(*tensors, [torch.tensor(step - 1.0) for _ in same], **options)
 
 
 def _kinds_of_weights(model: nn.Module) -> dict[Any, str]:
@@ -146,23 +161,3 @@ def _kinds_of_weights(model: nn.Module) -> dict[Any, str]:
             is_hidden = kinds[weight] != "embeddings" and 1 < min(weight.shape) <= LARGEST_SIDE
             kinds[weight] = "matrices" if is_hidden else "embeddings"
     return kinds
-
-
-def _inverse_root(covariance: Tensor) -> Tensor:
-    """Up to a factor. A gradient that is not finite leaves weights that are not, as under any optimizer."""
-    matrix = covariance.to("cpu" if covariance.is_mps else covariance.device, torch.float32)
-    values, vectors = torch.linalg.eigh((matrix / matrix.diagonal().mean()).nan_to_num(0, 0, 0))
-    return vectors * (values.clamp(min=0) + DAMPING).rsqrt() @ vectors.T
-
-
-def _whole(tensor: Any) -> Tensor:
-    """Under FSDP2, gathered from the ranks."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-def _sharded_like(weight: Any, whole: Tensor) -> Tensor:
-    if not hasattr(weight, "full_tensor"):
-        return whole
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)

@@ -1,6 +1,7 @@
 """Shampoo against its equations, and in the hands of Trainer."""
 
 import copy
+import itertools
 
 import numpy as np
 import peft
@@ -10,8 +11,10 @@ from torch.testing import assert_close
 from transformers import Trainer, TrainingArguments
 
 from modeling_tattention import Shampoo, lora_config
+from modeling_tattention.training import whitening
 from modeling_tattention.training.callbacks import SparseRows
 from tests.contract.models import ADDITIONS, build, build_seq2seq, tokens
+from tests.support.gpus import as_on_a_gpu
 
 RATE, DECAY = 0.004, 0.05
 
@@ -27,16 +30,12 @@ def trained(model, folder, batch=4, steps=3, callbacks=(), **options):
     return model.state_dict()
 
 
-@pytest.mark.parametrize("shape", [(5, 12), (12, 5), (6, 6)])
-def test_a_matrix_follows_the_equations(shape):
-    torch.manual_seed(0)
-    layer = torch.nn.Linear(*shape[::-1], bias=False)
-    optimizer, weight, side = Shampoo(layer, RATE), layer.weight.detach().double().numpy(), min(shape)
+def following_the_equations(weight):
+    """A generator that is sent gradients, and yields the matrix after each."""
+    shape, side = weight.shape, min(weight.shape)
     momentum, covariance = np.zeros(shape), np.zeros((side, side))
-    for step in range(1, 46):
-        layer.weight.grad = torch.randn(shape) * torch.arange(1, shape[1] + 1)
-        gradient = layer.weight.grad.double().numpy()
-        optimizer.step()
+    for step in itertools.count(1):
+        gradient = yield weight
         momentum = 0.9 * momentum + 0.1 * gradient
         ahead = 0.9 * momentum + 0.1 * gradient
         ahead = ahead.T if shape[0] > shape[1] else ahead
@@ -48,7 +47,59 @@ def test_a_matrix_follows_the_equations(shape):
         update = root @ ahead
         update *= np.sqrt(side / shape[1]) / np.linalg.norm(update, axis=0)
         weight = weight * (1 - 2 * RATE * DECAY) - 2 * RATE * (update.T if shape[0] > shape[1] else update)
-    assert_close(layer.weight.detach().double(), torch.tensor(weight), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu", "cpu with small bundles"])
+def test_each_matrix_follows_the_equations(device, monkeypatch):
+    """Also one that is stored transposed, one that sits out some steps, and all after loading their state."""
+    if device == "gpu":
+        as_on_a_gpu(monkeypatch)
+    elif device != "cpu":
+        monkeypatch.setattr(whitening, "CPU_BUNDLE", 100)
+    torch.manual_seed(0)
+    shapes = (5, 12), (12, 5), (6, 6), (5, 12), (5, 5), (12, 5), (7, 9)
+    layers = torch.nn.ModuleList(torch.nn.Linear(*shape[::-1], bias=False) for shape in shapes)
+    layers[-1].weight.data = layers[-1].weight.data.T.contiguous().T
+    optimizer, weights = Shampoo(layers, RATE), list(layers.parameters())
+    references = [following_the_equations(weight.detach().double().numpy()) for weight in weights]
+    expected = list(map(next, references))
+    for step in range(1, 46):
+        for index, weight in enumerate(weights):
+            weight.grad = None
+            if index != 3 or step % 7:
+                weight.grad = torch.randn(weight.shape) * torch.arange(1, weight.shape[1] + 1)
+                expected[index] = references[index].send(weight.grad.double().numpy())
+        optimizer.step()
+        if step == 30:
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    assert_close([weight.detach().double() for weight in weights], list(map(torch.tensor, expected)), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("rank", [0, 1, 5, 300])
+def test_the_iteration_finds_the_root_of_a_covariance_of_any_rank(rank, monkeypatch):
+    as_on_a_gpu(monkeypatch)
+    torch.manual_seed(0)
+    momentum = torch.randn(2, 128, rank, dtype=torch.float64) / torch.arange(1, rank + 1)
+    values, vectors = torch.linalg.eigh(covariance := momentum @ momentum.mT)
+    values = (values / values.mean(1, keepdim=True)).nan_to_num()
+    exact, root = vectors * (values[:, None] + 1e-3).rsqrt() @ vectors.mT, whitening.inverse_root(covariance.float())
+    assert (root / root.norm() - exact / exact.norm()).norm() < 2e-3  # eigh in fp32 is off by as much
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_weights_of_another_precision_take_the_same_steps(dtype, monkeypatch):
+    as_on_a_gpu(monkeypatch)
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(64, 16)
+    twin, before = copy.deepcopy(layer).to(dtype), layer.weight.detach().clone()
+    for model in (layer, twin):
+        optimizer = Shampoo(model, 0.1)
+        torch.manual_seed(1)
+        for _ in range(3):
+            for weight in model.parameters():
+                weight.grad = torch.randn(weight.shape).to(weight.dtype)
+            optimizer.step()
+    assert (twin.weight - layer.weight).norm() < 0.03 * (layer.weight - before).norm()
 
 
 def test_the_table_gets_adagrad_and_the_rest_adamw():
