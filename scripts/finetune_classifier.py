@@ -8,6 +8,7 @@ Each line is {"series": [[channel 1, channel 2], ...], "label": "walk"}, or has 
 import argparse
 import json
 import random
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,8 @@ def compute_metrics(result: EvalPrediction) -> dict[str, float]:
     return metric.compute(predictions=np.argmax(result.predictions, axis=1), references=result.label_ids)
 
 
+# A reservoir's fast kernel is for the CPU.
+use_cpu = model.config.model_type == "reservoir_attention" or not torch.accelerator.is_available()
 training = TrainingArguments(
     str(args.output),
     max_steps=args.max_steps,
@@ -71,9 +74,13 @@ training = TrainingArguments(
     warmup_steps=0.1,
     logging_steps=0.1,
     save_strategy="no",
-    use_cpu=not torch.accelerator.is_available(),  # or each CPU rank of torchrun would train alone
-    dataloader_pin_memory=torch.cuda.is_available(),
+    use_cpu=use_cpu,  # without it, each CPU rank of torchrun would train alone
+    dataloader_pin_memory=torch.cuda.is_available() and not use_cpu,
+    logging_nan_inf_filter=False,  # it makes each step wait for the GPU
 )
+if training.n_gpu > 1:  # Trainer would multiply the batch, and leave out autocast
+    print(f"training on one of {training.n_gpu} GPUs; to use them all, start this with torchrun", file=sys.stderr)
+    training._n_gpu = 1
 trainer = Trainer(
     model,
     training,

@@ -9,6 +9,7 @@ The first fine-tunes a model. The second takes only its tokenizer, and trains a 
 import argparse
 import copy
 import math
+import sys
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
@@ -102,7 +103,11 @@ training = TrainingArguments(
     save_strategy="no",
     use_cpu=not torch.accelerator.is_available(),  # or each CPU rank of torchrun would train alone
     dataloader_pin_memory=torch.cuda.is_available(),
+    logging_nan_inf_filter=False,  # it makes each step wait for the GPU
 )
+if training.n_gpu > 1:  # Trainer would multiply the batch, and leave out autocast
+    print(f"training on one of {training.n_gpu} GPUs; to use them all, start this with torchrun", file=sys.stderr)
+    training._n_gpu = 1
 if args.preset:
     model.count_ngrams(train, training)
 trainer = Trainer(

@@ -5,6 +5,7 @@ python scripts/finetune_translation.py runs/translation my.en my.fr runs/tuned
 
 import argparse
 import copy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -82,7 +83,11 @@ training = Seq2SeqTrainingArguments(
     save_strategy="no",
     use_cpu=not torch.accelerator.is_available(),  # or each CPU rank of torchrun would train alone
     dataloader_pin_memory=torch.cuda.is_available(),
+    logging_nan_inf_filter=False,  # it makes each step wait for the GPU
 )
+if training.n_gpu > 1:  # Trainer would multiply the batch, and leave out autocast
+    print(f"training on one of {training.n_gpu} GPUs; to use them all, start this with torchrun", file=sys.stderr)
+    training._n_gpu = 1
 trainer = Seq2SeqTrainer(
     model,
     training,

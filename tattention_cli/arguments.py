@@ -57,7 +57,7 @@ def add_assignments(parser: Any, of_the_model: str = "any field of the config") 
 
 
 def add_device(parser: ArgumentParser) -> None:
-    choices = "cpu, cuda, cuda:1, mps and so on (default: auto, which takes a GPU, but MPS only from torch 2.13)"
+    choices = "cpu, cuda, cuda:1, mps and so on (default: auto, which takes the faster for this work and says which)"
     parser.add_argument("--device", metavar="NAME", default="auto", help=choices)
 
 

@@ -22,7 +22,7 @@ from .translate import add_prefix
 
 ABOUT = """Trains with the stock Trainer, and prints the validation scores. Ctrl-C or SIGTERM finishes the step, saves a
 checkpoint and exits with 130 or 143; a second one stops at once. --resume goes on from the last whole checkpoint, also
-after a kill, a full disk or a damaged file, and on any device. Only --max-steps, --max-time and --patience may change
+after a kill, a full disk or a damaged file, and on any --device. Only --max-steps, --max-time and --patience may change
 then: to change more, start a new run with --model DIR/checkpoint-N. --overwrite leaves the old model and its
 checkpoints as they are until the new one is complete. It removes only what a run wrote: if a file of yours is in the
 way, or another run is working there, it does not start. A checkpoint that you copy, rename or add a file to is never
@@ -30,8 +30,9 @@ cleared to keep training.save_total_limit."""
 ABOUT_LM = """A new model trains for at most 6 passes over the text, but at least 50 steps, unless --max-steps or
 --max-time is given. --max-time counts training and validation, and the schedule follows the clock, so the weights
 differ from run to run. Without --preset or --max-steps, it also chooses the model's size, vocabulary, batch and rate,
-except those that you name. The run gives its best model by validation loss; if that beats the last by 0.005, the scores
-have `step` and `scored_on`. training.keep_best=false keeps the last. The best is kept as a checkpoint, so saving must
+except those that you name, and ends after those 6 passes if they come first. The run gives its best model by validation
+loss; if that beats the last by 0.005, the scores have `step` and `scored_on`. training.keep_best=false
+keeps the last. The best is kept as a checkpoint, so saving must
 be on; training.save_total_limit spares it. bf16 is used on a GPU that has it, and on a CPU if a trial finds it
 a tenth faster; training.bf16 overrides that. On a GPU, the blocks are compiled if that would save 20 s, unless
 training.torch_compile says otherwise; naming a backend or mode leaves compilation to Trainer.

@@ -67,7 +67,7 @@ def train(
         max_time: Seconds, a `timedelta`, or text such as "1h30m".
         patience: Stop after so many validations that beat no earlier one.
         settings: As `--set`, whose name also works: {"model.basis": "fourier"}, or {"training": {"seed": 1}}.
-        device: Such as "cpu" or "cuda". "auto" takes a GPU if there is one.
+        device: Such as "cpu" or "cuda". "auto" takes the one that is faster for this run.
         resume: Go on from the last checkpoint in `output`. A data set in memory has to be passed again.
         overwrite: Replace the model in `output`, once the new one is complete.
         push_to_hub: The repository, as OWNER/NAME, to upload the finished model to.

@@ -10,6 +10,7 @@ from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_available_reporting_integrations, get_reporting_integration_callbacks
 
 from modeling_tattention.training import optimizer
+from modeling_tattention.training.devices import trains_in_bf16
 from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.stopping import UNLIMITED_STEPS, Stopping
 from tattention_runtime.errors import InputError, one_line
@@ -50,16 +51,19 @@ def training_arguments(
     _check_values(options)
     if device.index is not None and torch.accelerator.device_count() > 1:
         raise InputError(
-            f"--device {device}: Trainer takes every GPU that it sees; "
+            f"--device {device}: Trainer takes the first GPU that it sees; "
             f"hide the others, as with CUDA_VISIBLE_DEVICES={device.index}, and pass --device {device.type}"
         )
     on_gpu = device.type == "cuda"
     defaults: dict[str, Any] = {
-        "bf16": on_gpu and not options.get("fp16") and torch.cuda.is_bf16_supported(including_emulation=False),
+        "bf16": trains_in_bf16(device) and not options.get("fp16"),
         "dataloader_pin_memory": on_gpu,
         "remove_unused_columns": False,
         "disable_tqdm": False,
+        "logging_nan_inf_filter": False,  # it reads the loss back in every step
     }
+    if on_gpu and options.get("dataloader_pin_memory", True):  # a blocking copy would wait for the step before
+        defaults["accelerator_config"] = {"non_blocking": True}
     if stopping.keep_best and options.get("eval_strategy", "no") != "no":
         defaults["metric_for_best_model"] = "loss"
     options.pop("torch_compile", None)  # see compilation.py
@@ -68,6 +72,9 @@ def training_arguments(
     options["use_cpu"] = device.type == "cpu"  # without it, each CPU rank of torchrun would train alone
     with reported_as("training"):
         args = kind(output_dir=str(output), **(defaults | options))
+        # Given several GPUs in one process, Trainer would multiply the batch and leave out autocast. This is how
+        # Trainer itself switches that off.
+        args._n_gpu = min(args.n_gpu, 1)
         _check_trackers(args.report_to)
         if stopping.patience and args.eval_strategy == "no":
             raise InputError("training.patience counts validations, but training.eval_strategy is no")

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 import transformers.trainer
-from accelerate import Accelerator
 from tqdm import tqdm
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from modeling_tattention.models.common.pretrained import share_weights
 from modeling_tattention.training.folder import RunFolder
+from modeling_tattention.training.ranks import Agreement
 from modeling_tattention.training.stopping import UNLIMITED_STEPS
 from tattention_runtime.errors import InputError
 
@@ -129,8 +129,8 @@ def accept_generation_settings(model: PreTrainedModel) -> None:
 class StopOnSignal(TrainerCallback):
     """After Ctrl-C or SIGTERM, finishes the step, saves a checkpoint and stops. A second signal acts at once."""
 
-    def __init__(self, accelerator: Accelerator) -> None:
-        self.accelerator = accelerator
+    def __init__(self, ranks: Agreement) -> None:
+        self.ranks = ranks
         self.received: int | None = None
 
     @contextmanager
@@ -155,17 +155,13 @@ class StopOnSignal(TrainerCallback):
             restore()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if args.world_size > 1:  # every rank must stop at the same step
-            signals = self.accelerator.gather(torch.tensor([self.received or 0], device=args.device))
-            self.received = int(signals.max()) or self.received
-            if not signals.any():
-                return
-        if self.received is not None:
+        if number := int(self.ranks.largest(self.received or 0)):  # every rank must stop at the same step
+            self.received = number
             control.should_save = control.should_training_stop = True
 
 
 class StopOnDivergence(TrainerCallback):
-    """Keeps weights that are not finite out of the checkpoints. Trainer's log hides a NaN loss."""
+    """Keeps weights that are not finite out of the checkpoints. It looks only in steps whose loss is read anyway."""
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
         if not (state.global_step == 1 or control.should_log or control.should_save or control.should_training_stop):

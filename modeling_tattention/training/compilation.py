@@ -14,8 +14,10 @@ from tattention_runtime.errors import one_line
 logger = logging.getLogger(__name__)
 
 # The rule uses sizes, never a clock, so that the same command makes the same choice every time.
+# On an H100, compiling took 16 s and saved the control 1.25 ms for each block (docs/results.md). With its own kernels,
+# T-Attention has no more launches than the control, so it has no more to gain.
 COMPILE_SECONDS = 20.0
-GPU_SECONDS_SAVED_PER_BLOCK = 3e-3  # the launches of a block's small kernels, as measured in docs/results.md
+GPU_SECONDS_SAVED_PER_BLOCK = 1.25e-3
 
 
 @contextmanager
@@ -56,8 +58,6 @@ def _reason_not_to_compile(
         return "nothing is compiled for Apple's MPS"
     if not blocks:
         return "only tattention's own models are compiled, unless training.torch_compile_backend is set"
-    if args.n_gpu > 1:
-        return "compiled blocks cannot be shared among GPUs in one process; launch with torchrun or accelerate"
     if not forced and args.device.type == "cpu":
         return "on a CPU, the hot operations are compiled already"
     saved = steps * args.gradient_accumulation_steps * len(blocks) * GPU_SECONDS_SAVED_PER_BLOCK

@@ -37,7 +37,8 @@ def try_step(model: nn.Module, batch: dict[str, Any], bf16: int = False) -> tupl
     for _ in range(4):
         start = time.perf_counter()
         with torch.autocast(weights[0].device.type, torch.bfloat16, enabled=bool(bf16)):
-            loss = model(**batch, use_cache=False).loss
+            output = model(**batch, use_cache=False)
+        loss = output.logits.float().square().mean() if output.loss is None else output.loss  # a batch without labels
         gradients = torch.autograd.grad(loss, weights, allow_unused=True)
         sample = torch.cat([gradient.flatten()[:4096] for gradient in gradients if gradient is not None]).cpu()
         times.append(time.perf_counter() - start)

@@ -3,25 +3,28 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel, Trainer, TrainerState, TrainingArguments, set_seed
 
 from modeling_tattention.configuration.recipe import Recipe, default_recipe
 from modeling_tattention.data.tokenizer import ensure_pad_token
-from modeling_tattention.training import optimizer
+from modeling_tattention.training import optimizer, placement
 from modeling_tattention.training.arguments import optimizer_of, training_arguments
 from modeling_tattention.training.callbacks import accept_generation_settings
 from modeling_tattention.training.card import write_card
-from modeling_tattention.training.devices import choose_device
+from modeling_tattention.training.devices import CPU, choose_device, tell_of_idle_gpus
 from modeling_tattention.training.folder import PLOT_FILE, Preprocessor, RunFolder
-from modeling_tattention.training.loading import reading_model
+from modeling_tattention.training.loading import load_config, reading_model
 from modeling_tattention.training.options import SOURCES
+from modeling_tattention.training.shapes import collate_in_usual_lengths
 from modeling_tattention.training.stopping import UNLIMITED_STEPS, Stopping, validation_losses
 from modeling_tattention.training.trainer import run_trainer
 from tattention_runtime.errors import InputError
@@ -29,6 +32,7 @@ from tattention_runtime.errors import InputError
 logger = logging.getLogger(__name__)
 
 MIN_DEFAULT_STEPS = 50
+SHORT_TIME = 15  # seconds; a run that is limited to fewer would spend them starting a GPU
 LEAST_GAIN = 0.005  # in nats: an earlier model that is no better than this is not preferred to the last
 RUN_LENGTH = ("max_steps", "num_train_epochs", "max_time")
 SETTLED_BY_THE_TASK = ("learning_rate", "label_smoothing_factor")  # where a recipe has null for them
@@ -40,8 +44,8 @@ SELECTING = (*SOURCES, "column", "train_split", "eval_split", "holdout_from", "s
 
 @dataclass(frozen=True)
 class Run:
-    """A task gets its run from `open_run`, and settles the rest of the recipe with `on_data` and `planned`. It then
-    calls `train` and `report`. Nothing is written before the first step has succeeded."""
+    """A task gets its run from `open_run`, and settles the rest of the recipe with `on_data`, `planned` and
+    `on_faster_device`. It then calls `train` and `report`. Nothing is written before the first step has succeeded."""
 
     recipe: Recipe
     resumed: bool
@@ -50,7 +54,9 @@ class Run:
     done_steps: int
     device: torch.device
     args: TrainingArguments  # made from the recipe, and fit for a Trainer once the run is planned
+    may_move: bool = False  # from the GPU to the CPU, if that is faster
     steps: int = 0
+    options: Mapping[str, Any] = field(default_factory=dict)  # those that `planned` was given
 
     @property
     def starting_model(self) -> str | None:
@@ -62,9 +68,25 @@ class Run:
 
     def with_arguments(self) -> "Run":
         """Returns the run with Trainer's arguments made anew from its recipe."""
-        return replace(
-            self, args=training_arguments(self.recipe.training, self.folder.path, self.device, kind=type(self.args))
-        )
+        options = {**self.recipe.training, **self.options}
+        args = training_arguments(options, self.folder.path, self.device, self.steps or None, type(self.args))
+        return replace(self, args=args)
+
+    def on_device(self, device: torch.device) -> "Run":
+        """Returns the run with the choice in its recipe, so that it is resumed and repeated where it began."""
+        moved = replace(self, device=device, may_move=False)
+        return moved.amended(training={"use_cpu": device == CPU}).with_arguments()
+
+    def on_faster_device(self, model: PreTrainedModel, examples: Any, **inputs: Any) -> "Run":
+        """Settles `--device auto` for a planned run. An example has `input_ids`, and further rows for the model."""
+        if not self.may_move:
+            return self
+        some = sorted((examples[index] for index in range(min(32, len(examples)))), key=lambda x: len(x["input_ids"]))
+        rows = {name: torch.tensor(np.asarray(row)) for name, row in some[len(some) // 2].items()}
+        batch = {name: row.repeat(self.args.train_batch_size, 1) for name, row in rows.items()} | inputs
+        is_short = (self.recipe.training.get("max_time") or math.inf) < SHORT_TIME
+        batches = 0 if is_short else self.steps * self.args.gradient_accumulation_steps
+        return self.on_device(placement.for_training(model, batch, batches, self.device).announced())
 
     def with_defaults(self, **training: Any) -> "Run":
         """Settles those options that the recipe has left open, since they depend on the model or the data."""
@@ -79,19 +101,27 @@ class Run:
         """Returns the run with its number of steps and its schedule. `num_examples` is None for a stream. `options`
         are Trainer's arguments that follow from the data, and so are not saved in the recipe."""
         args, training = self.args, dict(self.recipe.training)
-        batches = math.ceil((num_examples or 0) / (args.train_batch_size * args.world_size))
-        steps_per_epoch = math.ceil(batches / args.gradient_accumulation_steps)
         if most := training.pop("default_steps", None):
-            enough = max(MIN_DEFAULT_STEPS, max_default_epochs * steps_per_epoch)  # more would learn the data by heart
-            training["max_steps"] = most if num_examples is None else min(most, enough)
+            training["max_steps"] = (
+                most if num_examples is None else min(most, self.steps_for(num_examples, max_default_epochs))
+            )
         if (steps := int(training.get("max_steps", -1))) < 0:
             if num_examples is None:
                 raise InputError("a stream has no known length, so it needs --max-steps in place of a number of epochs")
-            steps = math.ceil(args.num_train_epochs * steps_per_epoch)
+            steps = math.ceil(args.num_train_epochs * self._steps_per_epoch(num_examples))
         if self.done_steps > steps:
             raise InputError(f"the run is already at step {self.done_steps}: raise --max-steps to train on")
-        args = training_arguments(training | options, self.folder.path, self.device, steps, type(args))
-        return replace(self, recipe=replace(self.recipe, training=training), args=args, steps=steps)
+        return replace(
+            self, recipe=replace(self.recipe, training=training), steps=steps, options=options
+        ).with_arguments()
+
+    def steps_for(self, num_examples: int, epochs: int) -> int:
+        """Returns the most steps that a run takes unasked. More would learn the data by heart."""
+        return max(MIN_DEFAULT_STEPS, epochs * self._steps_per_epoch(num_examples))
+
+    def _steps_per_epoch(self, num_examples: int) -> int:
+        batches = math.ceil(num_examples / (self.args.train_batch_size * self.args.world_size))
+        return math.ceil(batches / self.args.gradient_accumulation_steps)
 
     def train(
         self, trainer: Trainer, preprocessor: Preprocessor, around: AbstractContextManager | None = None
@@ -100,6 +130,10 @@ class Run:
         model: Any = trainer.model
         stopping = Stopping.among(self.recipe.training)
         trainer.optimizer_cls_and_kwargs = optimizer_of(self.recipe.training, self.args)
+        if self.device.type == "mps":
+            trainer.data_collator = partial(collate_in_usual_lengths, trainer.data_collator, model.config)
+        if self.args.world_size == 1:
+            tell_of_idle_gpus(self.device)
         if self.checkpoint:
             trainer.state = TrainerState.load_from_json(str(self.checkpoint / "trainer_state.json"))
         accept_generation_settings(model)
@@ -188,7 +222,7 @@ def open_run(
     device: str = "auto",
     arguments_class: type[TrainingArguments] = TrainingArguments,
 ) -> Iterator[Run]:
-    """Resolves the recipe and locks the folder. The device is no part of the recipe, so a run may resume on another."""
+    """Resolves the recipe and locks the folder. A run may resume on another device, if `device` names it."""
     if resume and overwrite:
         raise InputError("--resume and --overwrite cannot be used together")
     folder = RunFolder(output).for_run(resume)
@@ -207,8 +241,20 @@ def open_run(
             for name in recipe.data.keys() & SOURCES:
                 folder.output.refuse_among_data(str(recipe.data[name]))
         set_seed(args.seed)
-        yield Run(recipe, resume, folder, checkpoint, done_steps, chosen, args)
+        yield _placed(Run(recipe, resume, folder, checkpoint, done_steps, chosen, args), device)
     logger.info("saved the model in %s", folder.output.path)
+
+
+def _placed(run: Run, name: str) -> Run:
+    """Settles the device, unless that takes the model's sizes. Without a GPU, there is no choice to record."""
+    if run.args.world_size > 1 or (run.device == CPU and (name == "auto" or choose_device() == CPU)):
+        return run
+    if name != "auto" or "use_cpu" in run.recipe.training:
+        return run.on_device(run.device)
+    source = run.starting_model
+    if run.recipe.task == "classifier" and (source is None or placement.is_reservoir(load_config(source))):
+        return run.on_device(placement.Verdict(CPU, placement.RESERVOIR).announced())
+    return replace(run, may_move=not run.resumed)
 
 
 def complete_recipe(task: str, requested: Recipe, resumed: Recipe | None = None) -> Recipe:

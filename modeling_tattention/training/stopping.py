@@ -8,12 +8,11 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-import torch
-from accelerate import Accelerator
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from modeling_tattention.training.options import checked_options
+from modeling_tattention.training.ranks import Agreement
 from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -51,8 +50,8 @@ class Deadline(TrainerCallback):
     """Takes a run through all of its `max_steps` within `seconds`, by passing over steps: the schedule, and whatever
     is due after a share of the run, follow the clock. The time used is saved in checkpoints."""
 
-    def __init__(self, seconds: float, accelerator: Accelerator) -> None:
-        self.seconds, self.accelerator = seconds, accelerator
+    def __init__(self, seconds: float, ranks: Agreement) -> None:
+        self.seconds, self.ranks = seconds, ranks
         self.position, self.began = 0, 0.0
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **given: Any) -> None:
@@ -69,8 +68,7 @@ class Deadline(TrainerCallback):
         ]
 
     def on_optimizer_step(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        used = torch.tensor([time.monotonic() - self.began], device=args.device)
-        _record(state)["seconds"] = agreed = float(self.accelerator.gather(used).max())  # all ranks take one rate
+        _record(state)["seconds"] = agreed = self.ranks.largest(time.monotonic() - self.began)  # all take one rate
         self.before, self.position = self.position, self._position(agreed, state.global_step + 1, state)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:

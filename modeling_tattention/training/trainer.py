@@ -8,6 +8,7 @@ from transformers import Trainer
 
 from modeling_tattention.training.callbacks import Progress, StopOnDivergence, StopOnSignal, TendFolder
 from modeling_tattention.training.folder import PLOT_FILE, RunFolder
+from modeling_tattention.training.ranks import Agreement
 from modeling_tattention.training.stopping import UNLIMITED_STEPS, Deadline, Stopping, WatchValidation
 from tattention_runtime.errors import InputError, Interrupted
 from tattention_runtime.plot import save_loss_plot
@@ -17,9 +18,10 @@ def run_trainer(
     trainer: Trainer, folder: RunFolder, checkpoint: Path | None, stopping: Stopping, on_first_step: Callable[[], None]
 ) -> None:
     """Trains to the end, or raises Interrupted after saving a checkpoint."""
-    stop = StopOnSignal(trainer.accelerator)
+    ranks = Agreement(trainer.args.world_size)
+    stop = StopOnSignal(ranks)
     if stopping.max_time:
-        trainer.add_callback(Deadline(stopping.max_time, trainer.accelerator))
+        trainer.add_callback(Deadline(stopping.max_time, ranks))
     tend = TendFolder(folder, trainer.args, on_first_step)  # last, since a run that diverges at once writes nothing
     for callback in (WatchValidation(stopping), stop, StopOnDivergence(), tend):
         trainer.add_callback(callback)

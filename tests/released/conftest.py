@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from modeling_tattention.tasks.lm import evaluate, train
+from modeling_tattention.tasks.lm import evaluate
 from tattention_runtime import lm_scoring
 from tattention_runtime.data.text.windows import DocumentWindows, EvaluationWindows
 
@@ -25,7 +25,7 @@ def unpack(tmp_path, monkeypatch):
 
     The releases scored text in separate windows, so their models are held to their scores in such windows.
     """
-    for module in lm_scoring, evaluate, train:
+    for module in lm_scoring, evaluate:
         monkeypatch.setattr(module, "scoring_windows", separate_windows)
 
     def unpacked(version):

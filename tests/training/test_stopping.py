@@ -80,7 +80,8 @@ def test_a_time_limit_anneals_fully_and_counts_the_time_before_a_break(noise, tm
     clock = SimpleNamespace(monotonic=itertools.count(step=3).__next__)  # a step takes 3 s
     monkeypatch.setattr("modeling_tattention.training.stopping.time", clock)
     ctrl_c_in_step(7)
-    assert run("train", "lm", "--train", noise, "--output", tmp_path / "run", "--max-time", "1m", *TINY).status == 130
+    timed = "--train", noise, "--output", tmp_path / "run", "--preset", "quick", "--max-time", "1m", *TINY
+    assert run("train", "lm", *timed).status == 130
     for _ in ("to the end", "from the end"):
         assert run("train", "lm", "--output", tmp_path / "run", "--resume").status == 0
     rates = history(tmp_path / "run", "learning_rate")
@@ -90,7 +91,7 @@ def test_a_time_limit_anneals_fully_and_counts_the_time_before_a_break(noise, tm
 
 def test_an_interrupted_step_is_validated_and_so_is_a_timed_run_that_goes_on_by_steps(noise, tmp_path, ctrl_c_in_step):
     """The validation text is less than a batch, which `drop_last` must not drop."""
-    timed = "--train", noise, "--output", tmp_path / "run", "--max-time", "99h", *TINY
+    timed = "--train", noise, "--output", tmp_path / "run", "--preset", "quick", "--max-time", "99h", *TINY
     ctrl_c_in_step(1)
     assert run("train", "lm", *timed, "training.eval_steps=0.34", "training.dataloader_drop_last=true").status == 130
     ctrl_c_in_step(4)

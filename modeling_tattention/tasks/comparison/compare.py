@@ -23,9 +23,10 @@ from modeling_tattention.tasks.lm.data import TextData, fingerprint
 from modeling_tattention.tasks.lm.evaluate import check_context_fits, memory_of
 from modeling_tattention.tasks.lm.trial import HeldOut, timed_run
 from modeling_tattention.training.arguments import training_arguments
-from modeling_tattention.training.devices import choose_device, clock, describe_device
+from modeling_tattention.training.devices import CPU, choose_device, clock, describe_device, tell_of_idle_gpus
 from modeling_tattention.training.folder import RunFolder
 from modeling_tattention.training.options import checked_options
+from modeling_tattention.training.placement import Verdict, for_training
 from modeling_tattention.training.starting_point import new_tokenizer
 from tattention_runtime.data.text.corpus import Corpus
 from tattention_runtime.data.text.encoding import opening_id, separator_id
@@ -72,6 +73,9 @@ def compare(
         saved = _Saved(folder.path)
         data = replace(data, **saved.content["data"] | dict(ours.data))
         train_text, eval_text = data.read()
+        if device == "auto" and chosen != CPU:
+            chosen = _faster_device(recipes[OURS], data, max_steps or MOST_DEFAULT_STEPS, saved, chosen).announced()
+        tell_of_idle_gpus(chosen, "a comparison times one process")
         conditions = {"text": fingerprint(train_text, eval_text), "hardware": describe_device(chosen)}
         conditions |= {"torch": torch.__version__, "transformers": transformers.__version__}
         conditions |= {name: str(getattr(data, name) or "default") for name in ("tokenizer", "context_length", "bos")}
@@ -85,6 +89,16 @@ def compare(
         draft.replace(folder.path / PLOT_FILE)
     logger.info("saved %s and %s in %s", RESULTS_FILE, PLOT_FILE, folder.path)
     return {"conditions": conditions, **summary, "runs": runs}
+
+
+def _faster_device(ours: Recipe, data: TextData, steps: int, saved: "_Saved", gpu: torch.device) -> Verdict:
+    """All models train on one device, which ours chooses."""
+    if hardware := saved.content["conditions"].get("hardware"):
+        return Verdict(CPU if hardware == describe_device(CPU) else gpu, "the comparison began there")
+    if "use_cpu" in ours.training:
+        return Verdict(CPU if ours.training["use_cpu"] else gpu, "training.use_cpu says so")
+    sizes = {"vocab_size": 257} if data.tokenizer == "char" else {}  # characters are about as many as bytes
+    return for_training(*setup.stand_in(ours, data, ours.training["per_device_train_batch_size"], **sizes), steps, gpu)
 
 
 def _one_seed(trials: "_Trials", lengths: Sequence[float], steps: int, seed: int) -> list[dict[str, Any]]:
@@ -155,15 +169,16 @@ class _Trials:
         saved: _Saved,
     ) -> None:
         self.recipes, self.data, self.device, self.saved = recipes, data, device, saved
-        self.lengths = {name: self._length(recipe) for name, recipe in recipes.items()}
-        self.windowed = {name: replace(data, context_length=length) for name, length in self.lengths.items()}
+        self.windowed = {
+            name: replace(data, context_length=self._own_length(recipe)) for name, recipe in recipes.items()
+        }
         self.configs = {name: setup.lm_config(recipe, self.windowed[name]) for name, recipe in recipes.items()}
         by_size: dict[int, _Tokens] = {}
         for name, config in self.configs.items():
             if config.vocab_size not in by_size:
                 tokenizer = new_tokenizer(data.tokenizer, train_text, config.vocab_size, recipes[name].model)
                 opener = None if data.bos is False else opening_id(tokenizer)
-                train = encode_enough(train_text, tokenizer, opener, at_least=max(self.lengths.values()) + 1)
+                train = encode_enough(train_text, tokenizer, opener, at_least=max(map(self.length, recipes)) + 1)
                 held_out = encode_enough(eval_text, tokenizer, opener, at_least=1)
                 validation = HeldOut(held_out, eval_text.num_bytes, separator_id(tokenizer), opener)
                 by_size[config.vocab_size] = _Tokens(
@@ -173,7 +188,10 @@ class _Trials:
                 logger.info("%s: %s, of a vocabulary of %s", train_text.name, sizes, f"{len(tokenizer):,}")
         self.tokens = {name: by_size[config.vocab_size] for name, config in self.configs.items()}
 
-    def _length(self, recipe: Recipe) -> int:
+    def length(self, name: str) -> int:
+        return setup.window_length(self.recipes[name], self.windowed[name])
+
+    def _own_length(self, recipe: Recipe) -> int:
         """A model's own context goes before the one that all share."""
         own, ours = (one.model.get("max_position_embeddings") for one in (recipe, self.recipes[OURS]))
         return setup.window_length(recipe, self.data) if own in (None, ours) else own
@@ -181,7 +199,7 @@ class _Trials:
     def default_steps(self) -> int:
         """More passes over a small text would overfit, and a reference that has overfitted is easy to beat."""
         batch = self.recipes[REFERENCE].training["per_device_train_batch_size"]
-        windows = MOST_DEFAULT_PASSES * len(self.tokens[REFERENCE].train) // self.lengths[REFERENCE]
+        windows = MOST_DEFAULT_PASSES * len(self.tokens[REFERENCE].train) // self.length(REFERENCE)
         return min(MOST_DEFAULT_STEPS, max(LEAST_DEFAULT_STEPS, windows // batch))
 
     def counts(self) -> dict[str, float] | None:
@@ -213,7 +231,7 @@ class _Trials:
 
     def _train(self, name: str, steps: int, seed: int) -> dict[str, Any]:
         recipe, (tokens, text, fields) = self.recipes[name], self.tokens[name]
-        length, memory = self.lengths[name], memory_of(self.configs[name])
+        length, memory = self.length(name), memory_of(self.configs[name])
         options = {**recipe.training, "max_steps": steps, "seed": seed}
         args = training_arguments(options, self.saved.path.parent, self.device)
         windows = TrainingWindows(tokens, length, args.train_batch_size, text.opener, memory)

@@ -15,7 +15,7 @@ def score_counts(train: np.ndarray, held_out: HeldOut, vocab_size: int) -> dict[
     """Returns the bits per byte of the counts, and the seconds that they took on one core."""
     started = time.process_time()
     probabilities = kneser_ney(train[:MOST_COUNTED], held_out.tokens, vocab_size)
-    score = held_out.bits_per_byte(float(-np.log(probabilities[held_out.is_text()]).mean()))
+    score = held_out.bits_per_byte(float(-np.log(probabilities[held_out.documents().is_target]).mean()))
     return {"bits_per_byte": round(score, 4), "seconds": round(time.process_time() - started, 3)}
 
 

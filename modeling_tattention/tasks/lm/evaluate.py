@@ -15,9 +15,11 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.models.wiener.pipeline import source_limit
 from modeling_tattention.tasks.lm.opening import trained_opener
-from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_model
+from modeling_tattention.training.placement import placement
+from modeling_tattention.training.shapes import in_usual_lengths
 from tattention_runtime.data.text.corpus import read_corpus
+from tattention_runtime.data.text.encoding import EncodedDocuments
 from tattention_runtime.data.text.windows import IGNORED, DocumentWindows, EvaluationWindows, stacked
 from tattention_runtime.document_scores import place_for_scores, write_document_scores
 from tattention_runtime.errors import InputError
@@ -40,24 +42,33 @@ def evaluate_lm(
     **data_options: Any,
 ) -> dict[str, float]:
     output = place_for_scores(per_document, data)
-    chosen, corpus = choose_device(device), read_corpus(data, takes_conversations=True, **data_options)
-    model, tokenizer = load_model(source, AutoModelForCausalLM).to(chosen), load_tokenizer(source)
+    place, corpus = placement(device), read_corpus(data, takes_conversations=True, **data_options)
+    model, tokenizer = load_model(source, AutoModelForCausalLM), load_tokenizer(source)
     if context_length is not None:
         check_context_fits(model.config, context_length)
     opener = trained_opener(source, tokenizer)
     documents = held_out_documents(corpus, tokenizer, opener)
-    longest = int(np.diff(documents.ends, prepend=0).max())
-    memory = 0 if context_length else memory_of(model.config)
-    windows = scoring_windows(documents, context_length or _default_length(model, longest), opener, memory)
-    nats, counts = window_losses(model, windows)
+    if context_length:  # the user wants scores for exactly so much context, so nothing is remembered
+        windows = scoring_windows(documents, context_length, opener)
+    else:
+        longest = int(np.diff(documents.ends, prepend=0).max())
+        windows = windows_for(model.config, documents, opener, _default_length(model, longest))
+    nats, counts = window_losses(place(model, len(documents.tokens)), windows)
     scores = lm_scores(float(nats.sum()), int(counts.sum()), documents.num_bytes)
     if output:
         write_document_scores(output, corpus, windows, nats, counts)
     return scores
 
 
-def reads_any_length(model: PreTrainedModel) -> bool:
-    return getattr(model.config, "reads_any_length", False)
+def windows_for(
+    config: PreTrainedConfig, documents: EncodedDocuments, opener: int | None, length: int
+) -> DocumentWindows:
+    """Returns the windows that a model is scored in: whole documents if it reads any length, else `length` tokens."""
+    return scoring_windows(documents, None if reads_any_length(config) else length, opener, memory_of(config))
+
+
+def reads_any_length(config: PreTrainedConfig) -> bool:
+    return getattr(config, "reads_any_length", False)
 
 
 def memory_of(config: PreTrainedConfig) -> int:
@@ -65,15 +76,13 @@ def memory_of(config: PreTrainedConfig) -> int:
     return getattr(config, "remembered_tokens", 0)
 
 
-def _default_length(model: PreTrainedModel, num_tokens: int) -> int | None:
+def _default_length(model: PreTrainedModel, num_tokens: int) -> int:
     """Chooses the window by the model's sizes and not by free memory, so that every machine gives the same score."""
-    if reads_any_length(model):
-        return None
     config, context = model.config.get_text_config(), context_length_of(model)
     affordable = max(1, STATES_PER_WINDOW // getattr(config, "hidden_size", 1))
     if getattr(config, "sliding_window", None) or config._attn_implementation == "eager":
         affordable = min(affordable, QUADRATIC_WINDOW)
-    if affordable < min(context, num_tokens):
+    if affordable < min(context, num_tokens) and not reads_any_length(model.config):
         message = "scoring in windows of %d tokens to save memory; --context-length %d takes the model's whole context"
         logger.warning(message, affordable, context)
     return min(context, affordable)
@@ -113,9 +122,10 @@ def window_losses(
             size = max(1, tokens // len(windows[start]["input_ids"]))  # no later window is longer
             rows = range(len(windows))[start : start + size]
             batch = {name: torch.from_numpy(x) for name, x in stacked([windows[row] for row in rows]).items()}
+            batch = in_usual_lengths(batch, model.config) if model.device.type == "mps" else batch
             targets, _ = batch.pop("shift_labels"), batch.pop("labels")
             counts[rows] = (targets != IGNORED).sum(1).numpy()
-            for logits in _successive_logits(model, batch, tokens if reads_any_length(model) else positions):
+            for logits in _successive_logits(model, batch, tokens if reads_any_length(model.config) else positions):
                 wanted, targets = targets[:, : logits.shape[1]], targets[:, logits.shape[1] :]
                 losses = F.cross_entropy(
                     logits.flatten(0, 1).float(), wanted.flatten().to(logits.device), reduction="none"
@@ -130,7 +140,7 @@ def _successive_logits(model: PreTrainedModel, batch: dict[str, Tensor], positio
     """Yields the logits of a batch from left to right, if the model allows it in parts of `positions`."""
     ids = batch.pop("input_ids").to(model.device)
     inputs: dict[str, Any] = {name: x.to(model.device) for name, x in batch.items()}
-    if ids.shape[1] > positions and reads_any_length(model):
+    if ids.shape[1] > positions and reads_any_length(model.config):
         for part in ids.split(positions, dim=1):
             output = model(input_ids=part, use_cache=True, **inputs)
             inputs = {"cache": output.cache}

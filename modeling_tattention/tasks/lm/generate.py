@@ -15,9 +15,9 @@ from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.models.t_attention.configuration import TAttentionConfig
 from modeling_tattention.tasks.lm.evaluate import memory_of, reads_any_length
 from modeling_tattention.tasks.lm.opening import trained_opener
-from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_model
 from modeling_tattention.training.options import reported_as
+from modeling_tattention.training.placement import Place, placement
 from tattention_runtime.data.text.encoding import separator_id
 from tattention_runtime.generation.continuation import Continuation
 from tattention_runtime.generation.prompter import Messages, Prompter, Writer
@@ -35,7 +35,7 @@ class ModelReader(Reader):
     """A state's memory is the model's cache or, for the rare model that returns none, the ids themselves."""
 
     def __init__(self, model: Any) -> None:
-        super().__init__(PIECE if reads_any_length(model) else sys.maxsize)
+        super().__init__(PIECE if reads_any_length(model.config) else sys.maxsize)
         self.model, self.suppressed = model, model.generation_config.suppress_tokens or []
         self.options = dict.fromkeys(inspect.signature(model.forward).parameters.keys() & {"logits_to_keep"}, 1)
 
@@ -95,9 +95,9 @@ def load_writer(
     `completion` has the options of `Prompter.begin`. A model that reads any length is decoded as its export is, since a
     step of `generate` copies all earlier ids. Other models, and further settings of a generation config, need that.
     """
-    model, tokenizer = _load(source, choose_device(device))
+    model, tokenizer = _load(source, placement(device))
     opening = [] if (opener := trained_opener(source, tokenizer)) is None else [opener]
-    context = None if reads_any_length(model) else context_length_of(model)
+    context = None if reads_any_length(model.config) else context_length_of(model)
     copies = bool(memory_of(model.config)) and model.generation_config.repetition_penalty is None
     prompter = Prompter(tokenizer, context, opening, separator_id(tokenizer), declared_stops(model), copies)
     reader, choose = ModelReader(model), Sampler(temperature, top_k, top_p, seed)
@@ -143,11 +143,11 @@ def _generate(model: Any, ids: list[int], steps: int, streamer: _Streamer, optio
         )
 
 
-def _load(source: str, device: torch.device) -> tuple[Any, PreTrainedTokenizerBase]:
-    model: Any = load_model(source, AutoModelForCausalLM).to(device)
-    if device.type == "cpu" and isinstance(model.config, TAttentionConfig) and context_length_of(model) > 2:
+def _load(source: str, place: Place) -> tuple[Any, PreTrainedTokenizerBase]:
+    model: Any = place(load_model(source, AutoModelForCausalLM))
+    if model.device.type == "cpu" and isinstance(model.config, TAttentionConfig) and context_length_of(model) > 2:
         # A prompt and a step, so that the notice of compiling their kernels does not break into the text.
-        ids = torch.zeros(1, 2, dtype=torch.long, device=device)
+        ids = torch.zeros(1, 2, dtype=torch.long)
         with torch.no_grad():
             model.model(ids[:, :1], cache=model.model(ids, use_cache=True).cache, use_cache=True)
     return model, load_tokenizer(source)

@@ -76,7 +76,21 @@ def new_model(
 
 
 def collate(model: PreTrainedModel) -> Any:
-    return partial(_collate, {"skip_logits": True} if isinstance(model, TAttentionForCausalLM) else {})
+    return partial(_collate, training_options(model))
+
+
+def training_options(model: PreTrainedModel) -> dict[str, Any]:
+    return {"skip_logits": True} if isinstance(model, TAttentionForCausalLM) else {}
+
+
+def stand_in(recipe: Recipe, data: TextData, batch_size: int, **fields: Any) -> tuple[Any, dict[str, Any]]:
+    """Returns a model and a batch of random tokens, to be timed. It has no table of n-grams, which needs counting."""
+    model = TAttentionForCausalLM(config := lm_config(recipe, data, **fields, ngram_length=1))
+    ids = torch.randint(config.vocab_size, (batch_size, window_length(recipe, data)))
+    batch = {"input_ids": ids, "labels": ids} | training_options(model)
+    if memory := config.remembered_tokens:
+        batch["earlier_ids"] = torch.randint(config.vocab_size, (batch_size, memory), dtype=torch.int32)
+    return model, batch
 
 
 def _collate(options: dict[str, Any], examples: list[Any]) -> dict[str, Any]:

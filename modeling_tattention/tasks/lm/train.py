@@ -16,13 +16,14 @@ from modeling_tattention.models.t_attention.modeling import TAttentionForCausalL
 from modeling_tattention.models.wiener.pipeline import source_limit
 from modeling_tattention.tasks.lm import setup
 from modeling_tattention.tasks.lm.data import TextData, fingerprint
-from modeling_tattention.tasks.lm.dial import seconds_per_step, sized_by_time
+from modeling_tattention.tasks.lm.dial import follows_the_dial, seconds_per_step, sized_by_time
 from modeling_tattention.tasks.lm.evaluate import (
     check_context_fits,
     hard_limit,
     memory_of,
     reads_any_length,
     score_windows,
+    windows_for,
 )
 from modeling_tattention.tasks.lm.generate import declared_stops
 from modeling_tattention.tasks.lm.opening import with_opener
@@ -40,7 +41,7 @@ from tattention_runtime.data.text.windows import (
     TrainingConversations,
     TrainingWindows,
 )
-from tattention_runtime.lm_scoring import encode_enough, scoring_windows
+from tattention_runtime.lm_scoring import encode_enough
 
 logger = logging.getLogger(__name__)
 
@@ -72,11 +73,12 @@ def _train(run: Run, requested: Recipe) -> dict[str, Any]:
     run, is_chat = run.on_data(fingerprint(train_text, eval_text)), isinstance(train_text, Conversations)
     if is_chat and not run.recipe.pretrained:
         data = replace(data, context_length=setup.window_length(run.recipe, data, setup.DEFAULT_CHAT_LENGTH))
+    is_dialled = follows_the_dial(run, requested)
     if run.starting_model:
         model, tokenizer = starting_model(run, AutoModelForCausalLM, data.tokenizer)
         config = model.config
     else:
-        run = sized_by_time(run, requested, data, train_text)
+        run = sized_by_time(run, requested, data, train_text) if is_dialled else run
         vocab_size = setup.lm_config(run.recipe, data).vocab_size
         tokenizer = new_tokenizer(data.tokenizer, train_text, vocab_size, run.recipe.model)
         fields = (tokenizer_fields if is_chat else setup.text_fields)(tokenizer, run.recipe.model)
@@ -96,11 +98,19 @@ def _train(run: Run, requested: Recipe) -> dict[str, Any]:
     examples = cut(run.args, train_text, eval_text, tokenizer, length, opener, memory_of(config))
     windows, options = examples.windows, {**TRAINER_OPTIONS, **examples.options}
     run = run.planned(len(windows), MAX_DEFAULT_EPOCHS, **options)
-    steps = run.steps
-    if run.recipe.training.get("max_time"):
-        if not run.starting_model:  # a stand-in, since the table of n-grams is sized by the number of steps
-            model = TAttentionForCausalLM(setup.lm_config(run.recipe, data, **fields, ngram_length=1))
-        steps = _steps_in_time(run, model, windows)
+    is_timed = run.recipe.training.get("max_time")
+    if not run.starting_model and (is_timed or run.may_move):  # a stand-in: the table of n-grams is sized by the steps
+        model = TAttentionForCausalLM(setup.lm_config(run.recipe, data, **fields, ngram_length=1))
+    if run.may_move:
+        run = run.on_faster_device(model, windows, **setup.training_options(model))
+    steps = _steps_in_time(run, model, windows) if is_timed else run.steps
+    if is_dialled and steps > (enough := run.steps_for(len(windows), MAX_DEFAULT_EPOCHS)):
+        message = "the text is too small for that time, so the run ends by step %s; --max-steps sets another limit"
+        logger.info(message, f"{enough:,}")
+        run, steps = (
+            run.amended(training={"max_steps": enough}).planned(len(windows), MAX_DEFAULT_EPOCHS, **options),
+            enough,
+        )
     if not run.starting_model:
         model = setup.new_model(run.recipe, data, fields, run.args, windows, steps)
     may_choose = not run.resumed and "bf16" not in run.recipe.training
@@ -126,7 +136,7 @@ def _train(run: Run, requested: Recipe) -> dict[str, Any]:
     forced = run.recipe.training.get("torch_compile")
     varies = is_chat and forced is None  # in length, from batch to batch
     model = run.train(trainer, tokenizer, None if varies else compiled_if_worthwhile(trainer, steps, forced))
-    whole = scoring_windows(examples.validation, None if reads_any_length(model) else length, opener, memory_of(config))
+    whole = windows_for(model.config, examples.validation, opener, length)
     scores = score_windows(model, whole, examples.validation.num_bytes)
     return run.report(scores | run.choice_of_model(trainer.state))
 
@@ -134,8 +144,7 @@ def _train(run: Run, requested: Recipe) -> dict[str, Any]:
 def _fine_tuning_length(run: Run, config: Any, is_chat: bool) -> int:
     context = source_limit(config.get_text_config())
     if not is_chat:
-        is_sliding = getattr(config, "reads_any_length", False)
-        return config.attention_span if is_sliding else min(setup.DEFAULT_CONTEXT_LENGTH, context)
+        return config.attention_span if reads_any_length(config) else min(setup.DEFAULT_CONTEXT_LENGTH, context)
     may_grow = isinstance(config, TAttentionConfig) and hard_limit(config) > context
     is_named = "max_position_embeddings" in run.recipe.model
     return setup.DEFAULT_CHAT_LENGTH if may_grow and not is_named else min(setup.DEFAULT_CHAT_LENGTH, context)
@@ -146,7 +155,7 @@ def _suit_the_data(config: Any, recipe: Recipe, length: int, separator: int | No
 
     In a conversation the separator may end each turn, and a reply must still match its prompt.
     """
-    if getattr(config, "reads_any_length", False) and "sliding_window" not in recipe.model:
+    if reads_any_length(config) and "sliding_window" not in recipe.model:
         config.sliding_window = max(config.sliding_window, length)
     if memory_of(config) and "separator_token_id" not in recipe.model:
         config.separator_token_id = separator

@@ -10,14 +10,13 @@ import torch
 from transformers import PreTrainedModel, TrainerCallback
 
 from modeling_tattention.tasks.lm import setup
-from modeling_tattention.tasks.lm.evaluate import memory_of, reads_any_length, score_windows
+from modeling_tattention.tasks.lm.evaluate import memory_of, score_windows, windows_for
 from modeling_tattention.training.arguments import optimizer_of, training_arguments
 from modeling_tattention.training.callbacks import Progress, StopOnDivergence
 from modeling_tattention.training.devices import clock
 from modeling_tattention.training.precision import try_step
-from tattention_runtime.data.text.encoding import split_documents
+from tattention_runtime.data.text.encoding import EncodedDocuments, split_documents
 from tattention_runtime.data.text.windows import EvaluationWindows, TrainingWindows
-from tattention_runtime.lm_scoring import scoring_windows
 
 UNOBSERVED = {"eval_strategy": "no", "save_strategy": "no", "logging_strategy": "no", "patience": None}
 
@@ -36,17 +35,13 @@ class HeldOut(NamedTuple):
 
     def score(self, model: PreTrainedModel, length: int) -> dict[str, float]:
         """Scores the whole text as `evaluate` does, for a model that was trained on windows of `length`."""
-        documents = split_documents(self.tokens, self.num_bytes, self.separator, self.opener)
-        windows = scoring_windows(
-            documents, None if reads_any_length(model) else length, self.opener, memory_of(model.config)
-        )
-        return score_windows(model, windows, self.num_bytes)
+        return score_windows(model, windows_for(model.config, self.documents(), self.opener, length), self.num_bytes)
 
-    def is_text(self) -> np.ndarray:
-        return (self.tokens != self.separator) & (self.tokens != self.opener)
+    def documents(self) -> EncodedDocuments:
+        return split_documents(self.tokens, self.num_bytes, self.separator, self.opener)
 
     def bits_per_byte(self, loss: float) -> float:
-        return loss / math.log(2) * int(self.is_text().sum()) / self.num_bytes
+        return loss / math.log(2) * int(self.documents().is_target.sum()) / self.num_bytes
 
 
 class Timing(NamedTuple):

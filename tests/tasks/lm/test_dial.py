@@ -1,6 +1,8 @@
 """`--max-time` sizes a run by its time, its text and the machine's speed."""
 
+import json
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -9,24 +11,42 @@ from modeling_tattention.configuration.recipe import Recipe, load_recipe
 from modeling_tattention.tasks.lm import dial, setup
 from modeling_tattention.tasks.lm.data import TextData
 from modeling_tattention.training.run import open_run
-from tests.support.command import run
+from tests.support.command import TINY, run
+from tests.support.gpus import pretend
 
 MINUTE, HOUR, NOVELS = 60, 3600, 24_000_000
+
+
+class Gpu(NamedTuple):
+    launching: float = 0.01  # the seconds of the smallest step
+    speed: float = 1e13
+    memory: float = 80e9
+    bytes_per_work: float = 0.02
 
 
 @pytest.fixture
 def sized(tmp_path, monkeypatch):
     """Returns the config and the arguments of a run on a machine that trains so many weights × tokens a second."""
 
-    def size(seconds, num_bytes=NOVELS, settings=(), speed=6e9, recipe=None):
-        def seconds_per_step(_, model, batch):
-            return model.num_parameters() * batch["input_ids"].numel() / speed
+    def size(seconds, num_bytes=NOVELS, settings=(), speed=6e9, recipe=None, gpu=None):
+        def timed(run, model, batch):
+            work = model.num_parameters() * batch["input_ids"].numel()
+            if run.device.type == "cpu":
+                return work / speed
+            taken.append(work * gpu.bytes_per_work)
+            if taken[-1] > gpu.memory:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return max(gpu.launching, work / gpu.speed)
 
-        monkeypatch.setattr(dial, "seconds_per_step", seconds_per_step)
+        taken = []
+        monkeypatch.setattr(dial, "_seconds", timed)
+        monkeypatch.setattr(dial, "memory_taken", lambda _, step: (step() or taken[-1], gpu.memory))
+        pretend(monkeypatch, gpu and "cuda")
         requested = (recipe or Recipe()).with_settings([f"training.max_time={seconds}", *settings])
         data = TextData(**requested.data)
-        with open_run("lm", requested, tmp_path / "run", device="cpu") as opened, torch.device("meta"):
-            chosen = dial.sized_by_time(opened, requested, data, SimpleNamespace(num_bytes=num_bytes))
+        with open_run("lm", requested, tmp_path / "run") as chosen, torch.device("meta"):
+            if dial.follows_the_dial(chosen, requested):
+                chosen = dial.sized_by_time(chosen, requested, data, SimpleNamespace(num_bytes=num_bytes))
         return setup.lm_config(chosen.recipe, data), chosen.args
 
     return size
@@ -41,6 +61,26 @@ def test_more_time_text_or_speed_gives_a_larger_model(sized):
     assert [rung_of(*sized(seconds)) for seconds in (20, 3 * MINUTE, 20 * MINUTE, 2 * HOUR)] == [0, 1, 2, 3]
     assert [rung_of(*sized(99 * HOUR, size)) for size in (1_000_000, NOVELS, 200 * NOVELS)] == [0, 3, 5]
     assert rung_of(*sized(3 * MINUTE, speed=3e11)) == 3
+
+
+def test_a_gpu_gets_a_larger_model_and_batch_within_its_memory_and_the_text(sized):
+    def plan(seconds, num_bytes=200 * NOVELS, **options):
+        config, args = sized(seconds, num_bytes, **{"gpu": Gpu()} | options)
+        return "cpu" if args.use_cpu else "gpu", config.num_hidden_layers, args.train_batch_size
+
+    assert plan(10 * MINUTE) == ("gpu", 8, 64)
+    assert plan(2 * MINUTE) == ("gpu", 6, 128)
+    assert plan(2 * MINUTE, gpu=Gpu(memory=2e9)) == ("gpu", 6, 64)
+    assert plan(10 * MINUTE, gpu=Gpu(memory=1e9)) == ("gpu", 6, 32)
+    assert plan(2 * MINUTE, NOVELS) == ("gpu", 4, 16)  # a larger batch would leave too few steps
+    assert plan(2 * MINUTE, settings=["training.per_device_train_batch_size=48"]) == ("gpu", 6, 48)
+    assert plan(2 * MINUTE, gpu=Gpu(launching=1))[0] == plan(5)[0] == "cpu"
+
+
+def test_a_small_text_ends_a_long_budget_after_six_passes(corpus, tmp_path):
+    outcome = run("train", "lm", "--train", corpus, "--output", tmp_path, "--max-time", "9h", *TINY)
+    state = max((json.loads(path.read_text()) for path in tmp_path.glob("*/*state.json")), key=lambda s: s["epoch"])
+    assert (outcome.status, state["epoch"], "too small for that time" in outcome.err) == (0, 6, True)
 
 
 @pytest.mark.parametrize(
