@@ -15,8 +15,8 @@ from modeling_tattention.models.wiener.pipeline import apply_prefix
 from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs
 from modeling_tattention.tasks.classification.texts import text_limit
 from modeling_tattention.tasks.translation.predict import search_batch
-from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_config, load_model, model_kind
+from modeling_tattention.training.placement import Place, placement
 from tattention_runtime.data.series.schema import Layout
 from tattention_runtime.errors import InputError
 from tattention_runtime.plot import picture_path, save_picture
@@ -38,15 +38,15 @@ def plot_attention(
     source: str, text: str | None, data: str | None, layer: int | None, output: str, device: str
 ) -> None:
     """Draws each layer's mean over its heads, or every head of one `layer`."""
-    path, chosen, kind = picture_path(output), choose_device(device), model_kind(load_config(source))
+    path, place, kind = picture_path(output), placement(device), model_kind(load_config(source))
     if kind == "reservoir":
         if layer is not None:
             raise InputError(f"--layer does not apply to {source}, a reservoir model")
-        panels = _reservoir_weights(source, text, data, chosen)
+        panels = _reservoir_weights(source, text, data, place)
     elif text is None or not text.strip():
         raise InputError(f"{source} is a {kind} model: give --text")
     else:
-        by_layer = (_translation_weights if kind == "translation" else _language_weights)(source, text, chosen)
+        by_layer = (_translation_weights if kind == "translation" else _language_weights)(source, text, place)
         panels = [weights for index in _chosen(by_layer, layer, "attention", source) for weights in by_layer[index]]
         if layer is not None:
             panels = [
@@ -69,17 +69,17 @@ def plot_attention(
 @torch.no_grad()
 def plot_projections(source: str, layer: int | None, output: str, device: str) -> None:
     """Draws f_q, f_k and f_v (with its gain) for evenly spaced channels."""
-    path, chosen = picture_path(output), choose_device(device)
+    path, place = picture_path(output), placement(device)
     if "t_attention" not in getattr(load_config(source), "layer_mixers", ()):
         raise InputError(f"{source} has no t_attention layer, and so no learned functions")
-    model: Any = load_model(source, AutoModel, dtype=torch.float32).to(chosen)
+    model: Any = place(load_model(source, AutoModel, dtype=torch.float32))
     projections = {index: getattr(block.mixer, "projection", None) for index, block in enumerate(model.layers)}
     found = {index: module for index, module in projections.items() if isinstance(module, FunctionProjection)}
     layers, z = _chosen(found, layer, "t_attention", source), torch.linspace(-SPAN, SPAN, 241)
     width, roles = model.config.hidden_size, found[layers[0]].roles
     figure = Figure(figsize=(4 * len(roles), 2.8 * len(layers)), layout="constrained")
     for index, row in zip(layers, figure.subplots(len(layers), len(roles), squeeze=False), strict=True):
-        values = found[index]([z[:, None].to(chosen).expand(-1, width)] * len(roles), roles)
+        values = found[index]([z[:, None].to(model.device).expand(-1, width)] * len(roles), roles)
         for axes, role, value in zip(row, roles, values, strict=True):
             axes.plot(z.numpy(), value[:, :: math.ceil(width / MAX_CHANNELS)].cpu().numpy(), linewidth=0.8)
             axes.set(title=f"layer {index}: f_{role}, a line for each channel", xlabel="z")
@@ -94,7 +94,7 @@ def _chosen(by_layer: dict[int, Any], layer: int | None, part: str, source: str)
     return list(by_layer) if layer is None else [layer]
 
 
-def _prepared(source: str, auto_class: Any, text: str, device: torch.device) -> tuple[Any, Any, Tensor]:
+def _prepared(source: str, auto_class: Any, text: str, place: Place) -> tuple[Any, Any, Tensor]:
     model, tokenizer = load_model(source, auto_class, dtype=torch.float32), load_tokenizer(source)
     model.set_attn_implementation("eager")
     if getattr(model.config, "prefix", None):
@@ -103,7 +103,7 @@ def _prepared(source: str, auto_class: Any, text: str, device: torch.device) -> 
     context = text_limit(model.config, tokenizer) if auto_class is AutoModel else context_length_of(model)
     if ids.shape[1] > (limit := min(MAX_TOKENS, context)):
         raise InputError(f"--text has {ids.shape[1]} tokens, but at most {limit} can be drawn for this model")
-    return model.to(device), tokenizer, ids.to(device)
+    return place(model), tokenizer, ids.to(model.device)
 
 
 def _names(tokenizer: Any, ids: Tensor) -> list[str]:
@@ -118,9 +118,9 @@ def _names(tokenizer: Any, ids: Tensor) -> list[str]:
     return names
 
 
-def _language_weights(source: str, text: str, device: torch.device) -> dict[int, list[Weights]]:
+def _language_weights(source: str, text: str, place: Place) -> dict[int, list[Weights]]:
     auto_class = AutoModelForCausalLM if model_kind(load_config(source)) == "language" else AutoModel
-    model, tokenizer, ids = _prepared(source, auto_class, text, device)
+    model, tokenizer, ids = _prepared(source, auto_class, text, place)
     found, names = model(ids, output_attentions=True, use_cache=False).get("attentions", ()), _names(tokenizer, ids)
     mixers = getattr(model.config, "layer_mixers", ["dot_product"] * len(found))
     without = {"ssm", "selective_ssm"} | (
@@ -132,9 +132,9 @@ def _language_weights(source: str, text: str, device: torch.device) -> dict[int,
     }
 
 
-def _translation_weights(source: str, text: str, device: torch.device) -> dict[int, list[Weights]]:
+def _translation_weights(source: str, text: str, place: Place) -> dict[int, list[Weights]]:
     """Returns the weights for the model's own translation. A decoder's row bears the token that it predicts."""
-    model, tokenizer, ids = _prepared(source, AutoModelForSeq2SeqLM, text, device)
+    model, tokenizer, ids = _prepared(source, AutoModelForSeq2SeqLM, text, place)
     target = search_batch(model, tokenizer, ids, model.generation_config.num_beams, MAX_TOKENS)
     output = model(ids, decoder_input_ids=target[:, :-1], output_attentions=True, use_cache=False)
     given, read, predicted = (_names(tokenizer, part) for part in (ids, target[:, :-1], target[:, 1:]))
@@ -145,7 +145,7 @@ def _translation_weights(source: str, text: str, device: torch.device) -> dict[i
     return by_layer
 
 
-def _reservoir_weights(source: str, text: str | None, data: str | None, device: torch.device) -> list[Weights]:
+def _reservoir_weights(source: str, text: str | None, data: str | None, place: Place) -> list[Weights]:
     """Returns, for evenly spaced units, each step's weights over the steps that the unit still holds."""
     classifier = Classifier.load(source)
     model, names = classifier.model, None
@@ -160,7 +160,7 @@ def _reservoir_weights(source: str, text: str | None, data: str | None, device: 
         names = _names(classifier.preprocessor, inputs)
     if model.config.num_memory_only_units == model.config.num_units:
         raise InputError(f"{source} has no unit with attention")
-    units = model.to(device)(inputs.to(device), output_attentions=True).attentions[0][0]
+    units = place(model)(inputs.to(model.device), output_attentions=True).attentions[0][0]
     gaps = [gap for gap in model.config.gaps for _ in range(model.config.group_size or len(units))]
     ages = [[f"t − {age * gap}" if age else "t" for age in reversed(range(units.shape[-1]))] for gap in gaps]
     shown = range(0, len(units), math.ceil(len(units) / MAX_UNITS))

@@ -14,8 +14,8 @@ from modeling_tattention.models.reservoir.configuration import ReservoirAttentio
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
 from modeling_tattention.tasks.classification.batches import predict_logits
 from modeling_tattention.tasks.classification.texts import row_logits, text_limit
-from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import load_model
+from modeling_tattention.training.placement import placement
 from tattention_runtime.arrays import frame_schema
 from tattention_runtime.classification.labeller import Labeller, reads_text
 from tattention_runtime.classification.texts import encode_texts, text_logits
@@ -74,6 +74,6 @@ def encode_inputs(preprocessor: Any, examples: Examples) -> list[np.ndarray]:
 
 
 def load_labeller(source: str, device: str) -> Classifier:
-    chosen, classifier = choose_device(device), Classifier.load(source)
-    classifier.model.to(chosen)
+    place, classifier = placement(device), Classifier.load(source)
+    place(classifier.model)
     return classifier

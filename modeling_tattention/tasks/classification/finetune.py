@@ -47,6 +47,7 @@ def finetune(run: Run, prepared: Prepared, settings: dict[str, Any], known: Labe
     rows.shuffle(0)
     options = {"eval_strategy": "no"} if held_out is None else {}
     run = run.planned(len(rows), MAX_DEFAULT_EPOCHS, train_sampling_strategy="sequential", **options)
+    run = run.on_faster_device(model, [{"input_ids": pieces[0]} for pieces in rows.inputs[:32]])
     loss = partial(weighted_loss, prepared.label_set.problem_type, prepared.class_weights, args.label_smoothing_factor)
     with reported_as("training"):
         trainer = PieceTrainer(

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs
 from modeling_tattention.tasks.classification.evidence import evidence_for
-from modeling_tattention.training.devices import choose_device
+from modeling_tattention.training.placement import placement
 from tattention_runtime.classification.labeller import reads_text
 from tattention_runtime.data.series.schema import Layout
 from tattention_runtime.errors import InputError, one_line
@@ -17,7 +17,7 @@ MAX_CHANNELS = 12
 
 def plot_evidence(source: str, data: str, number: int, output: str, device: str) -> None:
     """Draws each channel over the evidence of its steps. Of many channels, it draws those that weigh most."""
-    path, chosen, classifier = picture_path(output), choose_device(device), Classifier.load(source)
+    path, place, classifier = picture_path(output), placement(device), Classifier.load(source)
     config, names = classifier.model.config, [one_line(name, 24) for name in classifier.labels.names]
     if reads_text(config) or config.pooling != "shares" or config.squash_features:
         raise InputError(f"{source} is no sum over steps: evidence needs a model of series with unsquashed shares")
@@ -26,7 +26,7 @@ def plot_evidence(source: str, data: str, number: int, output: str, device: str)
         raise InputError(f"{examples.name}: has {len(examples):,} example(s), counted from 0, so no --example {number}")
     example = examples.select([number])
     series = torch.from_numpy(encode_inputs(classifier.preprocessor, example)[0])
-    found = evidence_for(classifier.model.to(chosen), series.to(chosen))
+    found = evidence_for(place(classifier.model), series.to(classifier.model.device))
 
     parts, channels = found.parts.numpy(), classifier.preprocessor.channel_names or range(1, series.shape[1] + 1)
     shown = np.sort(np.argsort(-abs(parts).sum(0))[:MAX_CHANNELS])

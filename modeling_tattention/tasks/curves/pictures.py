@@ -15,8 +15,8 @@ from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.data.vocabulary import TokenList, Vocabulary, only_id
 from modeling_tattention.models.curves.embedding import TimeAwareEmbedding
 from modeling_tattention.tasks.curves.files import load_embeddings
-from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import context_length_of, load_config, load_model
+from modeling_tattention.training.placement import placement
 from tattention_runtime.errors import InputError, one_line
 from tattention_runtime.plot import picture_path, save_picture
 
@@ -43,7 +43,7 @@ def plot_travel(source: str, word: str, sentences: Sequence[str], output: str, d
 
     Returns its mean phase, the root mean square of its phases' change, and the nearest word, after each layer.
     """
-    path, chosen = picture_path(output), choose_device(device)
+    path, place = picture_path(output), placement(device)
     if getattr(load_config(source), "update", None) != "time":
         raise InputError(f"{source}: words travel only in a model with the time update (--set model.update=time)")
     tokenizer = load_tokenizer(source)
@@ -57,8 +57,8 @@ def plot_travel(source: str, word: str, sentences: Sequence[str], output: str, d
     model = load_model(source, AutoModel, dtype=torch.float32)
     if (length := max(map(len, found))) > context_length_of(model):
         raise InputError(f"{word!r} is token {length} of a sentence, beyond the context of {context_length_of(model)}")
-    model.to(chosen)
-    outputs = (model(torch.tensor([ids], device=chosen), output_phases=True, use_cache=False) for ids in found)
+    place(model)
+    outputs = (model(torch.tensor([ids], device=model.device), output_phases=True, use_cache=False) for ids in found)
     ways = [torch.stack(output.phases)[:, 0, -1].cpu() for output in outputs]  # each [layers + 1, num_phases]
     curves: Any = model.get_input_embeddings().cpu()
 

@@ -11,9 +11,9 @@ from transformers import AutoModelForSeq2SeqLM, PreTrainedTokenizerBase
 
 from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.models.wiener.pipeline import max_output_length, translate_with
-from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.loading import load_model
 from modeling_tattention.training.options import reported_as
+from modeling_tattention.training.placement import placement
 from tattention_runtime.data.parallel.pairs import Pair, read_lines, read_parallel
 from tattention_runtime.data.parallel.scores import translation_scores
 
@@ -22,7 +22,8 @@ TOKENS_PER_BATCH = 4096  # source tokens times beams
 
 def translate_file(source: str, path: str | None, num_beams: int | None, device: str = "auto", **how: Any) -> list[str]:
     """Translates the file at `path`, or standard input for None."""
-    return translate(*_load(source, choose_device(device)), read_lines(path), num_beams, **how)
+    place, (model, tokenizer), lines = placement(device), _load(source), read_lines(path)
+    return translate(place(model, _tokens_in(lines)), tokenizer, lines, num_beams, **how)
 
 
 def evaluate_translation(
@@ -35,12 +36,19 @@ def evaluate_translation(
     prefix: str | None = None,
     **data_options: Any,
 ) -> dict[str, Any]:
-    chosen, pairs = choose_device(device), list(read_parallel(data, target, **data_options))
-    return score_translation(*_load(source, chosen), pairs, num_beams=num_beams, prefix=prefix, whole_lines=whole_lines)
+    place, pairs = placement(device), list(read_parallel(data, target, **data_options))
+    model, tokenizer = _load(source)
+    place(model, _tokens_in([pair.source for pair in pairs]))
+    return score_translation(model, tokenizer, pairs, num_beams=num_beams, prefix=prefix, whole_lines=whole_lines)
 
 
-def _load(source: str, device: torch.device) -> tuple[Any, PreTrainedTokenizerBase]:
-    return load_model(source, AutoModelForSeq2SeqLM).to(device), load_tokenizer(source)
+def _load(source: str) -> tuple[Any, PreTrainedTokenizerBase]:
+    return load_model(source, AutoModelForSeq2SeqLM), load_tokenizer(source)
+
+
+def _tokens_in(lines: Sequence[str]) -> int:
+    """Estimates the tokens that a search reads: a token has about four characters, and a search about four beams."""
+    return sum(map(len, lines))
 
 
 def score_translation(model: Any, tokenizer: Any, pairs: Sequence[Pair], **how: Any) -> dict[str, Any]:

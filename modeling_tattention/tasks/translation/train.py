@@ -83,6 +83,7 @@ def _train(run: Run) -> dict[str, Any]:
         encode_pairs("validation loss", pairs.validation, tokenizer, limit, prefix), "validation", limit
     )
     run = run.planned(None if data.streaming else len(train_set), MAX_DEFAULT_EPOCHS, **options)
+    run = run.on_faster_device(model, validation)
     with reported_as("training"):
         trainer = Seq2SeqTrainer(
             model,
