@@ -15,11 +15,13 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from tattention_runtime.errors import InputError
+from tattention_runtime.unknown import decode_with_source
 
 logger = logging.getLogger(__name__)
 
 MAX_CHARACTERS_PER_TOKEN = 32  # far above any real text's mean, so a longer line need not be tokenized to be refused
 SHORT = 0.7  # a translation with under this share of its source's length may have left something out
+T5_PREFIX = "translate English to French: "
 
 _CLOSERS = "\"'”’»)\\]」』）"
 # German closes a quotation with marks that open one elsewhere. Scripts without spaces have marks of their own.
@@ -48,6 +50,13 @@ Plan = Generator[list[str], None, list[str]]
 def output_limit(source_tokens: int) -> int:
     """Returns more tokens than a real translation of the source has. Only a model in a loop gets there."""
     return 3 * source_tokens + 16
+
+
+def prefix_needed(model: object, example: str = T5_PREFIX) -> InputError:
+    return InputError(
+        f"{model} must be told what to translate into: pass --prefix (in Python, prefix=), such as "
+        f'"{example}", or "" if it was trained without one'
+    )
 
 
 def with_prefix(prefix: str, text: str) -> str:
@@ -83,7 +92,7 @@ def translate_lines(
             sentences.append((number, text))
 
     plan = translator.whole if whole_lines else translator.sentence
-    translations, stopped = [""] * len(lines), []
+    translations, stopped, lacking = [""] * len(lines), [], []
     for (number, _), pieces in zip(sentences, translator.run([plan(text) for _, text in sentences]), strict=True):
         for piece in pieces:
             found = translator.found[piece]
@@ -91,10 +100,14 @@ def translate_lines(
                 advice = "leave out --whole-lines" if whole_lines else "split it into shorter lines"
                 raise InputError(f"the translation of line {number} {found.fault}: {advice}")
             stopped += [number] * (not found.has_ended)
+            lacking += [number] * found.lacks_characters
             translations[number - 1] += found.text and found.text + _gap(piece, found.text)
     if stopped:
         message = "%d translation(s) ran on without an end and were stopped, the first on line %d"
         logger.warning(message, len(stopped), stopped[0])
+    if lacking:
+        message = "%d translation(s) may miss a character that the model's vocabulary lacks, the first on line %d"
+        logger.warning(message, len(set(lacking)), lacking[0])
     return [translation.strip() for translation in translations]
 
 
@@ -119,6 +132,7 @@ class _Translation(NamedTuple):
     has_ended: bool
     is_short: bool
     fault: str  # why it cannot hold all of its source, or ""
+    lacks_characters: bool = False
 
 
 @dataclass
@@ -214,12 +228,13 @@ class _Translator:
             source, source_tokens = fitting[index][0], len(fitting[index][1]) - prefix_tokens
             end = next((place for place, token in enumerate(ids) if place and token in self.stops), None)
             ids, has_ended, fault = ids[: end and end + 1], end is not None, ""  # a batch pads its shorter rows
-            text = " ".join(self.tokenizer.decode(ids, skip_special_tokens=True).splitlines()).strip()
+            text, lacks = decode_with_source(self.tokenizer, ids, *fitting[index])
+            text = " ".join(text.splitlines()).strip()
             if has_ended and output_limit(len(ids)) < source_tokens:
                 fault = "leaves most of it out"
             elif not has_ended and len(ids) >= self.positions:
                 fault = f"does not end within the model's {self.positions} positions"
-            self.found[source] = _Translation(text, has_ended, len(ids) - 1 < SHORT * source_tokens, fault)
+            self.found[source] = _Translation(text, has_ended, len(ids) - 1 < SHORT * source_tokens, fault, lacks)
 
 
 def _split(text: str, places: re.Pattern) -> list[str]:

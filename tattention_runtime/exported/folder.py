@@ -22,7 +22,7 @@ _SEARCH = {"num_beams": int, "length_penalty": int | float, "early_stopping": bo
 _CLASSIFIER = _COMMON | {"labels": list, "problem_type": str, "channel_names": list | None, "reading": dict}
 FIELDS: dict[str, dict[str, Any]] = {  # For each kind of model, the types of its description's fields.
     LANGUAGE: _GENERATOR | {"opening_ids": list, "separator_id": int, "any_length": bool, "has_matches": bool},
-    TRANSLATION: _GENERATOR | _SEARCH | {"start_id": int, "prefix": str},
+    TRANSLATION: _GENERATOR | _SEARCH | {"start_id": int, "prefix": str | None},
     RESERVOIR: _CLASSIFIER,
     TEXT_CLASSIFIER: _CLASSIFIER,
 }

@@ -95,7 +95,7 @@ class ExportedModel:
         """Translates each line, sentence by sentence unless `whole_lines`. A `prefix` replaces the model's own."""
         from tqdm import tqdm
 
-        from tattention_runtime.sentences import output_limit, translate_lines
+        from tattention_runtime.sentences import output_limit, prefix_needed, translate_lines
 
         self._require(TRANSLATION)
         settings, graphs = self.description, (self._graphs["encoder"], self._graphs["decoder"])
@@ -107,7 +107,8 @@ class ExportedModel:
                 yield index, [settings["start_id"], *beam_search(*graphs, ids, output_limit(len(ids)), beams, settings)]
 
         limits = settings["context_length"], settings["stop_ids"]
-        prefix = settings["prefix"] if prefix is None else prefix
+        if (prefix := settings["prefix"] if prefix is None else prefix) is None:
+            raise prefix_needed(self._folder)
         return translate_lines(search, self._tokenizer, _texts(lines), *limits, prefix=prefix, whole_lines=whole_lines)
 
     def classify(self, inputs: Sequence[Any]) -> list[dict[str, Any]]:

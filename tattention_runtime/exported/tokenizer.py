@@ -46,8 +46,8 @@ class PlainTokenizer:
     def encode(self, text: str, add_special_tokens: bool = True, **_: Any) -> list[int]:
         return self([text], add_special_tokens)["input_ids"][0]
 
-    def decode(self, ids: Sequence[int], **_: Any) -> str:
-        return self._backend.decode(ids, skip_special_tokens=True)
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True, **_: Any) -> str:
+        return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
 
     def convert_ids_to_tokens(self, ids: Iterable[int]) -> list[str]:
         return [str(self._backend.id_to_token(token_id)) for token_id in ids]

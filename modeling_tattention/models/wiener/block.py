@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import EncoderDecoderCache, PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -9,17 +10,44 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ..common.cache import extend_cache
 from ..common.operations import RMSNorm, SwiGLU, dropped
 from ..mixers.wiener import WienerAttention
+from .carrier import CarrierScores
 from .scores import DotScores, WienerScores
 
 SIMILARITIES: dict[str, type[DotScores]] = {"wiener": WienerScores, "dot_product": DotScores}
+
+
+class GeGLU(SwiGLU):
+    """W_down (gelu(W_gate x) ⊙ W_up x), as in Flan-T5 and mT5."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.down_proj(F.gelu(self.gate_proj(hidden_states), approximate="tanh") * self.up_proj(hidden_states))
+
+
+class ReluMLP(nn.Module):
+    """W_down relu(W_up x), as in T5."""
+
+    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
+        super().__init__()
+        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.down_proj(F.relu(self.up_proj(hidden_states)))
+
+
+MLPS: dict[str, type[nn.Module]] = {"swiglu": SwiGLU, "geglu": GeGLU, "relu": ReluMLP}
 
 
 class Seq2SeqAttention(WienerAttention):
     """`WienerAttention` with the encoder-decoder's cache. Given `source`, it attends to the encoder's output."""
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int, causal: bool) -> None:
-        scores = SIMILARITIES[config.similarity](config, causal)
-        super().__init__(config.hidden_size, config.num_attention_heads, positions=False, scores=scores)
+        scores = (CarrierScores if config.wiener_carrier else SIMILARITIES[config.similarity])(config, causal)
+        width, inner = config.hidden_size, scores.num_heads * scores.width
+        super().__init__(inner, scores.num_heads, positions=False, scores=scores)
+        if inner != width:
+            self.q_proj, self.k_proj, self.v_proj = (nn.Linear(width, inner, bias=False) for _ in "qkv")
+            self.o_proj = nn.Linear(inner, width, bias=False)
         self.layer_idx = layer_idx
 
     def forward(  # type: ignore[override]
@@ -60,7 +88,7 @@ class Seq2SeqBlock(GradientCheckpointingLayer):
             self.cross_attn_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
             self.cross_attn = Seq2SeqAttention(config, layer_idx, causal=False)
         self.mlp_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = SwiGLU(config.hidden_size, config.intermediate_size)
+        self.mlp = MLPS[config.mlp](config.hidden_size, config.intermediate_size)
         self.dropout = nn.Dropout(config.hidden_dropout)
 
     def forward(

@@ -5,18 +5,36 @@ from typing import Any, ClassVar
 
 from ..common.configuration import checked
 from ..common.mixing import check_heads
-from .block import SIMILARITIES
+from .block import MLPS, SIMILARITIES
 from .scores import WienerScoresConfig
+
+# The fields of format 2, each with the value at which format 1 reads the model rightly.
+SECOND_FORMAT = {
+    "head_width": None,
+    "mlp": "swiglu",
+    "relative_buckets": None,
+    "logit_scale": 1,
+    "wiener_carrier": None,
+}
+CARRIER_FORM: dict[str, Any] = {"similarity": "wiener", "wiener_metric": "squared", "wiener_filter_scale": 1}
+CARRIER_FORM |= {"wiener_penalty": "uniform", "wiener_normalize": False, "wiener_scale": None}
 
 
 @checked
 class WienerConfig(WienerScoresConfig):
-    """An encoder-decoder with sinusoidal positions and one vocabulary. `WienerScoresConfig` has the `wiener_` fields.
+    """An encoder-decoder with one vocabulary. `WienerScoresConfig` has the `wiener_` fields.
 
     Args:
         format_version: A release refuses a format that it does not know.
         vocab_size, hidden_size, encoder_layers, decoder_layers, num_attention_heads: The sizes.
-        intermediate_size: Width of the SwiGLU MLP. None: 8/3 of `hidden_size`, rounded up to a multiple of 8.
+        intermediate_size: Width of the MLP. None: 8/3 of `hidden_size`, rounded up to a multiple of 8.
+        head_width: None: `hidden_size` / `num_attention_heads`.
+        mlp: "swiglu", "geglu" or "relu".
+        relative_buckets, relative_max_distance: T5's bias by relative position, in place of sinusoidal positions and
+            the embeddings' factor √hidden_size. None buckets: sinusoidal.
+        logit_scale: What the decoder's output is multiplied by before the head.
+        wiener_carrier: The gains [a, c] with which q and k are added to a carrier, as in a converted T5. As c / a and
+            a · c vanish, the scores become q·k. It needs the default form of the metric, without `wiener_normalize`.
         similarity: "wiener", or "dot_product" as the control, which follows `wiener_normalize` and
             `wiener_learn_scale` too.
         objective: "cross_entropy"; "wiener", the Wiener loss between the decoder's output and the target's embedding,
@@ -32,7 +50,7 @@ class WienerConfig(WienerScoresConfig):
     """
 
     model_type = "wiener"
-    newest_format: ClassVar[int] = 1
+    newest_format: ClassVar[int] = 2
     family: ClassVar[str] = "wiener"
     auto_classes: ClassVar[dict[str, str]] = {
         "AutoConfig": "WienerConfig",
@@ -52,6 +70,12 @@ class WienerConfig(WienerScoresConfig):
     encoder_layers: int = 3
     decoder_layers: int = 3
     num_attention_heads: int = 4
+    head_width: int | None = None
+    mlp: str = "swiglu"
+    relative_buckets: int | None = None
+    relative_max_distance: int = 128
+    logit_scale: float | int = 1.0
+    wiener_carrier: list[float | int] | None = None
     similarity: str = "wiener"
     objective: str = "cross_entropy"
     wiener_loss_weight: float | int = 1.0
@@ -86,10 +110,29 @@ class WienerConfig(WienerScoresConfig):
         self._require_choice("similarity", self.similarity, SIMILARITIES)
         self._require_choice("objective", self.objective, ("cross_entropy", "wiener", "both"))
         super().validate_architecture()
-        check_heads("hidden_size", self, rotated=False)
+        self._validate_second_format()
         if not 0 <= (self.decoder_start_token_id or 0) < self.vocab_size:
             raise ValueError(f"decoder_start_token_id ({self.decoder_start_token_id}) must be below vocab_size")
         if not self.is_encoder_decoder:
             raise ValueError("is_encoder_decoder must be true")
         if self.objective != "cross_entropy" and not self.tie_word_embeddings:
             raise ValueError(f"objective {self.objective!r} aims at the input embeddings: it needs tie_word_embeddings")
+
+    def _validate_second_format(self) -> None:
+        self._require_positive("head_width", "logit_scale")
+        self._require_choice("mlp", self.mlp, MLPS)
+        if self.head_width is None:
+            check_heads("hidden_size", self, rotated=False)
+        if self.relative_buckets is not None and not 4 <= self.relative_buckets < 2 * self.relative_max_distance:
+            raise ValueError(
+                f"relative_buckets ({self.relative_buckets}) must be at least 4, and below twice "
+                f"relative_max_distance ({self.relative_max_distance})"
+            )
+        if (gains := self.wiener_carrier) is not None:
+            if len(gains) != 2 or not all(0 < gain < math.inf for gain in gains):
+                raise ValueError(f"wiener_carrier must be two positive gains, not {gains}")
+            for name, value in CARRIER_FORM.items():
+                if getattr(self, name) != value:
+                    raise ValueError(f"wiener_carrier needs {name}={value!r}, not {getattr(self, name)!r}")
+        if any(getattr(self, name) != value for name, value in SECOND_FORMAT.items()):
+            self.format_version = max(2, self.format_version)

@@ -15,8 +15,9 @@ from transformers.modeling_outputs import (
     Seq2SeqModelOutput,
 )
 from transformers.modeling_utils import slice_logits_to_keep
-from transformers.utils import can_return_tuple
+from transformers.utils import can_return_tuple, logging
 from transformers.utils.generic import merge_with_config_defaults
+from transformers.utils.import_utils import is_tracing
 from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 
 from ..common.cache import check_cache
@@ -29,8 +30,12 @@ from .configuration import WienerConfig
 from .features import filter_length, squared_errors
 from .loss import WienerLoss
 from .pipeline import TranslationPipeline  # noqa: F401  (a saved config names it in this file)
+from .prefix import prefix_ids, prefixed
+from .relative_bias import RelativeBias, causal_offsets
 from .scores import DotScores
 from .source_layout import check_packed_pairs, count_positions, document_numbers, real_tokens, source_mask
+
+logger: Any = logging.get_logger(__name__)
 
 
 class WienerPreTrainedModel(PortableModel):
@@ -43,7 +48,7 @@ class WienerPreTrainedModel(PortableModel):
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, DotScores):
+        if isinstance(module, DotScores | RelativeBias):
             module.reset_parameters()
         elif isinstance(module, nn.Embedding):
             init.normal_(module.weight, std=self.config.hidden_size**-0.5)
@@ -52,12 +57,13 @@ class WienerPreTrainedModel(PortableModel):
 
 
 class _Stack(WienerPreTrainedModel):
-    """What the encoder and the decoder share: sinusoidal positions, blocks and a final norm."""
+    """What the encoder and the decoder share: positions, blocks and a final norm."""
 
     def __init__(self, config: WienerConfig, depth: int, is_decoder: bool) -> None:
         super().__init__(config)
         if not is_decoder:
             self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.relative_bias = RelativeBias(config, causal=is_decoder) if config.relative_buckets else None
         self.dropout = nn.Dropout(config.hidden_dropout)
         self.layers = nn.ModuleList(Seq2SeqBlock(config, index, is_decoder) for index in range(depth))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -65,10 +71,18 @@ class _Stack(WienerPreTrainedModel):
         self.post_init()
 
     def _with_positions(self, embeds: Tensor, positions: Tensor) -> Tensor:
+        if self.relative_bias is not None:
+            return self.dropout(embeds)
         # At unit scale, as in the original Transformer. Much smaller inputs are drowned by the first updates of the
         # blocks, and the model then takes thousands of steps to find its source.
         size = self.config.hidden_size
         return self.dropout((embeds + sinusoidal_positions(positions, size, embeds.dtype)) * size**0.5)
+
+    def _output(self, hidden_states: Tensor) -> Tensor:
+        may_overflow = hidden_states.dtype == torch.float16 and hasattr(self.config, "converted_from")
+        if may_overflow and not is_tracing(hidden_states) and not hidden_states.isfinite().all():
+            raise ValueError("this model's activations, which are T5's, overflow float16: use bfloat16 or float32")
+        return self.norm(hidden_states)
 
 
 class WienerEncoder(_Stack):
@@ -92,9 +106,11 @@ class WienerEncoder(_Stack):
         positions = count_positions(is_real, sizes) if position_ids is None else position_ids
         hidden_states = self._with_positions(embed(self.embed_tokens, input_ids, inputs_embeds, is_real), positions)
         mask = source_mask(is_real, documents, documents)
+        if self.relative_bias is not None:
+            mask = self.relative_bias(positions[:, None] - positions[..., None], mask)
         for layer in self.layers:
             hidden_states = layer(hidden_states, mask, **kwargs)
-        return BaseModelOutput(last_hidden_state=self.norm(hidden_states))
+        return BaseModelOutput(last_hidden_state=self._output(hidden_states))
 
 
 class WienerDecoder(_Stack):
@@ -147,11 +163,14 @@ class WienerDecoder(_Stack):
 
         embeds = embed(embed_tokens, input_ids, inputs_embeds, context.is_real)
         hidden_states = self._with_positions(embeds, context.position_ids)
+        own_mask = context.attention_mask
+        if self.relative_bias is not None:
+            if False in (kwargs.get("is_causal"), getattr(self.config, "is_causal", True)):
+                raise ValueError("is_causal=False does not suit the decoder's relative bias, which only looks back")
+            own_mask = self.relative_bias(*causal_offsets(own_mask, sizes, own_cache))
         for layer in self.layers:
-            hidden_states = layer(
-                hidden_states, context.attention_mask, encoder_hidden_states, mask, cache=cache, **kwargs
-            )
-        return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=self.norm(hidden_states), cache=cache)
+            hidden_states = layer(hidden_states, own_mask, encoder_hidden_states, mask, cache=cache, **kwargs)
+        return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=self._output(hidden_states), cache=cache)
 
 
 class WienerModel(WienerPreTrainedModel):
@@ -279,6 +298,8 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
         )
         kept = without_numpy(logits_to_keep) if labels is None else 0
         hidden_states = slice_logits_to_keep(outputs.last_hidden_state, kept)
+        if self.config.logit_scale != 1:
+            hidden_states = hidden_states * self.config.logit_scale
         logits = self._closeness(hidden_states) if self.config.objective == "wiener" else self.lm_head(hidden_states)
         loss = None
         if labels is not None:
@@ -287,6 +308,20 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
             logits.register_hook(_refuse_other_loss)
         passed_on = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
         return Seq2SeqLMOutput(loss=loss, logits=logits, **passed_on)
+
+    def generate(self, inputs: Any = None, *args: Any, add_prefix: bool = True, **kwargs: Any) -> Any:  # type: ignore[override]
+        """As in transformers. A converted model puts its prefix before each source that lacks it, if `add_prefix`."""
+        ids, prefix = kwargs.get("input_ids") if inputs is None else inputs, prefix_ids(self.config)
+        if add_prefix and prefix and ids is not None and kwargs.get("encoder_outputs") is None:
+            mask = ids != self.config.pad_token_id if kwargs.get("attention_mask") is None else kwargs["attention_mask"]
+            if both := prefixed(prefix, ids, mask):
+                logger.warning_once(
+                    f"generate() put this model's prefix {self.config.prefix!r} before a source that lacked it; "
+                    "add_prefix=False stops that. For training and scoring, put it before the text yourself"
+                )
+                inputs, kwargs["attention_mask"] = both
+                kwargs.pop("input_ids", None)
+        return super().generate(inputs, *args, **kwargs)  # type: ignore[misc]
 
     def prepare_decoder_input_ids_from_labels(self, labels: Tensor) -> Tensor:
         shifted = F.pad(labels[:, :-1], (1, 0), value=self.config.decoder_start_token_id)

@@ -8,9 +8,10 @@ import numpy as np
 from transformers import Pipeline
 
 from tattention_runtime.errors import InputError
-from tattention_runtime.sentences import output_limit, translate_lines
+from tattention_runtime.sentences import T5_PREFIX, output_limit, prefix_needed, translate_lines
 
 from ..common.configuration import without_numpy
+from .prefix import as_given
 
 # transformers refuses the old name, "translation", even when a pipeline is registered under it.
 TRANSLATION_TASK = "text-translation"
@@ -51,10 +52,7 @@ def apply_prefix(model: Any, tokenizer: Any, prefix: str | None = None) -> str:
     """
     prefix = getattr(model.config, "prefix", None) if prefix is None else prefix
     if prefix is None and (example := _needed_prefix(model, tokenizer)):
-        raise InputError(
-            f"{model.name_or_path} must be told what to translate into: pass --prefix (in Python, prefix=), such as "
-            f'"{example}", or "" if it was trained without one'
-        )
+        raise prefix_needed(model.name_or_path, example)
     if not (prefix and hasattr(tokenizer, "src_lang")):
         return prefix or ""
     codes, known = prefix.split(), _language_tokens(tokenizer)
@@ -71,10 +69,12 @@ def apply_prefix(model: Any, tokenizer: Any, prefix: str | None = None) -> str:
 def _needed_prefix(model: Any, tokenizer: Any) -> str | None:
     """Returns an example of a prefix, if the model cannot translate without one."""
     config, generation = model.config, model.generation_config
+    if getattr(config, "converted_from", None):
+        return T5_PREFIX
     if "t5" in config.model_type or config.model_type == "switch_transformers":
         # The first releases fine-tuned without a prefix. Their models are known by the two limits that they set.
         is_fine_tuned = tokenizer.model_max_length == source_limit(config) and generation.max_length
-        return None if is_fine_tuned else "translate English to French: "
+        return None if is_fine_tuned else T5_PREFIX
     if len(targets := getattr(tokenizer, "supported_language_codes", ())) > 1:  # a Marian with several target languages
         return min(targets)
     if hasattr(tokenizer, "src_lang"):
@@ -144,7 +144,8 @@ class TranslationPipeline(Pipeline):
             length = max_output_length(self.model.config, inputs["input_ids"].shape[1])
             # A forced end would hide that a translation was stopped.
             options = {"max_length": length, "max_new_tokens": None, "forced_eos_token_id": None} | options
-        sequences = self.model.generate(**inputs, **options | {"return_dict_in_generate": False})  # type: ignore[operator]
+        options = as_given(self.model.config) | options | {"return_dict_in_generate": False}
+        sequences = self.model.generate(**inputs, **options)  # type: ignore[operator]
         return sequences.view(len(sources), -1, sequences.shape[-1]).tolist()
 
     def postprocess(self, model_outputs: Any, **_: Any) -> Any:

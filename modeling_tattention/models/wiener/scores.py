@@ -104,7 +104,7 @@ class DotScores(nn.Module):
         super().__init__()
         self.config, self.is_causal, self.attention_dropout = config, causal, config.attention_dropout
         self.num_heads = config.num_attention_heads
-        self.width = config.hidden_size // self.num_heads
+        self.width = getattr(config, "head_width", None) or config.hidden_size // self.num_heads
         self.norm_eps = config.rms_norm_eps if config.wiener_normalize else None
         self.initial_scale = 1.0
         self.log_scale = nn.Parameter(torch.zeros(self.num_heads)) if config.wiener_learn_scale else None

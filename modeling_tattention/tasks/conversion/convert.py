@@ -1,4 +1,4 @@
-"""From a pretrained Llama checkpoint to a folder that holds one of our models."""
+"""From a pretrained Llama or T5 checkpoint to a folder that holds one of our models."""
 
 import logging
 import os
@@ -11,6 +11,8 @@ from modeling_tattention.configuration.recipe import Recipe, Settings
 from modeling_tattention.data.tokenizer import ensure_pad_token, load_tokenizer, pad_on_the_left
 from modeling_tattention.models.common.configuration import without_numpy
 from modeling_tattention.tasks.conversion.llama import load_llama, read_llama_config
+from modeling_tattention.tasks.conversion.original import read_fields
+from modeling_tattention.tasks.conversion.t5 import convert_t5, is_t5, t5_card
 from modeling_tattention.tasks.lm.data import TextData
 from modeling_tattention.training.devices import choose_device
 from modeling_tattention.training.folder import RunFolder
@@ -25,6 +27,7 @@ def convert_model(
     model: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
+    prefix: str | None = None,
     layers: Iterable[int] | None = None,
     cheapest: int | None = None,
     mixer: str | None = None,
@@ -35,14 +38,15 @@ def convert_model(
     device: str = "auto",
     **data: Any,
 ) -> dict[str, Any]:
-    """Saves a Llama-architecture checkpoint as a `TAttentionForCausalLM`, with its tokenizer and generation config.
+    """Saves a Llama as a `TAttentionForCausalLM`, or a T5 as a `WienerSeq2Seq`, with its tokenizer.
 
-    Without `layers` or `cheapest`, the new model computes the same function. What cannot be converted exactly, and any
-    other mistake, raises a ValueError that names the cause.
+    Without `layers` or `cheapest`, a Llama computes the same function as before. A T5 gets Wiener scores in every
+    layer, which nearly do. What cannot be converted, and any other mistake, raises a ValueError that names the cause.
 
     Args:
         model: A folder or a Hub id.
         output: The folder to save in.
+        prefix: For a T5: the text that the new model puts before each source, such as "translate English to French: ".
         layers: The layers, counted from 0, whose attention is swapped for `mixer` and distilled from the original.
         cheapest: In place of `layers`: how many to swap. Those whose attention is missed least on `train` are chosen.
         mixer: The name of the new mixer. None: "t_attention".
@@ -56,6 +60,8 @@ def convert_model(
     Returns:
         The swapped `layers` and the number of `weights`. After a swap also, on a sample of the validation text:
         `perplexity`, `original_perplexity`, the `divergence` between the two in nats a token, and `tokens`.
+        For a T5: `weights`, the number of `wiener_layers`, the `query_gain` and `key_gain`, and the `divergence` from
+        the original on a few built-in sentences.
     """
     steps = {} if max_steps is None else {"training.max_steps": max_steps}
     requested = Recipe().with_settings(settings, data_settings(convert_model, data, TextData), steps)
@@ -67,7 +73,18 @@ def convert_model(
         raise InputError(f"{folder.path}: the output would replace the original; use another --output")
     folder.refuse_own_checkpoint(source)
 
-    if layers is None and cheapest is None and not resume:
+    swaps = layers is not None or cheapest is not None
+    if prefix is not None and not isinstance(prefix, str):
+        raise InputError(f"prefix must be text, not {prefix!r}")
+    if is_t5(read_fields(source)):
+        if swaps or resume or mixer is not None or requested != Recipe():
+            raise InputError(f"{source}: a T5 is converted whole and without training: give only --output and --prefix")
+        choose_device(device)
+        return _convert_t5(source, folder, overwrite, prefix)
+    if prefix is not None:
+        read_llama_config(source)  # which names another architecture
+        raise InputError(f"{source}: --prefix is for a T5, but this is a Llama")
+    if not swaps and not resume:
         if mixer is not None or requested != Recipe():
             raise InputError("a mixer, a text and settings apply only to swapped layers: add --layers or --cheapest")
         choose_device(device)  # nothing is computed, but a mistake is still one
@@ -96,6 +113,17 @@ def _convert_exactly(source: str, output: RunFolder, overwrite: bool) -> dict[st
         folder.save_model(model, tokenizer)
     logger.info("saved the model in %s", output.path)
     return {"layers": [], "weights": model.num_parameters()}
+
+
+def _convert_t5(source: str, output: RunFolder, overwrite: bool, prefix: str | None) -> dict[str, Any]:
+    with (folder := output.for_run(resume=False)).locked():
+        output.check_new_run(overwrite)
+        model, tokenizer, report = convert_t5(source, prefix)
+        folder.rehearse(model, tokenizer)
+        folder.save_model(model, tokenizer)
+        folder.save_card(t5_card(output.path.resolve().name, model.config, report))
+    logger.info("saved the model in %s", output.path)
+    return report
 
 
 def _checked_layers(layers: Iterable[int] | None, cheapest: int | None) -> list[int] | None:

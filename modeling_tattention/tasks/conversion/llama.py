@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator
 from copy import copy
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, PreTrainedConfig
-from transformers.utils import GENERATION_CONFIG_NAME, find_adapter_config_file
+from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM
 
 from modeling_tattention.models.t_attention.configuration import TAttentionConfig
 from modeling_tattention.models.t_attention.modeling import TAttentionForCausalLM
+from modeling_tattention.tasks.conversion.original import (
+    foreign_storage,
+    load_original,
+    read_fields,
+    reading_fields,
+    refuse,
+)
 from modeling_tattention.training.loading import no_load_report, reading_model
-from tattention_runtime.errors import InputError, one_line
 
 # Fields with the same name and meaning in both configs.
 SHARED_FIELDS = (
@@ -48,18 +52,12 @@ UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
 
 def read_llama_config(source: str) -> TAttentionConfig:
     """Returns our config for the same function. It reads no weights, so a refusal is quick."""
-    with reading_model(source) as location, no_load_report():
-        fields, _ = PreTrainedConfig.get_config_dict(location)
-        if not (fields and isinstance(fields, dict)):
-            raise InputError(f"{source}: cannot load the model (its config.json is missing or holds no fields)")
-        if find_adapter_config_file(location):
-            raise InputError(f"{source}: cannot be converted exactly: it holds a PEFT adapter; merge that first")
-        try:
-            _refuse(source, _foreign_architecture(fields))
-            _refuse(source, _unsupported_features(fields))
+    fields = read_fields(source)
+    with reading_model(source), no_load_report():
+        with reading_fields(source):
+            refuse(source, _foreign_architecture(fields))
+            refuse(source, _unsupported_features(fields))
             llama: Any = LlamaConfig.from_dict(fields)
-        except (ArithmeticError, AttributeError, TypeError) as error:
-            raise InputError(f"{source}: its config.json is malformed ({one_line(error)})") from error
         return TAttentionConfig(
             **{name: getattr(llama, name) for name in SHARED_FIELDS},
             mixers="dot_product",
@@ -70,28 +68,7 @@ def read_llama_config(source: str) -> TAttentionConfig:
 
 def load_llama(source: str, config: TAttentionConfig) -> TAttentionForCausalLM:
     """Returns our model with the checkpoint's weights, in the dtype of its files, and its generation config."""
-    with reading_model(source) as location, no_load_report():
-        if Path(location, GENERATION_CONFIG_NAME).is_file():
-            GenerationConfig.from_pretrained(location)  # with the model, a damaged one would be passed over in silence
-        stated = LlamaConfig.from_pretrained(location)
-        stated.dtype = None  # or weights that are finer than the config says would be rounded
-        loaded: Any = LlamaForCausalLM.from_pretrained(
-            location,
-            config=stated,
-            dtype="auto",
-            use_safetensors=True,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
-    llama, report = loaded
-    misfits = {
-        "lacks the weight": report["missing_keys"],
-        "has a weight that Llama has no use for,": report["unexpected_keys"],
-        "has a weight of another shape than its config gives,": [entry[0] for entry in report["mismatched_keys"]],
-    }
-    for fault, names in misfits.items():
-        if names:
-            raise InputError(f"{source}: cannot be converted exactly: it {fault} {min(names)}")
+    llama = load_original(source, LlamaForCausalLM, "Llama", "auto")
     # Whatever the config says, transformers leaves a head untied if the checkpoint holds one of its own.
     config = copy(config)
     config.tie_word_embeddings = llama.lm_head.weight is llama.model.embed_tokens.weight
@@ -109,16 +86,11 @@ def assemble(
     return model
 
 
-def _refuse(source: str, obstacles: Iterator[str]) -> None:
-    if found := list(obstacles):
-        raise InputError(f"{source}: cannot be converted exactly: no support for {'; '.join(found)}")
-
-
 def _foreign_architecture(fields: dict[str, Any]) -> Iterator[str]:
     classes = fields.get("architectures") or []
     if fields.get("model_type") != "llama" or any(name.lower() != "llamaforcausallm" for name in classes):
         named = f"{', '.join(classes)} " if classes else ""
-        yield f"the architecture {named}(model_type={fields.get('model_type')!r}), only for LlamaForCausalLM"
+        yield f"the architecture {named}(model_type={fields.get('model_type')!r}), only for LlamaForCausalLM, T5 and mT5"
 
 
 def _unsupported_features(fields: dict[str, Any]) -> Iterator[str]:
@@ -128,10 +100,7 @@ def _unsupported_features(fields: dict[str, Any]) -> Iterator[str]:
     yield from _unsupported_rotation(fields)
     if other_layers := sorted(set(fields.get("layer_types") or ()) - {"full_attention"}):
         yield f"{', '.join(other_layers)} (layer_types)"
-    if quantisation := fields.get("quantization_config") or fields.get("quantization"):
-        yield f"{quantisation.get('quant_method', 'weight')} quantisation (quantization_config)"
-    if {"AutoConfig", "AutoModel", "AutoModelForCausalLM"} & set(fields.get("auto_map") or ()):
-        yield "model code of its own (auto_map)"
+    yield from foreign_storage(fields, "AutoModelForCausalLM")
     width, heads = (fields.get(name, getattr(LlamaConfig, name)) for name in ("hidden_size", "num_attention_heads"))
     if fields.get("head_dim") is not None and fields["head_dim"] * heads != width:
         yield f"a head_dim ({fields['head_dim']}) other than hidden_size / num_attention_heads ({width} / {heads})"

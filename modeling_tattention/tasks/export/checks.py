@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from modeling_tattention.models.wiener.prefix import as_given
 from tattention_runtime import ExportedModel
 from tattention_runtime.errors import InputError
 from tattention_runtime.exported.folder import LANGUAGE, RESERVOIR, TRANSLATION
@@ -83,7 +84,7 @@ def _continued(model: Any, ids: list[int], count: int) -> list[int]:
     if not count:
         return ids
     options |= {"return_dict_in_generate": False, "max_new_tokens": count, "max_length": None}  # a saved one warns
-    return model.generate(given, attention_mask=torch.ones_like(given), **options)[0].tolist()
+    return model.generate(given, attention_mask=torch.ones_like(given), **options, **as_given(model.config))[0].tolist()
 
 
 def decoded(exported: ExportedModel, source: list[int], target: list[int], parts: Sequence[slice] = ()) -> np.ndarray:

@@ -28,7 +28,7 @@ IDLE_SETTINGS |= dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "e
 
 def refuse_config(source: str, config: Any, kind: str, int8: bool) -> None:
     refusals = {
-        f"a model of type {config.model_type!r}, which is not tattention's; `tattention convert` takes a Llama": (
+        f"a model of type {config.model_type!r}, which is not tattention's; `tattention convert` takes Llama and T5": (
             config.model_type not in MODEL_TYPES
         ),
         f"a {kind} model": kind not in FIELDS,
@@ -72,8 +72,9 @@ def _describe_generation(source: str, kind: str, model: Any, tokenizer: Any) -> 
         ids = {"opening_ids": opening, "separator_id": separator, "stop_ids": sorted({separator, *stops})}
         return ids | {"any_length": model.config.reads_any_length, "has_matches": bool(model.config.match_reach)}
     start = settings.decoder_start_token_id
+    prefix = getattr(model.config, "prefix", None)
     return {
-        "prefix": getattr(model.config, "prefix", None) or "",
+        "prefix": prefix if hasattr(model.config, "converted_from") else prefix or "",  # None: each use must name one
         "start_id": model.config.decoder_start_token_id if start is None else start,
         "stop_ids": sorted(stops),
         "num_beams": settings.num_beams or 1,

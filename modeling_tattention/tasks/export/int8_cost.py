@@ -18,6 +18,7 @@ from tattention_runtime.exported.decoding import beam_search
 from tattention_runtime.exported.folder import LANGUAGE, TRANSLATION
 from tattention_runtime.exported.graph import TokenStream
 from tattention_runtime.generation.sampling import Sampler, log_softmax
+from tattention_runtime.sentences import T5_PREFIX, with_prefix
 
 LOSS_LIMIT = 0.01  # The share by which int8 may raise the loss.
 REAL_TOKENS, OWN_TOKENS, WINDOW = 2048, 256, 256
@@ -81,7 +82,8 @@ def _paragraphs() -> list[str]:
 
 
 def _sentences(model: ExportedModel, count: int) -> list[list[int]]:
-    texts = (model.description.get("prefix", "") + text[:SENTENCE] for text in _paragraphs()[:count])
+    prefix = model.description.get("prefix", "")
+    texts = (with_prefix(T5_PREFIX if prefix is None else prefix, text[:SENTENCE]) for text in _paragraphs()[:count])
     return [model._tokenizer.encode(text)[: model.description["context_length"]] or [0] for text in texts]
 
 

@@ -37,9 +37,15 @@ class StreamCache(Cache):
             self.after[name] = torch.cat((self.before[name], new), dim=2) if name in self.before else new
         return tuple(self.after[name] for name in names)
 
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self._held_keys() + query_length, 0
+
+    def _held_keys(self) -> int:
+        return next((x.shape[2] for name, x in self.before.items() if name.startswith("keys_")), 0)
+
     def window_mask(self, length: int) -> Tensor:
         """Returns which keys each of `length` new tokens sees: [1, 1, length, held + length]."""
-        held = next((x.shape[2] for name, x in self.before.items() if name.startswith("keys_")), 0)
+        held = self._held_keys()
         distances = torch.arange(length)[:, None] + held - torch.arange(held + length)
         return ((distances >= 0) & (distances < cast(int, self.window)))[None, None]
 

@@ -11,6 +11,7 @@ from transformers import AutoModelForSeq2SeqLM, PreTrainedTokenizerBase
 
 from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.models.wiener.pipeline import max_output_length, translate_with
+from modeling_tattention.models.wiener.prefix import as_given
 from modeling_tattention.training.loading import load_model
 from modeling_tattention.training.options import reported_as
 from modeling_tattention.training.placement import placement
@@ -95,6 +96,7 @@ def search_batch(
             max_new_tokens=None,
             forced_eos_token_id=None,  # it would hide that a translation was stopped
             tokenizer=tokenizer,  # for stop strings
+            **as_given(model.config),
         )
 
 
