@@ -45,7 +45,7 @@ for name in model._keys_to_ignore_on_save or ():
     model.get_parameter(name).requires_grad_(False)
 model._keys_to_ignore_on_save = set()
 prefix = getattr(model.config, "prefix", None) if args.prefix is None else args.prefix
-if prefix is None and "t5" in model.config.model_type:
+if prefix is None and ("t5" in model.config.model_type or hasattr(model.config, "converted_from")):
     parser.exit(1, 'T5 must be told its task: pass --prefix, such as "translate English to French: "\n')
 model.config.prefix = prefix  # where `tattention translate` finds it
 sources = [f"{(prefix or '').strip()} {source}".strip() for source in sources]

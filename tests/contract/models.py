@@ -87,6 +87,8 @@ SEQ2SEQ_MODELS = {
     "dot_product": {"similarity": "dot_product"},
     "plain_both_losses": {"wiener_metric": "plain", "objective": "both"},
     "wiener_loss": {"objective": "wiener"},
+    "as_converted": {"wiener_carrier": [1, 0.1], "wiener_normalize": False, "head_width": 6, "mlp": "geglu"}
+    | {"relative_buckets": 4, "relative_max_distance": 5, "logit_scale": 0.5},
 }
 SEQ2SEQ_VARIANTS = WIENER_FORMS | {"untied": {"tie_word_embeddings": False}, "eager": {"attn_implementation": "eager"}}
 

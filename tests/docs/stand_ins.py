@@ -7,11 +7,13 @@ import numpy as np
 
 from tests.support.command import run
 from tests.support.llamas import new_llama, save
+from tests.support.t5s import new_t5, save_t5
 
 WORDS = ["the", "river", "bank", "a", "savings", "cat", "sat", "dog", "runs", "on", "beach", "money"]
 SERIES = np.random.default_rng(0).normal(size=(12, 1, 8)) + 2 * (np.arange(12) % 2)[:, None, None]
 LABELS = np.array(["walk", "run"] * 6)
 HUB_IDS = {"HuggingFaceTB/SmolLM2-135M-Instruct": "my-llama", "openai-community/gpt2": "my-llama"}
+HUB_IDS |= {"google-t5/t5-small": "my-t5"}
 MODEL = "runs/mine"  # for a page that uses a language model without training it
 SMALL = "--max-steps", 1, "--set", "model.hidden_size=16", "training.save_strategy=no"
 
@@ -53,5 +55,6 @@ def lay_out(folder):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text + "\n", encoding="utf-8")
     save(new_llama(num_hidden_layers=8), folder / "my-llama")
+    save_t5(new_t5(num_decoder_layers=1), folder / "my-t5")
     outcome = run("train", "lm", "--train", folder / "corpus.txt", "--output", folder / MODEL, *SMALL)
     assert outcome.status == 0, outcome.err

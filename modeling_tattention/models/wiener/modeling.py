@@ -31,7 +31,7 @@ from .features import filter_length, squared_errors
 from .loss import WienerLoss
 from .pipeline import TranslationPipeline  # noqa: F401  (a saved config names it in this file)
 from .prefix import prefix_ids, prefixed
-from .relative_bias import RelativeBias, causal_offsets
+from .relative_bias import RelativeBias, decoder_offsets
 from .scores import DotScores
 from .source_layout import check_packed_pairs, count_positions, document_numbers, real_tokens, source_mask
 
@@ -165,9 +165,8 @@ class WienerDecoder(_Stack):
         hidden_states = self._with_positions(embeds, context.position_ids)
         own_mask = context.attention_mask
         if self.relative_bias is not None:
-            if False in (kwargs.get("is_causal"), getattr(self.config, "is_causal", True)):
-                raise ValueError("is_causal=False does not suit the decoder's relative bias, which only looks back")
-            own_mask = self.relative_bias(*causal_offsets(own_mask, sizes, own_cache))
+            causal = getattr(self.config, "is_causal", True) is not False
+            own_mask = self.relative_bias(*decoder_offsets(own_mask, sizes, own_cache, causal))
         for layer in self.layers:
             hidden_states = layer(hidden_states, own_mask, encoder_hidden_states, mask, cache=cache, **kwargs)
         return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=self._output(hidden_states), cache=cache)
@@ -246,6 +245,7 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
     """
 
     _tied_weights_keys = {"lm_head.weight": "model.encoder.embed_tokens.weight"}
+    _has_checked_prefix = False
 
     def __init__(self, config: WienerConfig) -> None:
         super().__init__(config)
@@ -275,6 +275,8 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
         logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
     ) -> Seq2SeqLMOutput:
+        if self.training and input_ids is not None and not is_tracing(input_ids) and not self._has_checked_prefix:
+            self._check_prefix(input_ids, attention_mask)
         if labels is not None and decoder_input_ids is None and decoder_inputs_embeds is None:
             decoder_input_ids = self.prepare_decoder_input_ids_from_labels(labels)
         if position_ids is not None and decoder_position_ids is not None and decoder_input_ids is not None:
@@ -313,7 +315,9 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
         """As in transformers. A converted model puts its prefix before each source that lacks it, if `add_prefix`."""
         ids, prefix = kwargs.get("input_ids") if inputs is None else inputs, prefix_ids(self.config)
         if add_prefix and prefix and ids is not None and kwargs.get("encoder_outputs") is None:
-            mask = ids != self.config.pad_token_id if kwargs.get("attention_mask") is None else kwargs["attention_mask"]
+            mask, padding = kwargs.get("attention_mask"), self.config.pad_token_id
+            if mask is None:  # as transformers infers it
+                mask = torch.ones_like(ids) if padding in (None, self.config.eos_token_id) else ids != padding
             if both := prefixed(prefix, ids, mask):
                 logger.warning_once(
                     f"generate() put this model's prefix {self.config.prefix!r} before a source that lacked it; "
@@ -322,6 +326,17 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
                 inputs, kwargs["attention_mask"] = both
                 kwargs.pop("input_ids", None)
         return super().generate(inputs, *args, **kwargs)  # type: ignore[misc]
+
+    def _check_prefix(self, input_ids: Tensor, attention_mask: Tensor | None) -> None:
+        """Looks at the first batch of training only, since it waits for the device."""
+        self._has_checked_prefix, prefix = True, prefix_ids(self.config)
+        if prefix and prefixed(
+            prefix, input_ids, torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        ):
+            logger.warning(
+                f"a source in this batch lacks the prefix {self.config.prefix!r}, which translating will put before "
+                "each: put it there for training too, or set config.prefix to the one that you train with"
+            )
 
     def prepare_decoder_input_ids_from_labels(self, labels: Tensor) -> Tensor:
         shifted = F.pad(labels[:, :-1], (1, 0), value=self.config.decoder_start_token_id)

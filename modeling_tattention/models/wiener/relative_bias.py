@@ -47,15 +47,18 @@ class RelativeBias(nn.Module):
         return (bias if mask is None else apply_mask(bias, mask)).contiguous()
 
 
-def causal_offsets(mask: Tensor | None, inputs: Tensor, cache: Cache | None) -> tuple[Tensor, Tensor]:
-    """Returns the offsets of a decoder's keys, and its mask, for which None stands for the causal one.
+def decoder_offsets(
+    mask: Tensor | None, inputs: Tensor, cache: Cache | None, causal: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the offsets of a decoder's keys, and its mask, written out if None stood for the causal one.
 
-    A key lies as far back as its query sees later keys. That holds with padding, packing and any cache.
+    Only the keys that a query sees count towards an offset. That holds with padding, packing and any cache.
     """
-    if mask is not None:
-        seen = allowed_pairs(mask).cumsum(-1)
-        return seen - seen[..., -1:], mask
     length = inputs.shape[1]
-    past, keys = (0, length) if cache is None else (cache.get_seq_length(), cache.get_mask_sizes(length, 0)[0])
-    offsets = torch.arange(keys, device=inputs.device) - (torch.arange(length, device=inputs.device) + past)[:, None]
-    return offsets[None], (offsets <= 0)[None, None]
+    slots = torch.arange(length, device=inputs.device)[:, None] + (0 if cache is None else cache.get_seq_length())
+    if mask is not None:
+        seen = allowed_pairs(mask).expand(-1, length, -1).cumsum(-1)
+        return seen - seen.gather(-1, slots.expand(seen.shape[0], -1, -1)), mask
+    keys = length if cache is None else cache.get_mask_sizes(length, 0)[0]
+    offsets = (torch.arange(keys, device=inputs.device) - slots)[None]
+    return offsets, (offsets <= 0)[None] if causal else None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from transformers import DynamicCache, EncoderDecoderCache
 
 from modeling_tattention.models.wiener.block import Seq2SeqAttention
 from tattention_runtime.errors import InputError
@@ -44,7 +45,9 @@ def sample_batch(original: Any, tokenizer: Any, prefix: str) -> Batch:
     start = original.generation_config.decoder_start_token_id or original.config.pad_token_id or 0
     search = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
     search |= {"max_length": OUTPUT_TOKENS, "max_new_tokens": None, "decoder_start_token_id": start}
-    outputs = original.generate(input_ids, attention_mask=mask, **search).tolist()
+    search |= {"cache_implementation": None}
+    cache = EncoderDecoderCache(DynamicCache(), DynamicCache())  # T5's own is too short for a deeper decoder
+    outputs = original.generate(input_ids, attention_mask=mask, cache=cache, use_cache=True, **search).tolist()
     end = tokenizer.eos_token_id
     targets = [ids[: ids.index(end, 1)] if end in ids[1:] else ids for ids in outputs]
     targets += [[start, *tokenizer.encode(text, add_special_tokens=False, verbose=False)] for text in SENTENCES]
@@ -70,7 +73,7 @@ def fit_gains(model: Any, original: Any, batch: Batch) -> float:
 
 def log_probabilities(model: Any, batch: Batch) -> Tensor:
     """Returns [real target tokens, vocabulary]."""
-    return model(**batch, use_cache=False).logits[batch["decoder_attention_mask"].bool()].log_softmax(-1)
+    return model(**batch, use_cache=False).logits[batch["decoder_attention_mask"].bool()].float().log_softmax(-1)
 
 
 def divergence(expected: Tensor, actual: Tensor) -> float:

@@ -90,7 +90,7 @@ def _foreign_architecture(fields: dict[str, Any]) -> Iterator[str]:
     classes = fields.get("architectures") or []
     if fields.get("model_type") != "llama" or any(name.lower() != "llamaforcausallm" for name in classes):
         named = f"{', '.join(classes)} " if classes else ""
-        yield f"the architecture {named}(model_type={fields.get('model_type')!r}), only for LlamaForCausalLM, T5 and mT5"
+        yield f"the architecture {named}(model_type={fields.get('model_type')!r}), only for LlamaForCausalLM and T5"
 
 
 def _unsupported_features(fields: dict[str, Any]) -> Iterator[str]:

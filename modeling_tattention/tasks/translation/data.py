@@ -3,18 +3,21 @@
 import hashlib
 import json
 import logging
+from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tattention_runtime.data.files import InMemory, find_local
 from tattention_runtime.data.parallel.pairs import Pair, ParallelText, read_parallel
 from tattention_runtime.errors import InputError
+from tattention_runtime.unknown import unknown_characters, unknown_id
 
 logger = logging.getLogger(__name__)
 
 MAX_HELD_OUT = 1000
 STREAM_SAMPLE = 300_000  # pairs of a stream that the tokenizer is trained on, and that vouch for it on resuming
+CHECKED_TARGETS, MOST_UNKNOWN = 2000, 0.05  # the share of their tokens that may be the unknown one
 
 
 class TrainingPairs(NamedTuple):
@@ -28,6 +31,22 @@ class TrainingPairs(NamedTuple):
         for pair in (*self.train, None, *self.validation):
             digest.update(json.dumps(pair).encode())
         return digest.hexdigest()
+
+
+def check_vocabulary(tokenizer: Any, pairs: TrainingPairs) -> None:
+    """Names the targets' characters that a published vocabulary lacks, and refuses targets that are full of them."""
+    if (unknown := unknown_id(tokenizer)) is None:
+        return
+    texts = [pair.target[:1000] for pair in pairs.train[:: -(-len(pairs.train) // CHECKED_TARGETS)]]
+    ids = [token for row in tokenizer(text_target=texts, verbose=False)["input_ids"] for token in row]
+    if not (share := ids.count(unknown) / len(ids)):
+        return
+    lacking = unknown_characters(tokenizer, (character for character, _ in Counter("".join(texts)).most_common()))
+    cause = f"{pairs.text.name}: {share:.2%} of the targets' tokens are not in the model's vocabulary"
+    cause += f", such as {' '.join(lacking[:8])}" * bool(lacking)
+    if share > MOST_UNKNOWN:
+        raise InputError(f"{cause}: start from a model that knows this script, such as mT5, or leave out --model")
+    logger.warning("%s. It can write these only where the source has them", cause)
 
 
 @dataclass(kw_only=True)

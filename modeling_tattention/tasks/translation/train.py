@@ -21,7 +21,8 @@ from modeling_tattention.data.tokenizer import end_every_text
 from modeling_tattention.models.wiener.configuration import WienerConfig
 from modeling_tattention.models.wiener.modeling import WienerSeq2Seq
 from modeling_tattention.models.wiener.pipeline import apply_prefix, target_limit
-from modeling_tattention.tasks.translation.data import TrainingPairs, TranslationData
+from modeling_tattention.models.wiener.prefix import set_prefix
+from modeling_tattention.tasks.translation.data import TrainingPairs, TranslationData, check_vocabulary
 from modeling_tattention.tasks.translation.predict import score_translation, search_batch
 from modeling_tattention.training.callbacks import OnEpochBegin
 from modeling_tattention.training.loading import context_length_of
@@ -61,7 +62,7 @@ def _train(run: Run) -> dict[str, Any]:
 
     prefix = apply_prefix(model, tokenizer, data.prefix)
     if data.prefix is not None:
-        model.config.prefix = data.prefix
+        set_prefix(model.config, tokenizer, data.prefix)
 
     args: Any = run.args
     generation = model.generation_config
@@ -72,6 +73,7 @@ def _train(run: Run) -> dict[str, Any]:
     if run.recipe.pretrained:  # a published model's settings may rule out the search that scores it at the end
         search_batch(model, tokenizer, torch.tensor([tokenizer.encode("a")]), generation.num_beams)
 
+    check_vocabulary(tokenizer, pairs)
     encode = partial(encode_pairs, pairs.text.name, tokenizer=tokenizer, limit=limit, prefix=prefix)
     seed = args.seed if args.data_seed is None else args.data_seed
     train_set: Any = StreamedPairs(data.open_train, pairs.held_out, encode, args.train_batch_size, seed)

@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from modeling_tattention import WienerLoss, wiener_similarity
+from modeling_tattention import WienerConfig, WienerLoss, wiener_similarity
 from modeling_tattention.models.wiener import features as features_module
 from modeling_tattention.models.wiener import scores as scores_module
 from modeling_tattention.models.wiener import tiles
+from modeling_tattention.models.wiener.carrier import CarrierScores
 from modeling_tattention.models.wiener.features import (
     cosine_penalty_squared,
     filter_length,
@@ -173,6 +174,44 @@ def test_features_padded_as_for_a_gpu_match_the_reference(form, layout, monkeypa
 def test_a_single_query_matches_the_reference(layout, monkeypatch):
     monkeypatch.delattr(scores_module, "softmax_attention")  # which only the other path calls
     assert_scores_match_reference({}, layout, tolerance=1e-9, length=1)
+
+
+@pytest.mark.parametrize("width", [6, 7, 16])
+@pytest.mark.parametrize("gains", [[1, 0.1], [2, 3]])
+def test_scores_around_a_carrier_are_those_of_a_filter_for_every_pair(width, gains):
+    fields = {"num_attention_heads": 3, "head_width": width, "wiener_normalize": False, "attn_implementation": "sdpa"}
+    scores = CarrierScores(WienerConfig(wiener_carrier=gains, **fields), causal=False).double()
+    for weight in scores.parameters():
+        weight.data.normal_(0, 0.2)
+    query, key, value = inputs = [torch.randn(2, 3, 5, width, dtype=torch.float64, requires_grad=True) for _ in "qkv"]
+    chirp = torch.exp(2j * torch.pi * torch.arange(width // 2 + 1, dtype=torch.float64) ** 2 / width)
+    carrier = torch.fft.irfft(width**0.5 * chirp, width)
+    a, c, scale = (x.exp()[:, None, None] for x in (scores.log_query_gain, scores.log_key_gain, scores.log_scale))
+    a, c = gains[0] * a, gains[1] * c
+    metric = wiener_similarity_reference(carrier + a * query, carrier + c * key, width, eps=width)
+    expected = ((-scale * 8 * width / (a * c) * metric**2).softmax(-1) @ value).transpose(1, 2)
+    actual = scores(query, scores.keys(key), value, None)[0]
+    assert_close(actual, expected)
+    assert_close(*(torch.autograd.grad(x.square().sum(), [*inputs, *scores.parameters()]) for x in (actual, expected)))
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"wiener_carrier": [1, 0.1]}, "wiener_normalize=False"),
+        ({"wiener_carrier": [1, 0], "wiener_normalize": False}, "two positive gains"),
+        ({"wiener_carrier": [1, 0.1], "similarity": "dot_product"}, "similarity='wiener'"),
+        ({"relative_buckets": 2}, "relative_buckets"),
+        ({"mlp": "gelu"}, "unknown mlp"),
+    ],
+)
+def test_a_config_that_cannot_work_names_its_cause(fields, cause):
+    with pytest.raises(ValueError, match=cause):
+        WienerConfig(**fields)
+
+
+def test_only_a_model_that_an_earlier_release_would_misread_has_the_second_format():
+    assert [WienerConfig(**fields).format_version for fields in ({}, {"logit_scale": 2}, {"mlp": "relu"})] == [1, 2, 2]
 
 
 def test_the_distance_bias_survives_bf16_far_into_a_sequence():
