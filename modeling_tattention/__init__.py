@@ -50,7 +50,11 @@ from .training.adapters import lora_config
 from .training.optimizer import Shampoo
 
 if TYPE_CHECKING:
-    from .tasks.classification.estimator import ReservoirAttentionEstimator, ReservoirAttentionRegressor
+    from .tasks.classification.estimator import (
+        ReservoirAttentionDetector,
+        ReservoirAttentionEstimator,
+        ReservoirAttentionRegressor,
+    )
     from .tasks.classification.events import EventFinder
     from .tasks.conversion.convert import convert_model
     from .tasks.metrics import load_metric
@@ -65,6 +69,7 @@ __all__ = [
     "Mixer",
     "ReservoirAttentionClassifier",
     "ReservoirAttentionConfig",
+    "ReservoirAttentionDetector",
     "ReservoirAttentionEstimator",
     "ReservoirAttentionFeatureExtractor",
     "ReservoirAttentionModel",
@@ -92,6 +97,7 @@ __all__ = [
 # Only those who use these names wait for Trainer, scikit-learn, evaluate or Llama to load.
 _LOADED_ON_USE = {
     "EventFinder": "classification.events",
+    "ReservoirAttentionDetector": "classification.estimator",
     "ReservoirAttentionEstimator": "classification.estimator",
     "ReservoirAttentionRegressor": "classification.estimator",
     "convert_model": "conversion.convert",

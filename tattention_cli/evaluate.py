@@ -19,7 +19,10 @@ For a translation model, prints sacreBLEU's `bleu` and `chrf` with their signatu
 BLEU splits Chinese references by `zh`, and those in other scripts without spaces by `char`.
 For a classifier, prints `accuracy` (with several labels, all must be right), `macro_f1`, `loss`,
 `examples`, and each class's `precision` and `recall` under `classes`; or for regression `rmse`, `mae` and `r2`.
-If the data names subjects, each has its `accuracy` or `mae` under `subjects`.
+If the data names subjects, each has its `accuracy` or `mae` under `subjects`. The accuracy is that of the best class;
+for a model that answers `unknown`, `false_alarms` is the share of the examples that would get that answer. For a
+detector, each label that it was not trained on, other than `normal`, is an anomaly: `detected` is the share of those
+that it found, and `roc_auc` the area under the ROC curve.
 Without --plot, a confusion_matrix.png of your own in the model's folder is kept."""
 
 

@@ -43,13 +43,17 @@ and scoring the validation pairs. Without --eval those are evenly spaced, and th
 No pair of --eval is trained on."""
 ABOUT_CLASSIFIER = """The method ridge sizes a reservoir to the data, fits only its readout, and has no steps to resume.
 Without --eval it fits all examples, and scores held-out subjects, held-out recordings or leave-one-out; `scored_on`
-says which, and `subjects` has the score of each. The
+says which, and `subjects` has the score of each. Held-out subjects or recordings also choose the penalty, the
+calibration, the threshold of `unknown` and the `variation` of a motion sensor's axes; `chosen_on` then says so. The
 method gradient trains every weight, of 16 units of 16 or of --model, for at most 60 passes, and holds out a tenth, at
 most 2,000, evenly from all classes. With --model, other labels get a new readout. Labels may be one-hot rows, lists or
 rows of 0 and 1. For cells like a;b, set model.problem_type=multi_label_classification; for numbers,
 model.problem_type=regression.
 If --model is a language model, it is fine-tuned on labelled text for at most 4 passes, at a rate of 0.128 divided by
 its width; a table of n-grams stays as it is. A text that is too long to be read at once is read in pieces."""
+ABOUT_DETECTOR = """Fits a reservoir's novelty score to normal data, in closed form. `classify` then answers `normal` or
+`unknown`. The data needs no labels; if it has several, --normal says which to train on. The threshold is set on
+held-out subjects, recordings or series. In --eval, and for `evaluate`, every other label is an anomaly."""
 
 
 def add_command(commands: Any) -> None:
@@ -63,6 +67,8 @@ def add_command(commands: Any) -> None:
     _add_train_translation(tasks.add_parser("translation", help=summary, description=ABOUT_TRANSLATION))
     summary = "a classifier of series or text"
     _add_train_classifier(tasks.add_parser("classifier", help=summary, description=ABOUT_CLASSIFIER))
+    summary = "an anomaly detector, from normal series or recordings alone"
+    _add_train_detector(tasks.add_parser("detector", help=summary, description=ABOUT_DETECTOR))
 
 
 def _add_train_lm(parser: ArgumentParser) -> None:
@@ -87,10 +93,34 @@ def _add_train_classifier(parser: ArgumentParser) -> None:
     add("--eval", metavar="SOURCE", help="validation data (default: held-out subjects, recordings or series)")
     add("--method", choices=("ridge", "gradient"), help="default: ridge, unless --model or a Trainer option is given")
     add("--class-weight", choices=("balanced",), help="make rare classes count as much as common ones")
+    _add_false_alarms(parser, "windows to call unknown; 0 for none")
     add_text_column(parser)
     add_layout(parser, "each series has one label")
     presets = "reservoir, reservoir-gradient or reservoir-poster (default: by the method)"
     _add_training(parser, "classifier", presets, steps=2000)
+
+
+def _add_train_detector(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--train", metavar="SOURCE", help="series or recordings: a file, a folder or a Hub data set")
+    add("--eval", metavar="SOURCE", help="labelled data to score, with or without anomalies")
+    add("--normal", metavar="LABELS", help="the labels to train on, with commas between them, or all")
+    _add_false_alarms(parser, "normal examples to call unknown")
+    add_text_column(parser)
+    add_layout(parser, "each series is one example")
+    add_splits(parser)
+    add("--output", metavar="DIR", default="runs/detector", help="for the model (default: %(default)s)")
+    add("--recipe", metavar="NAME|FILE", help="settings for the run, as for a classifier")
+    add_assignments(parser)
+    add_device(parser)
+    add("--overwrite", action="store_true", help="replace the model in --output")
+    _add_results(parser)
+
+
+def _add_false_alarms(parser: ArgumentParser, what: str) -> None:
+    parser.add_argument(
+        "--false-alarm-rate", metavar="SHARE", type=number(float, 0), help=f"of held-out {what} (default: 0.02)"
+    )
 
 
 def _add_training(parser: ArgumentParser, task: str, presets: str, steps: int) -> None:
@@ -110,6 +140,11 @@ def _add_training(parser: ArgumentParser, task: str, presets: str, steps: int) -
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --output")
     existing.add_argument("--overwrite", action="store_true", help="replace the model and checkpoints in --output")
+    _add_results(parser)
+
+
+def _add_results(parser: ArgumentParser) -> None:
+    add = parser.add_argument
     add("--json", action="store_true", help="print the validation scores as one JSON object")
     add("--push-to-hub", metavar="OWNER/NAME", help="upload the finished model and its card to this repository")
     add("--private", action="store_true", help="if that repository is new, make it private")

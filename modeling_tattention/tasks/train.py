@@ -12,7 +12,7 @@ import torch
 
 from modeling_tattention.configuration.recipe import Recipe, Settings, load_recipe
 from modeling_tattention.tasks.classification.data import ClassificationData
-from modeling_tattention.tasks.classification.train import train_classifier
+from modeling_tattention.tasks.classification.train import train_classifier, train_detector
 from modeling_tattention.tasks.lm.data import TextData
 from modeling_tattention.tasks.lm.train import train_lm
 from modeling_tattention.tasks.translation.data import TranslationData
@@ -25,6 +25,7 @@ TASKS: dict[str, tuple[Any, type]] = {
     "lm": (train_lm, TextData),
     "translation": (train_translation, TranslationData),
     "classifier": (train_classifier, ClassificationData),
+    "detector": (train_detector, ClassificationData),
 }
 OF_THE_SOURCE = {
     "train": ("train_target", "dataset_config", "train_split", "eval_split", "strict", "holdout_with_copies"),
@@ -58,7 +59,7 @@ def train(
     threads run one after another.
 
     Args:
-        task: "lm", "translation" or "classifier".
+        task: "lm", "translation", "classifier" or "detector".
         output: The folder for the model and its checkpoints. None: runs/TASK.
         recipe: A recipe of the package, or a YAML file. The other arguments override it.
         preset: The size of a new model.
@@ -81,12 +82,13 @@ def train(
     assignments = data.pop("set", None)
     limits = {"max_steps": max_steps, "max_time": _seconds(max_time), "patience": patience}
     flags = Recipe(preset=preset, pretrained=None if model is None else path_or_name("model", model)).with_settings(
-        data_settings(train, _as_fields(data) if task == "classifier" else data, data_class),
+        data_settings(train, _as_fields(data) if data_class is ClassificationData else data, data_class),
         {f"training.{name}": value for name, value in limits.items() if value is not None},
         settings,
         assignments,
     )
-    requested = flags if recipe is None else _overridden(load_recipe(path_or_name("recipe", recipe), task), flags)
+    kind = "classifier" if task == "detector" else task  # a detector's recipe is a classifier's, with its own method
+    requested = flags if recipe is None else _overridden(load_recipe(path_or_name("recipe", recipe), kind), flags)
     output = f"runs/{task}" if output is None else path_or_name("output", output)
 
     if private and not push_to_hub:

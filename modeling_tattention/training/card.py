@@ -19,6 +19,8 @@ def write_card(folder: RunFolder, recipe: Recipe, metrics: dict[str, Any]) -> No
     name, config = folder.output.path.resolve().name, json.loads((folder.path / "config.json").read_bytes())
     task, train, base = str(recipe.task), recipe.data.get("train"), recipe.pretrained
     command, origin = f"train {task}", "fine-tuned"
+    if recipe.data.get("method") == "detector":
+        command = "train detector"
     if task == "convert":
         task, base, command, origin = "lm", recipe.data["original"], "convert", "distilled"
     data = _source_name(train) if train else default_corpus(recipe.data.get("default_corpus", "library"))[0]

@@ -14,7 +14,7 @@ import numpy as np
 from tattention_runtime.classification.joining import Joiner, Result, Smoothing, default_cost
 from tattention_runtime.classification.labeller import Labeller, reads_text
 from tattention_runtime.classification.live import device_windows
-from tattention_runtime.classification.predict import STREAM, _results
+from tattention_runtime.classification.predict import STREAM, results_for
 from tattention_runtime.classification.recordings import Recordings, read_series
 from tattention_runtime.classification.windows import Windows, cut_windows
 from tattention_runtime.data.series.examples import Examples
@@ -70,7 +70,7 @@ class EventFinder:
         """Yields each event in the lines of a live table twice: with an "end" of None once it has begun, then whole."""
         delay = LIVE_DELAY * (self.schema.window or 1) if self._delay is None else self._delay
         smoothing, config = self._smoothing(delay), self.classifier.config
-        _results(self.classifier, Examples(STREAM, [""], [np.zeros((2, config.input_size))]))  # loads the kernel early
+        self._results(Examples(STREAM, [""], [np.zeros((2, config.input_size))]))  # loads the kernel early
         waits = _as_time((smoothing.lag or 0) * (self.schema.stride or 1), self.schema)
         logger.info("each window's label is final at most %s after its last row; see --delay", waits)
         expected = replace(self.classifier.expects(needs_labels=False), schema=self.schema)
@@ -82,7 +82,7 @@ class EventFinder:
                 if window is None:
                     yield from joiner.finish()
                 else:
-                    yield from joiner.add(_results(self.classifier, window)[0], window.rows[0])
+                    yield from joiner.add(self._results(window)[0], window.rows[0])
         except (KeyboardInterrupt, InputError):  # the open events are not lost
             for joiner in list(joiners.values()):
                 yield from joiner.finish()
@@ -107,12 +107,18 @@ class EventFinder:
     def _events_of(self, windows: Examples) -> tuple[list[Result], list[Result]]:
         """Returns the windows' results, and their events."""
         assert isinstance(windows, Windows)
-        results, smoothing, events = _results(self.classifier, windows), self._smoothing(self._delay), []
+        results, smoothing, events = self._results(windows), self._smoothing(self._delay), []
         for _, indices in groupby(range(len(windows)), lambda index: windows.spans[index].recording):
             joiner = Joiner(smoothing)
             own = [event for at in indices for event in joiner.add(results[at], windows.rows[at])] + joiner.finish()
             events += sorted((event for event in own if event["end"] is not None), key=lambda event: event["start"])
         return results, events
+
+    def _results(self, windows: Examples) -> list[Result]:
+        """Only a model that answers `unknown` has its novelty heard."""
+        left_out = () if self.classifier.answers_unknown else ("novelty",)
+        results = results_for(self.classifier, windows)
+        return [{key: value for key, value in one.items() if key not in left_out} for one in results]
 
     def _smoothing(self, delay: int | None) -> Smoothing:
         return smoothing_for(self.schema.window or 1, self.schema.stride or 1, self._cost, delay)

@@ -9,8 +9,8 @@ import numpy as np
 
 from tattention_runtime.classification.smoothing import Smoother
 from tattention_runtime.classification.windows import Rows
+from tattention_runtime.data.series.labels import UNKNOWN
 
-UNKNOWN = "unknown"
 TWO_CLASS_COST = 3.0  # of a change of label, in nats; scripts/studies/events.py measures others
 NOVELTY_POWER = 10  # the odds for `unknown` against the best class are the novelty to this power
 _LEAST = 1e-12  # a probability or a novelty of 0 would outweigh any other evidence

@@ -10,6 +10,7 @@ from tattention_runtime.classification.recordings import read_series
 from tattention_runtime.classification.windows import cut_windows
 from tattention_runtime.data.series.examples import Examples
 from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelSet
+from tattention_runtime.data.series.results import Outputs
 from tattention_runtime.data.series.schema import Expected, Layout
 from tattention_runtime.data.series.stored import stored_schema
 from tattention_runtime.errors import InputError
@@ -24,14 +25,23 @@ class Labeller:
     def channel_names(self) -> list[str] | None:
         raise NotImplementedError
 
-    def raw_logits(self, examples: Examples) -> np.ndarray:
+    def raw_outputs(self, examples: Examples) -> Outputs:
         raise NotImplementedError
 
-    def logits(self, examples: Examples) -> np.ndarray:
-        logits = self.raw_logits(examples)
-        if len(failed := np.flatnonzero(~np.isfinite(logits).all(1))):
+    def outputs(self, examples: Examples) -> Outputs:
+        logits, novelty = self.raw_outputs(examples)
+        if len(failed := np.flatnonzero(~np.isfinite(logits.sum(1) + (0 if novelty is None else novelty)))):
             raise InputError(f"{examples.where(failed[0])}: the model's output is not finite; are its weights damaged?")
-        return logits
+        return logits, novelty
+
+    @property
+    def answers_unknown(self) -> bool:
+        return bool(getattr(self.config, "false_alarm_rate", None))
+
+    @property
+    def normal_labels(self) -> list[str] | None:
+        """The labels that a detector was trained on, or None if the model is no detector."""
+        return getattr(self.config, "normal_labels", None)
 
     @property
     def labels(self) -> LabelSet:
@@ -44,7 +54,7 @@ class Labeller:
             stored_schema(getattr(config, "data_layout", None), self.channel_names, **windows),
             is_text=reads_text(config),
             channels=None if reads_text(config) else config.input_size,
-            labels=() if is_regression else self.labels.names,
+            labels=() if is_regression else [*self.labels.names, *(self.normal_labels or ())],
             is_regression=is_regression,
             needs_labels=needs_labels,
         )

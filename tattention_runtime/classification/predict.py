@@ -12,6 +12,7 @@ import numpy as np
 
 from tattention_runtime.classification.labeller import Labeller, refuse_windows_of_text, score_logits
 from tattention_runtime.classification.live import live_windows
+from tattention_runtime.classification.unknown import anomalies_in, with_alarms, with_unknown
 from tattention_runtime.classification.windows import Windows
 from tattention_runtime.data.series.examples import Examples
 from tattention_runtime.data.series.labels import SINGLE_LABEL
@@ -40,7 +41,8 @@ def evaluate_classifier(
     is_unnamed = list(label_set.names) == [f"LABEL_{number}" for number in numbers]  # transformers' placeholders
     if is_unnamed and not any("LABEL_" in str(label) for label in examples.labels or ()):
         label_set = replace(label_set, names=numbers)
-    labels, logits = label_set.encode(examples), classifier.logits(examples)
+    labels = label_set.encode(examples) if classifier.normal_labels is None else anomalies_in(examples, classifier)
+    logits, novelty = classifier.outputs(examples)
     if label_set.problem_type == SINGLE_LABEL and (plot is not None or folder.is_dir()):
         path = path or folder / CONFUSION_FILE
         try:
@@ -54,7 +56,7 @@ def evaluate_classifier(
             if plot is not None:
                 raise
             logger.warning("cannot save %s (%s); --plot chooses another file", path, error.strerror)
-    return score_logits(logits, labels, label_set, examples.subjects)
+    return with_alarms(score_logits(logits, labels, label_set, examples.subjects), classifier, labels, novelty)
 
 
 def classify(classifier: Labeller, data: str, layout: Layout, **hub: Any) -> list[dict[str, Any]]:
@@ -62,7 +64,7 @@ def classify(classifier: Labeller, data: str, layout: Layout, **hub: Any) -> lis
 
     A window also has its "start" and "end", as in a slice, and the "start_time" and "end_time" of its rows, if any.
     """
-    return _results(classifier, classifier.read(data, layout, needs_labels=False, **hub))
+    return results_for(classifier, classifier.read(data, layout, needs_labels=False, **hub))
 
 
 def classify_stream(classifier: Labeller, lines: Iterable[str], layout: Layout) -> Iterator[dict[str, Any]]:
@@ -74,26 +76,26 @@ def classify_stream(classifier: Labeller, lines: Iterable[str], layout: Layout) 
             if re.search("[\ud800-\udfff]", line):
                 raise InputError(f"{STREAM}, line {number}: not UTF-8")
             if text := line.removeprefix("\ufeff").strip():
-                yield from _results(classifier, Examples(STREAM, [f"line {number}"], [text]))
+                yield from results_for(classifier, Examples(STREAM, [f"line {number}"], [text]))
         return
     schema = expected.schema or Schema()
     is_of_whole_series = not (layout.window or schema.window)
     if is_of_whole_series and not config.series_length:
         raise InputError("the model does not say how long its series were: pass --window")
     schema = replace(schema, window=schema.window or config.series_length).with_windows(layout)
-    classifier.logits(Examples(STREAM, [""], [np.zeros((2, config.input_size))]))  # loads the kernel before it is due
+    classifier.outputs(Examples(STREAM, [""], [np.zeros((2, config.input_size))]))  # loads the kernel before it is due
     stream = Stream(STREAM, lines, layout, replace(expected, schema=schema))
     for window in live_windows(stream, schema, labels_short_ones=is_of_whole_series):
-        yield from _results(classifier, window)
+        yield from results_for(classifier, window)
 
 
-def _results(classifier: Labeller, examples: Examples) -> list[dict[str, Any]]:
+def results_for(classifier: Labeller, examples: Examples) -> list[dict[str, Any]]:
     results = []
-    for index, found in enumerate(results_of(classifier.logits(examples), classifier.labels)):
+    for index, found in enumerate(results_of(*classifier.outputs(examples), classifier.labels)):
         names = {"id": examples.ids, "subject": examples.subjects}
         result: dict[str, Any] = {key: own[index] for key, own in names.items() if own}
         if isinstance(examples, Windows):
             _, start, end, times = examples.spans[index]
             result |= {"start": start, "end": end} | ({"start_time": times[0], "end_time": times[1]} if times else {})
-        results.append(result | found)
+        results.append(result | (with_unknown(found) if classifier.answers_unknown else found))
     return results

@@ -3,10 +3,9 @@
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
 from tattention_runtime.classification.labeller import Labeller
 from tattention_runtime.data.series.examples import Examples
+from tattention_runtime.data.series.results import Outputs
 
 from .model import ExportedModel
 
@@ -24,5 +23,5 @@ class ExportedLabeller(Labeller):
     def channel_names(self) -> list[str] | None:
         return self.model.description["channel_names"]
 
-    def raw_logits(self, examples: Examples) -> np.ndarray:
-        return self.model._label_logits(examples)
+    def raw_outputs(self, examples: Examples) -> Outputs:
+        return self.model._label_outputs(examples)

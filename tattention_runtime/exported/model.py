@@ -29,6 +29,7 @@ from .tokenizer import PlainTokenizer
 
 if TYPE_CHECKING:  # each task imports its own part of `data`, so that `generate` starts at once
     from tattention_runtime.data.series.examples import Examples
+    from tattention_runtime.data.series.results import Outputs
 
 
 class ExportedModel:
@@ -112,7 +113,10 @@ class ExportedModel:
         return translate_lines(search, self._tokenizer, _texts(lines), *limits, prefix=prefix, whole_lines=whole_lines)
 
     def classify(self, inputs: Sequence[Any]) -> list[dict[str, Any]]:
-        """Gives each text, or series of [time, channels], a "label" or "labels" with "probabilities", or "values"."""
+        """Gives each text, or series of [time, channels], a "label" or "labels" with "probabilities", or "values".
+
+        If the model has that score, a series also gets its "novelty".
+        """
         from tattention_runtime.data.series.examples import Examples
         from tattention_runtime.data.series.labels import LabelSet
         from tattention_runtime.data.series.results import results_of
@@ -121,8 +125,8 @@ class ExportedModel:
         if not self._tokenizer and getattr(inputs, "shape", ())[1:] == (1,):  # each step would pass for a series
             raise InputError("expected a list of series, but this is one series: put it in a list")
         inputs = [text.strip() for text in _texts(inputs)] if self._tokenizer else list(inputs)
-        logits = self._label_logits(Examples("the input", [f"item {i}" for i in range(len(inputs))], inputs))
-        return results_of(logits, LabelSet(self.description["problem_type"], self.description["labels"]))
+        outputs = self._label_outputs(Examples("the input", [f"item {i}" for i in range(len(inputs))], inputs))
+        return results_of(*outputs, LabelSet(self.description["problem_type"], self.description["labels"]))
 
     def logits(self, input_ids: Sequence[int] | np.ndarray) -> np.ndarray:
         """A language model's scores for the token after each of `input_ids`: [tokens, vocabulary]."""
@@ -165,26 +169,26 @@ class ExportedModel:
     def _context(self) -> int | None:
         return None if self.description["any_length"] else self.description["context_length"]
 
-    def _label_logits(self, examples: "Examples") -> np.ndarray:
+    def _label_outputs(self, examples: "Examples") -> "Outputs":
         from tattention_runtime.classification.texts import encode_texts, piece_length, text_logits
 
-        from .series import checked_series, reservoir_logits
+        from .series import checked_series, reservoir_outputs
 
         graph, settings = self._graphs["model"], self.description
         if not examples.inputs:
-            return np.empty((0, len(settings["labels"])))
+            return np.empty((0, len(settings["labels"]))), None
         if settings["kind"] == TEXT_CLASSIFIER:
 
             def run(rows: list[np.ndarray]) -> np.ndarray:
                 return np.stack([TokenStream(graph, len(ids)).feed(ids) for ids in rows])
 
             length = piece_length(settings["context_length"], settings["max_length"] is not None)
-            return text_logits(run, self._tokenizer, examples, length, settings["problem_type"])
+            return text_logits(run, self._tokenizer, examples, length, settings["problem_type"]), None
         if self._tokenizer:
-            return reservoir_logits(graph, encode_texts(self._tokenizer, examples))
+            return reservoir_outputs(graph, encode_texts(self._tokenizer, examples))
         channels = graph.inputs["input_values"]["shape"][-1]
         inputs = [checked_series(one, channels, settings, examples.where(i)) for i, one in enumerate(examples.inputs)]
-        return reservoir_logits(graph, inputs)
+        return reservoir_outputs(graph, inputs)
 
 
 def _messages(prompt: Any) -> Messages:

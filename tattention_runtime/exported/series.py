@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tattention_runtime.arrays import as_steps, frame_schema, without_padding
+from tattention_runtime.data.series.results import Outputs
 from tattention_runtime.errors import InputError
 
 from .graph import Graph
@@ -22,10 +23,11 @@ def checked_series(series: Any, channels: int, settings: dict[str, Any], where: 
         raise InputError(str(error)) from error
 
 
-def reservoir_logits(graph: Graph, inputs: Sequence[np.ndarray]) -> np.ndarray:
-    """Returns [inputs, labels]. It runs batches of similar length, a chunk of steps at a time."""
+def reservoir_outputs(graph: Graph, inputs: Sequence[np.ndarray]) -> Outputs:
+    """Runs batches of similar length, a chunk of steps at a time."""
     (name,), order = graph.inputs.keys() - {"lengths"}, np.argsort([-len(one) for one in inputs], kind="stable")
     logits = np.empty((len(inputs), graph.outputs["logits"]["shape"][-1]))
+    novelty = np.empty(len(inputs)) if "novelty" in graph.outputs else None
     for first in range(0, len(order), BATCH):
         rows = order[first : first + BATCH]
         state = graph.first_state(len(rows))
@@ -37,4 +39,6 @@ def reservoir_logits(graph: Graph, inputs: Sequence[np.ndarray]) -> np.ndarray:
             state = {part: values[: len(chunks)] for part, values in state.items()}
             outputs, state = graph.run(state, lengths=lengths, **{name: padded})
             logits[rows[: len(chunks)]] = outputs["logits"]
-    return logits
+            if novelty is not None:
+                novelty[rows[: len(chunks)]] = outputs["novelty"]
+    return logits, novelty

@@ -25,9 +25,10 @@ def test_a_released_checkpoint_gives_its_logits(folder):
     head = getattr(modeling_tattention, AutoConfig.from_pretrained(folder).architectures[0])
     model, report = head.from_pretrained(folder, output_loading_info=True)
     inputs = load_file(folder / "expected.safetensors")
-    expected = inputs.pop("logits")
+    expected = {name: inputs.pop(name, None) for name in ("logits", "novelty")}
     assert not any(report.values())
-    assert_close(model(**inputs).logits, expected)
+    outputs = model(**inputs)
+    assert_close({name: outputs.get(name) for name in expected}, expected)
 
 
 def test_every_mixer_and_basis_has_a_released_checkpoint():

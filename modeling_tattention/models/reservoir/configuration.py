@@ -7,9 +7,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from ..common.configuration import VersionedConfig, checked, without_numpy
-from .sizes import DEFAULT_EMBEDDING_SIZE, MAX_SCALES, grouped_sizes, ungrouped_sizes
+from .sizes import DEFAULT_EMBEDDING_SIZE, MANY_EXAMPLES, MAX_SCALES, grouped_sizes, ungrouped_sizes
 
 POOLINGS = {"last": 1, "mean": 1, "stats": 4, "shares": 4}  # and the numbers kept of an output, or of a threshold
+VARIATIONS = ("none", "turned", "mirrored-x", "mirrored-y", "mirrored-z", "mirrored")
 MAX_REACH = 1 << 16  # steps that a gap or a delay may span
 TYPICAL_LENGTH = 100  # that a preset assumes if it is told none
 
@@ -22,8 +23,8 @@ class ReservoirAttentionConfig(VersionedConfig):
     pooling, a model has 11D²U + UDO + 8DU + O weights.
 
     Args:
-        format_version: Is saved as 2 with groups, shares or ReLU, and as 3 with a `target_mean`. A release refuses a
-            format that it does not know.
+        format_version: Is saved as 2 with groups, shares or ReLU, as 3 with a `target_mean`, and as 4 with `axes` or
+            for a detector. A release refuses a format that it does not know.
         num_units, unit_size: How many units there are, and the width of each.
         input_size: Channels of a series, or the width of a token's embedding. None: 1, or 64 for tokens.
         vocab_size: None for real-valued series.
@@ -54,12 +55,22 @@ class ReservoirAttentionConfig(VersionedConfig):
         window_length, window_stride: The windows of recordings that the model was trained on, if it was.
         target_mean, target_std: For regression, the readout is multiplied by the second and added to the first, in
             float64, and the loss is in units of the second. Training sets them for targets that float32 would blur.
+        axes: For each motion sensor, the numbers of its three channels, from 0. The units also hear the length of its
+            vector. If it can hold out subjects or recordings, training finds them; [] says that there are none.
+        channel_mean, channel_std: The feature extractor's, from which a model with `axes` restores its vectors.
+        variation: How the axes are varied in training: "none", "turned", "mirrored", or "mirrored-x", "-y" or "-z".
+            None: training takes the best on held-out data, and records it here.
+        novelty_classes: The outputs of the readout behind the novelty score. None: the model gives no such score.
+        false_alarm_rate: The share of held-out data whose novelty was above 1. If it is set, the command answers
+            `unknown` there.
+        normal_labels: Makes the model an anomaly detector, and lists the labels of its training data, if it had any.
         classifier_dropout: Dropout before the readout.
     """
 
     model_type = "reservoir_attention"
-    newest_format: ClassVar[int] = 3
+    newest_format: ClassVar[int] = 4
     family: ClassVar[str] = "reservoir"
+    keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache", "summary", "novelty"]
     auto_classes: ClassVar[dict[str, str]] = {
         "AutoConfig": "ReservoirAttentionConfig",
         "AutoModel": "ReservoirAttentionModel",
@@ -106,6 +117,14 @@ class ReservoirAttentionConfig(VersionedConfig):
     target_mean: list[float] | None = None
     target_std: list[float] | None = None
 
+    axes: list[list[int]] | None = None
+    channel_mean: list[float] | None = None
+    channel_std: list[float] | None = None
+    variation: str | None = None
+    novelty_classes: int | None = None
+    false_alarm_rate: float | None = None
+    normal_labels: list[str] | None = None
+
     classifier_dropout: float | int = 0.0
     use_cache: bool = True
     pad_token_id: int | None = None
@@ -119,12 +138,13 @@ class ReservoirAttentionConfig(VersionedConfig):
         self.format_version = self._oldest_format()
 
     @classmethod
-    def from_preset(cls, name: str, series: Sequence[Any] = (), **fields: Any) -> Self:
+    def from_preset(cls, name: str, series: Sequence[Any] = (), lean: bool = False, **fields: Any) -> Self:
         """Returns a preset's config, sized to the data as the command sizes it, with `fields` in place of its own.
 
         Args:
             name: "quick" for `fit_readout`, "gradient" for Trainer, "poster", or "ungrouped".
             series: The training series, each [time, channels]. Without them, give `input_size` and `series_length`.
+            lean: Gives the readout as few features as thousands of series would get, for one that is fitted often.
         """
         preset, fields, lengths = super().from_preset(name), without_numpy(fields), [len(one) for one in series]
         if lengths:
@@ -132,7 +152,8 @@ class ReservoirAttentionConfig(VersionedConfig):
             fields = channels | {"series_length": round(np.median(lengths))} | fields
         typical = fields.get("series_length") or TYPICAL_LENGTH
         if preset.group_size and fields.get("group_size", 1) is not None:  # the slowest group must suit long series too
-            sizes = grouped_sizes(preset, fields, np.quantile(lengths or [typical], 0.9), len(lengths))
+            are_many = lean or len(lengths) > MANY_EXAMPLES
+            sizes = grouped_sizes(preset, fields, np.quantile(lengths or [typical], 0.9), are_many)
         else:
             sizes = ungrouped_sizes(preset, fields, typical)
         return super().from_preset(name, **sizes | fields)
@@ -142,6 +163,8 @@ class ReservoirAttentionConfig(VersionedConfig):
 
     def _oldest_format(self) -> int:
         """Returns the oldest format that holds this model. A release before it would compute something else."""
+        if self.axes or self.normal_labels is not None:
+            return 4
         is_second = self.group_size or self.pooling == "shares" or self.hidden_act != "gelu"
         return 3 if self.target_mean else 2 if is_second else 1
 
@@ -150,9 +173,14 @@ class ReservoirAttentionConfig(VersionedConfig):
         return self.num_units * self.unit_size
 
     @property
+    def num_signals(self) -> int:
+        """The number of channels, with the length of each motion sensor's vector."""
+        return (self.input_size or 1) + len(self.axes or ())
+
+    @property
     def routed_size(self) -> int:
-        """The number of channels, with their slopes and curvatures."""
-        return (self.input_size or 1) * (1 + 2 * self.num_scales)
+        """The number of signals, with their slopes and curvatures."""
+        return self.num_signals * (1 + 2 * self.num_scales)
 
     @property
     def pooled_size(self) -> int:
@@ -193,9 +221,12 @@ class ReservoirAttentionConfig(VersionedConfig):
             raise ValueError(f"num_scales must be from 0 to {MAX_SCALES}, not {self.num_scales}")
         if not 0 <= self.wiring_seed < 2**63:
             raise ValueError(f"wiring_seed must be at least 0 and below 2**63, not {self.wiring_seed}")
+        self._require_positive("novelty_classes")
+        self._require_choice("variation", self.variation or "none", VARIATIONS)
         self._validate_groups()
-        if (slots := (self.input_size or 1) if self.group_size else self.routed_size) > self.hidden_size:
-            scales = f" with num_scales {self.num_scales}" if slots != self.input_size else ""
+        self._validate_axes()
+        if (slots := self.num_signals if self.group_size else self.routed_size) > self.hidden_size:
+            scales = f" with num_scales {self.num_scales}" if slots != self.num_signals else ""
             raise ValueError(
                 f"input_size {self.input_size}{scales} needs {slots} slots, but num_units "
                 f"({self.num_units}) × unit_size ({self.unit_size}) is only {self.hidden_size}"
@@ -210,6 +241,15 @@ class ReservoirAttentionConfig(VersionedConfig):
             raise ValueError(
                 f"num_memories ({self.num_memories}) is more than the {self.num_units - attention_only} units with one"
             )
+
+    def _validate_axes(self) -> None:
+        used, channels = [channel for sensor in self.axes or () for channel in sensor], range(self.input_size or 1)
+        if any(len(sensor) != 3 for sensor in self.axes or ()) or len(set(used) & set(channels)) < len(used):
+            raise ValueError(f"axes must list three channels of 0 to {channels[-1]} for each sensor, not {self.axes}")
+        if used and not len(self.channel_mean or ()) == len(self.channel_std or ()) == len(channels):
+            raise ValueError("axes need channel_mean and channel_std: the feature extractor's mean and std")
+        if not used and self.variation not in (None, "none"):
+            raise ValueError(f"the variation {self.variation!r} needs axes, such as [[0, 1, 2]]")
 
     def _validate_groups(self) -> None:
         if self.num_units % (self.group_size or 1):

@@ -1,5 +1,6 @@
 """The reservoir of attention units and its readout, as Hugging Face models."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from transformers.utils import ModelOutput, can_return_tuple
 from ..common.pretrained import PortableModel, initialised_by_model
 from .configuration import ReservoirAttentionConfig
 from .feature_extractor import ReservoirAttentionFeatureExtractor  # noqa: F401  (as for the pipeline)
+from .novelty import Novelty, detector_logits, summary_of
 from .pipeline import SequenceClassificationPipeline  # noqa: F401  (a saved config names it in this file)
 from .series import RecentSteps, ReservoirState, pooled, slide
 from .stream import Stream
@@ -28,6 +30,7 @@ class ReservoirOutput(ModelOutput):
         last_hidden_state: [batch, time, hidden_size].
         pooler_output: [batch, pooled_size], over the whole stream so far; with `output_per_step`, for each step.
         attentions: One tensor, [batch, attending units, time, context_length], with the present step last.
+        summary: [batch, 3 · signals], their levels and spreads over the whole stream so far. Only with `pooled_only`.
     """
 
     last_hidden_state: Tensor | None = None
@@ -35,15 +38,19 @@ class ReservoirOutput(ModelOutput):
     cache: ReservoirState | None = None
     hidden_states: tuple[Tensor, ...] | None = None
     attentions: tuple[Tensor, ...] | None = None
+    summary: Tensor | None = None
 
 
 @dataclass
 class ReservoirClassifierOutput(ModelOutput):
+    """`novelty` [batch] is above 1 for a series that is unlike the training data, if the model has that score."""
+
     loss: Tensor | None = None
     logits: Tensor | None = None
     cache: ReservoirState | RecentSteps | None = None
     hidden_states: tuple[Tensor, ...] | None = None
     attentions: tuple[Tensor, ...] | None = None
+    novelty: Tensor | None = None
 
 
 class ReservoirAttentionPreTrainedModel(PortableModel):
@@ -52,7 +59,7 @@ class ReservoirAttentionPreTrainedModel(PortableModel):
     main_input_name = "input_values"
     supports_gradient_checkpointing = True
     _no_split_modules = ["ReservoirAttentionModel"]
-    _keep_in_fp32_modules_strict = ["input_norm", "feature_norm", "thresholds"]
+    _keep_in_fp32_modules_strict = ["input_norm", "feature_norm", "thresholds", "novelty"]
 
     def __init__(self, config: ReservoirAttentionConfig) -> None:
         super().__init__(config)
@@ -61,7 +68,7 @@ class ReservoirAttentionPreTrainedModel(PortableModel):
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, ReservoirUnits | Standardizer | Thresholds):
+        if isinstance(module, ReservoirUnits | Standardizer | Thresholds | Novelty):
             module.reset_parameters()
         elif isinstance(module, nn.Embedding):
             init.normal_(module.weight)  # on the scale of the outputs that share a unit with it
@@ -116,7 +123,8 @@ class ReservoirAttentionModel(ReservoirAttentionPreTrainedModel):
         is_whole = cache is None and not (use_cache or any(wanted) or torch.compiler.is_compiling())
         is_frozen = not any(tensor.requires_grad for tensor in (values, *units)) or not torch.is_grad_enabled()
         if thresholds is not None and is_whole and is_frozen and config.working_memory == "queue":
-            return ReservoirOutput(pooler_output=stream.shares(values, is_real, units))
+            pooling, moments, steps = stream.shares(values, is_real, units)
+            return ReservoirOutput(pooler_output=pooling, summary=summary_of(moments, steps, values.shape[2]))
         state, (outputs, poolings, attentions) = stream.run(values, is_real, units, cache, wanted)
         if outputs is not None:
             outputs = outputs.to(self.units.in_weight.dtype)
@@ -128,6 +136,7 @@ class ReservoirAttentionModel(ReservoirAttentionPreTrainedModel):
             cache=kept if use_cache else None,
             hidden_states=(values, outputs) if output_hidden_states and outputs is not None else None,
             attentions=None if attentions is None else (attentions.transpose(1, 2),),
+            summary=summary_of(state.moments, state.steps, values.shape[2]) if pooled_only else None,
         )
 
     def routed_inputs(self, **inputs: Tensor) -> Tensor:
@@ -185,6 +194,7 @@ class ReservoirAttentionClassifier(ReservoirAttentionPreTrainedModel):
         self.feature_norm = Standardizer(config.pooled_size)
         self.dropout = nn.Dropout(config.classifier_dropout)
         self.score = nn.Linear(config.pooled_size, self.num_labels)
+        self.novelty = Novelty(config) if config.novelty_classes else None
         self.post_init()
 
     @can_return_tuple
@@ -223,13 +233,17 @@ class ReservoirAttentionClassifier(ReservoirAttentionPreTrainedModel):
             pooled_only=True,
             return_dict=True,
         )
-        logits = self.readout(outputs.pooler_output)
+        if self.training and self.novelty is not None and any(x.requires_grad for x in self.model.parameters()):
+            warnings.warn("training the units drops the novelty score; fit_readout sets it anew", stacklevel=1)
+            self.drop_novelty()
+        logits, novelty = self.readout(outputs.pooler_output, outputs.summary)
         return ReservoirClassifierOutput(
             loss=None if labels is None else self._loss(logits, labels, attention_mask, num_items_in_batch),
             logits=logits,
             cache=outputs.cache if recent is None else recent,
             hidden_states=outputs.hidden_states,
             attentions=outputs.attentions,
+            novelty=novelty,
         )
 
     def features(self, pooler_output: Tensor) -> Tensor:
@@ -237,10 +251,18 @@ class ReservoirAttentionClassifier(ReservoirAttentionPreTrainedModel):
         standardised = self.feature_norm(pooler_output)
         return standardised.tanh() if self.config.squash_features else standardised
 
-    def readout(self, pooler_output: Tensor) -> Tensor:
-        """Returns the logits of a pooling."""
+    def readout(self, pooler_output: Tensor, summary: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Returns the logits of a pooling, and its novelty if the model has one."""
+        features = self.features(pooler_output)
+        novelty = None if self.novelty is None else self.novelty(features, summary)
+        if novelty is not None and self.config.normal_labels is not None:
+            return detector_logits(novelty), novelty
         dtype = getattr(self.score.weight, "dtype", torch.float32)  # a quantized layer's weight is a method
-        return self.in_target_units(self.score(self.dropout(self.features(pooler_output).to(dtype))))
+        return self.in_target_units(self.score(self.dropout(features.to(dtype)))), novelty
+
+    def drop_novelty(self) -> None:
+        """Forgets the novelty score, which holds only for the units that it was fitted to."""
+        self.novelty = self.config.novelty_classes = self.config.false_alarm_rate = self.config.normal_labels = None
 
     def in_target_units(self, scores: Tensor) -> Tensor:
         """Applies the config's `target_std` and `target_mean`, if it has them, in float64 where the device has that."""

@@ -24,7 +24,7 @@ class SequenceClassificationPipeline(Pipeline):
     """Series or texts → a result for each, {"label": ..., "score": ...}.
 
     With `top_k`, a result is a list of the best so many, or of all for None. With an output per step, it is a list
-    with such an entry for each step.
+    with such an entry for each step. If the model has a "novelty", each entry holds that too.
     """
 
     # None: whichever of the two the model was saved with.
@@ -66,15 +66,17 @@ class SequenceClassificationPipeline(Pipeline):
         return {name: encoded[name] for name in ("input_ids", "attention_mask")}
 
     def _forward(self, input_tensors: dict[str, Any], **_: Any) -> Any:
-        logits = self.model(**input_tensors, use_cache=False).logits
-        return {"logits": logits, "attention_mask": input_tensors["attention_mask"]}
+        outputs = self.model(**input_tensors, use_cache=False)
+        more = {} if outputs.novelty is None else {"novelty": outputs.novelty}
+        return {"logits": outputs.logits, "attention_mask": input_tensors["attention_mask"], **more}
 
     def postprocess(self, model_outputs: Any, **options: Any) -> Any:
         config: Any = self.model.config
+        more = {"novelty": float(model_outputs["novelty"][0])} if "novelty" in model_outputs else {}
 
         def result(scores: Tensor) -> Any:
             best = scores.argsort(descending=True, stable=True)[: options.get("top_k", 1)].tolist()
-            entries = [{"label": config.id2label[index], "score": float(scores[index])} for index in best]
+            entries = [{"label": config.id2label[index], "score": float(scores[index]), **more} for index in best]
             return entries if "top_k" in options else entries[0]
 
         scores = scores_from(model_outputs["logits"][0], config)

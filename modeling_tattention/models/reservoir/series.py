@@ -1,5 +1,6 @@
 """What happens to a series [batch, time, channels] around the recurrence: gaps, scales, padding and pooling."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ class ReservoirState(NamedTuple):
     total: Tensor  # [B, H], or the sums of shares; in float64 if possible, so that a step counts after millions
     maximum: Tensor  # [B, H]; these two are kept up only for "stats" pooling
     minimum: Tensor
+    moments: Tensor  # [B, 3, signals], for the novelty; in the type of `total`
 
 
 class RecentSteps(NamedTuple):
@@ -53,6 +55,18 @@ def hold_missing(values: Tensor, before: Tensor) -> Tensor:
     ranks = is_present.long().cumsum(1)  # ONNX has no running maximum, so the step of each n-th value is looked up
     steps_by_rank = torch.zeros_like(timeline, dtype=torch.long).scatter(1, ranks * is_present, steps * is_present)
     return timeline.gather(1, steps_by_rank.gather(1, ranks))
+
+
+def with_lengths(values: Tensor, config: Any) -> Tensor:
+    """Adds a channel for each motion sensor: the length of its vector, which no turn of the sensor changes."""
+    signals = [values]
+    for axes in config.axes or ():
+        mean, std = ([numbers[axis] for axis in axes] for numbers in (config.channel_mean, config.channel_std))
+        size = math.hypot(*mean, *std)  # of a typical vector
+        vectors = values[..., axes] * values.new_tensor([x / size for x in std])
+        vectors = vectors + values.new_tensor([x / size for x in mean])
+        signals.append(torch.linalg.vector_norm(vectors, dim=-1, keepdim=True))
+    return torch.cat(signals, dim=-1) if config.axes else values
 
 
 def scale_reach(num_scales: int) -> int:

@@ -12,12 +12,13 @@ MAX_INPUT_SHARE = 0.6  # of the slots; beyond it, the reservoir grows so that ou
 MAX_ROUTED_SIZE = 1024  # many channels get fewer scales
 
 
-def grouped_sizes(preset: Any, fields: dict[str, Any], length: float, count: int) -> dict[str, Any]:
-    """Sizes groups for `count` series of up to about `length` steps.
+def grouped_sizes(preset: Any, fields: dict[str, Any], length: float, are_many: bool) -> dict[str, Any]:
+    """Sizes groups for series of up to about `length` steps.
 
-    Several channels get twice the units, and are more often told apart by their values.
+    Several channels get twice the units, and are more often told apart by their values, unless they are
+    the axes of a sensor that each person wears differently.
     """
-    channels, are_many = fields.get("input_size") or 1, count > MANY_EXAMPLES
+    channels = (fields.get("input_size") or 1) + len(fields.get("axes") or ())
     roomy = max(preset.unit_size, math.ceil(channels / (fields.get("num_units") or math.inf)))
     size, group = max(1, fields.get("unit_size", roomy)), max(1, fields.get("group_size") or preset.group_size)
     units = group * math.ceil(max(OUTPUTS * (1 if are_many else min(channels, 2)), 2 * channels) / size / group)
@@ -30,7 +31,7 @@ def grouped_sizes(preset: Any, fields: dict[str, Any], length: float, count: int
         "max_gap": gap,
         "max_delay": 3 if channels <= 3 else 1,  # many channels say more by what they do at the same time
         "num_scales": min(1 + round(math.log2(max(1, gap))), MAX_SCALES),
-        "value_fraction": 0.25 if channels == 1 else 0.5,
+        "value_fraction": 0.25 if channels == 1 or fields.get("axes") else 0.5,
         "num_thresholds": 1 if are_many else 2,
         "input_fraction": 0.625 if channels == 1 else 0.75,
         "min_leak": min(0.15 if channels == 1 else 0.3, fields.get("max_leak", 1)),
@@ -40,7 +41,7 @@ def grouped_sizes(preset: Any, fields: dict[str, Any], length: float, count: int
 def ungrouped_sizes(preset: Any, fields: dict[str, Any], length: float) -> dict[str, Any]:
     """Gives one group room for its input. It spans a series by its scales if it has any, and else by its leaks."""
     channels = fields.get("input_size") or (DEFAULT_EMBEDDING_SIZE if fields.get("vocab_size") else 1)
-    size = max(1, fields.get("unit_size", preset.unit_size))
+    channels, size = channels + len(fields.get("axes") or ()), max(1, fields.get("unit_size", preset.unit_size))
     slots = fields["num_units"] * size if "num_units" in fields else MAX_ROUTED_SIZE
     scales = max(0, min(preset.num_scales, 1 + int(math.log2(max(1, length / 4))), (slots // channels - 1) // 2))
     needed = math.ceil(channels * (1 + 2 * fields.get("num_scales", scales)) / MAX_INPUT_SHARE / size)

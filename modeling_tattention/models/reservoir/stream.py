@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.utils.generic import maybe_autocast
 
 from .configuration import ReservoirAttentionConfig
+from .novelty import MOMENTS, moments_of
 from .recurrence import Form, Units, block, queue, queue_outputs
 from .series import (
     ReservoirState,
@@ -16,6 +17,7 @@ from .series import (
     pooled_per_step,
     scale_reach,
     take_steps,
+    with_lengths,
     with_scales,
 )
 from .shares import features_of, sums_of, whole_sums
@@ -75,14 +77,17 @@ class Stream:
         joined = iter([_back_in_place(torch.cat(parts, dim=1), is_real) for parts in zip(*pieces, strict=True)])
         return state, [next(joined) if is_wanted else None for is_wanted in wanted]
 
-    def shares(self, values: Tensor, is_real: Tensor | None, units: Units) -> Tensor:
-        """Returns the pooling of whole series, without the state that a stream would need, which is far larger."""
+    def shares(self, values: Tensor, is_real: Tensor | None, units: Units) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the pooling, moments and steps of whole series, without a stream's state, which is far larger."""
         lengths = values.new_full(values.shape[:1], values.shape[1], dtype=torch.long)
         lengths = lengths if is_real is None else is_real.sum(1)
         with maybe_autocast(values.device.type, enabled=False):
-            routed = self.input_norm(self.scales(_real_first(values, is_real)))
+            signals = self._signals(_real_first(values, is_real))
+            routed = self.input_norm(with_scales(signals[:, 1:], self.config.num_scales))
             assert self.thresholds is not None
-            return features_of(whole_sums(routed, lengths, self.thresholds, self.form, *units), lengths)
+            pooling = features_of(whole_sums(routed, lengths, self.thresholds, self.form, *units), lengths)
+        new = signals[:, -1 - values.shape[1] :]
+        return pooling, moments_of(new, None if is_real is None else lengths, _sum_type(values)), lengths
 
     def outputs(self, values: Tensor, units: Units) -> Tensor:
         """Returns the outputs of whole sequences, which it runs in one chunk."""
@@ -92,8 +97,12 @@ class Stream:
 
     def scales(self, values: Tensor) -> Tensor:
         """What `input_norm` sees of whole sequences: [batch, time, routed_size]."""
-        values, scales = _cleaned(values, torch.zeros_like(values[:, :1])), self.config.num_scales
-        return with_scales(torch.cat((values[:, :1].expand(-1, scale_reach(scales), -1), values), dim=1), scales)
+        return with_scales(self._signals(values)[:, 1:], self.config.num_scales)
+
+    def _signals(self, values: Tensor) -> Tensor:
+        """Returns whole sequences with their lengths, after repeats of their first step: one more than scales need."""
+        signals = with_lengths(_cleaned(values, torch.zeros_like(values[:, :1])), self.config)
+        return torch.cat((signals[:, :1].expand(-1, 1 + scale_reach(self.config.num_scales), -1), signals), dim=1)
 
     def _chunk_steps(self, values: Tensor) -> int:
         """Returns a chunk's length: enough that refilling the queue is a small part, and fixed in a traced program."""
@@ -117,9 +126,10 @@ class Stream:
             return cache
         zeros = values.new_zeros(batch, config.hidden_size)
         total = zeros if self.thresholds is None else values.new_zeros(batch, 4, self.thresholds.numel())
-        total = total if values.device.type == "mps" else total.double()
+        total, moments = total.to(_sum_type(values)), values.new_zeros(batch, MOMENTS, config.num_signals)
         steps = values.new_zeros(batch, dtype=torch.long)
-        return ReservoirState(values.new_zeros(history), values.new_zeros(outputs), steps, total, zeros, zeros)
+        past = values.new_zeros(history), values.new_zeros(outputs)
+        return ReservoirState(*past, steps, total, zeros, zeros, moments.to(total.dtype))
 
     def _after_history(self, values: Tensor, state: ReservoirState) -> Tensor:
         """Before a stream's start, its first value is taken to have always held, so that it shows no false slope."""
@@ -141,7 +151,9 @@ class Stream:
     ) -> tuple[ReservoirState, Tensor, Tensor | None]:
         """Runs one chunk, of which each row has `lengths` real steps and then padding."""
         config, length, series = self.config, values.shape[1], self._after_history(values, state)
-        routed = self.input_norm(with_scales(series, config.num_scales))
+        signals = with_lengths(series, config)
+        routed = self.input_norm(with_scales(signals, config.num_scales))
+        moments = state.moments + moments_of(signals[:, -1 - length :], lengths, state.moments.dtype)
         outputs, weights = self.recur(routed, state, length, units, output_attentions)
         if config.working_memory == "block":
             outputs, memory = outputs[:, :, -1], _last_steps(state.outputs[:, None], outputs, lengths)[:, 0]
@@ -151,10 +163,14 @@ class Stream:
             sums = sums_of(outputs, state.outputs[:, -1], self.thresholds, lengths, state.steps.to(state.total.dtype))
             state = state._replace(total=state.total + sums)
         state = state._replace(inputs=_last_steps(series[:, :-length], series[:, -length:], lengths))
-        state = add_to_pooling(state._replace(outputs=memory), outputs, lengths, config.pooling)
+        state = add_to_pooling(state._replace(outputs=memory, moments=moments), outputs, lengths, config.pooling)
         if weights is None or not output_attentions:
             return state, outputs, None
         return state, outputs, weights[:, : config.num_units - config.num_memory_only_units].transpose(1, 2)
+
+
+def _sum_type(values: Tensor) -> torch.dtype:
+    return values.dtype if values.device.type == "mps" else torch.float64
 
 
 def _cleaned(values: Tensor, before: Tensor) -> Tensor:

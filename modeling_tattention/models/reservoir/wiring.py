@@ -32,7 +32,7 @@ def draw_route(config: ReservoirAttentionConfig) -> Tensor:
 
 def draw_groups(config: ReservoirAttentionConfig) -> tuple[Tensor, Tensor]:
     """The route and the delays. A group hears its own outputs only, and every channel fills at least one slot."""
-    random, gaps, channels = _seeded(config), torch.tensor(config.gaps, device="cpu")[:, None], config.input_size or 1
+    random, gaps, channels = _seeded(config), torch.tensor(config.gaps, device="cpu")[:, None], config.num_signals
     groups, width = len(gaps), config.hidden_size // len(gaps)
     count = max(math.ceil(channels / groups), round(config.input_fraction * width))
     floats: dict[str, Any] = random | {"dtype": torch.float32}

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
 from modeling_tattention.models.reservoir.feature_extractor import pad_sequences
 from modeling_tattention.models.reservoir.modeling import ReservoirAttentionClassifier
+from modeling_tattention.models.reservoir.novelty import MOMENTS, detector_logits
 
 CPU_BATCH, GPU_STEP_OUTPUTS = 128, 1 << 20  # a batch's series on a CPU, and its outputs in one step on a GPU
 BATCH_VALUES = 1 << 22  # in a batch of very long series; one of only MIN_BATCH series may have 8 times as many
@@ -44,18 +45,40 @@ def length_batches(
 
 
 @torch.no_grad()
-def feature_batches(model: ReservoirAttentionClassifier, inputs: Sequence[Any]) -> Iterator[tuple[list[int], Tensor]]:
-    """Yields what the readout sees, on the CPU, with the indices of its inputs."""
+def pooled_batches(
+    model: ReservoirAttentionClassifier, inputs: Sequence[Any]
+) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+    """Yields the indices of some inputs, with their poolings and their summaries."""
     model.eval()
     for indices, batch in length_batches(model.config, model.device, inputs, range(len(inputs))):
-        yield indices, model.features(model.model(**batch, use_cache=False, pooled_only=True).pooler_output).cpu()
+        outputs = model.model(**batch, use_cache=False, pooled_only=True)
+        yield indices, outputs.pooler_output, outputs.summary
+
+
+def poolings_of(model: ReservoirAttentionClassifier, inputs: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    """Returns the poolings and the summaries of all inputs, on the CPU."""
+    poolings = torch.empty(len(inputs), model.config.pooled_size, dtype=torch.float32)
+    summaries = torch.empty(len(inputs), MOMENTS * model.config.num_signals, dtype=torch.float32)
+    for indices, pooling, summary in pooled_batches(model, inputs):
+        poolings[indices], summaries[indices] = pooling.cpu().float(), summary.cpu()
+    return poolings, summaries
 
 
 @torch.no_grad()
-def predict_logits(model: ReservoirAttentionClassifier, inputs: Sequence[Any]) -> Tensor:
-    """Sums in float64, so that the other examples in a batch do not show in the last digits."""
+def predict(model: ReservoirAttentionClassifier, inputs: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
+    """Returns the logits, and the novelty if the model has one.
+
+    It sums in float64, so that the other examples in a batch do not show in the last digits.
+    """
     logits = torch.empty(len(inputs), model.num_labels, dtype=torch.float64)
+    novelty = None if model.novelty is None else logits.new_empty(len(inputs))
     weight, bias = model.score.weight.cpu().double(), model.score.bias.cpu().double()
-    for indices, features in feature_batches(model, inputs):
-        logits[indices] = F.linear(features.double(), weight, bias)
-    return model.in_target_units(logits)
+    for indices, poolings, summaries in pooled_batches(model, inputs):
+        features = model.features(poolings)
+        logits[indices] = F.linear(features.cpu().double(), weight, bias)
+        if novelty is not None and model.novelty is not None:
+            exact = torch.float32 if model.device.type == "mps" else torch.float64
+            novelty[indices] = model.novelty(features.to(exact), summaries).cpu().double()
+    if novelty is not None and model.config.normal_labels is not None:
+        return detector_logits(novelty), novelty
+    return model.in_target_units(logits), novelty

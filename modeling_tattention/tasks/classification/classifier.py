@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 from modeling_tattention.data.tokenizer import load_tokenizer
 from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
-from modeling_tattention.tasks.classification.batches import predict_logits
+from modeling_tattention.tasks.classification.batches import predict
 from modeling_tattention.tasks.classification.texts import row_logits, text_limit
 from modeling_tattention.training.loading import load_model
 from modeling_tattention.training.placement import placement
@@ -20,6 +20,7 @@ from tattention_runtime.arrays import frame_schema
 from tattention_runtime.classification.labeller import Labeller, reads_text
 from tattention_runtime.classification.texts import encode_texts, text_logits
 from tattention_runtime.data.series.examples import Examples
+from tattention_runtime.data.series.results import Outputs
 from tattention_runtime.data.series.schema import Schema
 from tattention_runtime.data.series.stored import as_stored
 from tattention_runtime.errors import InputError, one_line
@@ -55,11 +56,12 @@ class Classifier(Labeller):
         if isinstance(self.preprocessor, ReservoirAttentionFeatureExtractor):
             self.preprocessor.schema = frame_schema(self.model.config.data_layout)
 
-    def raw_logits(self, examples: Examples) -> np.ndarray:
+    def raw_outputs(self, examples: Examples) -> Outputs:
         if isinstance(self.model.config, ReservoirAttentionConfig):
-            return predict_logits(self.model, encode_inputs(self.preprocessor, examples)).numpy()
+            logits, novelty = predict(self.model, encode_inputs(self.preprocessor, examples))
+            return logits.numpy(), None if novelty is None else novelty.numpy()
         run, limit = partial(row_logits, self.model), text_limit(self.config, self.preprocessor)
-        return text_logits(run, self.preprocessor, examples, limit, self.labels.problem_type)
+        return text_logits(run, self.preprocessor, examples, limit, self.labels.problem_type), None
 
 
 def refuse_output_per_step(is_per_step: bool) -> None:

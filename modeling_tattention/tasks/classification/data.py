@@ -8,6 +8,7 @@ import numpy as np
 from modeling_tattention.tasks.classification.balance import class_weights
 from modeling_tattention.tasks.classification.copies import first_copies
 from modeling_tattention.tasks.classification.folds import folds_of
+from modeling_tattention.tasks.classification.novelty import FALSE_ALARM_RATE
 from tattention_runtime.classification.recordings import read_series
 from tattention_runtime.classification.windows import Windows, cut_windows
 from tattention_runtime.data.series.examples import Examples
@@ -18,7 +19,7 @@ from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-METHODS = ("ridge", "gradient")
+METHODS = ("ridge", "gradient", "detector")
 MAX_HELD_OUT = 2000
 FEW_CLASSES = 10
 
@@ -31,6 +32,8 @@ class ClassificationData(Layout):
         holdout: The share of the examples to validate on; may be 0. None: a tenth for gradient, and none for ridge.
         holdout_with_copies: An example's copies are held out with it. Older runs resume with False, as they began.
         class_weight: "balanced", or a weight for some of the classes, as in {fall: 20}.
+        false_alarm_rate: The share of held-out windows that the command may call `unknown`. With 0 it calls none so.
+        normal: For a detector, the labels to train on, with commas between them, or "all".
     """
 
     train: str | None = None
@@ -44,6 +47,8 @@ class ClassificationData(Layout):
     holdout: float | None = None
     holdout_with_copies: bool = True
     class_weight: str | dict | None = None
+    false_alarm_rate: float = FALSE_ALARM_RATE
+    normal: str | int | list | None = None
 
     def __post_init__(self) -> None:
         if self.train is None:
@@ -57,6 +62,12 @@ class ClassificationData(Layout):
             raise InputError(
                 f"data.class_weight must be balanced, or map classes to weights, not {self.class_weight!r}"
             )
+        is_detector = self.method == "detector"
+        if not 0 <= self.false_alarm_rate <= 0.5 or (is_detector and not self.false_alarm_rate):
+            least = "above 0" if is_detector else "at least 0"
+            raise InputError(f"--false-alarm-rate must be {least} and at most 0.5, not {self.false_alarm_rate}")
+        if self.normal is not None and not is_detector:
+            raise InputError("--normal is for train detector")
         if self.holdout and (self.eval or self.eval_split or self.eval_config):
             raise InputError("data.holdout has no use beside --eval or --eval-split")
 
@@ -126,7 +137,8 @@ class Prepared:
             parts = [f"{len(inputs):,} {kind} of {length} steps", f"{inputs[0].shape[1]} channel(s)"]
             if missing := sum(int(np.isnan(series).sum()) for series in inputs):
                 parts.append(f"{missing:,} missing value(s)")
-        parts.append(f"{len(self.label_set.names)} {'classes' if self.labels.ndim == 1 else 'output(s)'}")
+        if self.label_set.names:
+            parts.append(f"{len(self.label_set.names)} {'classes' if self.labels.ndim == 1 else 'output(s)'}")
         if examples.subjects:
             parts.append(f"{len(set(examples.subjects)):,} subject(s)")
         if self.schema.form:

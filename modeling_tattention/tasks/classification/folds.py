@@ -13,7 +13,7 @@ from tattention_runtime.data.series.examples import Examples
 logger = logging.getLogger(__name__)
 
 FOLDS = 4
-SUBJECTS = "held-out subjects"
+SUBJECTS, LEAVE_ONE_OUT = "held-out subjects", "leave-one-out"
 
 Fold = tuple[np.ndarray, np.ndarray]  # the indices to train on, and those to score
 
@@ -26,8 +26,15 @@ def folds_of(examples: Examples, labels: np.ndarray, count: int = FOLDS) -> tupl
     elif isinstance(examples, Windows):
         held, folds = examples.folds(labels, count)
     else:
-        return "leave-one-out", []
+        return LEAVE_ONE_OUT, []
     return held, without_copies(folds, examples.inputs, labels, examples if isinstance(examples, Windows) else None)
+
+
+def dealt_folds(inputs: Sequence[Any]) -> list[Fold]:
+    """Deals out whole series with their copies, for data that names no larger unit."""
+    firsts = np.unique(first_copies(inputs), return_inverse=True)[1]
+    turns = np.random.default_rng(0).permutation(firsts.max() + 1)[firsts] % FOLDS
+    return [(np.flatnonzero(turns != n), np.flatnonzero(turns == n)) for n in np.unique(turns)]
 
 
 def subject_folds(subjects: Sequence[Any] | np.ndarray, labels: np.ndarray, count: int) -> list[Fold]:
@@ -41,7 +48,7 @@ def subject_folds(subjects: Sequence[Any] | np.ndarray, labels: np.ndarray, coun
     folds = []
     for kept, held in ((np.flatnonzero(turns != turn), np.flatnonzero(turns == turn)) for turn in np.unique(turns)):
         scored = held[np.isin(classes[held], classes[kept])]
-        if len(scored) and len(np.unique(labels[kept], axis=0)) > 1:
+        if len(scored) and len(np.unique(labels[kept], axis=0)) >= min(2, len(np.unique(labels, axis=0))):
             folds.append((kept, scored))
     unscored = len(labels) - sum(len(scored) for _, scored in folds)
     if 2 * unscored > len(labels):

@@ -19,6 +19,8 @@ def plot_evidence(source: str, data: str, number: int, output: str, device: str)
     """Draws each channel over the evidence of its steps. Of many channels, it draws those that weigh most."""
     path, place, classifier = picture_path(output), placement(device), Classifier.load(source)
     config, names = classifier.model.config, [one_line(name, 24) for name in classifier.labels.names]
+    if classifier.normal_labels is not None:
+        raise InputError(f"{source} is a detector, whose score is no sum over steps; see tattention plot events")
     if reads_text(config) or config.pooling != "shares" or config.squash_features:
         raise InputError(f"{source} is no sum over steps: evidence needs a model of series with unsquashed shares")
     examples = classifier.read(data, Layout(), needs_labels=False)

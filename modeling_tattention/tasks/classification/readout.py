@@ -1,6 +1,5 @@
 """Trains a reservoir classifier in closed form: the units stay as they are, and ridge regression gives the readout."""
 
-import copy
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, cast
@@ -15,6 +14,7 @@ from modeling_tattention.models.reservoir.modeling import IGNORED, ReservoirAtte
 from modeling_tattention.tasks.classification.batches import length_batches
 from modeling_tattention.tasks.classification.calibration import sigmoid_scales, softmax_scales, unbiased_scores
 from modeling_tattention.tasks.classification.copies import first_copies
+from modeling_tattention.tasks.classification.novelty import fit_quick_novelty, has_novelty
 from modeling_tattention.tasks.classification.ridge import (
     Ridge,
     Rows,
@@ -31,8 +31,6 @@ from modeling_tattention.tasks.classification.statistics import (
 from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 
 FEW_COPIES = 0.02  # a share that moves a score by a point or two at most, which is not worth a second fit
-# Folds share the features of so many examples, whose thresholds no one subject sways, if these fit in the memory.
-MANY_EXAMPLES, SHARED_FEATURES = 2000, 1 << 27
 FEW_EXAMPLES = 300  # with more, the 16 weights that `relevance` fits to the labels hardly flatter leave-one-out
 
 
@@ -45,7 +43,6 @@ class ReadoutFit(NamedTuple):
     logits: Tensor
     labels: Tensor
     error: float  # mean squared, before calibration
-    choices: tuple[float, Tensor, Tensor] | None = None  # the final penalty, and the calibration's factors and offsets
 
 
 @torch.no_grad()
@@ -65,6 +62,7 @@ def fit_readout(
     that are copies or near copies of each other, only one takes part in it; the readout is then fitted to all.
     Inputs are fetched a pool at a time, so memory stops growing once the examples outnumber the features. With fewer
     examples than that, a fit hardly feels their weights, which then act mostly through the calibration's offsets.
+    A model of series also gets its novelty score.
 
     Args:
         choose_squashing: Also sets the config's `squash_features`.
@@ -85,11 +83,12 @@ def fit_readout(
         judged = _without_copies(model, inputs, labels, judged)
     weights = weights * len(judged) / (weights[judged].sum() or 1)
 
-    sample, more = _sample_and_rest(model, _pooled_batches(model, inputs, labels, weights, judged))
+    summaries: list[Tensor] = []
+    sample, more = _sample_and_rest(model, _pooled_batches(model, inputs, labels, weights, judged, summaries))
     ridge = _best_ridge(model, sample, more, choose_squashing)
     factor, offset, fit = _calibrated(model, ridge, sample)
     weight, bias, penalty = ridge.weight, ridge.bias, ridge.penalty * weights.sum() / len(judged)
-    fit = fit._replace(choices=(penalty, factor, offset))
+    first = sample.features
     if len(judged) < len(everyone):  # an example that is all but repeated needs the penalty as many times
         kept, rest = ([sample], np.setdiff1d(everyone, judged)) if more is None else ([], everyone)
         sample, more = _sample_and_rest(model, chain(kept, _pooled_batches(model, inputs, labels, weights, rest)))
@@ -100,52 +99,11 @@ def fit_readout(
         offset = -torch.from_numpy(fit_targets(model.config, sample.targets.numpy(), scales=False))
     model.score.weight.copy_(weight * factor[:, None])
     model.score.bias.copy_(bias * factor + offset)
+    model.drop_novelty()
+    if has_novelty(model):
+        readout = (weight, bias, ridge.held_out) if model.config.problem_type == SINGLE_LABEL else None
+        fit_quick_novelty(model, first, torch.cat(summaries)[: len(first)], readout)
     return fit
-
-
-@torch.no_grad()
-def fold_logits(
-    model: ReservoirAttentionClassifier,
-    fit: ReadoutFit,
-    inputs: Sequence[Any],
-    labels: np.ndarray,
-    weights: np.ndarray | None,
-    folds: Sequence[tuple[np.ndarray, np.ndarray]],
-    is_new: bool = True,
-) -> Tensor:
-    """Returns the logits of each fold's scored inputs, from a readout that is fitted to its others alone.
-
-    The folds share the `fit`'s penalty and calibration. If the model `is_new`, they also set its input's statistics.
-    """
-    assert fit.choices is not None
-    model, (penalty, factor, offset), size = copy.deepcopy(model), fit.choices, model.config.pooled_size
-    counts = np.ones(len(inputs)) if weights is None else weights
-
-    def pooled(chosen: np.ndarray) -> Tensor:
-        poolings = torch.empty(len(chosen), size)
-        for rows, batch in length_batches(model.config, model.device, [inputs[i] for i in chosen], range(len(chosen))):
-            poolings[rows] = model.model(**batch, use_cache=False, pooled_only=True).pooler_output.cpu()
-        return poolings
-
-    is_shared = (len(inputs) >= MANY_EXAMPLES or not is_new) and len(inputs) * size <= SHARED_FEATURES
-    everything = pooled(np.arange(len(inputs))) if is_shared else None
-
-    def batches(chosen: np.ndarray) -> Iterator[Rows]:
-        for part in np.split(chosen, range(size, len(chosen), size)):
-            poolings = pooled(part) if everything is None else everything[part]
-            yield Rows(poolings, torch.from_numpy(labels[part]), torch.from_numpy(counts[part] / counts[chosen].mean()))
-
-    logits = []
-    for kept, held in folds:
-        if is_new and not is_shared:
-            fit_input_statistics(model, [inputs[index] for index in kept])
-        sample, more = _sample_and_rest(model, batches(np.random.default_rng(0).permutation(kept)))
-        fit_feature_statistics(model, _regression(model, sample))
-        weight, bias = solve_ridge(*_standardised(model, sample, more), penalty)
-        for rows in batches(held):
-            features = model.features(rows.features.to(model.device)).cpu().double()
-            logits.append(F.linear(features, weight, bias) * factor + offset)
-    return torch.cat(logits)
 
 
 def _without_copies(
@@ -235,13 +193,15 @@ def _pooled_batches(
     labels: Sequence[Any],
     weights: np.ndarray,
     chosen: np.ndarray,
+    summaries: list[Tensor] | None = None,
 ) -> Iterator[Rows]:
-    """Yields a row for each example or labelled step. The first pool is a random sample of them."""
+    """Yields a row for each example or labelled step. The first pool is a random sample, which gets its `summaries`."""
     order, size = np.random.default_rng(0).permutation(chosen), model.config.pooled_size
     starts = range(0, len(order), size)
     pools = (length_batches(model.config, model.device, inputs, order[start : start + size]) for start in starts)
     for indices, batch in chain.from_iterable(pools):
-        poolings = model.model(**batch, use_cache=False, pooled_only=True).pooler_output
+        outputs = model.model(**batch, use_cache=False, pooled_only=True)
+        poolings, is_labelled = outputs.pooler_output, slice(None)
         answers, counted = [np.asarray(labels[index]) for index in indices], weights[indices]
         if model.config.output_per_step:
             poolings = poolings[batch["attention_mask"].bool()] if "attention_mask" in batch else poolings.flatten(0, 1)
@@ -256,5 +216,8 @@ def _pooled_batches(
             raise ValueError("a label, or an output of the units, is not finite")
         rows = Rows(poolings.cpu(), targets, torch.from_numpy(counted))
         if (model.config.output_per_step or problem != REGRESSION) and (targets == IGNORED).any():
-            rows = Rows(*(part[(targets != IGNORED).view(len(targets), -1).all(1)] for part in rows))
+            is_labelled = (targets != IGNORED).view(len(targets), -1).all(1)
+            rows = Rows(*(part[is_labelled] for part in rows))
+        if summaries is not None and has_novelty(model) and sum(map(len, summaries)) < size:
+            summaries.append(outputs.summary.cpu()[is_labelled])
         yield rows

@@ -97,7 +97,7 @@ def _system(sample: Rows, more: Iterable[Rows]) -> _System:
         gram = y.new_zeros(len(y), len(y))
         for part, centre in zip(features.split(COLUMNS, dim=1), x_mean.split(COLUMNS), strict=True):
             gram += (centred := part - centre) @ centred.T
-        return _System(_weighted(gram, weights), y, None, y, x_mean.double(), y_mean, mass)
+        return _System(weighted_gram(gram, weights), y, None, y, x_mean.double(), y_mean, mass)
 
     # Centred on the sample, so that the sums of squares lose no digits to an offset.
     xx, xy, mass = y.new_zeros(len(x_mean), len(x_mean)), y.new_zeros(len(x_mean), len(y_mean) + 1), 0.0
@@ -131,7 +131,7 @@ def concatenated(parts: Sequence[Rows]) -> Rows:
     return Rows(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def _weighted(gram: Tensor, weights: Tensor) -> Tensor:
+def weighted_gram(gram: Tensor, weights: Tensor) -> Tensor:
     """X·Xᵀ [N, N] as it would be with X centred exactly, and each row times the root of its weight."""
     shares, roots = weights / weights.sum(), weights.sqrt()
     means = gram @ shares
@@ -144,7 +144,7 @@ def relevance(grams: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
     Read as a Gaussian process, ridge regression has the covariance K = Σ X_b·X_bᵀ + penalty. With A = K⁻¹·Y, MacKay's
     update scales a block by ‖X_bᵀ·A‖² / trace(K⁻¹·X_b·X_bᵀ): what it explains, over what it would explain by chance.
     """
-    gram, roots = _weighted(grams.sum(0).double(), weights), weights.sqrt()[:, None]
+    gram, roots = weighted_gram(grams.sum(0).double(), weights), weights.sqrt()[:, None]
     if (variance := float(gram.trace() / weights.sum())) <= 0:
         return grams.new_ones(len(grams))
     # The bias is a direction of all but boundless variance.
@@ -170,7 +170,7 @@ def cross_fitted(grams: Tensor, targets: Tensor, weights: Tensor, penalty: float
     centred = roots * (targets - weights @ targets / weights.sum())
     for is_held in (folds == fold for fold in folds.unique()):
         factors = relevance(grams[:, ~is_held][:, :, ~is_held], targets[~is_held], weights[~is_held])
-        gram = _weighted(torch.tensordot(factors, grams, 1).double(), weights)
+        gram = weighted_gram(torch.tensordot(factors, grams, 1).double(), weights)
         variance = max(float(gram.trace() / weights.sum()), 1e-9)  # equal examples leave only rounding errors
         gram.addr_(roots[:, 0], roots[:, 0], alpha=1e4 * variance).diagonal().add_(penalty * variance)
         inverse = gram.inverse()

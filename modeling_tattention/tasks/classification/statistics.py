@@ -80,8 +80,10 @@ def _fit_thresholds(model: ReservoirAttentionClassifier, sample: list[Any]) -> N
     thresholds.copy_(torch.from_numpy(found))
 
 
-def fit_feature_statistics(model: ReservoirAttentionClassifier, sample: Rows) -> Tensor | None:
-    """Sets each pooled column's centre and spread. For shares, it returns the Gram matrices that weighed them."""
+def fit_feature_statistics(
+    model: ReservoirAttentionClassifier, sample: Rows, by_relevance: bool = True
+) -> Tensor | None:
+    """Sets each pooled column's centre and spread. If labels weigh shares `by_relevance`, it returns their Grams."""
     config, poolings, grams = model.config, sample.features, None
     if config.squash_features:  # by medians, so that the middle half of the examples spans tanh's straight part
         columns, middle = poolings.T.clone(memory_format=torch.contiguous_format), (len(poolings) - 1) // 2
@@ -92,11 +94,17 @@ def fit_feature_statistics(model: ReservoirAttentionClassifier, sample: Rows) ->
     else:
         centre = poolings.mean(0)
         spread = ((poolings - centre).square_().sum(0) / (len(poolings) - 1)).sqrt().clamp(min=MIN_SPREAD)
-        if config.pooling == "shares":
+        if config.pooling == "shares" and by_relevance:
             spread, grams = _by_relevance(config, sample, centre, spread)
+        elif config.pooling == "shares":
+            spread /= _kind_variances(len(spread)).sqrt()
     model.feature_norm.centre.copy_(centre)
     model.feature_norm.spread.copy_(spread)
     return grams
+
+
+def _kind_variances(size: int) -> Tensor:
+    return torch.tensor([KIND_VARIANCES[kind] for kind in KINDS]).repeat_interleave(size // len(KINDS))
 
 
 def _by_relevance(
@@ -108,7 +116,7 @@ def _by_relevance(
     groups, each = len(config.gaps), len(centre) // len(KINDS)
     bands = torch.where(torch.tensor(config.sees_values), BANDS, torch.arange(groups) * BANDS // groups)
     blocks = (torch.arange(len(KINDS))[:, None] * (BANDS + 1) + bands.repeat_interleave(each // groups)).flatten()
-    variances = torch.tensor([KIND_VARIANCES[kind] for kind in KINDS]).repeat_interleave(each)
+    variances = _kind_variances(len(centre))
     poolings, targets, weights = (part[:: -(-len(part) // RELEVANCE_EXAMPLES)] for part in sample)
     scales, grams = variances.sqrt() / spread, torch.empty(len(KINDS) * (BANDS + 1), len(poolings), len(poolings))
     for block, gram in enumerate(grams):

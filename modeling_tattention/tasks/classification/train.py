@@ -19,16 +19,28 @@ from modeling_tattention.tasks.classification.balance import weighted_loss
 from modeling_tattention.tasks.classification.batches import padded
 from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs, refuse_output_per_step
 from modeling_tattention.tasks.classification.data import ClassificationData, Prepared, prepare
+from modeling_tattention.tasks.classification.detector import fit_normal
 from modeling_tattention.tasks.classification.finetune import finetune
-from modeling_tattention.tasks.classification.folds import SUBJECTS, folds_of
-from modeling_tattention.tasks.classification.readout import fit_readout, fold_logits
-from modeling_tattention.tasks.classification.sizing import fit_reservoir, label_fields
+from modeling_tattention.tasks.classification.folds import LEAVE_ONE_OUT, Fold, folds_of
+from modeling_tattention.tasks.classification.motion import Variations, described
+from modeling_tattention.tasks.classification.novelty import FALSE_ALARM_RATE, fit_novelty, has_novelty
+from modeling_tattention.tasks.classification.readout import fit_readout
+from modeling_tattention.tasks.classification.sample import COPIES, Sample, Task
+from modeling_tattention.tasks.classification.sizing import (
+    axis_fields,
+    fit_classifier,
+    fit_reservoir,
+    label_fields,
+    may_squash,
+    reservoir_for_folds,
+)
 from modeling_tattention.tasks.classification.statistics import fit_input_statistics, fit_targets
 from modeling_tattention.training.loading import load_config, model_kind
 from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.run import Run, open_run
 from modeling_tattention.training.starting_point import new_tokenizer, tokenizer_fields
 from tattention_runtime.classification.labeller import labels_of, score_logits
+from tattention_runtime.classification.unknown import with_alarms
 from tattention_runtime.classification.windows import Windows
 from tattention_runtime.data.series.examples import Examples
 from tattention_runtime.data.series.labels import REGRESSION, SINGLE_LABEL
@@ -42,10 +54,22 @@ logger = logging.getLogger(__name__)
 MAX_DEFAULT_EPOCHS = 60
 DEFAULT_VOCAB_SIZE = 8000
 RIDGE_OPTIONS = ("seed", "use_cpu")  # all of `training` that has a meaning without Trainer
-FROM_THE_DATA = ("id2label", "label2id", "pad_token_id", "window_length", "window_stride", "target_mean", "target_std")
+FROM_THE_DATA = (
+    "id2label",
+    "label2id",
+    "pad_token_id",
+    "window_length",
+    "window_stride",
+    "target_mean",
+    "target_std",
+    "channel_mean",
+    "channel_std",
+    "novelty_classes",
+    "false_alarm_rate",
+    "normal_labels",
+)
 TRAINED_PRESETS = ("reservoir-gradient", "reservoir-poster")  # the first is the default
 FINETUNING_RATE = 1e-4
-ENOUGH_SCORED = 4000  # of windows; but every subject is scored
 
 HeldOut = tuple[Any, np.ndarray, list[str] | None, str]  # logits, their labels and subjects, and what the examples are
 
@@ -56,11 +80,19 @@ def train_classifier(requested: Recipe, output: str | Path, resume: bool = False
         return _train(run)
 
 
+def train_detector(requested: Recipe, output: str | Path, **how: Any) -> dict[str, Any]:
+    """Trains an anomaly detector on normal examples alone, and saves it in `output`."""
+    return train_classifier(requested.overridden_by(Recipe(data={"method": "detector"})), output, **how)
+
+
 def _train(run: Run) -> dict[str, Any]:
     source, options = run.starting_model, checked_options("data", run.recipe.data, ClassificationData)
     data, config = ClassificationData(**options), load_config(source) if source else None
     kind = RESERVOIR if config is None else model_kind(config)
     settings = _checked_settings(run, data, None if kind == RESERVOIR else config)
+    if data.method == "detector":
+        detector, scores = fit_normal(run, data, settings)
+        return _saved(run, detector).report(scores)
     start = Classifier.load(source, None if run.checkpoint else settings) if source and kind == RESERVOIR else None
     known = labels_of(config) if config and kind in (RESERVOIR, TEXT_CLASSIFIER) else None
     expected = start.expects() if start else Expected(is_text=None if kind == RESERVOIR else True)
@@ -76,25 +108,35 @@ def _train(run: Run) -> dict[str, Any]:
     else:
         classifier, fields = _reservoir(start, prepared, settings, data.tokenizer, known != label_set)
         if data.method == "ridge":
-            run, held_out = _solve(run, classifier, prepared, fields)
+            run, held_out = _solve(run, classifier, prepared, fields, data.false_alarm_rate)
         else:
             run = _descend(run, classifier, prepared, fields, known != label_set)
+            _refit_novelty(run, classifier, prepared, data.false_alarm_rate)
 
+    notes, novelty = {}, None
+    if variation := getattr(classifier.config, "variation", None):
+        notes["variation"] = described(variation)
     if prepared.validation is not None or held_out is None:
         scored = prepared.validation or prepared.examples
         kind = prepared.scored_on if prepared.validation else "training data"
-        held_out = classifier.logits(scored), label_set.encode(scored), scored.subjects, kind
+        logits, novelty = classifier.outputs(scored)
+        held_out = logits, label_set.encode(scored), scored.subjects, kind
+    elif held_out[3] != LEAVE_ONE_OUT:
+        notes["chosen_on"] = "the same folds"
     logits, labels, subjects, scored_on = held_out
     if not len(labels):
         return run.report({"examples": 0, "scored_on": "nothing, since no class has two different examples"})
-    return run.report(score_logits(logits, labels, label_set, subjects) | {"scored_on": scored_on})
+    scores = with_alarms(score_logits(logits, labels, label_set, subjects), classifier, labels, novelty)
+    return run.report(scores | {"scored_on": scored_on} | notes)
 
 
 def _with_method(requested: Recipe, resume: bool) -> Recipe:
     """Asking for steps, a learning rate or a preset whose units are trained is asking for gradient descent."""
     for_trainer = [name for name in requested.training if name not in RIDGE_OPTIONS]
-    if requested.data.get("method") == "ridge" and (for_trainer or resume):
+    if requested.data.get("method") in ("ridge", "detector") and (for_trainer or resume):
         unused = "--resume" if resume else f"training.{for_trainer[0]}"
+        if requested.data["method"] == "detector":
+            raise InputError(f"{unused} has no use for a detector, which takes no steps")
         raise InputError(f"{unused} has no use with --method ridge, which takes no steps; use --method gradient")
     if (for_trainer or requested.preset in TRAINED_PRESETS) and "method" not in requested.data:
         return requested.overridden_by(Recipe(data={"method": "gradient"}))
@@ -113,8 +155,8 @@ def _checked_settings(run: Run, data: ClassificationData, language_model: PreTra
         if data.window or data.stride:
             raise InputError("--window and --stride are for recordings, but the model reads text")
         return checked_options("model", recipe.model, type(language_model))
-    if recipe.pretrained and "wiring_seed" in recipe.model:
-        raise InputError("model.wiring_seed cannot be changed with --model, whose wiring is saved")
+    for name in recipe.model.keys() & {"wiring_seed", "axes"} if recipe.pretrained else ():
+        raise InputError(f"model.{name} cannot be changed with --model, whose wiring is saved")
     if recipe.training.get("torch_compile"):
         raise InputError("training.torch_compile would unroll every step of every length; leave it out")
     refuse_output_per_step(recipe.model.get("output_per_step", False))
@@ -134,6 +176,7 @@ def _reservoir(
         seen = examples.select(examples.disjoint()) if isinstance(examples, Windows) else examples
         preprocessor, sizes = _new_preprocessor(seen, settings, tokenizer)
         return Classifier(None, preprocessor), settings | sizes | fields
+    start.model.drop_novelty()
     if has_new_labels:
         logger.warning("the data has other labels than --model, so the readout starts anew")
         start.model.num_labels = len(label_set.names)
@@ -155,42 +198,93 @@ def _new_preprocessor(examples: Examples, settings: dict[str, Any], choice: str 
         raise InputError(
             f"{examples.name}: has {extractor.feature_size} channel(s); leave out model.input_size and model.vocab_size"
         )
-    return extractor, {"input_size": extractor.feature_size}
+    return extractor, {"input_size": extractor.feature_size} | axis_fields(extractor, settings, finds=False)
 
 
-def _solve(run: Run, classifier: Classifier, prepared: Prepared, fields: dict[str, Any]) -> tuple[Run, HeldOut]:
-    """Fits and saves the classifier in closed form. Without validation data, leave-one-out or folds score it."""
-    examples, labels, start = prepared.examples, prepared.labels, classifier.model
-    inputs = encode_inputs(classifier.preprocessor, examples)
+def _solve(
+    run: Run, classifier: Classifier, prepared: Prepared, fields: dict[str, Any], rate: float
+) -> tuple[Run, HeldOut]:
+    """Fits and saves the classifier in closed form. Folds, or else leave-one-out, make its choices and score it."""
+    examples, labels, start, preprocessor = (
+        prepared.examples,
+        prepared.labels,
+        classifier.model,
+        classifier.preprocessor,
+    )
     if examples.is_text and start is None:
         logger.warning("the closed form leaves the embeddings random; on text, --method gradient is far more accurate")
-
-    scored_on, folds = folds_of(examples, labels) if prepared.validation is None else ("", [])
+    scored_on, folds = _folds(prepared)
+    task, how = _task(classifier, prepared, folds), (run.args.seed, run.args.device, run.recipe.preset)
     prepared.announce()
-    weights = None if prepared.class_weights is None else prepared.class_weights[labels]
-    options: dict[str, Any] = {"sample_weight": weights}
-    options["disjoint"] = examples.disjoint() if isinstance(examples, Windows) else None
     with reported_as("model"):
-        if start is None:
-            how = run.args.seed, run.args.device, run.recipe.preset
-            classifier.model, fit = fit_reservoir(inputs, labels, fields, *how, **options)
+        if folds:
+            logger.info("choosing and scoring in %d fold(s) of %s", len(folds), scored_on)
+            if start is None:
+                fields = fields | ({} if examples.is_text else axis_fields(preprocessor, fields, finds=True))
+                classifier.model = reservoir_for_folds(task, fields, *how)
+            model = classifier.model.to(run.args.device)
+            squash = start is None and may_squash(model, fields)
+            logits, scored, _ = fit_classifier(model, task, rate or FALSE_ALARM_RATE, squash)
+            held_out: HeldOut = logits, labels[scored], examples.select(scored).subjects, scored_on
+            _answer_unknown(classifier, examples, rate, scored_on)
         else:
-            fit = fit_readout(start.to(run.args.device), inputs, labels.tolist(), **options)
-    if prepared.validation is None and not folds and len(fit.labels) < min(len(inputs), classifier.config.pooled_size):
-        logger.info("%d copies, near copies or only examples of a class are not scored", len(inputs) - len(fit.labels))
+            options: dict[str, Any] = {"sample_weight": task.weights}
+            options["disjoint"] = examples.disjoint() if isinstance(examples, Windows) else None
+            if start is None:
+                classifier.model, fit = fit_reservoir(task.inputs, labels, fields, *how, **options)
+            else:
+                fit = fit_readout(start.to(run.args.device), task.inputs, labels.tolist(), **options)
+            held_out, count = (fit.logits, fit.labels.numpy(), None, scored_on), len(labels) - len(fit.labels)
+            if prepared.validation is None and len(fit.labels) < min(len(labels), classifier.config.pooled_size):
+                logger.info("%d copies, near copies or only examples of a class are not scored", count)
     classifier.remember(prepared.schema)
+    return _saved(run, classifier), held_out
+
+
+def _folds(prepared: Prepared) -> tuple[str, list[Fold]]:
+    try:
+        return folds_of(prepared.examples, prepared.labels)
+    except InputError:  # a recording that is too short to split can still be scored on other data
+        if prepared.validation is None:
+            raise
+        return LEAVE_ONE_OUT, []
+
+
+def _task(classifier: Classifier, prepared: Prepared, folds: list[Fold]) -> Task:
+    labels, weights = prepared.labels, prepared.class_weights
+    inputs = encode_inputs(classifier.preprocessor, prepared.examples)
+    return Task(
+        inputs, labels, np.ones(len(labels)) if weights is None else weights[labels], folds, classifier.channel_names
+    )
+
+
+def _answer_unknown(classifier: Classifier, examples: Examples, rate: float, held: str) -> None:
+    if rate and isinstance(examples, Windows):
+        classifier.config.false_alarm_rate = rate
+        logger.info("a novelty above 1 means `unknown`, as for %.3g%% of the windows of %s", 100 * rate, held)
+
+
+def _saved(run: Run, classifier: Classifier) -> Run:
+    """Saves a model that was fitted in closed form, with only those options of Trainer that it used."""
     used = {name: value for name, value in run.recipe.training.items() if name in RIDGE_OPTIONS}
     run = replace(run, recipe=replace(run.recipe, training=used))
     run.save_without_trainer(classifier.model, classifier.preprocessor)
+    return run
 
-    if not folds:
-        return run, (fit.logits, fit.labels.numpy(), None, scored_on)
-    if scored_on != SUBJECTS:
-        folds = folds[: 1 + np.searchsorted(np.cumsum([len(held) for _, held in folds]), ENOUGH_SCORED)]
-    scored = np.concatenate([held for _, held in folds])
-    logger.info("scoring %s examples in %d fold(s) of %s", f"{len(scored):,}", len(folds), scored_on)
-    logits = fold_logits(classifier.model, fit, inputs, labels, weights, folds, is_new=start is None)
-    return run, (logits, labels[scored], examples.select(scored).subjects, scored_on)
+
+def _refit_novelty(run: Run, classifier: Classifier, prepared: Prepared, rate: float) -> None:
+    """Gives trained units their novelty score. Its threshold needs data that they were not trained on."""
+    model, validation, count = classifier.model, prepared.validation, len(prepared.labels)
+    if validation is None or not has_novelty(model) or not run.args.should_save:
+        return
+    task = _task(classifier, prepared, [(np.arange(count), count + np.arange(len(validation)))])
+    inputs = [*task.inputs, *encode_inputs(classifier.preprocessor, validation)]
+    labels = np.concatenate((task.labels, prepared.label_set.encode(validation)))
+    task = replace(task, inputs=inputs, labels=labels, weights=np.ones(len(inputs)))
+    with torch.no_grad():
+        fit_novelty(model, Sample.of(model, task, copies=2), rate or FALSE_ALARM_RATE, refits=False)
+    _answer_unknown(classifier, prepared.examples, rate, prepared.scored_on)
+    run.folder.save_model(model, classifier.preprocessor)
 
 
 def _descend(run: Run, classifier: Classifier, prepared: Prepared, fields: dict[str, Any], has_new_head: bool) -> Run:
@@ -216,17 +310,23 @@ def _descend(run: Run, classifier: Classifier, prepared: Prepared, fields: dict[
         labels = labels.astype(np.float32) if labels.ndim > 1 and run.device.type == "mps" else labels  # no float64
         return [{model.main_input_name: one, "labels": label} for one, label in zip(inputs, labels, strict=True)]
 
+    inputs, labels = list(inputs), prepared.labels
+    if model.config.variation not in (None, "none"):  # a pass then holds several varied copies of each series
+        inputs = list(
+            Variations(model.config, classifier.channel_names).varied(inputs * COPIES, np.random.default_rng(0))
+        )
+        labels = np.concatenate([labels] * COPIES)
     held = prepared.validation
     held_out = None if held is None else rows(encode_inputs(classifier.preprocessor, held), label_set.encode(held))
     run = run.with_defaults(learning_rate=FINETUNING_RATE)
-    run = run.planned(len(inputs), MAX_DEFAULT_EPOCHS, **({"eval_strategy": "no"} if held is None else {}))
+    run = run.planned(len(examples), MAX_DEFAULT_EPOCHS, **({"eval_strategy": "no"} if held is None else {}))
     loss = partial(weighted_loss, SINGLE_LABEL, weights, run.args.label_smoothing_factor)
     with reported_as("training"):
         trainer = Trainer(
             model,
             run.args,
             data_collator=partial(_collate, model.main_input_name),
-            train_dataset=rows(inputs, prepared.labels),
+            train_dataset=rows(inputs, labels),
             eval_dataset=held_out,
             processing_class=classifier.preprocessor,
             compute_loss_func=None if weights is None else loss,

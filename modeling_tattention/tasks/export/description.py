@@ -17,7 +17,7 @@ from tattention_runtime.exported.folder import FIELDS, LANGUAGE, RESERVOIR, TOKE
 
 MODEL_TYPES = ("t_attention", "wiener", "reservoir_attention")
 READING_FIELDS = ["vocab_size", "input_size", "data_layout", "target_mean"]
-READING_FIELDS += ["series_length", "window_length", "window_stride"]
+READING_FIELDS += ["series_length", "window_length", "window_stride", "false_alarm_rate", "normal_labels"]
 # Settings of `generate` that the runtime does not have, each with the value that does nothing.
 IDLE_SETTINGS: dict[str, Any] = {"repetition_penalty": 1, "encoder_repetition_penalty": 1, "guidance_scale": 1}
 IDLE_SETTINGS |= dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length"), 0)

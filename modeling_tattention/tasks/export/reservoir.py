@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops.scan import scan
 
+from modeling_tattention.models.reservoir.novelty import summary_of
 from modeling_tattention.models.reservoir.recurrence import (
     Form,
     Units,
@@ -37,12 +38,14 @@ def reservoir_graphs(model: Any, extractor: Any) -> dict[str, TracedGraph]:
         stream = (_LoopingStream if state else Stream)(config, reservoir.input_norm, thresholds)
         before = ReservoirState(**state) if state else stream._start(values, None)
         after = stream._advance(values, lengths, before, units, output_attentions=False)[0]
-        return {"logits": model.readout(pooled(after, config.pooling))}, after._asdict()
+        summary = summary_of(after.moments, after.steps, config.input_size)
+        logits, novelty = model.readout(pooled(after, config.pooling), summary)
+        return {"logits": logits} | ({} if novelty is None else {"novelty": novelty}), after._asdict()
 
     example = torch.zeros(BATCH, STEPS, config.input_size, dtype=torch.float64)
     inputs = {name: example if config.vocab_size is None else example[..., 0].long()}
     inputs["lengths"] = torch.full((BATCH,), STEPS)
-    axes = {other: {0: "batch"} for other in ("lengths", "logits", *ReservoirState._fields)}
+    axes = {other: {0: "batch"} for other in ("lengths", "logits", "novelty", *ReservoirState._fields)}
     return {"model": trace(model, step, inputs, lambda _: axes | {name: {0: "batch", 1: "time"}})}
 
 

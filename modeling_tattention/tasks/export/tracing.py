@@ -31,6 +31,7 @@ MEANINGS = {
     "input_values": "the new steps as they were measured, with NaN for a missing value",
     "lengths": "how many steps of each row are real; the rest is padding",
     "logits": "the scores of the next token, or of the labels for all input so far",
+    "novelty": "above 1 if all input so far is unlike the training data",
 }
 
 

@@ -33,7 +33,7 @@ def infer(frame: Frame, layout: Layout, expected: Expected, base: Schema) -> Sch
         cause = f"has the times {roles.time[-1]!r}, but nothing that names each row's series"
         others = [name for name in free_columns(frame, roles) if frame[name].can_name]
         _ask(frame, cause, "--id-column", others, ", or none if each row is a whole series; or cut it with --window")
-    if roles.label is None and layout.label_column is None and expected.needs_labels:
+    if roles.label is None and layout.label_column is None:
         roles = replace(roles, label=_label(frame, roles, layout, expected))
     values = free_columns(frame, roles)
     if roles.form == LONG:
@@ -77,7 +77,8 @@ def text_column(frame: Frame, roles: Schema, layout: Layout, expected: Expected)
     return guess_text_column(table_of(frame.name, candidates, rows), candidates)
 
 
-def _label(frame: Frame, roles: Schema, layout: Layout, expected: Expected) -> str:
+def _label(frame: Frame, roles: Schema, layout: Layout, expected: Expected) -> str | None:
+    """Where no labels are needed, a column of numbers holds them only if its name says so, or it comes first."""
     kept = {roles.column, *map(frame.find, filter(None, [*layout.kept_columns, layout.column]))}
     free, is_long = [name for name in free_columns(frame, roles) if name not in kept], roles.form == LONG
 
@@ -96,7 +97,12 @@ def _label(frame: Frame, roles: Schema, layout: Layout, expected: Expected) -> s
 
     declared = [name for name in free if name in frame.class_names][-1:] or [SUBFOLDER] * (SUBFOLDER in frame.columns)
     found = list(filter(is_confirmed, named(frame, free, TASKS))) or declared
-    if not found and roles.form == WIDE and not frame.has_header:
+    if not found and not expected.needs_labels:
+        first = free[:1] if roles.form == WIDE and not frame.has_header else []
+        few = [name for name in first if frame[name].can_name and frame.variety(name) <= min(20, len(frame) / 4)]
+        if not (found := [name for name in free if frame[name].kind == WORDS and holds_classes(name)] or few):
+            return None
+    elif not found and roles.form == WIDE and not frame.has_header:
         ends = [name for name in dict.fromkeys(free[:1] + free[-1:]) if len(frame[name].filled) > len(frame) / 2]
         numbers = [name for name in ends if expected.is_regression or frame[name].can_name]
         found = [name for name in ends if frame[name].kind == WORDS] or numbers

@@ -21,6 +21,7 @@ from .examples import Examples, label_key
 logger = logging.getLogger(__name__)
 
 SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
+NORMAL, UNKNOWN = "normal", "unknown"  # a detector's two labels; the second is for all that is unlike the training data
 MAX_CLASSES = 10_000
 _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[-+]?\d[-+\d.e]*+""")
 _LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})[,\s]*+)*+\]")
@@ -145,6 +146,7 @@ def _check_classes(examples: Examples, names: list[str]) -> None:
     if len(names) < 2:
         span = examples.places[0] + (f" to {examples.places[-1]}" if len(examples) > 1 else "")
         cause = f"only one class, {list_names(names)}; at least two classes are needed"
+        cause += "" if examples.is_text else ", but `train detector` takes normal data alone"
         raise InputError(f"{examples.name}, {span}: {cause}")
     numbers = [parse_value(name) for name in names]
     are_measurements = None not in numbers and any(number and number % 1 for number in numbers)

@@ -6,9 +6,20 @@ import numpy as np
 
 from .labels import MULTI_LABEL, REGRESSION, LabelSet
 
+Outputs = tuple[
+    np.ndarray, np.ndarray | None
+]  # the logits [examples, outputs], and the novelty of a model that has one
 
-def results_of(logits: np.ndarray, label_set: LabelSet) -> list[dict[str, Any]]:
-    """For each row: "label" or "labels", with "probabilities"; or "values"."""
+
+def results_of(logits: np.ndarray, novelty: np.ndarray | None, label_set: LabelSet) -> list[dict[str, Any]]:
+    """For each row: "label" or "labels", with "probabilities"; or "values". Its "novelty" follows, if there is one."""
+    results = _answers(logits, label_set)
+    return (
+        results if novelty is None else [one | {"novelty": x} for one, x in zip(results, novelty.tolist(), strict=True)]
+    )
+
+
+def _answers(logits: np.ndarray, label_set: LabelSet) -> list[dict[str, Any]]:
     logits, is_multi = logits.astype(np.float64), label_set.problem_type == MULTI_LABEL
     if label_set.problem_type == REGRESSION:
         return [{"values": row} for row in logits.tolist()]

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from modeling_tattention import ReservoirAttentionEstimator, fit_readout
 from modeling_tattention.tasks.classification import readout
-from modeling_tattention.tasks.classification.batches import predict_logits
+from modeling_tattention.tasks.classification.batches import predict
 from modeling_tattention.tasks.classification.calibration import sigmoid_scales, softmax_scales
 from modeling_tattention.tasks.classification.ridge import Rows, fit_ridge, solve_ridge
 from tests.models.reservoir.models import build, sequences, waves
@@ -81,7 +81,7 @@ def test_ridge_holds_no_more_examples_than_features(monkeypatch):
 def test_batches_by_length_keep_the_order():
     model, series = build({"pooling": "stats"}), [np.float32(values) for values in waves(40, lengths=(1, 9))[0]]
     expected = torch.cat([model(torch.from_numpy(values)[None]).logits for values in series])
-    assert_close(predict_logits(model, series).float(), expected)
+    assert_close(predict(model, series)[0].float(), expected)
 
 
 @pytest.mark.parametrize("count", [6, 7])

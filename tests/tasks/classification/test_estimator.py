@@ -13,16 +13,22 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.estimator_checks import check_estimator
 
-from modeling_tattention import ReservoirAttentionEstimator, ReservoirAttentionRegressor
+from modeling_tattention import ReservoirAttentionDetector, ReservoirAttentionEstimator, ReservoirAttentionRegressor
 from tests.models.reservoir.models import waves
 
 ANY_LENGTH = "a row of a table is a series, which may have any length"
+ALL_NORMAL = "the training data is normal, and need not hold an outlier"
 EXCUSED = {
     ReservoirAttentionEstimator: {
         "check_classifiers_train": ANY_LENGTH,
         "check_n_features_in_after_fitting": ANY_LENGTH,
     },
     ReservoirAttentionRegressor: {"check_n_features_in_after_fitting": ANY_LENGTH},
+    ReservoirAttentionDetector: {
+        "check_n_features_in_after_fitting": ANY_LENGTH,
+        "check_outliers_train": ALL_NORMAL,
+        "check_outliers_fit_predict": ALL_NORMAL,
+    },
 }
 
 
@@ -30,7 +36,7 @@ EXCUSED = {
 @pytest.mark.parametrize("kind", EXCUSED)
 def test_scikit_learns_checks(kind):
     results = check_estimator(kind(num_units=16), expected_failed_checks=EXCUSED[kind], on_fail=None)
-    assert len(results) > 50
+    assert len(results) > (40 if kind is ReservoirAttentionDetector else 50)
     assert [(one["check_name"], one["exception"]) for one in results if one["status"] == "failed"] == []
 
 

@@ -124,8 +124,8 @@ class Levels(Labeller):
         self.config = SimpleNamespace(input_size=1, data_layout=layout, **usual | fields)
         self.channel_names = ["x"]
 
-    def raw_logits(self, examples):
-        return np.array([4 - 12 * abs(np.nanmean(one) - np.arange(3)) for one in examples.inputs])
+    def raw_outputs(self, examples):
+        return np.array([4 - 12 * abs(np.nanmean(one) - np.arange(3)) for one in examples.inputs]), None
 
 
 def finder(fields=None, **options):

@@ -126,7 +126,9 @@ def test_a_recording_is_labelled_window_by_window_from_a_file_or_a_stream(fitted
         json.loads(line) for line in streamed(monkeypatch, data.read_bytes(), model, "-", "--json").out.splitlines()
     ]
     assert [(one["start"], one["end"]) for one in whole[6:]] == [(60, 80), (0, 20), (10, 30), (20, 40)]
-    assert live == [one | {"probabilities": pytest.approx(one["probabilities"], abs=1e-4)} for one in whole]
+    assert live == [
+        one | {key: pytest.approx(one[key], abs=1e-4) for key in ("probabilities", "novelty")} for one in whole
+    ]
     bare = "\n".join(",".join(row.split(",")[2:4]) for row in rows[:40]).encode()
     assert streamed(monkeypatch, bare, model, "-", "--stride", 20).out == "0\t20\trun\n20\t40\trun\n"
     assert json.loads(run("evaluate", model, "--data", data, "--json").out)["classes"]["walk"]["examples"] == 3

@@ -1,18 +1,22 @@
 """A reported score estimates what new data gets."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from sklearn.linear_model import Ridge
 
 from modeling_tattention import ReservoirAttentionEstimator
-from modeling_tattention.tasks.classification.batches import predict_logits
+from modeling_tattention.tasks.classification.batches import predict
 from modeling_tattention.tasks.classification.copies import first_copies
 from modeling_tattention.tasks.classification.data import ClassificationData
-from modeling_tattention.tasks.classification.readout import fold_logits
+from modeling_tattention.tasks.classification.fold_ridge import FoldRidge
+from modeling_tattention.tasks.classification.held_out import fit_on_folds
 from modeling_tattention.tasks.classification.ridge import Rows, cross_fitted, fit_ridge
-from modeling_tattention.tasks.classification.sizing import fit_reservoir, label_fields
+from modeling_tattention.tasks.classification.sample import Sample, Task
+from modeling_tattention.tasks.classification.sizing import fit_reservoir, label_fields, reservoir_for_folds
 from tattention_runtime.data.series.examples import Examples
 from tests.support.command import run
 from tests.tasks.classification.test_classifier import train, write_json
@@ -113,16 +117,38 @@ def test_small_classes_score_near_new_data_and_a_class_of_one_is_not_scored(tmp_
     assert train(tmp_path / "single.npz", tmp_path / "other", *SIZE).keys() == {"examples", "scored_on"}
 
 
-@pytest.mark.parametrize("many", [0, 2000])
-def test_a_fold_is_the_fit_to_its_own_examples_and_never_sees_a_scored_label(many, monkeypatch):
-    monkeypatch.setattr("modeling_tattention.tasks.classification.readout.MANY_EXAMPLES", many)
+@pytest.mark.parametrize("features", [8, 50], ids=["primal", "dual"])
+def test_each_fold_is_the_plain_ridge_of_its_own_rows(features, monkeypatch):
+    monkeypatch.setattr("modeling_tattention.tasks.classification.fold_ridge.COLUMNS", 3)
+    torch.manual_seed(0)
+    x, y, weights = 0.3 + torch.randn(30, features).double(), torch.randn(30, 2).double(), torch.rand(30).double() + 0.5
+    subsets = [torch.arange(30) % 3 > 0, torch.ones(30, dtype=torch.bool)]
+    for dtype, tolerance in ((torch.float64, 1e-9), (torch.float32, 1e-4)):
+        ridge = FoldRidge(Rows(x.to(dtype), y, weights), subsets)
+        for fold, kept in enumerate(subsets):
+            variance = torch.cov(x[kept].T, aweights=weights[kept], correction=0).trace()
+            plain = Ridge(alpha=float(0.2 * variance)).fit(x[kept], y[kept], weights[kept].numpy())
+            for found, expected in zip(ridge.solve(fold, 0.2), (plain.coef_, plain.intercept_), strict=True):
+                np.testing.assert_allclose(found, expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("rows", [1000, 120], ids=["all in the sample", "some beyond it"])
+def test_the_final_fit_sees_everything_and_a_fold_never_sees_a_scored_label(rows, monkeypatch):
     series, everyone = list(NOISE.astype(np.float32)), np.arange(60)
     fields = {"num_units": 32} | label_fields("ab", "single_label_classification")
-    model, fit = fit_reservoir(series, Y[:60], fields, 0, "cpu")
-    refitted = fold_logits(model, fit, series, Y[:60], None, [(everyone, everyone)])
-    torch.testing.assert_close(refitted, predict_logits(model, series), atol=1e-3, rtol=0)
-    folds, flipped = [(everyone[:40], everyone[40:])], np.r_[Y[:40], 1 - Y[40:60]]
-    torch.testing.assert_close(*(fold_logits(model, fit, series, y, None, folds) for y in (Y[:60], flipped)))
+    model = reservoir_for_folds(
+        task := Task(series, Y[:60], np.ones(60), [(everyone[:40], everyone[40:])]), fields, 0, "cpu"
+    )
+    monkeypatch.setattr("modeling_tattention.tasks.classification.sample.MOST_VALUES", rows * model.config.pooled_size)
+    monkeypatch.setattr("modeling_tattention.tasks.classification.held_out.MOST_STEPS", 0)
+    sample = Sample.of(model, task)
+    assert len(sample.indices) == min(60, rows // 3)
+    fit = fit_on_folds(model, task, sample)
+    assert predict(model, series)[0].argmax(1).tolist() == Y[:60].tolist()
+    flipped = replace(task, labels=np.r_[Y[:40], 1 - Y[40:60]])
+    other = fit_on_folds(model, flipped, Sample.of(model, flipped))
+    assert fit.scored.min() >= 40
+    torch.testing.assert_close(*(one.logits / one.logits.norm() for one in (fit, other)))  # but for the calibration
 
 
 def test_cross_fitting_is_leave_one_out_and_never_sees_the_label_that_it_predicts():

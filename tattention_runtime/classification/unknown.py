@@ -1,0 +1,50 @@
+"""The answer `unknown`, for a novelty above 1, and how often it is right."""
+
+from typing import Any
+
+import numpy as np
+
+from tattention_runtime.classification.labeller import Labeller
+from tattention_runtime.data.series.examples import Examples, label_key
+from tattention_runtime.data.series.labels import NORMAL, UNKNOWN
+from tattention_runtime.data.tables.table import list_names
+from tattention_runtime.errors import InputError
+
+
+def with_unknown(result: dict[str, Any]) -> dict[str, Any]:
+    """Replaces the label of a result that is unlike the training data. Probabilities and numbers stay."""
+    if result["novelty"] <= 1 or "values" in result:
+        return result
+    return result | ({"labels": [UNKNOWN]} if "labels" in result else {"label": UNKNOWN})
+
+
+def anomalies_in(examples: Examples, detector: Labeller) -> np.ndarray:
+    """Returns 0 for each example whose label is `normal` or one that the detector was trained on, and else 1."""
+    normal = {label_key(label) for label in (NORMAL, *(detector.normal_labels or ()))}
+    found = np.array([label_key(label) not in normal for label in examples.labels or ()], np.int64)
+    if found.all() and not detector.normal_labels:
+        names = list_names(dict.fromkeys(map(str, examples.labels or ())))
+        raise InputError(
+            f"{examples.name}: cannot tell which of the labels {names} are normal; call them {NORMAL!r}, or name them "
+            "in training with --normal"
+        )
+    return found
+
+
+def with_alarms(
+    scores: dict[str, Any], model: Labeller, labels: np.ndarray, novelty: np.ndarray | None
+) -> dict[str, Any]:
+    """Adds the share of known examples that were called `unknown`, and for a detector how well it finds the others."""
+    from sklearn.metrics import roc_auc_score
+
+    if novelty is None or not model.answers_unknown:
+        return scores
+    is_known = np.ones(len(labels), bool) if model.normal_labels is None else labels == 0
+    shares = {"false_alarms": novelty[is_known] > 1, "detected": novelty[~is_known] > 1}
+    alarms = {name: float(flags.mean()) for name, flags in shares.items() if len(flags)}
+    if len(alarms) == 2:
+        alarms["roc_auc"] = float(roc_auc_score(labels, novelty))
+    first, *rest = scores.items()
+    return (
+        dict([first]) | alarms | {name: score for name, score in rest if name != "loss" or model.normal_labels is None}
+    )
