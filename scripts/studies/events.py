@@ -71,7 +71,7 @@ def spliced(rows: list[list[str]], seed: int) -> list[list[str]]:
     random, pieces = np.random.default_rng(seed), []
     bouts = [list(bout) for _, bout in groupby(rows, lambda row: row[1])]
     for index in random.permutation(len(bouts)):
-        length = min(len(bouts[index]), random.integers(SHORTEST * RATE, LONGEST * RATE + 1))
+        length = min(len(bouts[index]), int(random.integers(SHORTEST * RATE, LONGEST * RATE + 1)))
         first = random.integers(len(bouts[index]) - length + 1)
         pieces += bouts[index][first : first + length]
     return [[*row[:2], str(step * 10**9 // RATE), *row[3:]] for step, row in enumerate(pieces)]

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -41,6 +41,7 @@ from modeling_tattention.tasks.classification.motion import Variations
 from modeling_tattention.tasks.classification.ridge import Rows
 from modeling_tattention.tasks.classification.sample import COPIES, Sample, Task
 from modeling_tattention.tasks.classification.sizing import axis_fields, label_fields, reservoir_for_folds
+from modeling_tattention.tasks.classification.train import FINETUNING_RATE
 from modeling_tattention.training.devices import describe_device
 from tattention_runtime.data.series.labels import SINGLE_LABEL
 from tattention_runtime.data.series.schema import Expected
@@ -67,7 +68,7 @@ class People:
     y: np.ndarray
     subjects: np.ndarray
 
-    def __getitem__(self, chosen: np.ndarray) -> "People":
+    def __getitem__(self, chosen: np.ndarray | slice) -> "People":
         return People(self.X[chosen], self.y[chosen], self.subjects[chosen])
 
     def task(self) -> tuple[Task, ReservoirAttentionFeatureExtractor]:
@@ -161,9 +162,11 @@ def ablated(name: str, variation: str, train: People, test: People, seed: int) -
         varied = Variations(model.config, None).varied([*task.inputs] * COPIES, np.random.default_rng(1))
         rows = [{"input_values": x, "labels": y} for x, y in zip(varied, np.tile(train.y, COPIES), strict=True)]
         with tempfile.TemporaryDirectory() as folder:
-            schedule = {"max_steps": len(train.y) // 32, "learning_rate": 1e-4, "per_device_train_batch_size": 32}
-            arguments = TrainingArguments(folder, save_strategy="no", seed=seed, disable_tqdm=True, **schedule)
-            Trainer(model, arguments, DataCollatorWithPadding(extractor), rows).train()
+            schedule: dict[str, Any] = {"max_steps": len(train.y) // 32, "per_device_train_batch_size": 32}
+            arguments = TrainingArguments(
+                folder, learning_rate=FINETUNING_RATE, save_strategy="no", seed=seed, **schedule
+            )
+            Trainer(model, arguments, DataCollatorWithPadding(cast(Any, extractor)), rows).train()
         scores["before_refitting"] = (predict(model, inputs)[0].argmax(1).numpy() == test.y).mean()
         fit_on_folds(model, task, Sample.of(model, task))
     return scores | {"accuracy": (predict(model, inputs)[0].argmax(1).numpy() == test.y).mean()}

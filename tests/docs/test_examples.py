@@ -49,7 +49,7 @@ def run_command(*written):
         words = words[: words.index("--push-to-hub")]
     if words[0] == "train" and "--output" in words and words[words.index("--output") + 1] == MODEL:
         shutil.rmtree(MODEL)
-    if "--train" in words and words[1] != "classifier":
+    if "--train" in words and words[1] not in ("classifier", "detector"):
         words += ["--max-steps", "1", "--set", "training.per_device_train_batch_size=1", "training.save_strategy=no"]
     outcome = run(*words, *(["--seeds", "1", "--lengths", "1"] if words[0] == "compare" else []))
     assert outcome.status == 0, f"{' '.join(written)}\n{outcome.err}"

@@ -201,7 +201,7 @@ def _pooled_batches(
     pools = (length_batches(model.config, model.device, inputs, order[start : start + size]) for start in starts)
     for indices, batch in chain.from_iterable(pools):
         outputs = model.model(**batch, use_cache=False, pooled_only=True)
-        poolings, is_labelled = outputs.pooler_output, slice(None)
+        poolings, is_labelled = outputs.pooler_output, torch.ones(len(indices), dtype=torch.bool)
         answers, counted = [np.asarray(labels[index]) for index in indices], weights[indices]
         if model.config.output_per_step:
             poolings = poolings[batch["attention_mask"].bool()] if "attention_mask" in batch else poolings.flatten(0, 1)
