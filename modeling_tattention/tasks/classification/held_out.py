@@ -20,10 +20,10 @@ from modeling_tattention.models.reservoir.modeling import ReservoirAttentionClas
 from modeling_tattention.tasks.classification.batches import poolings_of
 from modeling_tattention.tasks.classification.calibration import sigmoid_scales, softmax_scales
 from modeling_tattention.tasks.classification.fold_ridge import FoldRidge
-from modeling_tattention.tasks.classification.motion import Variations
+from modeling_tattention.tasks.classification.motion import MIRRORS, Variations
 from modeling_tattention.tasks.classification.ridge import Rows, solve_ridge
 from modeling_tattention.tasks.classification.sample import Sample, Task
-from modeling_tattention.tasks.classification.statistics import fit_feature_statistics, fit_targets
+from modeling_tattention.tasks.classification.statistics import FEW_EXAMPLES, fit_feature_statistics, fit_targets
 from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 
 logger = logging.getLogger(__name__)
@@ -31,20 +31,16 @@ logger = logging.getLogger(__name__)
 USUAL_PENALTY, PENALTY_STEP, MOST_STEPS = 0.1, 4, 6  # the search starts at the first, and goes either way
 GAIN = 0.002  # the share of the loss that a step must save
 TRIAL_EXAMPLES, TRIAL_COPIES = 2000, 2
-CLEAR_LEAD = 2  # standard errors, by which a mirror must win: it would blur left and right
+MIRROR_HANDICAP = 0.01  # the share of the loss that each mirrored axis must save, since it blurs left and right
 
 
 class Scores(NamedTuple):
     """What the folds give for their scored examples, in turn."""
 
-    losses: Tensor  # weighted, so that their mean is the loss
+    loss: float
     logits: Tensor
     factor: Tensor  # of the calibration, for each output
     offset: Tensor
-
-    @property
-    def loss(self) -> float:
-        return float(self.losses.mean())
 
 
 class HeldOutFit(NamedTuple):
@@ -64,12 +60,9 @@ def best_variation(model: ReservoirAttentionClassifier, task: Task) -> str:
         if variation != "none":
             inputs = plain.variations.varied([*plain.task.inputs] * TRIAL_COPIES, np.random.default_rng(0))
             sample = replace(plain, varied=poolings_of(model, inputs)[0].unflatten(0, (TRIAL_COPIES, -1)))
-        losses[variation] = _folded(model, sample)[1](USUAL_PENALTY).losses
-    means = {name: float(own.mean()) for name, own in losses.items()}
-    logger.info("held-out loss by variation: %s", ", ".join(f"{name} {mean:.3g}" for name, mean in means.items()))
-    plainest, best = min(("none", "turned"), key=means.__getitem__), min(means, key=means.__getitem__)
-    leads = losses[plainest] - losses[best]
-    return best if leads.mean() > CLEAR_LEAD * leads.std() / len(leads) ** 0.5 else plainest
+        losses[variation] = _folded(model, sample)[1](USUAL_PENALTY).loss
+    logger.info("held-out loss by variation: %s", ", ".join(f"{name} {loss:.3g}" for name, loss in losses.items()))
+    return min(losses, key=lambda name: losses[name] * (1 + MIRROR_HANDICAP * np.count_nonzero(MIRRORS.get(name, 0))))
 
 
 @torch.no_grad()
@@ -85,7 +78,7 @@ def fit_on_folds(
 
         model.config.squash_features = min((False, True), key=loss)
     is_whole = len(sample.indices) == len(task.inputs)
-    ridge, scores_at = _folded(model, sample, with_all=is_whole)
+    ridge, scores_at = _folded(model, sample, with_all=is_whole, by_relevance=len(task.inputs) > FEW_EXAMPLES)
     penalty = _best_penalty(lambda penalty: scores_at(penalty).loss)
     if is_whole:
         weight, bias = ridge.solve(-1, penalty)
@@ -114,12 +107,12 @@ def _targets(model: ReservoirAttentionClassifier, labels: np.ndarray) -> Tensor:
 
 
 def _folded(
-    model: ReservoirAttentionClassifier, sample: Sample, with_all: bool = False
+    model: ReservoirAttentionClassifier, sample: Sample, with_all: bool = False, by_relevance: bool = False
 ) -> tuple[FoldRidge, Callable[[float], Scores]]:
     """Standardises the model's features. Returns the folds' ridges, and what gives their scores at a penalty."""
     task, copies, poolings = sample.task, len(sample.varied), sample.varied.flatten(0, 1)
     targets, weights = _targets(model, task.labels), torch.from_numpy(task.weights / task.weights.mean())
-    fit_feature_statistics(model, Rows(sample.varied[0], targets, weights), by_relevance=False)
+    fit_feature_statistics(model, Rows(sample.varied[0], targets, weights), by_relevance)
     rows = Rows(standardised(model, poolings), targets.repeat(copies, 1), weights.repeat(copies) / copies)
     ridge = FoldRidge(rows, task.subsets(copies) + [torch.ones(len(poolings), dtype=torch.bool)] * with_all)
     features = standardised(model, sample.poolings).double()
@@ -142,7 +135,7 @@ def _calibrated(problem_type: str | None, scores: Tensor, targets: Tensor, weigh
     else:
         scale, offset = softmax_scales(scores, targets, weights)
         factor, losses = scale * ones, F.cross_entropy(scores * scale + offset, targets, reduction="none")
-    return Scores(weights * losses / weights.mean(), scores * factor + offset, factor, offset)
+    return Scores(float(weights @ losses / weights.sum()), scores * factor + offset, factor, offset)
 
 
 def _best_penalty(loss: Callable[[float], float]) -> float:

@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 
 TURN, SCALE = 0.25, 0.2  # the spread of the angle about each axis, in radians; the largest log of the factor
 # For each variation, the chance that it mirrors x, y and z. A sensor on the other wrist mirrors one axis.
-MIRRORS = {"turned": (0, 0, 0), "mirrored-x": (0.5, 0, 0), "mirrored-y": (0, 0.5, 0), "mirrored-z": (0, 0, 0.5)}
+MIRRORS = {"turned": (0, 0, 0), "mirrored-x": (0.35, 0, 0), "mirrored-y": (0, 0.35, 0), "mirrored-z": (0, 0, 0.35)}
 MIRRORS |= {"mirrored": (0.2, 0.2, 0.2)}
 STRENGTHS, SPEEDS, SHIFT = (0.9, 1.5), (0.6, 1.0), 1.2  # of distortions: logs of factors, and standard deviations
 MOST_UNNAMED_SENSORS = 4

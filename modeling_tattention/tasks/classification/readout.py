@@ -24,6 +24,7 @@ from modeling_tattention.tasks.classification.ridge import (
     solve_ridge,
 )
 from modeling_tattention.tasks.classification.statistics import (
+    FEW_EXAMPLES,
     fit_feature_statistics,
     fit_input_statistics,
     fit_targets,
@@ -31,7 +32,6 @@ from modeling_tattention.tasks.classification.statistics import (
 from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 
 FEW_COPIES = 0.02  # a share that moves a score by a point or two at most, which is not worth a second fit
-FEW_EXAMPLES = 300  # with more, the 16 weights that `relevance` fits to the labels hardly flatter leave-one-out
 
 
 class ReadoutFit(NamedTuple):

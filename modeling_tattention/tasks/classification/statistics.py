@@ -22,6 +22,7 @@ MIN_SPREAD = 1e-3
 KIND_VARIANCES = {"share": 1.0, "height": 0.7, "rises": 0.5, "timing": 0.25}  # before the data has its say
 BANDS = 3  # of gaps
 RELEVANCE_EXAMPLES = 1000
+FEW_EXAMPLES = 300  # with more, the 16 weights that `relevance` fits to the labels hardly flatter a held-out score
 FAR_FROM_ZERO = 100  # standard deviations; float32 leaves such targets five digits
 
 
