@@ -16,7 +16,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile
 COMPILE := $(BIN)/python -m compileall -qq -j0 -x '/tests/' $(VENV)/lib modeling_tattention tattention_cli tattention_runtime configuration || true
 PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: install demo test test-slow format docs
+.PHONY: install demo test test-slow test-gpu format docs
 
 install: $(VENV)/installed
 
@@ -62,6 +62,10 @@ test: install
 # The tests that `make test` skips for their length.
 test-slow: install
 	$(PYTEST) --slow -m slow
+
+# The tests that need a GPU, and a training step against Llama's. It ends within ten minutes, and writes runs/gpu.json.
+test-gpu: install
+	$(BIN)/python scripts/benchmarks/gpu.py
 
 format: install
 	$(BIN)/ruff check --fix --select I .

@@ -75,7 +75,7 @@ class Bundle:
             for stack, momentum in zip(self.stacks, momenta, strict=True):
                 wide = momentum.mT if _is_tall(momentum) else momentum
                 stack.covariance.baddbmm_(wide, wide.mT, beta=COVARIANCE_DECAY)
-        if step <= 4 or step % max(EARLY_STEPS, self.side // 10) == 0:  # so that its cost grows as a step's does
+        if step <= 4 or step % steps_between_roots(self.side) == 0:
             self.root.copy_(inverse_root(self.covariance))
         updates = [
             torch.bmm(momentum, stack.root) if _is_tall(momentum) else torch.bmm(stack.root, momentum)
@@ -125,6 +125,11 @@ def bundled(weights: Sequence[Tensor], states: dict[Tensor, State]) -> Iterator[
                 start, total = index, 0
             total += weight.numel()
         yield same[start:]
+
+
+def steps_between_roots(side: int) -> int:
+    """Grows with the side, so that the roots' cost grows as a step's does."""
+    return max(EARLY_STEPS, side // 10)
 
 
 def is_on_host(tensor: Tensor) -> bool:

@@ -87,6 +87,20 @@ def test_shampoo_takes_the_steps_that_it_takes_on_the_cpu():
     assert_close(trained(build(ADDITIONS).cuda()), trained(build(ADDITIONS)), atol=2e-4, rtol=0)
 
 
+def test_shampoo_never_makes_the_host_wait():
+    model = build(ADDITIONS).cuda()
+    optimizer, ids = Shampoo(model), tokens(4, 24).cuda()
+    gradients(model, model(ids, labels=ids).loss)
+    optimizer.step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(21):
+            optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(weight.isfinite().all() for weight in model.parameters())
+
+
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 @pytest.mark.parametrize("layout", ["causal", "cross", "masked"])
 def test_wiener_attention_matches_the_reference(form, layout):
@@ -114,9 +128,20 @@ def test_translation_agrees_with_the_cpu(settings):
 
 
 def test_the_commands_train_compiled_evaluate_and_generate(corpus, tmp_path):
-    options = "--max-steps", 150, "--set", "data.context_length=32", "training.torch_compile=true"
+    options = "--device", "cuda", "--max-steps", 150, "--set", "data.context_length=32", "training.torch_compile=true"
     outcome = run("train", "lm", "--train", corpus, "--output", tmp_path, *options)
     assert "on cuda" in outcome.err
     assert "compiling the model" in outcome.err
-    assert json.loads(run("evaluate", tmp_path, "--data", corpus, "--json").out)["bits_per_byte"] < 0.2
-    assert "the cat sat on the mat." in run("generate", tmp_path, "--prompt", "the cat", "--temperature", 0).out
+    scores = json.loads(run("evaluate", tmp_path, "--data", corpus, "--json", "--device", "cuda").out)
+    assert scores["bits_per_byte"] < 0.2
+    greedy = "--prompt", "the cat", "--temperature", 0, "--device", "cuda"
+    assert "the cat sat on the mat." in run("generate", tmp_path, *greedy).out
+
+
+@pytest.mark.parametrize("length", [("--max-steps", 50), ("--max-time", "16s")], ids=["trial", "dial"])
+def test_the_default_run_tries_both_devices_and_learns(length, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr("modeling_tattention.training.placement.cached_assets_path", lambda *_: tmp_path)
+    monkeypatch.setattr("modeling_tattention.training.placement.LONG_WORK", 0)
+    outcome = run("train", "lm", "--train", corpus, "--output", tmp_path / "run", *length, "--json")
+    assert "since in a trial" in outcome.err
+    assert json.loads(outcome.out)["bits_per_byte"] < 0.5
