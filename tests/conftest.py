@@ -18,6 +18,7 @@ gc.set_threshold(100_000)
 
 pytest.register_assert_rewrite("tests.support")
 from tests.support.command import train  # noqa: E402
+from tests.support.gpus import pretend  # noqa: E402
 
 # torch prints every graph that it traces for any handler of this logger, and pytest would give it its own.
 logging.getLogger("torch.__trace").addHandler = lambda _: None
@@ -40,6 +41,14 @@ def _compiling_announced():
     from modeling_tattention.kernels.launch import announce_compiling
 
     announce_compiling()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_gpu_to_choose():
+    """So that the commands print the same on every machine. tests/contract/test_gpu.py shows them the real one."""
+    with pytest.MonkeyPatch.context() as patch:
+        pretend(patch, None)
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -118,6 +127,14 @@ def trained(corpus, tmp_path_factory):
     outcome = train(corpus, folder, *options, steps=150)
     assert outcome.status == 0, outcome.err
     return folder, outcome
+
+
+@pytest.fixture
+def short_conversions(monkeypatch):
+    """For tests of what a conversion writes, not of how well it fits."""
+    for name in ("SELECTION_TOKENS", "FITTING_TOKENS", "VALIDATION_TOKENS"):
+        monkeypatch.setattr(f"modeling_tattention.tasks.conversion.swap.{name}", 64)
+    monkeypatch.setattr("modeling_tattention.tasks.conversion.fitting.MIXER_STEPS", 1)
 
 
 @pytest.fixture

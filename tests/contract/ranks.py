@@ -1,4 +1,4 @@
-"""What each of two ranks does under torchrun: python -m tests.contract.ranks FOLDER"""
+"""What each of two ranks does under torchrun: ranks.py FOLDER"""
 
 import json
 import runpy

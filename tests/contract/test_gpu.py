@@ -34,6 +34,11 @@ LAYOUTS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _real_gpu(monkeypatch):
+    monkeypatch.setattr("modeling_tattention.training.devices.torch", torch)
+
+
 @pytest.mark.parametrize("basis", BASES)
 def test_the_fused_mixer_follows_its_equations(basis):
     assert_mixer_matches_reference({"basis": basis}, 1e-4, torch.float32, "cuda", prepare=fused)

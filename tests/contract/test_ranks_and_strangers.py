@@ -4,7 +4,9 @@ These share a file since the ranks save the checkpoints under FSDP2, and each ne
 """
 
 import json
+import os
 import socket
+import sys
 
 import peft
 import pytest
@@ -17,11 +19,20 @@ from modeling_tattention import ReservoirAttentionFeatureExtractor, lora_config
 from tests.contract.models import ADDITIONS, build
 from tests.contract.ranks import losses, with_shampoo
 from tests.support.command import run
-from tests.support.forks import forked
-from tests.support.jobs import ROOT, TASKS, TOKENIZER, job, python
+from tests.support.forks import forked, running
+from tests.support.jobs import ROOT, TASKS, TOKENIZER, job
 from tests.support.samples import KINDS, sample
 
 EXACT = ["training.optim=sgd", "training.learning_rate=0.1", "training.per_device_train_batch_size=4"]
+# On Linux, torchrun forks its ranks, so that they share one import of the libraries.
+TORCHRUN = f"""
+import sys, torch.distributed.run
+sys.path.insert(0, {str(ROOT)!r})
+torch.set_num_threads(1)
+import tests.contract.ranks, modeling_tattention.tasks.train
+start = "fork" if sys.platform == "linux" else "spawn"
+torch.distributed.run.main(["--run-path", "--start-method", start, *sys.argv[1:]])
+"""
 
 
 def free_port():
@@ -54,13 +65,15 @@ def ranks(tmp_path_factory):
         alone[kind] = model, batch, losses(model, batch, folder / "alone", ranks=1)[1]
     build(ADDITIONS).save_pretrained(folder / "additions")
     commands = [[*deterministic(task, folder), "--output", folder / task] for task in TASKS]
+    commands[0] += ["--max-time", "9h"]  # on which the ranks agree in each step
     data = {"lm": ["text.txt"], "translation": ["in.en", "in.fr"], "classifier": ["series.jsonl"]}
     for task in TASKS:
         files = [folder / task, *(folder / name for name in data[task]), folder / f"{task}-tuned"]
         commands.append([ROOT / "scripts" / f"finetune_{task}.py", *files, "--max-steps", 2])
     (folder / "commands.json").write_text(json.dumps([list(map(str, command)) for command in commands]))
     launch = "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()
-    python("-m", "torch.distributed.run", *launch, "-m", "tests.contract.ranks", folder, CUDA_VISIBLE_DEVICES="")
+    variables = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    forked("-c", TORCHRUN, *launch, ROOT / "tests" / "contract" / "ranks.py", folder, cwd=ROOT, **variables)
     return folder, alone
 
 
@@ -90,10 +103,17 @@ def test_the_command_and_its_script_run_on_two_ranks(ranks, task):
         assert_close(before, load_file(folder / f"{task}-alone" / "model.safetensors"))
 
 
-def test_accelerate_launches_the_command(tmp_path):
+def test_accelerate_launches_the_command_on_a_machine_without_a_compiler(tmp_path):
     launch = "-m", "accelerate.commands.launch", "--cpu", "--num_processes", 1, "-m", "modeling_tattention"
-    printed = forked(*launch, *job("lm", tmp_path), "--output", tmp_path / "run", "--json", HF_HOME=str(tmp_path))
+    command = *launch, *job("lm", tmp_path), "training.torch_compile=true", "--output", tmp_path / "run", "--json"
+    variables = {name: str(tmp_path / name) for name in ("HF_HOME", "CXX", "TORCHINDUCTOR_CACHE_DIR")}
+    with running(command, tmp_path, None, os.environ | variables) as process:
+        process.join(900)
+    printed, said = ((tmp_path / name).read_text(encoding="utf-8") for name in ("stdout", "stderr"))
+    assert process.exitcode == 0, said
     assert json.loads(printed) == json.loads((tmp_path / "run" / "metrics.json").read_text())
+    assert "running eagerly: no working compiler" in said
+    assert "Traceback" not in said
 
 
 def test_someone_without_the_package_uses_checkpoints_of_every_origin(ranks, tmp_path):

@@ -33,8 +33,8 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr("modeling_tattention.training.whitening.is_on_host", lambda _: False)
 
 
-def pretend(monkeypatch, kind, count=1, version="2.13.0"):
-    """Shows the package a GPU. Trainer still finds none, and so works on the CPU."""
+def pretend(monkeypatch, kind, count=1, version=torch.__version__):
+    """Shows the package a GPU of that kind, or none. Trainer is not deceived."""
     accelerator = {"current_accelerator": lambda **_: kind and torch.device(kind), "device_count": lambda: count}
     seen = _Overlaid(
         torch,

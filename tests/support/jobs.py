@@ -46,12 +46,8 @@ def script(name, *arguments):
 
 
 def python(*arguments, cwd=ROOT, **environment):
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": _loopback()} | environment
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | environment
     command = [sys.executable, *map(str, arguments)]
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stderr[-6000:]
     return result.stdout
-
-
-def _loopback():
-    return "lo0" if sys.platform == "darwin" else "lo"

@@ -1,6 +1,5 @@
 """`--device`, with a GPU played by the test."""
 
-from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -23,7 +22,7 @@ on_a_cpu = pytest.mark.skipif(torch.accelerator.is_available(), reason="Trainer 
 
 @pytest.fixture
 def machine(monkeypatch):
-    return partial(pretend, monkeypatch)
+    return lambda kind, count=1, version="2.13.0": pretend(monkeypatch, kind, count, version)
 
 
 @pytest.fixture

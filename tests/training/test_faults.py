@@ -68,7 +68,8 @@ def test_a_run_killed_at_any_moment_resumes(tmp_path):
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint(training, share_of_the_weights, tmp_path, monkeypatch):
     import resource
 
-    limits, size = resource.getrlimit(resource.RLIMIT_FSIZE), (training.unbroken / "model.safetensors").stat().st_size
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    size = (training.unbroken / "checkpoint-6" / "model.safetensors").stat().st_size
     limit = int(share_of_the_weights * size), limits[1]
     with monkeypatch.context() as patch:
         # Some source files are larger than these weights.

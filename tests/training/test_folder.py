@@ -14,7 +14,6 @@ from modeling_tattention.training.folder import RunFolder
 from tattention_runtime.data.text.corpus import Corpus
 from tests.contract.models import build
 from tests.support.command import assert_refused, contents, run, train
-from tests.support.jobs import TOKENIZER
 from tests.support.llamas import edited, new_llama, save
 
 QUICK = "training.eval_strategy=no", "--tokenizer", "char"
@@ -128,11 +127,12 @@ def test_a_run_or_an_export_inside_the_training_folder_is_no_data(corpus, tmp_pa
     assert run("train", "lm", "--output", tmp_path / "runs" / "a", "--resume", "--json").out == first.out
 
 
-def test_a_folder_in_use_is_refused_and_then_free(corpus, tmp_path, monkeypatch):
+def test_a_folder_in_use_is_refused_and_then_free(corpus, tmp_path, tmp_path_factory, monkeypatch):
+    llama = save(new_llama(), tmp_path_factory.mktemp("llama"))
     training_step, others = Trainer.training_step, []
 
     def disturbed(self, *args, **kwargs):
-        others.append(run("convert", TOKENIZER, "--output", tmp_path, "--overwrite"))
+        others.append(run("convert", llama, "--output", tmp_path, "--overwrite"))
         return training_step(self, *args, **kwargs)
 
     with monkeypatch.context() as patch:

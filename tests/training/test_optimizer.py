@@ -102,7 +102,9 @@ def test_weights_of_another_precision_take_the_same_steps(dtype, monkeypatch):
     assert (twin.weight - layer.weight).norm() < 0.03 * (layer.weight - before).norm()
 
 
-def test_the_table_gets_adagrad_and_the_rest_adamw():
+@pytest.mark.parametrize("fused", [("cpu",), ()], ids=["fused", "unfused"])
+def test_the_table_gets_adagrad_and_the_rest_adamw(fused, monkeypatch):
+    monkeypatch.setattr("modeling_tattention.training.optimizer.FUSED_DEVICES", fused)
     model = build(ADDITIONS, dtype=torch.float64)
     twin, optimizer = copy.deepcopy(model), Shampoo(model, RATE)
     plain = {name: w for name, w in twin.named_parameters() if "_proj" not in name and "ngrams" not in name}

@@ -42,6 +42,7 @@ def folder(earlier, tmp_path):
 
 
 @pytest.mark.parametrize("task", [*TASKS, "convert"])
+@pytest.mark.usefixtures("short_conversions")
 def test_each_failure_leaves_the_earlier_run_and_the_new_one_goes_on(task, folder, tmp_path, monkeypatch):
     command = job("lm" if task == "convert" else task, tmp_path, steps=2)
     if task == "convert":

@@ -177,7 +177,7 @@ def test_a_card_names_no_path_from_the_settings(tmp_path):
     assert "secret" not in card
 
 
-def test_a_distilled_model_has_a_card_that_goes_when_it_is_replaced(tmp_path):
+def test_a_distilled_model_has_a_card_that_goes_when_it_is_replaced(tmp_path, short_conversions):
     tokenizer, sizes = AutoTokenizer.from_pretrained(TOKENIZER), {"num_hidden_layers": 1, "num_attention_heads": 2}
     config = LlamaConfig(vocab_size=len(tokenizer), hidden_size=8, intermediate_size=8, **sizes)
     for part in (LlamaForCausalLM(config), tokenizer):

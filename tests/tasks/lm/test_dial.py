@@ -78,7 +78,19 @@ def test_a_gpu_gets_a_larger_model_and_batch_within_its_memory_and_the_text(size
 
 
 def test_a_small_text_ends_a_long_budget_after_six_passes(corpus, tmp_path):
-    outcome = run("train", "lm", "--train", corpus, "--output", tmp_path, "--max-time", "9h", *TINY)
+    outcome = run(
+        "train",
+        "lm",
+        "--train",
+        corpus,
+        "--output",
+        tmp_path,
+        "--max-time",
+        "9h",
+        *TINY,
+        "training.eval_strategy=no",
+        "training.save_steps=9999",
+    )
     state = max((json.loads(path.read_text()) for path in tmp_path.glob("*/*state.json")), key=lambda s: s["epoch"])
     assert (outcome.status, state["epoch"], "too small for that time" in outcome.err) == (0, 6, True)
 

@@ -19,6 +19,7 @@ from tests.support.command import assert_refused, contents, run
 from tests.support.llamas import edited, new_tokenizer
 
 GREEDY = "--temperature", 0
+HOT = "--temperature", 2, "--max-new-tokens", 60
 LINES = "the cat sat on the mat.", "a café sells 茶 by the cup."
 
 
@@ -114,12 +115,12 @@ def test_a_stray_byte_after_a_character_of_byte_tokens_is_replaced():
 
 def test_a_sample_of_a_model_with_matches_is_penalised_by_default(folder):
     choices = [], ["--repetition-penalty", 1.1], ["--repetition-penalty", 1]
-    default, mild, none = (run("generate", folder, "--temperature", 2, "--seed", 1, *flags).out for flags in choices)
+    default, mild, none = (run("generate", folder, *HOT, "--seed", 1, *flags).out for flags in choices)
     assert default == mild != none
 
 
 def test_a_seed_repeats_a_sample(folder):
-    first, again, other = (run("generate", folder, "--temperature", 2, "--seed", seed).out for seed in (1, 1, 2))
+    first, again, other = (run("generate", folder, *HOT, "--seed", seed).out for seed in (1, 1, 2))
     assert first == again != other
 
 

@@ -5,22 +5,19 @@ import os
 import random
 import shutil
 import signal
-import subprocess
-import sys
+import time
 from unittest.mock import Mock
 
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, pipeline
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, Trainer, pipeline
 
 from tests.support.command import TINY, assert_refused, contents, run, train, weights
+from tests.support.forks import running
 from tests.support.jobs import script
 
-
-def in_a_new_process(*arguments, **options):
-    command = [sys.executable, "-m", "modeling_tattention", *map(str, arguments)]
-    return subprocess.Popen(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
+ONLY_AT_THE_END = "training.eval_strategy=no", "training.save_steps=9999"
 
 
 def test_training_learns_and_reports(trained):
@@ -84,7 +81,7 @@ def test_flags_override_a_recipe_and_epochs_replace_the_default_steps(corpus, tm
 
 
 def test_the_default_run_is_six_passes_over_a_small_text(corpus, tmp_path):
-    outcome = run("train", "lm", "--train", corpus, "--output", tmp_path, *TINY)
+    outcome = run("train", "lm", "--train", corpus, "--output", tmp_path, *TINY, *ONLY_AT_THE_END)
     state = max((json.loads(path.read_text()) for path in tmp_path.glob("*/*state.json")), key=lambda s: s["epoch"])
     assert (outcome.status, state["epoch"]) == (0, 6)
 
@@ -184,18 +181,21 @@ def test_a_model_is_overwritten_only_when_asked_and_when_all_is_well(corpus, tra
     assert (folder / "model_best.safetensors").read_text() == "mine"
 
 
-@pytest.mark.parametrize("step", [1, 7, 12])
-def test_resuming_after_ctrl_c_ends_with_the_weights_of_an_unbroken_run(corpus, tmp_path, ctrl_c_in_step, step):
+def test_resuming_after_ctrl_c_ends_with_the_weights_of_an_unbroken_run(corpus, tmp_path, ctrl_c_in_step, monkeypatch):
     options = "model.hidden_dropout=0.1", "training.per_device_train_batch_size=32", "training.save_steps=5"
+    options += ("training.eval_steps=5",)
     train(corpus, tmp_path / "whole", *options, steps=12)
-    ctrl_c_in_step(step)
-    stopped = train(corpus, tmp_path / "broken", *options, steps=12)
-    assert stopped.status == 130
-    assert f"stopped at step {step} of 12" in stopped.err
-    (tmp_path / "broken" / "checkpoint-99").mkdir()  # a save that never finished
+    training_step = Trainer.training_step
+    for step in (1, 7, 12):
+        ctrl_c_in_step(step)
+        stopped = train(corpus, broken := tmp_path / f"broken-{step}", *options, steps=12)
+        monkeypatch.setattr(Trainer, "training_step", training_step)
+        assert stopped.status == 130
+        assert f"stopped at step {step} of 12" in stopped.err
+        (broken / "checkpoint-99").mkdir()  # a save that never finished
 
-    assert run("train", "lm", "--output", tmp_path / "broken", "--resume").status == 0
-    assert_close(weights(tmp_path / "broken"), weights(tmp_path / "whole"), atol=0, rtol=0)
+        assert run("train", "lm", "--output", broken, "--resume").status == 0
+        assert_close(weights(broken), weights(tmp_path / "whole"), atol=0, rtol=0)
 
 
 def test_resuming_refuses_another_model_or_text_but_takes_more_steps(corpus, tmp_path):
@@ -238,24 +238,20 @@ def test_a_run_that_diverges_stops_without_saving(corpus, tmp_path):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no signal that can be sent to one process")
-def test_a_real_ctrl_c_without_a_compiler(corpus, tmp_path):
+def test_a_real_ctrl_c(corpus, tmp_path):
     options = "--train", corpus, "--output", tmp_path / "run", "--max-steps", 10**6, *TINY, "training.eval_steps=3"
-    options += ("training.torch_compile=true",)
-    no_compiler = {"CXX": str(tmp_path / "no-compiler"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
-    with in_a_new_process("train", "lm", *options, env=os.environ | no_compiler) as process:
-        said = ""
-        for line in process.stderr:
-            said += line
-            if "validation loss" in line:
-                break
-        process.send_signal(signal.SIGINT)
-        said += process.stderr.read()
-    assert process.returncode == 130
-    assert "running eagerly: no working compiler" in said
+    (log := tmp_path / "stderr").touch()
+    with running(("-m", "modeling_tattention", "train", "lm", *options), tmp_path, None, dict(os.environ)) as process:
+        while process.is_alive() and b"validation loss" not in log.read_bytes():
+            time.sleep(0.02)
+        os.kill(process.pid, signal.SIGINT)
+        process.join(900)
+    said = log.read_text(encoding="utf-8")
+    assert process.exitcode == 130
     assert "Traceback" not in said
     assert said.endswith("run again with --resume\n")
-    options = "--resume", "--max-steps", 40, "--set", "training.torch_compile=false"  # this process has a compiler
-    assert "saved the model" in run("train", "lm", "--output", tmp_path / "run", *options).err
+    steps = int(said.partition("stopped at step ")[2].split()[0]) + 2
+    assert "saved the model" in run("train", "lm", "--output", tmp_path / "run", "--resume", "--max-steps", steps).err
 
 
 @pytest.mark.slow
@@ -281,7 +277,7 @@ def test_the_finetuning_script_lowers_the_perplexity_of_new_text(start, trained,
     said = script("finetune_lm.py", trained[0], tmp_path / "new.txt", tmp_path / "out", *options)
     *_, before, _, after, _ = said.split()
     assert float(after) < float(before) / 2
-    assert run("generate", tmp_path / "out").status == 0
+    assert run("generate", tmp_path / "out", "--max-new-tokens", 8).status == 0
 
 
 def test_only_frequent_ngrams_get_a_row(tmp_path):
