@@ -49,7 +49,7 @@ def training_arguments(
     if options.get("optim") == optimizer.NAME:  # the task hands it to Trainer
         del options["optim"]
     _check_values(options)
-    if device.index is not None and torch.accelerator.device_count() > 1:
+    if device.index and torch.accelerator.device_count() > 1:
         raise InputError(
             f"--device {device}: Trainer takes the first GPU that it sees; "
             f"hide the others, as with CUDA_VISIBLE_DEVICES={device.index}, and pass --device {device.type}"

@@ -138,12 +138,12 @@ class Shampoo(torch.optim.Optimizer):
         options |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "amsgrad": False, "maximize": False}
         for (step, device, *_), same in alike.items():
             means, squares = ([self.state[weight][name] for weight in same] for name in ("exp_avg", "exp_avg_sq"))
-            tensors: Any = same, [weight.grad for weight in same], means, squares, []
+            gradients = [weight.grad for weight in same]
             if device.type in FUSED_DEVICES:  # `adamw` would count for each weight, which on MPS is a launch for each
                 counter = torch.full((), step, dtype=torch.float32, device=device)
-                torch.ops.aten._fused_adamw_(*tensors, [counter] * len(same), **options)
+                torch.ops.aten._fused_adamw_(same, gradients, means, squares, [], [counter] * len(same), **options)
             else:
-                adamw(*tensors, [torch.tensor(step - 1.0) for _ in same], **options)
+                adamw(same, gradients, means, squares, [], [torch.tensor(step - 1.0) for _ in same], **options)
 
 
 def _kinds_of_weights(model: nn.Module) -> dict[Any, str]:

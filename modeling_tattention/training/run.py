@@ -130,7 +130,8 @@ class Run:
         model: Any = trainer.model
         stopping = Stopping.among(self.recipe.training)
         trainer.optimizer_cls_and_kwargs = optimizer_of(self.recipe.training, self.args)
-        if self.device.type == "mps":
+        # Examples are read in order where they have been sorted into batches, because their lengths vary.
+        if self.device.type == "mps" and self.args.train_sampling_strategy == "sequential":
             trainer.data_collator = partial(collate_in_usual_lengths, trainer.data_collator, model.config)
         if self.args.world_size == 1:
             tell_of_idle_gpus(self.device)

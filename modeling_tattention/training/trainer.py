@@ -18,7 +18,7 @@ def run_trainer(
     trainer: Trainer, folder: RunFolder, checkpoint: Path | None, stopping: Stopping, on_first_step: Callable[[], None]
 ) -> None:
     """Trains to the end, or raises Interrupted after saving a checkpoint."""
-    ranks = Agreement(trainer.args.world_size)
+    ranks = Agreement(trainer.accelerator)
     stop = StopOnSignal(ranks)
     if stopping.max_time:
         trainer.add_callback(Deadline(stopping.max_time, ranks))

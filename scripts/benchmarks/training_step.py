@@ -9,7 +9,7 @@ lie between two of Shampoo's roots, so their cost is in the mean.
 
 import argparse
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -52,7 +52,7 @@ def contenders(preset: str, length: int, settings: list[str]) -> dict[str, tuple
     }
 
 
-def stepper(model: Any, optimizer: Any, shape: tuple[int, int], dtype: torch.dtype) -> Callable[[int], None]:
+def stepper(model: Any, optimizer: Any, shape: Sequence[int], dtype: torch.dtype) -> Callable[[int], None]:
     def steps(count: int) -> None:
         draw = partial(torch.randint, model.config.vocab_size, device=model.device)
         for _ in range(count):
@@ -74,7 +74,7 @@ def rows_of(preset: str, device: torch.device, dtype: torch.dtype, args: argpars
     for name, (model, optimizer_of) in contenders(preset, shape[1], args.set).items():
         for block in model.model.layers if args.compiled else ():
             block.compile(fullgraph=True, backend=args.backend)
-        steppers[name] = stepper(model.to(device).train(), optimizer_of(model), tuple(shape), dtype)
+        steppers[name] = stepper(model.to(device).train(), optimizer_of(model), shape, dtype)
     count = steps_between_roots(model.config.hidden_size)
     first = {name: seconds(partial(steps, WARM_UP), device) for name, steps in steppers.items()}
     calls: Any = {name: partial(steps, count) for name, steps in steppers.items()}

@@ -136,7 +136,7 @@ def _trial(run: Run, data: TextData, fields: dict[str, int], size: int) -> tuple
     else:
         try:
             taken, available = memory_taken(run.device, step)
-            memory = max(1, taken) / available
+            memory = max(1, taken) / max(1, available)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
