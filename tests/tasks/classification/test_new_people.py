@@ -116,7 +116,7 @@ def test_training_keeps_the_mirror_that_helps_and_says_so(fitted, tmp_path):
 def test_left_and_right_are_never_mirrored_into_each_other():
     X, y, people = windows(["reach", "reach left"], 4)
     estimator = ReservoirAttentionEstimator(random_state=0, num_units=16).fit(X, y, groups=people)
-    assert estimator.model_.config.variation in ("none", "turned")
+    assert estimator.model_.config.variation not in ("mirrored-x", "mirrored")  # y is a true symmetry of both
     assert estimator.scores_["accuracy"] == 1
 
 
