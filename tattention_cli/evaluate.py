@@ -21,8 +21,8 @@ For a classifier, prints `accuracy` (with several labels, all must be right), `m
 `examples`, and each class's `precision` and `recall` under `classes`; or for regression `rmse`, `mae` and `r2`.
 If the data names subjects, each has its `accuracy` or `mae` under `subjects`. The accuracy is that of the best class;
 for a model that answers `unknown`, `false_alarms` is the share of the examples that would get that answer. For a
-detector, each label that it was not trained on, other than `normal`, is an anomaly: `detected` is the share of those
-that it found, and `roc_auc` the area under the ROC curve.
+detector, each label that it was not trained on is an anomaly, but for `normal`, or a 0 in a column such as `anomaly`:
+`detected` is the share of the anomalies that it found, and `roc_auc` the area under the ROC curve.
 Without --plot, a confusion_matrix.png of your own in the model's folder is kept."""
 
 

@@ -18,7 +18,7 @@ from .examples import Examples, label_key, time_first
 from .frame import LISTED, WORDS, Frame
 from .infer import text_column
 from .long import channel_sources, examples_of, read_long
-from .roles import SUBFOLDER, TASKS, find_roles, form_of, free_columns, named, refuse_unknown_roles
+from .roles import ALARMS, SUBFOLDER, TASKS, find_roles, form_of, free_columns, named, refuse_unknown_roles
 from .schema import LISTS, LONG, READING, TEXT, Expected, Layout, Schema
 from .stored import completed
 from .wide import wide_steps
@@ -62,10 +62,12 @@ def _label(frame: Frame, roles: Schema, schema: Schema, expected: Expected) -> s
     inputs = {*map(frame.match, [*schema.channels, schema.column or "{}"])} if frame.has_header else set()
     free = [name for name in free_columns(frame, replace(roles, label=None)) if name not in inputs]
     is_ucr, spare = frame.separator in ("\t", " "), len(frame.own) - (schema.width or 0)
+    spare -= bool(schema.width) and schema.label is None  # a detector's table may have had no column for labels
     spelling: Any = label_key if is_ucr or expected.needs_labels else str.strip
     known = set(map(spelling, expected.labels))
     subfolder = [name for name in frame.columns if name == SUBFOLDER]
     tasks = [name for name in named(frame, free, TASKS) if frame[name].plain != "y" or frame.match("x") not in free]
+    tasks += named(frame, free, ALARMS) if schema.label is None and expected.needs_labels else []
     if frame.has_header and (found := [name for name in tasks if frame[name].kind != LISTED] or subfolder):
         return found[0]
     ends = [] if frame.has_header or (spare == -1 and not (is_ucr or expected.needs_labels)) else free[:1] + free[-1:]

@@ -14,7 +14,7 @@ from tattention_runtime.errors import InputError
 
 from .channels import counts_rows, infer_channels
 from .frame import FILE, LISTED, NUMBERS, WORDS, Frame
-from .roles import SUBFOLDER, TASKS, find_roles, form_of, free_columns, named
+from .roles import ALARMS, SUBFOLDER, TASKS, find_roles, form_of, free_columns, named
 from .schema import LISTS, LONG, NO_COLUMN, TEXT, WIDE, Expected, Layout, Schema
 from .wide import wide_steps
 
@@ -78,7 +78,7 @@ def text_column(frame: Frame, roles: Schema, layout: Layout, expected: Expected)
 
 
 def _label(frame: Frame, roles: Schema, layout: Layout, expected: Expected) -> str | None:
-    """Where no labels are needed, a column of numbers holds them only if its name says so, or it comes first."""
+    """Where no labels are needed, a column of numbers holds them only if its name or its place says so."""
     kept = {roles.column, *map(frame.find, filter(None, [*layout.kept_columns, layout.column]))}
     free, is_long = [name for name in free_columns(frame, roles) if name not in kept], roles.form == LONG
 
@@ -98,9 +98,9 @@ def _label(frame: Frame, roles: Schema, layout: Layout, expected: Expected) -> s
     declared = [name for name in free if name in frame.class_names][-1:] or [SUBFOLDER] * (SUBFOLDER in frame.columns)
     found = list(filter(is_confirmed, named(frame, free, TASKS))) or declared
     if not found and not expected.needs_labels:
-        first = free[:1] if roles.form == WIDE and not frame.has_header else []
-        few = [name for name in first if frame[name].can_name and frame.variety(name) <= min(20, len(frame) / 4)]
-        if not (found := [name for name in free if frame[name].kind == WORDS and holds_classes(name)] or few):
+        alarms = [name for name in named(frame, free, ALARMS) if frame[name].can_name]
+        words = [name for name in free if frame[name].kind == WORDS and holds_classes(name)]
+        if not (found := alarms or words or (_label_ends(frame, free) if roles.form == WIDE else [])):
             return None
     elif not found and roles.form == WIDE and not frame.has_header:
         ends = [name for name in dict.fromkeys(free[:1] + free[-1:]) if len(frame[name].filled) > len(frame) / 2]
@@ -119,8 +119,19 @@ def _label(frame: Frame, roles: Schema, layout: Layout, expected: Expected) -> s
     if len(found) != 1:
         cause = "cannot tell which column holds the labels" if found else "found no labels"
         more = ", or name a {label} in --path-pattern" * (FILE in frame.columns)
+        more += ", or none" * (not expected.needs_labels)
         _ask(frame, cause, "--label-column", found, more + ", or give --column-names" * (not frame.has_header))
     return found[0]
+
+
+def _label_ends(frame: Frame, free: list[str]) -> list[str]:
+    """Returns the first and last columns of a table without a header, if they hold far fewer values than a step."""
+    if frame.has_header or len(free) < 3:
+        return []
+    most = frame.variety(free[len(free) // 2]) / 2
+    ends = [name for name in (free[0], free[-1]) if len(frame[name].filled) > len(frame) / 2]
+    ends = [name for name in ends if frame[name].can_name and frame.variety(name) <= most]
+    return ends[:1] if frame.separator in "\t " else ends  # as in the UCR archive
 
 
 def _with_steps(frame: Frame, roles: Schema, layout: Layout, values: list[str]) -> Schema:

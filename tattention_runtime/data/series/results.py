@@ -6,17 +6,16 @@ import numpy as np
 
 from .labels import MULTI_LABEL, REGRESSION, LabelSet
 
-Outputs = tuple[
-    np.ndarray, np.ndarray | None
-]  # the logits [examples, outputs], and the novelty of a model that has one
+# The logits [examples, outputs], and the novelty of a model that has one.
+Outputs = tuple[np.ndarray, np.ndarray | None]
 
 
 def results_of(logits: np.ndarray, novelty: np.ndarray | None, label_set: LabelSet) -> list[dict[str, Any]]:
     """For each row: "label" or "labels", with "probabilities"; or "values". Its "novelty" follows, if there is one."""
     results = _answers(logits, label_set)
-    return (
-        results if novelty is None else [one | {"novelty": x} for one, x in zip(results, novelty.tolist(), strict=True)]
-    )
+    if novelty is None:
+        return results
+    return [result | {"novelty": score} for result, score in zip(results, novelty.tolist(), strict=True)]
 
 
 def _answers(logits: np.ndarray, label_set: LabelSet) -> list[dict[str, Any]]:

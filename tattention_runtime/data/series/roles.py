@@ -17,6 +17,7 @@ _ID, _COUNTERS = "(_?(id|no|nr|num|number|name|code))?", "sequence|seq|sample|ex
 LABELS = "labels?", "class(_?(label|val|name))?"
 _TASKS = "sentiment|polarity|emotion|stance|intent|activity|gesture|exercise|diagnosis|outcome"
 TASKS = (f"target|category|y|(.*_)?({_TASKS})(_label|_name)?",)
+ALARMS = ("(is_?)?(anomaly|anomalous|outlier|fault|faulty|attack)(_(label|flag))?",)  # a detector's labels
 SUBJECTS = f"(subj(ect)?|participant|patient|person|user|volunteer|athlete|speaker){_ID}", f"session{_ID}"
 _THINGS = "series|case|instance|recording|segment|trial|window|take|run|file|device|mac(_address)?"
 IDS = f"({_THINGS}){_ID}", f"(({_COUNTERS}|unique|item)_)?id", _COUNTERS
