@@ -15,6 +15,8 @@ from tattention_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+STRETCHES = "held-out stretches of time"
+
 
 class Span(NamedTuple):
     recording: int
@@ -68,10 +70,10 @@ class Windows(Examples):
         class one, or else whole runs of one label. Only a class's single run is cut into stretches.
         """
         classes = labels if labels.ndim == 1 else np.zeros(len(labels), int)  # numbers, or several labels
-        groups, held = np.array([span.recording for span in self.spans]), "recordings"
+        groups, held = np.array([span.recording for span in self.spans]), "held-out recordings"
         if (np.bincount(np.unique([classes, groups], axis=1)[0]) == 1).any():
             runs = np.cumsum(np.diff([classes, groups], prepend=-1).any(0))
-            groups, held = runs * count, "stretches of time"
+            groups, held = runs * count, STRETCHES
             for members in (np.flatnonzero(classes == one) for one in np.unique(classes)):
                 if runs[members[0]] == runs[members[-1]]:
                     groups[members] += np.arange(len(members)) * count // len(members)
@@ -80,7 +82,7 @@ class Windows(Examples):
         splits = [(self._apart_from(scored), scored) for scored in _indices_of_each(turns)]
         if not (splits := [split for split in splits if len(self.select(split[0]).disjoint()) > 1]):
             raise InputError(f"{self.name}: too short to hold any of it out; pass a shorter --window, or --eval")
-        return f"held-out {held}", splits
+        return held, splits
 
     def _positions(self) -> np.ndarray:
         """Returns the windows' starts and ends, as if the recordings lay far apart on one line."""

@@ -233,7 +233,8 @@ class ReservoirAttentionClassifier(ReservoirAttentionPreTrainedModel):
             pooled_only=True,
             return_dict=True,
         )
-        if self.training and self.novelty is not None and any(x.requires_grad for x in self.model.parameters()):
+        is_learning = self.training and torch.is_grad_enabled()
+        if is_learning and self.novelty is not None and any(x.requires_grad for x in self.model.parameters()):
             warnings.warn("training the units drops the novelty score; fit_readout sets it anew", stacklevel=1)
             self.drop_novelty()
         logits, novelty = self.readout(outputs.pooler_output, outputs.summary)

@@ -8,15 +8,15 @@ import numpy as np
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
 from modeling_tattention.tasks.classification.classifier import Classifier, encode_inputs
 from modeling_tattention.tasks.classification.data import ClassificationData, Prepared
-from modeling_tattention.tasks.classification.folds import dealt_folds, folds_of
+from modeling_tattention.tasks.classification.folds import SERIES, Fold, dealt_folds, folds_of
 from modeling_tattention.tasks.classification.motion import described
 from modeling_tattention.tasks.classification.sample import Task
-from modeling_tattention.tasks.classification.sizing import FEWEST_NORMAL, axis_fields, fit_detector
+from modeling_tattention.tasks.classification.sizing import FEWEST_HELD_OUT, axis_fields, fit_detector
 from modeling_tattention.training.options import reported_as
 from modeling_tattention.training.run import Run
 from tattention_runtime.classification.labeller import score_logits
 from tattention_runtime.classification.recordings import read_series
-from tattention_runtime.classification.unknown import anomalies_in, with_alarms
+from tattention_runtime.classification.unknown import anomalies_in, plainly_normal, with_alarms
 from tattention_runtime.classification.windows import cut_windows
 from tattention_runtime.data.series.examples import Examples, label_key
 from tattention_runtime.data.series.labels import SINGLE_LABEL, LabelSet
@@ -33,10 +33,9 @@ def fit_normal(run: Run, data: ClassificationData, settings: dict[str, Any]) -> 
     expected = Expected(is_text=False, needs_labels=False)
     whole = read_series(str(data.train), data.layout, expected, config_name=data.dataset_config, split=data.train_split)
     examples, labels, names = _normal(cut_windows(whole, whole.labels is not None, False), data.normal)
-    if len(examples) < FEWEST_NORMAL:
-        raise InputError(f"{examples.name}: {len(examples)} normal example(s); a detector needs {FEWEST_NORMAL}")
-    scored_on, folds = folds_of(examples, labels)
-    scored_on, folds = (scored_on, folds) if folds else ("held-out series", dealt_folds(examples.inputs))
+    if len(examples) < FEWEST_HELD_OUT:
+        raise InputError(f"{examples.name}: {len(examples)} normal example(s); a detector needs {FEWEST_HELD_OUT}")
+    scored_on, folds = _folds(examples, labels)
     extractor = ReservoirAttentionFeatureExtractor.from_series(examples.inputs, examples.schema.channels or None)
     known = Expected(whole.schema, False, extractor.feature_size, names)
     validation = None if (read := data.read_eval(known)) is None else cut_windows(read, True, False)
@@ -59,6 +58,14 @@ def fit_normal(run: Run, data: ClassificationData, settings: dict[str, Any]) -> 
     return detector, scores | {"scored_on": "validation data"} | variation
 
 
+def _folds(examples: Examples, labels: np.ndarray) -> tuple[str, list[Fold]]:
+    try:
+        scored_on, folds = folds_of(examples, labels)
+    except InputError as error:  # its advice to pass --eval would not help
+        raise InputError(f"{examples.name}: too short to set a threshold on; pass a shorter --window") from error
+    return (scored_on, folds) if folds else (SERIES, dealt_folds(examples.inputs, labels))
+
+
 def _normal(examples: Examples, normal: str | int | list | None) -> tuple[Examples, np.ndarray, list[str]]:
     """Returns the normal examples, the number of each one's label, and those labels."""
     if examples.labels is None:
@@ -67,6 +74,8 @@ def _normal(examples: Examples, normal: str | int | list | None) -> tuple[Exampl
         return examples, np.zeros(len(examples), np.int64), []
     keys = [label_key(label) for label in examples.labels]
     names = {key: str(label).strip() for key, label in zip(keys, examples.labels, strict=True)}
+    if normal is None:
+        normal = [name for key, name in names.items() if key in plainly_normal(examples)] or None
     if normal is None and len(names) > 1:
         raise InputError(
             f"{examples.name}: has the labels {list_names(names.values())}; say which are normal, as in --normal "

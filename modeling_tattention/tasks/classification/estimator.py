@@ -32,17 +32,18 @@ from modeling_tattention.tasks.classification.estimator_inputs import (
 )
 from modeling_tattention.tasks.classification.folds import (
     FOLDS,
+    SERIES,
     SUBJECTS,
     Fold,
     dealt_folds,
     subject_folds,
     without_copies,
 )
-from modeling_tattention.tasks.classification.motion import described
+from modeling_tattention.tasks.classification.motion import described, is_varied
 from modeling_tattention.tasks.classification.novelty import FALSE_ALARM_RATE
 from modeling_tattention.tasks.classification.sample import Task
 from modeling_tattention.tasks.classification.sizing import (
-    FEWEST_NORMAL,
+    FEWEST_HELD_OUT,
     axis_fields,
     fit_classifier,
     fit_detector,
@@ -117,27 +118,26 @@ class _ClosedForm(TransformerMixin):
             seed = check_random_state(seed).randint(2**31)
         settings |= fields | {"input_size": extractor.feature_size}
         folds = [] if groups is None else _folds_of_groups(groups := checked_groups(groups)[kept], inputs, labels)
+        if not folds and is_varied(settings.get("variation")):  # leave-one-out would see a series' varied copies
+            folds = dealt_folds(inputs, labels)
         settings |= axis_fields(extractor, settings, finds=bool(folds))
-        self.model_, self.scores_ = self._fitted(
-            Task(inputs, labels, weights, folds, names), groups, settings, int(seed)
-        )
+        task = Task(inputs, labels, weights, folds, names)
+        self.model_, self.scores_ = self._fitted(task, groups, settings, int(seed))
         self.__dict__.update(attributes, feature_extractor_=extractor, n_features_in_=width)
         self._was_table, self._columns, self._targets = was_table, columns, targets
         return self
 
-    def _fitted(
-        self, task: Task, groups: Any, settings: dict[str, Any], seed: int
-    ) -> tuple[Any, dict[str, Any] | None]:
-        """Returns the model, and its scores on held-out groups if there are any."""
+    def _fitted(self, task: Task, groups: Any, settings: dict[str, Any], seed: int) -> tuple[Any, dict | None]:
+        """Returns the model, and its scores on the task's folds if there are any."""
         if not task.folds:
-            return fit_reservoir(task.inputs, task.labels, settings, seed, self.device, sample_weight=task.weights)[
-                0
-            ], None
+            model, _ = fit_reservoir(task.inputs, task.labels, settings, seed, self.device, sample_weight=task.weights)
+            return model, None
         model = reservoir_for_folds(task, settings, seed, self.device)
         logits, scored, _ = fit_classifier(model, task, FALSE_ALARM_RATE, may_squash(model, settings))
-        scores = score_logits(logits, task.labels[scored], labels_of(model.config), groups[scored].tolist())
+        subjects, scored_on = (None, SERIES) if groups is None else (groups[scored].tolist(), SUBJECTS)
+        scores = score_logits(logits, task.labels[scored], labels_of(model.config), subjects)
         variation = {"variation": described(model.config.variation)} if model.config.variation else {}
-        return model, scores | {"scored_on": SUBJECTS} | variation | {"chosen_on": "the same folds"}
+        return model, scores | {"scored_on": scored_on} | variation | {"chosen_on": "the same folds"}
 
     def novelty(self, X: Any) -> np.ndarray:
         """How unlike the training data each series is. Few held-out series lay above 1: by default, one in fifty."""
@@ -374,12 +374,12 @@ class ReservoirAttentionDetector(OutlierMixin, _ClosedForm, BaseEstimator):
         return np.asarray(y)
 
     def _encoded(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, dict, dict]:
-        if len(y) < FEWEST_NORMAL:
-            raise ValueError(f"at least {FEWEST_NORMAL} different series are needed, but there are {len(y)} sample(s)")
+        if len(y) < FEWEST_HELD_OUT:
+            raise ValueError(f"at least {FEWEST_HELD_OUT} different series are needed, but X has {len(y)} sample(s)")
         return y, weights, {}, {}
 
     def _fitted(self, task: Task, groups: np.ndarray | None, settings: dict[str, Any], seed: int) -> tuple[Any, None]:
-        task = replace(task, folds=task.folds or dealt_folds(task.inputs))
+        task = replace(task, folds=task.folds or dealt_folds(task.inputs, task.labels))
         return fit_detector(task, settings, seed, self.device, self.false_alarm_rate)[0], None
 
 

@@ -13,7 +13,7 @@ from tattention_runtime.data.series.examples import Examples
 logger = logging.getLogger(__name__)
 
 FOLDS = 4
-SUBJECTS, LEAVE_ONE_OUT = "held-out subjects", "leave-one-out"
+SUBJECTS, SERIES, LEAVE_ONE_OUT = "held-out subjects", "held-out series", "leave-one-out"
 
 Fold = tuple[np.ndarray, np.ndarray]  # the indices to train on, and those to score
 
@@ -30,10 +30,12 @@ def folds_of(examples: Examples, labels: np.ndarray, count: int = FOLDS) -> tupl
     return held, without_copies(folds, examples.inputs, labels, examples if isinstance(examples, Windows) else None)
 
 
-def dealt_folds(inputs: Sequence[Any]) -> list[Fold]:
-    """Deals out whole series with their copies, for data that names no larger unit."""
-    firsts = np.unique(first_copies(inputs), return_inverse=True)[1]
-    turns = np.random.default_rng(0).permutation(firsts.max() + 1)[firsts] % FOLDS
+def dealt_folds(inputs: Sequence[Any], labels: np.ndarray) -> list[Fold]:
+    """Deals out whole series with their copies, class by class, for data that names no larger unit."""
+    copies = first_copies(inputs)
+    firsts, members = np.unique(copies if copies.any() else np.arange(len(copies)), return_inverse=True)
+    classes = labels[firsts] if labels.ndim == 1 else np.zeros(len(firsts), int)
+    turns = np.lexsort((np.random.default_rng(0).permutation(len(firsts)), classes)).argsort()[members] % FOLDS
     return [(np.flatnonzero(turns != n), np.flatnonzero(turns == n)) for n in np.unique(turns)]
 
 

@@ -21,7 +21,7 @@ from modeling_tattention.tasks.classification.batches import poolings_of
 from modeling_tattention.tasks.classification.calibration import sigmoid_scales, softmax_scales
 from modeling_tattention.tasks.classification.fold_ridge import FoldRidge
 from modeling_tattention.tasks.classification.motion import MIRRORS, Variations
-from modeling_tattention.tasks.classification.ridge import Rows, solve_ridge
+from modeling_tattention.tasks.classification.ridge import Rows, concatenated, solve_ridge
 from modeling_tattention.tasks.classification.sample import Sample, Task
 from modeling_tattention.tasks.classification.statistics import FEW_EXAMPLES, fit_feature_statistics, fit_targets
 from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
@@ -32,6 +32,7 @@ USUAL_PENALTY, PENALTY_STEP, MOST_STEPS = 0.1, 4, 6  # the search starts at the 
 GAIN = 0.002  # the share of the loss that a step must save
 TRIAL_EXAMPLES, TRIAL_COPIES = 2000, 2
 MIRROR_HANDICAP = 0.01  # the share of the loss that each mirrored axis must save, since it blurs left and right
+UNTESTED_FACTOR = 8  # for a label that no fold can test: its log odds are this times its score's lead over 1/2
 
 
 class Scores(NamedTuple):
@@ -83,8 +84,10 @@ def fit_on_folds(
     if is_whole:
         weight, bias = ridge.solve(-1, penalty)
     else:  # the sample's penalty is kept for each example, since the others may all but repeat it
-        rest = _other_rows(model, task, sample)
-        weight, bias = solve_ridge(ridge.rows, rest, penalty * len(task.inputs) / len(sample.indices))
+        rows, rest = ridge.rows, _other_rows(model, task, sample)
+        if len(rows.weights) + len(task.inputs) - len(sample.indices) <= model.config.pooled_size:
+            rows = concatenated([rows, *rest])  # which gives a system as small as the rows are few
+        weight, bias = solve_ridge(rows, rest, penalty * len(task.inputs) / len(sample.indices))
     _, logits, factor, offset = scores_at(penalty)
     if model.config.problem_type == REGRESSION:
         offset = -torch.from_numpy(fit_targets(model.config, task.labels, scales=False))
@@ -115,27 +118,40 @@ def _folded(
     fit_feature_statistics(model, Rows(sample.varied[0], targets, weights), by_relevance)
     rows = Rows(standardised(model, poolings), targets.repeat(copies, 1), weights.repeat(copies) / copies)
     ridge = FoldRidge(rows, task.subsets(copies) + [torch.ones(len(poolings), dtype=torch.bool)] * with_all)
-    features = standardised(model, sample.poolings).double()
+    features, scored = standardised(model, sample.poolings).double(), task.scored
 
     @cache
     def scores_at(penalty: float) -> Scores:
         scores = [F.linear(features[held], *ridge.solve(fold, penalty)) for fold, (_, held) in enumerate(task.folds)]
-        return _calibrated(model.config.problem_type, torch.cat(scores), targets[task.scored], weights[task.scored])
+        return _calibrated(model.config.problem_type, task, Rows(torch.cat(scores), targets[scored], weights[scored]))
 
     return ridge, scores_at
 
 
-def _calibrated(problem_type: str | None, scores: Tensor, targets: Tensor, weights: Tensor) -> Scores:
+def _calibrated(problem_type: str | None, task: Task, held_out: Rows) -> Scores:
+    """`held_out` has the ridges' scores in the place of features."""
+    scores, targets, weights = held_out
     ones = torch.ones_like(scores[0])
     if problem_type == REGRESSION:
         factor, offset, losses = ones, 0 * ones, (scores - targets).square().mean(1)
     elif problem_type == MULTI_LABEL:
-        factor, offset = sigmoid_scales(scores, targets, weights)
-        losses = F.binary_cross_entropy_with_logits(scores * factor + offset, targets, reduction="none").mean(1)
+        (factor, offset), is_tested = sigmoid_scales(scores, targets, weights), _are_tested(task)
+        factor, offset = factor.where(is_tested, UNTESTED_FACTOR), offset.where(is_tested, -UNTESTED_FACTOR / 2)
+        losses = F.binary_cross_entropy_with_logits(scores * factor + offset, targets, reduction="none")
+        losses = (losses * is_tested).mean(1)
     else:
         scale, offset = softmax_scales(scores, targets, weights)
         factor, losses = scale * ones, F.cross_entropy(scores * scale + offset, targets, reduction="none")
     return Scores(float(weights @ losses / weights.sum()), scores * factor + offset, factor, offset)
+
+
+def _are_tested(task: Task) -> Tensor:
+    """Marks each of several labels that some fold both learns and scores, and likewise its absence.
+
+    The folds would only ever miss a label of one subject or one stretch, and so calibrate it never to be given.
+    """
+    sides = np.stack((task.labels > 0, task.labels == 0), axis=1)  # [examples, 2, labels]
+    return torch.from_numpy(np.any([sides[kept].any(0) & sides[held].any(0) for kept, held in task.folds], 0).all(0))
 
 
 def _best_penalty(loss: Callable[[float], float]) -> float:

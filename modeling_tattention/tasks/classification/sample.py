@@ -11,7 +11,7 @@ from torch import Tensor
 from modeling_tattention.models.reservoir.modeling import ReservoirAttentionClassifier
 from modeling_tattention.tasks.classification.batches import poolings_of
 from modeling_tattention.tasks.classification.folds import Fold
-from modeling_tattention.tasks.classification.motion import Variations
+from modeling_tattention.tasks.classification.motion import Variations, is_varied
 
 MOST_VALUES = 1 << 27  # of all poolings in a sample
 COPIES = 4  # varied ones of each example
@@ -28,13 +28,18 @@ class Task:
     channel_names: Sequence[str] | None = None
 
     def part(self, most: int) -> tuple["Task", np.ndarray]:
-        """Returns a task of at most so many examples, drawn at random, and their indices. Small classes stay whole."""
+        """Returns a task of at most so many examples, drawn at random, and their indices.
+
+        Small classes stay whole, and so do the scored examples of a fold that has few.
+        """
         if len(self.inputs) <= most:
             return self, np.arange(len(self.inputs))
         keys = np.random.default_rng(0).random(len(self.inputs))
         if self.labels.ndim == 1:
             sizes = np.bincount(self.labels)
             keys[sizes[self.labels] < most / (4 * len(sizes))] = 0
+        for _, held in self.folds:
+            keys[held] *= len(held) >= most / (4 * len(self.folds))
         chosen = np.sort(keys.argsort()[:most])
         folds = [[np.flatnonzero(np.isin(chosen, side)) for side in fold] for fold in self.folds]
         usable = [(kept, held) for kept, held in folds if len(kept) > 1 and len(held)]
@@ -67,7 +72,7 @@ class Sample:
         rows, variations = MOST_VALUES // model.config.pooled_size, Variations(model.config, whole.channel_names)
         task, indices = whole.part(rows // 3)
         poolings, summaries = poolings_of(model, task.inputs)
-        if model.config.variation in (None, "none"):
+        if not is_varied(model.config.variation):
             return cls(task, indices, variations, poolings, summaries, poolings[None], summaries[None])
         copies, random = max(1, min(copies, int((rows / len(indices) - 1) / 1.5))), np.random.default_rng(0)
         varied = poolings_of(model, variations.varied([*task.inputs] * copies, random))

@@ -11,7 +11,7 @@ from modeling_tattention.models.reservoir.configuration import ReservoirAttentio
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
 from modeling_tattention.models.reservoir.modeling import ReservoirAttentionClassifier
 from modeling_tattention.tasks.classification.held_out import HeldOutFit, best_variation, fit_on_folds
-from modeling_tattention.tasks.classification.motion import Variations, find_axes
+from modeling_tattention.tasks.classification.motion import Variations, find_axes, is_varied
 from modeling_tattention.tasks.classification.novelty import fit_novelty, has_novelty
 from modeling_tattention.tasks.classification.readout import ReadoutFit, fit_readout
 from modeling_tattention.tasks.classification.ridge import Rows
@@ -20,7 +20,7 @@ from modeling_tattention.tasks.classification.statistics import fit_feature_stat
 from tattention_runtime.data.series.labels import NORMAL, SINGLE_LABEL, UNKNOWN
 
 LEAN_EXAMPLES = 1000  # with more, or with varied copies, folds cost too much for the largest readout
-FEWEST_NORMAL = 8  # examples, of which each of a detector's folds scores two
+FEWEST_HELD_OUT = 8  # examples, to set a threshold of `unknown` on
 TRIAL_UNITS = 64  # of the small reservoir that tries the variations
 # The slope between two tokens means nothing.
 FOR_TOKENS = {"input_size": 512, "min_leak": 0.3, "num_scales": 0, "input_fraction": 0.5, "pooling": "mean"}
@@ -65,9 +65,10 @@ def new_reservoir(
 
 
 def axis_fields(extractor: ReservoirAttentionFeatureExtractor, settings: dict[str, Any], finds: bool) -> dict[str, Any]:
-    """Returns the config fields for the axes that the user has set, or else that it `finds` among the channels."""
+    """Returns the config fields for the axes that the user has set, or else that it `finds` or a variation needs."""
     axes = settings.get("axes")
-    axes = find_axes(extractor.channel_names, extractor.feature_size) if axes is None and finds else axes
+    if axes is None and (finds or is_varied(settings.get("variation"))):
+        axes = find_axes(extractor.channel_names, extractor.feature_size)
     return {"axes": axes, "channel_mean": extractor.mean, "channel_std": extractor.std} if axes else {}
 
 
@@ -75,9 +76,8 @@ def reservoir_for_folds(
     task: Task, settings: dict[str, Any], seed: int, device: Any, preset: str | None = None
 ) -> ReservoirAttentionClassifier:
     """Returns a reservoir without a readout yet, with the variation that suits the task's folds."""
-    model = new_reservoir(
-        task.inputs, settings, seed, device, preset, "axes" in settings or len(task.inputs) > LEAN_EXAMPLES
-    )
+    lean = bool(settings.get("axes")) or len(task.inputs) > LEAN_EXAMPLES
+    model = new_reservoir(task.inputs, settings, seed, device, preset, lean)
     config, random = model.config, np.random.default_rng(0)
     if config.axes and config.variation is None:
         trial = task
@@ -117,17 +117,15 @@ def fit_detector(
 
 def _varied_sample(model: ReservoirAttentionClassifier, task: Task, variation: str | None) -> Sequence[np.ndarray]:
     model.config.variation = variation
-    return Variations(model.config, task.channel_names).varied(
-        task.part(LEAN_EXAMPLES)[0].inputs, np.random.default_rng(3)
-    )
+    inputs = task.part(LEAN_EXAMPLES)[0].inputs
+    return Variations(model.config, task.channel_names).varied(inputs, np.random.default_rng(3))
 
 
 def _with_distortions(task: Task, variations: Variations, random: np.random.Generator) -> Task:
     count, inputs = len(task.inputs), [*task.inputs, *variations.distorted(task.inputs, random)]
     folds = [(np.r_[kept, kept + count], np.r_[held, held + count]) for kept, held in task.folds]
-    return replace(
-        task, inputs=inputs, labels=np.arange(2 * count) // count, weights=np.tile(task.weights, 2), folds=folds
-    )
+    is_distorted = np.arange(2 * count) // count
+    return replace(task, inputs=inputs, labels=is_distorted, weights=np.tile(task.weights, 2), folds=folds)
 
 
 def _seeded_model(config: ReservoirAttentionConfig, seed: int) -> Any:

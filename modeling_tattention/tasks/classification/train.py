@@ -21,12 +21,13 @@ from modeling_tattention.tasks.classification.classifier import Classifier, enco
 from modeling_tattention.tasks.classification.data import ClassificationData, Prepared, prepare
 from modeling_tattention.tasks.classification.detector import fit_normal
 from modeling_tattention.tasks.classification.finetune import finetune
-from modeling_tattention.tasks.classification.folds import LEAVE_ONE_OUT, Fold, folds_of
-from modeling_tattention.tasks.classification.motion import Variations, described
+from modeling_tattention.tasks.classification.folds import LEAVE_ONE_OUT, SERIES, Fold, dealt_folds, folds_of
+from modeling_tattention.tasks.classification.motion import Variations, described, is_varied
 from modeling_tattention.tasks.classification.novelty import FALSE_ALARM_RATE, fit_novelty, has_novelty
 from modeling_tattention.tasks.classification.readout import fit_readout
 from modeling_tattention.tasks.classification.sample import COPIES, Sample, Task
 from modeling_tattention.tasks.classification.sizing import (
+    FEWEST_HELD_OUT,
     axis_fields,
     fit_classifier,
     fit_reservoir,
@@ -41,9 +42,9 @@ from modeling_tattention.training.run import Run, open_run
 from modeling_tattention.training.starting_point import new_tokenizer, tokenizer_fields
 from tattention_runtime.classification.labeller import labels_of, score_logits
 from tattention_runtime.classification.unknown import with_alarms
-from tattention_runtime.classification.windows import Windows
+from tattention_runtime.classification.windows import STRETCHES, Windows
 from tattention_runtime.data.series.examples import Examples
-from tattention_runtime.data.series.labels import REGRESSION, SINGLE_LABEL
+from tattention_runtime.data.series.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from tattention_runtime.data.series.schema import Expected
 from tattention_runtime.data.text.corpus import Corpus
 from tattention_runtime.errors import InputError
@@ -102,6 +103,8 @@ def _train(run: Run) -> dict[str, Any]:
     run, label_set, held_out = run.on_data(prepared.fingerprint, "the data"), prepared.label_set, None
     if run.args.label_smoothing_factor and label_set.problem_type != SINGLE_LABEL:
         raise InputError("training.label_smoothing_factor only applies to one class for each example")
+    if data.false_alarm_rate not in (0, FALSE_ALARM_RATE) and not _may_be_unknown(prepared):
+        raise InputError("--false-alarm-rate is for the classes of windows: no other classifier answers `unknown`")
 
     if kind != RESERVOIR:
         run, classifier = finetune(run, prepared, settings, known)
@@ -205,15 +208,11 @@ def _solve(
     run: Run, classifier: Classifier, prepared: Prepared, fields: dict[str, Any], rate: float
 ) -> tuple[Run, HeldOut]:
     """Fits and saves the classifier in closed form. Folds, or else leave-one-out, make its choices and score it."""
-    examples, labels, start, preprocessor = (
-        prepared.examples,
-        prepared.labels,
-        classifier.model,
-        classifier.preprocessor,
-    )
+    examples, labels = prepared.examples, prepared.labels
+    start, preprocessor = classifier.model, classifier.preprocessor
     if examples.is_text and start is None:
         logger.warning("the closed form leaves the embeddings random; on text, --method gradient is far more accurate")
-    scored_on, folds = _folds(prepared)
+    scored_on, folds = _folds(prepared, fields.get("variation") if start is None else start.config.variation)
     task, how = _task(classifier, prepared, folds), (run.args.seed, run.args.device, run.recipe.preset)
     prepared.announce()
     with reported_as("model"):
@@ -222,11 +221,13 @@ def _solve(
             if start is None:
                 fields = fields | ({} if examples.is_text else axis_fields(preprocessor, fields, finds=True))
                 classifier.model = reservoir_for_folds(task, fields, *how)
+            elif not start.model.input_norm.centre.any():  # as in `fit_readout`, for a model that has seen no data
+                fit_input_statistics(start.eval(), task.inputs)
             model = classifier.model.to(run.args.device)
             squash = start is None and may_squash(model, fields)
             logits, scored, _ = fit_classifier(model, task, rate or FALSE_ALARM_RATE, squash)
             held_out: HeldOut = logits, labels[scored], examples.select(scored).subjects, scored_on
-            _answer_unknown(classifier, examples, rate, scored_on)
+            _answer_unknown(classifier, prepared, rate, scored_on, len(scored))
         else:
             options: dict[str, Any] = {"sample_weight": task.weights}
             options["disjoint"] = examples.disjoint() if isinstance(examples, Windows) else None
@@ -234,6 +235,7 @@ def _solve(
                 classifier.model, fit = fit_reservoir(task.inputs, labels, fields, *how, **options)
             else:
                 fit = fit_readout(start.to(run.args.device), task.inputs, labels.tolist(), **options)
+            _answer_unknown(classifier, prepared, rate, scored_on, 0)
             held_out, count = (fit.logits, fit.labels.numpy(), None, scored_on), len(labels) - len(fit.labels)
             if prepared.validation is None and len(fit.labels) < min(len(labels), classifier.config.pooled_size):
                 logger.info("%d copies, near copies or only examples of a class are not scored", count)
@@ -241,25 +243,39 @@ def _solve(
     return _saved(run, classifier), held_out
 
 
-def _folds(prepared: Prepared) -> tuple[str, list[Fold]]:
+def _folds(prepared: Prepared, variation: str | None) -> tuple[str, list[Fold]]:
     try:
-        return folds_of(prepared.examples, prepared.labels)
+        scored_on, folds = folds_of(prepared.examples, prepared.labels)
+        if scored_on == STRETCHES and prepared.label_set.problem_type == MULTI_LABEL:
+            sets, members = np.unique(prepared.labels, axis=0, return_inverse=True)
+            if len(sets) <= 2 * sets.shape[1]:  # a few sets of labels are dealt out as classes are
+                scored_on, folds = folds_of(prepared.examples, members)
     except InputError:  # a recording that is too short to split can still be scored on other data
         if prepared.validation is None:
             raise
-        return LEAVE_ONE_OUT, []
+        scored_on, folds = LEAVE_ONE_OUT, []
+    if not folds and is_varied(variation):  # leave-one-out would see a series' varied copies
+        return SERIES, dealt_folds(prepared.examples.inputs, prepared.labels)
+    return scored_on, folds
 
 
 def _task(classifier: Classifier, prepared: Prepared, folds: list[Fold]) -> Task:
-    labels, weights = prepared.labels, prepared.class_weights
-    inputs = encode_inputs(classifier.preprocessor, prepared.examples)
-    return Task(
-        inputs, labels, np.ones(len(labels)) if weights is None else weights[labels], folds, classifier.channel_names
-    )
+    inputs, labels = encode_inputs(classifier.preprocessor, prepared.examples), prepared.labels
+    weights = np.ones(len(labels)) if prepared.class_weights is None else prepared.class_weights[labels]
+    return Task(inputs, labels, weights, folds, classifier.channel_names)
 
 
-def _answer_unknown(classifier: Classifier, examples: Examples, rate: float, held: str) -> None:
-    if rate and isinstance(examples, Windows):
+def _may_be_unknown(prepared: Prepared) -> bool:
+    return isinstance(prepared.examples, Windows) and prepared.label_set.problem_type != REGRESSION
+
+
+def _answer_unknown(classifier: Classifier, prepared: Prepared, rate: float, held: str, count: int) -> None:
+    """Lets the command answer `unknown`, if the `count` of examples that set the threshold is enough."""
+    if not (rate and _may_be_unknown(prepared)):
+        return
+    if count < FEWEST_HELD_OUT or held == SERIES:  # windows that were dealt out like series overlap
+        logger.warning("the model will never answer `unknown`: that needs %d held-out windows", FEWEST_HELD_OUT)
+    else:
         classifier.config.false_alarm_rate = rate
         logger.info("a novelty above 1 means `unknown`, as for %.3g%% of the windows of %s", 100 * rate, held)
 
@@ -275,7 +291,10 @@ def _saved(run: Run, classifier: Classifier) -> Run:
 def _refit_novelty(run: Run, classifier: Classifier, prepared: Prepared, rate: float) -> None:
     """Gives trained units their novelty score. Its threshold needs data that they were not trained on."""
     model, validation, count = classifier.model, prepared.validation, len(prepared.labels)
-    if validation is None or not has_novelty(model) or not run.args.should_save:
+    if not has_novelty(model) or not run.args.should_save:
+        return
+    _answer_unknown(classifier, prepared, rate, prepared.scored_on, len(validation or ()))
+    if validation is None:
         return
     task = _task(classifier, prepared, [(np.arange(count), count + np.arange(len(validation)))])
     inputs = [*task.inputs, *encode_inputs(classifier.preprocessor, validation)]
@@ -283,7 +302,6 @@ def _refit_novelty(run: Run, classifier: Classifier, prepared: Prepared, rate: f
     task = replace(task, inputs=inputs, labels=labels, weights=np.ones(len(inputs)))
     with torch.no_grad():
         fit_novelty(model, Sample.of(model, task, copies=2), rate or FALSE_ALARM_RATE, refits=False)
-    _answer_unknown(classifier, prepared.examples, rate, prepared.scored_on)
     run.folder.save_model(model, classifier.preprocessor)
 
 
@@ -311,10 +329,9 @@ def _descend(run: Run, classifier: Classifier, prepared: Prepared, fields: dict[
         return [{model.main_input_name: one, "labels": label} for one, label in zip(inputs, labels, strict=True)]
 
     inputs, labels = list(inputs), prepared.labels
-    if model.config.variation not in (None, "none"):  # a pass then holds several varied copies of each series
-        inputs = list(
-            Variations(model.config, classifier.channel_names).varied(inputs * COPIES, np.random.default_rng(0))
-        )
+    if is_varied(model.config.variation):  # a pass then holds several varied copies of each series
+        variations = Variations(model.config, classifier.channel_names)
+        inputs = list(variations.varied(inputs * COPIES, np.random.default_rng(0)))
         labels = np.concatenate([labels] * COPIES)
     held = prepared.validation
     held_out = None if held is None else rows(encode_inputs(classifier.preprocessor, held), label_set.encode(held))

@@ -15,6 +15,7 @@ from transformers import AutoModelForSequenceClassification, pipeline
 from modeling_tattention import ReservoirAttentionDetector, ReservoirAttentionEstimator
 from modeling_tattention.models.reservoir.series import with_lengths
 from modeling_tattention.tasks.classification.motion import Variations, find_axes
+from modeling_tattention.tasks.classification.sample import Task
 from tattention_runtime import ExportedModel
 from tests.support.command import assert_refused, run
 from tests.tasks.classification.test_classifier import QUIET, train
@@ -73,6 +74,7 @@ def fitted(tmp_path_factory):
         ("x-axis(g) y-axis(g) z-axis(g) x-axis(deg/s) y-axis(deg/s) z-axis(deg/s)", [[0, 1, 2], [3, 4, 5]]),
         ("acc1_x acc1_y acc1_z acc2_x acc2_y acc2_z acc3_x acc3_y acc3_z", [[0, 1, 2], [3, 4, 5], [6, 7, 8]]),
         ("gyro_1 gyro_2 gyro_3", [[0, 1, 2]]),
+        ("AccV AccML AccAP", [[2, 1, 0]]),
         ("dim_0 dim_1 dim_2", [[0, 1, 2]]),
         ("0 1 2 3", []),
         ("qw qx qy qz", []),
@@ -101,6 +103,56 @@ def test_a_variation_moves_the_sensors_as_one_body_in_their_own_units():
         assert_allclose(length, np.linalg.norm(a, axis=1), atol=1e-4)
         hands.add(np.sign(np.linalg.det(a[:3])))
     assert hands == {-1, 1}
+
+
+def test_a_variation_spreads_no_gap_to_the_other_axes():
+    config = SimpleNamespace(axes=[[0, 1, 2]], channel_mean=[1, 2, 3], channel_std=[1, 1, 2], variation="turned")
+    series = np.where(np.tile(np.eye(3), (2, 1)), np.arange(1, 7)[:, None], np.nan)  # the axes are read in turn
+    filled = pd.DataFrame(series).ffill().fillna(0).to_numpy()
+    assert_allclose(*(Variations(config, None).varied([one], np.random.default_rng(0)) for one in (series, filled)))
+
+
+def test_a_variation_that_is_set_is_applied_without_subjects_too(tmp_path):
+    X, y, _ = windows(["reach", "rest"], 2)
+    np.savez(tmp_path / "a.npz", X=X, y=y)
+    scores = train(tmp_path / "a.npz", tmp_path / "model", *SMALL, "model.variation=mirrored-x")
+    estimator = ReservoirAttentionEstimator({"variation": "mirrored-x"}, 0, num_units=16).fit(X, y)
+    assert scores["scored_on"] == estimator.scores_["scored_on"] == "held-out series"
+    for one in (estimator, ReservoirAttentionEstimator.from_pretrained(tmp_path / "model")):
+        assert one.predict(X * [[-1], [1], [1]]).tolist() == y.tolist()
+
+
+def test_a_rate_of_false_alarms_that_would_do_nothing_is_refused(tmp_path):
+    X, y, _ = windows(["reach", "rest"], 1)
+    np.savez(tmp_path / "a.npz", X=X, y=y)
+    flags = ("--channels-first", "--output", tmp_path / "model", "--false-alarm-rate", 0.1)
+    assert_refused(run("train", "classifier", "--train", tmp_path / "a.npz", *flags), "is for the classes of windows")
+
+
+@pytest.mark.parametrize("people", [1, 4])
+def test_one_of_several_labels_is_learned_from_one_person_or_one_stretch(people, tmp_path):
+    X, y, who = windows([*ACTIVITIES, "shake"], people, 4)
+    order = [at for at in np.lexsort((y, who)) if y[at] != "shake" or who[at] == 0]
+    data = write(tmp_path / "a.csv", X[order], np.where(y == "run", "run;rest", y)[order], who[order])
+    train(data, tmp_path / "model", "--window", STEPS, *SMALL, "model.problem_type=multi_label_classification")
+    expected = [["rest", "run"] if name == "run" else [name] for name in y[order]]
+    assert [sorted(one["labels"]) for one in results(tmp_path / "model", data)] == expected
+
+
+def test_the_false_alarms_do_not_all_fall_on_a_rare_class():
+    common, rare = windows([*ACTIVITIES], 4, 40), windows(["shake"], 4, 1)
+    X, y, people = map(np.concatenate, zip(common, rare, strict=True))
+    estimator = ReservoirAttentionEstimator({"variation": "none"}, 0, num_units=16).fit(X, y, groups=people)
+    assert (estimator.novelty(next(windows(["shake"], 20, 1, seed=1))) > 1).mean() <= 0.1
+    assert (estimator.novelty(faulty(X[:3])) > 1).all()
+
+
+def test_a_few_held_out_windows_stay_in_the_sample_but_set_no_threshold(fitted, tmp_path):
+    task = Task([None] * 9000, np.zeros(9000, int), np.ones(9000), [(np.arange(8990), np.arange(8990, 9000))])
+    assert len(task.part(100)[0].scored) == 10
+    one = write(tmp_path / "a.csv", *windows(["rest"], 1, 1, seed=1))
+    train(fitted[1], tmp_path / "model", "--model", fitted[0], "--eval", one, "--max-steps", 1, *QUIET)
+    assert "unknown" not in {one["label"] for one in results(tmp_path / "model", fitted[1])}
 
 
 def test_training_keeps_the_mirror_that_helps_and_says_so(fitted, tmp_path):
@@ -162,6 +214,8 @@ def test_the_novelty_is_its_formula_in_chunks_and_under_padding(fitted):
 
 def test_training_the_units_never_leaves_a_stale_novelty(fitted, tmp_path):
     model = AutoModelForSequenceClassification.from_pretrained(fitted[0]).train()
+    with torch.no_grad():
+        assert model(torch.zeros(2, 4, 3)).novelty is not None
     with pytest.warns(UserWarning, match="drops the novelty"):
         assert model(torch.zeros(2, 4, 3), labels=torch.tensor([0, 1])).novelty is None
     assert (model.config.false_alarm_rate, [name for name in model.state_dict() if "novelty" in name]) == (None, [])
@@ -176,21 +230,9 @@ def test_training_the_units_never_leaves_a_stale_novelty(fitted, tmp_path):
 
 @pytest.mark.parametrize("has_labels", [False, True])
 def test_the_command_trains_a_detector_on_normal_data(has_labels, tmp_path):
-    data = write(
-        tmp_path / "a.csv", *windows(["rest", "run", *["shake"] * has_labels], 4), ["activity"] * (not has_labels)
-    )
-    start = (
-        "train",
-        "detector",
-        "--train",
-        data,
-        "--window",
-        STEPS,
-        "--json",
-        "--output",
-        (model := tmp_path / "m"),
-        *SMALL,
-    )
+    names, model = ["rest", "run", *["shake"] * has_labels], tmp_path / "model"
+    data = write(tmp_path / "a.csv", *windows(names, 4), drop=["activity"] * (not has_labels))
+    start = ("train", "detector", "--train", data, "--window", STEPS, "--json", "--output", model, *SMALL)
     if has_labels:
         assert_refused(run(*start), "say which are normal")
         assert_refused(run(*start, "--normal", "rest,walk"), "has no label 'walk'")
@@ -203,6 +245,31 @@ def test_the_command_trains_a_detector_on_normal_data(has_labels, tmp_path):
     assert (scores["roc_auc"], scores["detected"], scores["false_alarms"] < 0.1) == (1, 1, True)
     expected = ReservoirAttentionDetector.from_pretrained(model).predict(X.round(3))
     assert [one["label"] for one in results(model, data)] == np.where(expected < 0, "unknown", "normal").tolist()
+
+
+@pytest.mark.parametrize("trains_on_it", [False, True])
+def test_a_column_of_alarms_is_a_detectors_label_and_never_its_channel(trains_on_it, tmp_path):
+    table = pd.read_csv(write(tmp_path / "a.csv", *windows(["rest", "shake"], 4)))
+    table = table.assign(Is_Anomaly=(table.pop("activity") == "shake") * 1.0)
+    table.to_csv(tmp_path / "all.csv", index=False)
+    table[table.pop("Is_Anomaly") == 0].to_csv(tmp_path / "normal.csv", index=False)
+    data = ("--train", tmp_path / ("all.csv" if trains_on_it else "normal.csv"), "--eval", tmp_path / "all.csv")
+    outcome = run("train", "detector", *data, "--window", STEPS, "--json", "--output", tmp_path / "model", *SMALL)
+    assert "24 windows of 24 steps, 3 channel(s)" in outcome.err
+    assert (json.loads(outcome.out)["detected"], json.loads(outcome.out)["false_alarms"]) == (1, 0)
+
+
+@pytest.mark.parametrize(("separator", "place"), [("\t", None), (",", None), ("\t", 0), (",", 0), (",", STEPS)])
+def test_a_detector_tells_labels_from_steps_without_a_header(separator, place, tmp_path):
+    table = pd.DataFrame(next(windows(["run"], 1, 20))[:, 1].round(3))
+    if place is not None:
+        table.insert(place, "label", np.arange(20) % 2)
+    table.to_csv(data := tmp_path / "a.csv", sep=separator, header=False, index=False)
+    normal = ["--normal", 1] * (place is not None)
+    outcome = run("train", "detector", "--train", data, *normal, "--output", tmp_path / "model", *SMALL)
+    assert f"{10 if normal else 20} series of {STEPS} steps" in outcome.err
+    expected = ReservoirAttentionDetector.from_pretrained(tmp_path / "model").novelty(table[[*range(STEPS)]].to_numpy())
+    assert_allclose([one["novelty"] for one in results(tmp_path / "model", data)], expected, rtol=1e-3)
 
 
 @pytest.mark.parametrize("rate", [0.02, 0.2])
