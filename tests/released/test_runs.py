@@ -61,7 +61,8 @@ def test_a_half_finished_run_resumes_to_the_releases_own_weights(name):
     command = ["convert", "llama"] if name == "convert" else ["train", name.removesuffix("-bos")]
     outcome = run(*command, "--output", folder, "--resume", "--device", "cpu", "--json")
     assert outcome.status == 0, outcome.err
-    assert_close(weights(folder), unbroken, atol=2e-5, rtol=0)  # a step moves a weight by 1e-4 or more
+    resumed = {key: weight for key, weight in weights(folder).items() if not key.startswith("novelty.")}  # it is newer
+    assert_close(resumed, unbroken, atol=2e-5, rtol=0)  # a step moves a weight by 1e-4 or more
     for measure in {"loss", "perplexity", "tokens", "accuracy", "bleu"} & set(scores):
         assert json.loads(outcome.out)[measure] == pytest.approx(scores[measure], rel=1e-4)
 

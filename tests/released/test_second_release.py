@@ -36,7 +36,8 @@ def test_a_half_finished_run_resumes_to_the_releases_own_weights(name, unpack):
         (folder / result).unlink()
     outcome = run("train", name.partition("-")[0], "--output", folder, "--resume", "--device", "cpu")
     assert outcome.status == 0, outcome.err
-    assert_close(weights(folder), unbroken, atol=2e-5, rtol=0)  # a step moves a weight by 1e-4 or more
+    resumed = {key: weight for key, weight in weights(folder).items() if not key.startswith("novelty.")}  # it is newer
+    assert_close(resumed, unbroken, atol=2e-5, rtol=0)  # a step moves a weight by 1e-4 or more
 
 
 @pytest.mark.parametrize(("recipe", "name"), [("written.yaml", "written"), ("lm/training_recipe.yaml", "lm")])
