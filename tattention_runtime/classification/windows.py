@@ -63,6 +63,11 @@ class Windows(Examples):
                 free = end
         return chosen
 
+    def effective_size(self) -> float:
+        """Returns the number of windows, of which each counts only by its share of rows that no earlier one has."""
+        starts, ends = self._positions().T
+        return 1 + float(np.minimum(1, np.diff(ends) / np.maximum(1, ends - starts)[1:]).sum())
+
     def folds(self, labels: np.ndarray, count: int) -> tuple[str, list[tuple[np.ndarray, np.ndarray]]]:
         """Returns what is held out, and up to `count` ways to do so, each as the indices to train on and to score.
 

@@ -79,7 +79,8 @@ def fit_on_folds(
 
         model.config.squash_features = min((False, True), key=loss)
     is_whole = len(sample.indices) == len(task.inputs)
-    ridge, scores_at = _folded(model, sample, with_all=is_whole, by_relevance=len(task.inputs) > FEW_EXAMPLES)
+    by_relevance = (task.effective_size or len(task.inputs)) > FEW_EXAMPLES  # it sees the scored examples' labels
+    ridge, scores_at = _folded(model, sample, with_all=is_whole, by_relevance=by_relevance)
     penalty = _best_penalty(lambda penalty: scores_at(penalty).loss)
     if is_whole:
         weight, bias = ridge.solve(-1, penalty)

@@ -26,6 +26,7 @@ class Task:
     weights: np.ndarray  # positive
     folds: Sequence[Fold]
     channel_names: Sequence[str] | None = None
+    effective_size: float | None = None  # if inputs overlap, how many their different steps would fill
 
     def part(self, most: int) -> tuple["Task", np.ndarray]:
         """Returns a task of at most so many examples, drawn at random, and their indices.

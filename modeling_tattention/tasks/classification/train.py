@@ -262,7 +262,8 @@ def _folds(prepared: Prepared, variation: str | None) -> tuple[str, list[Fold]]:
 def _task(classifier: Classifier, prepared: Prepared, folds: list[Fold]) -> Task:
     inputs, labels = encode_inputs(classifier.preprocessor, prepared.examples), prepared.labels
     weights = np.ones(len(labels)) if prepared.class_weights is None else prepared.class_weights[labels]
-    return Task(inputs, labels, weights, folds, classifier.channel_names)
+    size = prepared.examples.effective_size() if isinstance(prepared.examples, Windows) else None
+    return Task(inputs, labels, weights, folds, classifier.channel_names, size)
 
 
 def _may_be_unknown(prepared: Prepared) -> bool:

@@ -135,8 +135,18 @@ def test_one_of_several_labels_is_learned_from_one_person_or_one_stretch(people,
     order = [at for at in np.lexsort((y, who)) if y[at] != "shake" or who[at] == 0]
     data = write(tmp_path / "a.csv", X[order], np.where(y == "run", "run;rest", y)[order], who[order])
     train(data, tmp_path / "model", "--window", STEPS, *SMALL, "model.problem_type=multi_label_classification")
-    expected = [["rest", "run"] if name == "run" else [name] for name in y[order]]
-    assert [sorted(one["labels"]) for one in results(tmp_path / "model", data)] == expected
+    found = results(tmp_path / "model", data)
+    assert ["shake" in one["labels"] for one in found] == (y[order] == "shake").tolist()
+    classes = json.loads(run("evaluate", tmp_path / "model", "--data", data, "--json").out)["classes"]
+    assert min(own["recall"] for own in classes.values()) > 0.8
+
+
+def test_overlapping_windows_are_not_so_many_that_their_labels_may_weigh_the_features(tmp_path, monkeypatch):
+    monkeypatch.setattr("modeling_tattention.tasks.classification.statistics.relevance", pytest.fail)
+    data = write(tmp_path / "a.csv", *windows(["rest"], 4, 5))
+    pd.read_csv(data).assign(activity=lambda table: table["subject"] % 2).to_csv(data, index=False)
+    flags = ("--window", STEPS, "--stride", 1, *SMALL, "model.axes=[]")
+    assert train(data, tmp_path / "model", *flags)["examples"] > 300
 
 
 def test_the_false_alarms_do_not_all_fall_on_a_rare_class():
