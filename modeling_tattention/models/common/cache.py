@@ -125,7 +125,7 @@ def cached_tokens(tokens: Tensor, size: int, has_gaps: bool, cache: Any, state_i
 
 
 def _gaps_first(tokens: Tensor) -> Tensor:
-    return tokens.gather(1, (tokens > 0).int().argsort(dim=1, stable=True))
+    return tokens.gather(1, tokens.sign().argsort(dim=1, stable=True))
 
 
 def cached_scan(

@@ -15,10 +15,12 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils.generic import maybe_autocast
 from transformers.utils.import_utils import is_tracing
 
-from .operations import rotate
+from .operations import is_on_host, rotate
 
 EXPORTED_ATTENTION = "tattention_export"  # the backend of a model while it is exported
 QUERY_BLOCK = 64
+# In training on a device, masks are read only beyond so many tokens, where sparing attention one is worth a wait.
+LONGEST_UNREAD = 1024
 
 
 class Band(NamedTuple):
@@ -294,11 +296,20 @@ def build_context(
         new_real = None if attends else attention_mask["linear_attention"]  # covers these tokens alone
         attention_mask = attention_mask["full_attention"] if attends else None
     past = cache.get_seq_length() if cache is not None else 0
-    slots = torch.arange(length, device=inputs.device) + past  # where these tokens stand among the keys
+    slots = torch.arange(length, device=inputs.device)  # where these tokens stand among the keys
+    slots = slots if cache is None else slots + past
+    is_causal = getattr(config, "is_causal", True) is not False
 
     # 1. Padding, and each token's rank among the real ones.
     real_keys, pairs = _real_keys(attention_mask, batch, length, cache)
-    if real_keys is not None and pairs is None and _known_true(real_keys):
+    is_training_step = torch.is_grad_enabled() and cache is None and is_causal and pairs is None
+    may_wait = not is_training_step or torch.compiler.is_compiling() or is_on_host(inputs) or length > LONGEST_UNREAD
+
+    def known_true(flags: Tensor) -> bool:
+        """Whether all flags are known to be set. This waits for the device, so that each layer can skip a mask."""
+        return may_wait and not is_tracing(flags) and bool(flags.all())
+
+    if real_keys is not None and pairs is None and known_true(real_keys):
         # A static cache has empty slots, and some backends learn only from the mask where they begin.
         has_empty_slots = attends and _key_slots(cache, length).stop > real_keys.shape[1]
         real_keys, attention_mask = None, attention_mask if has_empty_slots else None
@@ -308,14 +319,14 @@ def build_context(
         is_real, rank = new_real.bool(), (new_real.bool().cumsum(1) - 1 + past).clamp(min=0)
     else:
         is_real, rank = None, slots[None]
-    if is_real is not None and _known_true(is_real):
+    if is_real is not None and known_true(is_real):
         is_real = None
 
     # 2. Packed documents, told by the positions or by a mask over pairs.
     reach = None
     if position_ids is not None and not _fits(position_ids, batch, length):
         raise ValueError(f"position_ids has shape {list(position_ids.shape)}, but the input is {[batch, length]}")
-    if position_ids is not None and not _known_true(position_ids == rank):
+    if position_ids is not None and not known_true(position_ids == rank):
         real = is_real if is_real is not None else torch.ones(batch, length, dtype=torch.bool, device=inputs.device)
         reach = document_reach(position_ids.expand(batch, -1), real, rank)
     if pairs is not None:
@@ -323,7 +334,7 @@ def build_context(
         visible = (pairs & is_earlier).sum(-1)
         visible = visible if is_real is None else torch.where(is_real, visible, rank)
         reach = visible if reach is None else torch.minimum(reach, visible)
-    if reach is not None and _known_true(reach == rank):
+    if reach is not None and known_true(reach == rank):
         reach = None
     if reach is not None and pairs is not None and real_keys is not None and lookback and not is_tracing(pairs):
         is_read = real_keys.cumsum(1)[:, None] > (rank - visible.clamp(max=min(lookback, pairs.shape[-1])))[..., None]
@@ -334,7 +345,6 @@ def build_context(
             )
 
     # 3. The mask for attention. The stock one notices packing only when there is neither a mask nor a cache.
-    is_causal = getattr(config, "is_causal", True) is not False
     context = MixerContext(rank if position_ids is None else position_ids, None, is_real, reach, rank=rank)
     window = getattr(config, "sliding_window", None) if is_causal else None
     if window is not None and isinstance(cache, DynamicCache):
@@ -345,7 +355,7 @@ def build_context(
         elif hasattr(cache, "is_stream"):
             context.mask = cast(Any, cache).window_mask(length)
         else:
-            context.mask = _sliding_mask(config, inputs, real_keys, context, window, cache)
+            context.mask = _sliding_mask(config, inputs, real_keys, context, window, cache, may_wait)
         return context
     if (
         attends
@@ -357,7 +367,8 @@ def build_context(
         keys = torch.arange(cache.get_mask_sizes(length, 0)[0], device=slots.device)
         attention_mask = (keys <= slots[-1]).expand(batch, -1)
     if attends and (reach is None or pairs is not None):
-        context.mask = create_causal_mask(config, inputs, attention_mask, cache)
+        may_skip = may_wait or attention_mask is None
+        context.mask = create_causal_mask(config, inputs, attention_mask, cache, allow_is_causal_skip=may_skip)
     elif attends and not is_causal:
         raise ValueError("is_causal=False does not work on packed documents: give each a row of its own")
     elif attends:
@@ -404,11 +415,13 @@ def _sliding_mask(
     context: MixerContext,
     window: int,
     cache: Cache | None,
+    may_wait: bool,
 ) -> Any:
     (batch, length), rank = inputs.shape[:2], cast(Tensor, context.rank)
     keys, is_static = _key_slots(cache, length), isinstance(cache, StaticCache)
     # Where the keys are not the last tokens, or their padding cannot be read, the mask has to cover all pairs.
-    is_dense = is_static or torch.compiler.is_exporting() or (real_keys is not None and is_tracing(real_keys))
+    is_unread = real_keys is not None and (is_tracing(real_keys) or not may_wait)
+    is_dense = is_static or torch.compiler.is_exporting() or is_unread
     is_plain = real_keys is None and context.reach is None
     if not is_dense and is_plain and length == 1 and keys.stop - keys.start <= window:
         return None  # the cache holds just the window
@@ -432,11 +445,6 @@ def _within_window(mask: Tensor, pairs: Tensor, slots: Tensor, window: int, cach
 
 def _fits(position_ids: Tensor, batch: int, length: int) -> bool:
     return position_ids.ndim == 2 and position_ids.shape[1] == length and position_ids.shape[0] in (1, batch)
-
-
-def _known_true(flags: Tensor) -> bool:
-    """Whether all flags are known to be set. This waits for the device once, so that each layer can skip a mask."""
-    return not is_tracing(flags) and bool(flags.all())
 
 
 def _real_keys(

@@ -1,20 +1,26 @@
 """The hot operations that all models share, in plain PyTorch, and the switch to their fast forms.
 
 The plain form is an operation's definition, and is all that a checkpoint carries. Where the package is installed, it
-sets `fast_paths`, and eager calls on a CPU take a compiled kernel instead.
+sets `fast_paths`, and eager calls on a CPU or a CUDA device take a compiled kernel instead.
+
+A small model on a GPU waits for the host to launch each operator. So the plain forms make few calls, in the backward
+pass too, and a training step reads no value back.
 """
 
-from collections.abc import Callable, Sequence
-from functools import wraps
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import lru_cache, wraps
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers.utils.import_utils import is_tracing
 
 IGNORED = -100  # as a label
 SINUSOID_BASE = 10_000.0
+# Up to so many numbers, a call costs more than a pass over them: on a CPU, and on another device.
+FEW_ON_HOST, FEW_ON_DEVICE = 1 << 13, 1 << 23
 
 Operation = TypeVar("Operation", bound=Callable[..., Any])
 
@@ -48,6 +54,50 @@ def may_recompute() -> bool:
 def is_bare(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether it is known that reading the module's weights can stand in for calling it."""
     return fast_paths is not None and fast_paths.is_bare(module, kind)
+
+
+def is_on_host(x: Tensor) -> bool:
+    """Whether `x` is on a CPU, where calls are cheap and reading a value makes nobody wait.
+
+    A compiler, a transform or a dispatch mode is shown the steps that other devices take.
+    """
+    return x.is_cpu and (not torch.compiler.is_compiling() if fast_paths is None else fast_paths.is_eager())
+
+
+def kept(build: Callable[..., Tensor], like: Tensor, *arguments: Hashable) -> Tensor:
+    """Returns the constant `build(*arguments, device=like.device)`, which outside a tracer is built only once."""
+    return build(*arguments, device=like.device) if is_tracing(like) else _kept(build, like.device, *arguments)
+
+
+@lru_cache(maxsize=64)
+def _kept(build: Callable[..., Tensor], device: torch.device, *arguments: Hashable) -> Tensor:
+    with torch.inference_mode(False):  # or one first needed for inference could never be trained through
+        return build(*arguments, device=device)
+
+
+def constant(values: tuple[float, ...], like: Tensor) -> Tensor:
+    """Returns `values` as a tensor. It is kept, since the host waits for a copy to a device."""
+    return kept(_tensor_of, like, values, like.dtype)
+
+
+def _tensor_of(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
+def weighted_sum(terms: Iterable[Tensor], weights: Tensor) -> Tensor:
+    """Σ_k weights_k ⊙ terms_k, for weights [count, ...] and terms of one shape that broadcasts with theirs.
+
+    Small terms are stacked, which takes the fewest calls. Large ones are added in turn, which takes the least memory.
+    """
+    others = iter(terms)
+    first = next(others)
+    if not torch.compiler.is_compiling() and first.numel() <= (FEW_ON_HOST if is_on_host(first) else FEW_ON_DEVICE):
+        return (torch.stack((first, *others), dim=-weights.ndim) * weights).sum(-weights.ndim)
+    first_weight, *other_weights = weights.unbind()
+    result = first_weight * first
+    for weight, term in zip(other_weights, others, strict=True):
+        result = torch.addcmul(result, weight, term)
+    return result
 
 
 def at_least_fp32(x: Tensor) -> Tensor:
@@ -95,9 +145,12 @@ def position_table(position_ids: Tensor, width: int, base: float, dtype: torch.d
     The table is computed from the positions in each call, so no buffer can go stale or be cast.
     """
     exact = torch.promote_types(dtype, torch.float32)
-    frequencies = 1.0 / base ** (torch.arange(0, width, 2, dtype=exact, device=position_ids.device) / width)
-    angles = position_ids[..., None].to(exact) * frequencies
+    angles = position_ids[..., None] * kept(_frequencies, position_ids, width, base, exact)
     return torch.stack((angles.cos(), angles.sin()))
+
+
+def _frequencies(width: int, base: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return 1.0 / base ** (torch.arange(0, width, 2, dtype=dtype, device=device) / width)
 
 
 def sinusoidal_positions(position_ids: Tensor, width: int, dtype: torch.dtype) -> Tensor:
@@ -110,9 +163,8 @@ def sinusoidal_positions(position_ids: Tensor, width: int, dtype: torch.dtype) -
 def rotate(heads: Tensor, table: Tensor) -> Tensor:
     """Turns channels i and i + width/2 of `heads` [batch, time, heads, width] by angle i, as Llama pairs them."""
     cos, sin = table.unsqueeze(-2).unbind()
-    first, second = heads.chunk(2, dim=-1)
-    turned = (torch.addcmul(first * cos, second, sin, value=-1), torch.addcmul(second * cos, first, sin))
-    return torch.cat(turned, dim=-1).to(heads.dtype)
+    matrices = torch.stack((cos, -sin, sin, cos), dim=-2).unflatten(-2, (2, 2))
+    return (matrices * heads.unflatten(-1, (1, 2, -1))).sum(-2).flatten(-2).to(heads.dtype)
 
 
 @has_kernel("cross_entropy")
@@ -128,8 +180,10 @@ def summed_head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, differenti
     def block_loss(rows: Tensor, weight: Tensor, wanted: Tensor) -> Tensor:
         return summed_cross_entropy(F.linear(rows, weight), wanted)
 
-    blocks = list(zip(hidden.split(rows_at_once(weight)), targets.split(rows_at_once(weight)), strict=True))
-    if differentiated and len(blocks) > 1 and may_recompute():
+    if len(hidden) <= (size := rows_at_once(weight)):
+        return block_loss(hidden, weight, targets)
+    blocks = list(zip(hidden.split(size), targets.split(size), strict=True))
+    if differentiated and may_recompute():
         return torch.stack([checkpoint(block_loss, x, weight, y, use_reentrant=False) for x, y in blocks]).sum()
     return torch.stack([block_loss(x, weight, y) for x, y in blocks]).sum()
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from .operations import at_least_fp32, call_with_adapters, has_kernel
+from .operations import at_least_fp32, call_with_adapters, has_kernel, is_on_host, weighted_sum
 from .pretrained import init_if_standalone
 
 # Per-channel weights need about five times the learning rate of a matrix. Adam's step does not depend on a weight's
@@ -49,23 +49,25 @@ def temporal_taps(
         timeline = _close_gaps(inputs, past, history, is_real)
         own_slot = past + (is_real.cumsum(1) - 1).clamp(min=0)
         earlier = [_take_steps(timeline, own_slot - lag) for lag in range(1, kernel_size)]
-    else:
+    elif torch.compiler.is_compiling() or is_on_host(inputs):
         timeline = _prepend(inputs, past, history)
         earlier = [timeline[:, past - lag : -lag] for lag in range(1, kernel_size)]
-        if history is None:  # as a view, it spares the backward pass a second copy
-            inputs = timeline[:, past:]
+    else:  # the same views, whose backward pass takes fewer calls
+        inputs, *earlier = _prepend(inputs, past, history).unfold(1, kernel_size, 1).unbind(-1)[::-1]
     if reach is not None:
         earlier = [torch.where(reach[..., None] >= lag, tap, 0) for lag, tap in enumerate(earlier, start=1)]
     return [inputs, *earlier]
 
 
-def apply_kernel(taps: Sequence[Tensor], weight: Tensor) -> Tensor:
-    """Σ_s weight_s ⊙ taps_s, for weight [kernel_size, channels]."""
-    weights = weight.unbind()
-    result = weights[0] * taps[0]
-    for lag_weight, tap in zip(weights[1:], taps[1:], strict=True):
-        result = torch.addcmul(result, lag_weight, tap)
-    return result
+def apply_kernels(taps: Sequence[Tensor], weight: Tensor) -> Tensor:
+    """Σ_s weight_s ⊙ taps_s for each role of weight [kernel_size, roles, channels]: [batch, time, roles, channels]."""
+    return weighted_sum((tap.unsqueeze(-2) for tap in taps), weight)
+
+
+def of_roles(weight: Tensor, all_roles: str, roles: str) -> Tensor:
+    """Returns the part of weight [count, all roles, channels] that belongs to `roles`, which stand side by side."""
+    first = all_roles.index(roles)
+    return weight if roles == all_roles else weight[:, first : first + len(roles)]
 
 
 def scaled(weight: Tensor) -> Tensor:
@@ -91,8 +93,7 @@ class TemporalKernel(nn.Module):
 
     def forward(self, taps: Sequence[Tensor], roles: str) -> list[Tensor]:
         """Returns one [batch, time, channels] tensor, in at least fp32, for each of `roles`."""
-        weights = scaled(self.weight).unbind(1)
-        return [apply_kernel(taps, weights[self.roles.index(role)]) for role in roles]
+        return list(apply_kernels(taps, scaled(of_roles(self.weight, self.roles, roles))).unbind(-2))
 
     def extra_repr(self) -> str:
         return f"roles={self.roles}, kernel_size={self.weight.shape[0]}, channels={self.weight.shape[2]}"
@@ -137,8 +138,11 @@ def filter_in_time(
 
     The first four arguments are `temporal_taps`'s. weight [kernel_size, channels] and gate [channels] are as stored.
     """
-    result = apply_kernel(temporal_taps(inputs, len(weight), history, is_real, reach), scaled(weight))
-    return result if mixed is None or gate is None else torch.addcmul(result + mixed, mixed, scaled(gate) * inputs)
+    taps = temporal_taps(inputs, len(weight), history, is_real, reach)
+    if mixed is None or gate is None:
+        return weighted_sum(taps, scaled(weight))
+    weights = at_least_fp32(torch.cat((weight, gate[None])))
+    return mixed.add(weighted_sum((*taps, at_least_fp32(mixed) * inputs), weights), alpha=CHANNEL_SCALE)
 
 
 def ngram_keys(tokens: Tensor, length: int, *layout: Tensor | None) -> Tensor:
@@ -149,7 +153,7 @@ def ngram_keys(tokens: Tensor, length: int, *layout: Tensor | None) -> Tensor:
     key, *earlier = temporal_taps(tokens, length, *layout)
     keys = []
     for tap in earlier:
-        key = (key * STRIDE + tap + 1) % PRIME
+        key = (tap + 1).add(key, alpha=STRIDE) % PRIME
         keys.append(key)
     return torch.cat(keys, dim=-1)
 
@@ -240,7 +244,7 @@ def temporal_convolution(
     """Applies a temporal kernel and adds `bias`. Eagerly on a CPU, one grouped convolution saves many passes."""
     kernel_size, channels = weight.shape
     if reach is not None or not is_eager_cpu(inputs) or inputs.shape[1] < SHORTEST_CONVOLUTION:
-        return apply_kernel(temporal_taps(inputs, kernel_size, history, is_real, reach), weight) + bias
+        return weighted_sum(temporal_taps(inputs, kernel_size, history, is_real, reach), weight) + bias
     past = kernel_size - 1
     timeline = _prepend(inputs, past, history) if is_real is None else _close_gaps(inputs, past, history, is_real)
     # As a channels-last image one pixel wide: the memory format whose backward pass is fast, and which needs no copy.

@@ -7,7 +7,8 @@ Each of q, k and v has weights of its own for the first two lines. All products 
     y = gain ⊙ softmax(q kᵀ / √head) v               heads are slices of the channels; positions rotate q and k
     out_t = y_t ⊙ (1 + γ ⊙ x_t) + Σ_s p_s ⊙ x_{t-s}  the gate and path, if the layer has them
 
-The layer comes first, then its fused projection, and last the mixer that gives it a model's config and caches.
+The layer comes first, then its projection, which takes q, k and v together on an axis of roles. Last is the mixer that
+gives the layer a model's config and caches.
 """
 
 import math
@@ -21,26 +22,31 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedConfig
 from transformers import initialization as init
+from transformers.utils.generic import maybe_autocast
 
 from ..common.cache import KernelCacheLayer, TapLayout, cached_layout, extend_cache
 from ..common.mixing import AttentionMixer, MixerContext, check_heads, check_layer, layer_context, softmax_attention
 from ..common.operations import (
     SINUSOID_BASE,
+    at_least_fp32,
     call_with_adapters,
+    constant,
     has_kernel,
     is_bare,
     is_eager,
     may_recompute,
     position_table,
     rotate,
+    weighted_sum,
 )
 from ..common.pretrained import init_if_standalone
 from ..common.temporal import (
     CHANNEL_SCALE,
     GateAndPath,
     TemporalKernel,
-    apply_kernel,
+    apply_kernels,
     gated_with_path,
+    of_roles,
     scaled,
     temporal_taps,
 )
@@ -145,7 +151,8 @@ class TAttention(nn.Module):
             if role != "v":
                 heads = resample_channels(heads, self.score_width)
                 heads = rotate(heads, rotations[self.score_width]) if rotations else heads
-            results.append((heads if heads.dtype == dtype else heads.to(dtype)).transpose(1, 2))
+            is_wider = heads.dtype.itemsize > dtype.itemsize  # a kernel may give autocast's dtype, which stays
+            results.append((heads.to(dtype) if is_wider else heads).transpose(1, 2))
         return results
 
     def _is_bare(self) -> bool:
@@ -181,11 +188,8 @@ class FunctionProjection(nn.Module):
 
     def forward(self, inputs: Sequence[Tensor], roles: str) -> list[Tensor]:
         """`inputs` and the results hold one [batch, time, channels] tensor for each of `roles`."""
-        weights = weights_by_role(self.slope, self.bias, self.coefficients, self.gain)
-        return [
-            function_projection(z, *weights[self.roles.index(role)], self.basis)
-            for z, role in zip(inputs, roles, strict=True)
-        ]
+        weights = of_roles(projection_weights(self.slope, self.bias, self.coefficients, self.gain), self.roles, roles)
+        return list(function_projection(torch.stack(tuple(inputs), dim=-2), weights, self.basis).unbind(-2))
 
     def extra_repr(self) -> str:
         return f"roles={self.roles}, basis={self.basis.name}, num_basis={self.basis.size}, channels={len(self.gain)}"
@@ -204,24 +208,21 @@ BUILT_IN = {"polynomial": Basis(polynomial), **OTHER_BASES}
 BASES = dict(BUILT_IN)  # users add theirs here
 
 
-def function_projection(z: Tensor, slope: Tensor, bias: Tensor, coefficients: Tensor, basis: BasisSettings) -> Tensor:
-    """f(z) = slope ⊙ z + bias + Σ_k coefficients_k ⊙ φ_k(z).
+def function_projection(z: Tensor, weights: Tensor, basis: BasisSettings) -> Tensor:
+    """f(z) = g ⊙ z + b + Σ_k c_k ⊙ φ_k(z), for z [..., roles, channels] and weights from `projection_weights`."""
 
-    z: [..., channels]; slope, bias: [channels]; coefficients: [basis.size, channels].
-    """
-    result = torch.addcmul(bias, slope, z)
-    for coefficient, term in zip(coefficients.unbind(), BASES[basis.name].terms(z, basis), strict=True):
-        result = torch.addcmul(result, coefficient, term)
-    return result
+    def terms() -> Iterator[Tensor]:
+        yield z
+        yield constant((1.0,), z).expand_as(z)
+        yield from BASES[basis.name].terms(z, basis)
+
+    return weighted_sum(terms(), weights)
 
 
-def weights_by_role(
-    slope: Tensor, bias: Tensor, coefficients: Tensor, gain: Tensor
-) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """Returns each role's scaled slope, bias and coefficients. The last role is the value, which takes the gain."""
-    gains = F.pad(scaled(gain)[None], (0, 0, len(slope) - 1, 0), value=1.0)
-    every_role = scaled(torch.cat((slope[None], bias[None], coefficients))) * gains
-    return [(own[0], own[1], own[2:]) for own in every_role.unbind(1)]
+def projection_weights(slope: Tensor, bias: Tensor, coefficients: Tensor, gain: Tensor) -> Tensor:
+    """Returns g, b and each c_k at their true scale, [2 + basis.size, roles, channels]. The last role has the gain."""
+    scales = F.pad(CHANNEL_SCALE**2 * at_least_fp32(gain)[None], (0, 0, len(slope) - 1, 0), value=CHANNEL_SCALE)
+    return scales * torch.cat((slope[None], bias[None], coefficients))
 
 
 def resample_channels(heads: Tensor, size: int) -> Tensor:
@@ -229,13 +230,14 @@ def resample_channels(heads: Tensor, size: int) -> Tensor:
     width = heads.shape[-1]
     if size == width:
         return heads
-    rows = heads.reshape(-1, 1, width)
     if size > width:
-        resampled = F.interpolate(rows, size=size, mode="linear")
-    else:
+        return F.interpolate(heads.reshape(-1, 1, width), size=size, mode="linear").reshape(*heads.shape[:-1], size)
+    # These are the windows of adaptive pooling, as a matrix, since MPS refuses to pool to uneven sizes.
+    offsets = size * torch.arange(width, device=heads.device)[:, None] - width * torch.arange(size, device=heads.device)
+    windows = ((offsets > -size) & (offsets < width)).to(heads.dtype)
+    with maybe_autocast(heads.device.type, enabled=False):
         # A mean of r independent channels has 1/r of their variance; restore it, or attention starts out flat.
-        resampled = F.adaptive_avg_pool1d(rows, size) * math.sqrt(width / size)
-    return resampled.reshape(*heads.shape[:-1], size)
+        return heads @ (windows * (math.sqrt(width / size) / windows.sum(0)))
 
 
 @has_kernel("qkv")
@@ -251,19 +253,19 @@ def project_qkv(
 ) -> tuple[Tensor, ...]:
     """The temporal kernel, function projection and rotation as one operation, which a compiled kernel can replace.
 
-    It returns q, k and v, each [batch, time, channels] in at least fp32.
+    It returns q, k and v, each [batch, time, channels] in at least fp32. A kernel may round them as attention would.
 
     inputs, history, is_real, reach: as for `temporal_taps`.
     table: the rotary table that turns each head of q and k, or None.
     kernel, projection: the stored weights of a `TemporalKernel`, and of a `FunctionProjection` in their order there.
     """
-    taps, results = temporal_taps(inputs, len(kernel), history, is_real, reach), []
-    for role, lags, weights in zip("qkv", scaled(kernel).unbind(1), weights_by_role(*projection), strict=True):
-        result = function_projection(apply_kernel(taps, lags), *weights, basis)
-        if table is not None and role != "v":
-            result = rotate(result.unflatten(-1, (-1, 2 * table.shape[-1])), table).flatten(-2)
-        results.append(result)
-    return tuple(results)
+    z = apply_kernels(temporal_taps(inputs, len(kernel), history, is_real, reach), scaled(kernel))
+    projected = function_projection(z, projection_weights(*projection), basis)  # [batch, time, 3, channels]
+    if table is None:
+        return projected.unbind(2)
+    scoring, value = projected.split((2, 1), dim=2)
+    turned = rotate(scoring.flatten(2).unflatten(2, (-1, 2 * table.shape[-1])), table)
+    return *turned.flatten(2).chunk(2, dim=2), value.squeeze(2)
 
 
 class TAttentionMixer(AttentionMixer, TAttention):
@@ -396,6 +398,6 @@ def attend_from_token(
     The token's key and value are written at `slot` of `keys` and `values`, [batch, heads, room, width] each.
     """
     roles = project_qkv(inputs, history, None, None, table, basis, *weights)
-    query, keys[:, :, slot], values[:, :, slot] = (role.view_as(keys[:, :, 0]) for role in roles)
+    query, keys[:, :, slot], values[:, :, slot] = (role.reshape_as(keys[:, :, 0]) for role in roles)
     output = F.scaled_dot_product_attention(query[:, :, None], keys[:, :, : slot + 1], values[:, :, : slot + 1])
     return output.reshape(inputs.shape)

@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from ..common.operations import has_kernel, is_bare
+from ..common.operations import at_least_fp32, constant, has_kernel, is_bare, is_on_host
 from ..common.pretrained import init_if_standalone
-from ..common.temporal import scaled
+from ..common.temporal import CHANNEL_SCALE, scaled
 
 # Checkpoints depend on all of these.
 LONGEST, COUNTED_LENGTHS = 16, 4
@@ -26,11 +26,11 @@ LONGEST, COUNTED_LENGTHS = 16, 4
 # 1, 2, 3 and 4 tokens; the same counts over all followers; and the length of the first follower's match.
 EVIDENCE = 3 + 2 * COUNTED_LENGTHS
 EVIDENCE_SCALES = (1.5, 0.4, *[1.0] * COUNTED_LENGTHS, *[0.5] * COUNTED_LENGTHS, 1.0)
-EVIDENCE_CENTRES = (1.5, 2.4, *[0.0] * 2 * COUNTED_LENGTHS, 1.0)
+EVIDENCE_SHIFTS = (-1.5, -2.4, *[0.0] * 2 * COUNTED_LENGTHS, -1.0)
 STATE_WIDTH, STATE_SCALE, SUMMARY_SCALE, QUERY_SCALE = 32, 0.4, 0.05, 0.1
 
 FARTHEST = 1 << 24  # no reach is as long, so that a distance and a weight fit into one number
-PAIRS_AT_ONCE, LARGE_VOCABULARY = 1 << 24, 4096
+PAIRS_AT_ONCE, LARGE_VOCABULARY = 1 << 26, 4096  # the pairs of a query and a place take about 1 GB on a device
 
 
 @has_kernel("matches")
@@ -49,7 +49,10 @@ def find_matches(
     (batch, length), earlier = firsts.shape, tokens.shape[1] - firsts.shape[1]
     if torch.compiler.is_compiling():  # a number of blocks would fix the sizes of a traced program
         return _matches_of_block(tokens, firsts, reach, separator, vocab_size, count)
-    size, blocks = max(1, PAIRS_AT_ONCE // (batch * max(4 * vocab_size, min(reach, tokens.shape[1])))), []
+    pairs = PAIRS_AT_ONCE // 4 if is_on_host(tokens) else PAIRS_AT_ONCE
+    size, blocks = max(1, pairs // (batch * max(4 * vocab_size, min(reach, tokens.shape[1])))), []
+    if length <= size and earlier <= reach + LONGEST:
+        return _matches_of_block(tokens, firsts, reach, separator, vocab_size, count)
     for start in range(0, length, size):
         begin = max(0, earlier + start - reach - LONGEST)
         part = tokens[:, begin : earlier + start + size], firsts[:, start : start + size] - begin
@@ -61,38 +64,72 @@ def find_matches(
 def _matches_of_block(
     tokens: Tensor, firsts: Tensor, reach: int, separator: int, vocab_size: int, count: int
 ) -> tuple[Tensor, Tensor]:
-    (batch, length), size = firsts.shape, tokens.shape[1]
+    (batch, length), slots = firsts.shape, vocab_size + 1
 
-    # 1. The pairs of a query and an earlier place of its document with the same token. Few of all pairs are such.
-    codes = tokens + (vocab_size + 1) * (tokens == separator).cumsum(1)
-    row, query, place = (
-        (codes[:, size - length :, None] == torch.where(tokens > 0, codes, -1)[:, None]).nonzero().unbind(1)
+    # 1. The pairs of a query and a place. A token's code is its own in each document, and no zero's code comes twice.
+    codes = tokens.add(((tokens == 0) | (tokens == separator)).cumsum(1), alpha=slots)
+    is_listed = tokens.is_cpu and (torch.compiler.is_compiling() or is_on_host(tokens))
+    cells, lengths, distances = (_equal_pairs if is_listed else _all_pairs)(codes, firsts, reach, slots)
+
+    # 2. Tallies for each query and follower: its weight, its best match, and its matches of each counted length.
+    def tally(index: Tensor, values: Tensor, reduce: str, columns: int = 1) -> Tensor:
+        zeros = values.new_zeros(batch, length, slots * columns)
+        into = zeros.flatten() if is_listed else zeros
+        into = (
+            into.scatter_add_(-1, index, values) if reduce == "sum" else into.scatter_reduce_(-1, index, values, reduce)
+        )
+        return into.view_as(zeros)
+
+    cubes = (lengths if reach * LONGEST**3 < 2**31 else lengths.long()) ** 3
+    weights, best = (
+        tally(cells, cubes, "sum"),
+        tally(cells, (FARTHEST - distances).add(lengths, alpha=FARTHEST), "amax"),
     )
-    own = query + (size - length)
-    distance = own - place
+    by_length = lengths.clamp(max=COUNTED_LENGTHS).add(cells, alpha=COUNTED_LENGTHS + 1)
+    counts = tally(by_length, constant((1,), lengths).expand_as(lengths), "sum", COUNTED_LENGTHS + 1)
+    counts = counts.unflatten(2, (slots, -1))[..., 1:]
 
-    # 2. The length of each match, which is 0 for a place out of reach.
-    lags, flat = torch.arange(LONGEST, device=tokens.device), F.pad(tokens, (LONGEST, 1)).flatten()
+    # 3. The heaviest followers, and among equals the one whose best match is nearer.
+    keys, followers = (best % FARTHEST).add(weights.long(), alpha=FARTHEST).topk(count)
+    best, is_found = best.gather(2, followers)[..., None], keys >= FARTHEST
+    own = counts.gather(2, followers[..., None].expand(-1, -1, -1, COUNTED_LENGTHS))
+    counts = torch.stack((own, counts.sum(2, keepdim=True, dtype=own.dtype).expand_as(own)), dim=3)
+    at_least, longest = counts.flip(-1).cumsum(-1, dtype=own.dtype).flip(-1).flatten(3), best // FARTHEST
+    columns = longest, FARTHEST - best % FARTHEST, at_least, longest[:, :, :1].expand_as(longest)
+    return (followers - 1) * is_found, torch.cat(columns, dim=-1) * is_found[..., None]
+
+
+def _all_pairs(codes: Tensor, firsts: Tensor, reach: int, slots: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each pair's follower, length and distance, [batch, time, distances]. No shape depends on the data."""
+    size, device = codes.shape[1], codes.device
+    earlier, span = size - firsts.shape[1], torch.sym_min(reach, size)
+
+    def windows(row: Tensor) -> Tensor:
+        """Returns [batch, LONGEST - 1 + time, span + 1]: for the last steps, the places within reach, and itself."""
+        if not torch.compiler.is_compiling():
+            return row.unfold(1, span + 1, 1)  # which would fix the sizes of a traced program
+        return row[:, torch.arange(row.shape[1] - span, device=device)[:, None] + torch.arange(span + 1, device=device)]
+
+    # At a fixed distance, a match reaches back to the last step that differed, or to the start of the document.
+    padded = F.pad(codes, (span + LONGEST - 1, 0), value=-slots)[:, earlier:]
+    seen, distances = windows(padded), torch.arange(span, 0, -1, dtype=torch.int32, device=device)
+    ends = torch.arange(earlier + 2 - LONGEST, size + 1, dtype=torch.int32, device=device)[:, None]
+    starts = ((seen[..., :-1] != seen[..., -1:]) * ends).cummax(1).values[:, LONGEST - 1 :]
+    lengths = ends[LONGEST - 1 :] - torch.maximum(starts, firsts.int()[..., None] + distances)
+    return windows(padded % slots)[:, LONGEST - 1 :, 1:], lengths.clamp(0, LONGEST), distances
+
+
+def _equal_pairs(codes: Tensor, firsts: Tensor, reach: int, slots: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Lists just the few pairs that end in the same token, as suits a CPU. Each query has its own `slots` of cells."""
+    length, size = firsts.shape[1], codes.shape[1]
+    row, query, place = (codes[:, size - length :, None] == codes[:, None]).nonzero().unbind(1)
+    own, slot = query + (size - length), row * length + query
+    lags, flat = torch.arange(LONGEST, device=codes.device), F.pad(codes, (LONGEST, 1), value=-slots).flatten()
     origin = row * (size + LONGEST + 1) + LONGEST
     differs = flat[(origin + place)[:, None] - lags] != flat[(origin + own)[:, None] - lags]
-    slot = row * length + query
     lengths = torch.minimum(torch.where(differs, lags, LONGEST).amin(1), place + 1 - firsts.flatten()[slot])
-    lengths = torch.where((distance > 0) & (distance <= reach), lengths.clamp(min=0), 0)
-
-    # 3. Tallies for each query and follower.
-    cell = slot * vocab_size + (flat[origin + place + 1] - 1).clamp(min=0)
-    zeros = lengths.new_zeros(batch * length * vocab_size)
-    weights = zeros.scatter_add(0, cell, lengths * lengths * lengths)
-    best = zeros.scatter_reduce(0, cell, torch.where(lengths > 0, (lengths + 1) * FARTHEST - distance, 0), "amax")
-    counts = [zeros.scatter_add(0, cell, (lengths > shorter).long()) for shorter in range(COUNTED_LENGTHS)]
-
-    # 4. The heaviest followers, and among equals the one whose best match is nearer.
-    weights, best, *counts = (tally.view(batch, length, vocab_size) for tally in (weights, best, *counts))
-    keys, followers = (weights * FARTHEST + best % FARTHEST).topk(count)
-    best, is_found = best.gather(2, followers), keys > 0
-    columns = [best // FARTHEST, FARTHEST - best % FARTHEST, *(tally.gather(2, followers) for tally in counts)]
-    columns += [*(tally.sum(2, keepdim=True) for tally in counts), columns[0][..., :1]]
-    return followers * is_found, torch.stack([column * is_found for column in columns], dim=-1).int()
+    lengths = torch.where((place < own) & (own - place <= reach), lengths.clamp(min=0), 0)
+    return slot * slots + flat[origin + place + 1] % slots, lengths.int(), (own - place).clamp(min=1).int()
 
 
 def matches_in_batch(
@@ -110,7 +147,7 @@ def matches_in_batch(
         firsts = (places - (in_document if order is None else in_document.gather(1, order))).clamp(min=0)
     separator = 0 if config.separator_token_id is None else config.separator_token_id + 1
     count = min(config.num_followers, config.vocab_size)
-    is_large = config.vocab_size > LARGE_VOCABULARY and not torch.compiler.is_compiling()
+    is_large = config.vocab_size > LARGE_VOCABULARY and is_on_host(tokens)
     find = _find_among_present if is_large else find_matches
     followers, evidence = find(tokens, firsts, config.match_reach, separator, config.vocab_size, count)
     if order is None:
@@ -148,7 +185,7 @@ class Matches(nn.Module):
 
     def read(self, embedding: nn.Module, ids: Tensor, evidence: Tensor, dtype: torch.dtype) -> tuple[Tensor, Followers]:
         states, weights = self.evidence(evidence)
-        parts = weighted_embeddings(embedding, ids, weights), SUMMARY_SCALE * states[:, :, 0, :-1]
+        parts = weighted_embeddings(embedding, ids, weights), SUMMARY_SCALE * states.flatten(2)[..., :STATE_WIDTH]
         return self.projection(torch.cat(parts, dim=-1).to(dtype)), Followers(ids, states)
 
     def copy(self, embedding: nn.Module, followers: Followers, hidden_states: Tensor) -> Tensor:
@@ -172,13 +209,14 @@ class EvidenceLayer(nn.Module):
         init.copy_(self.readout, F.pad(0.02 * torch.randn(STATE_WIDTH, device=self.readout.device), (0, 1), value=0.06))
 
     def forward(self, evidence: Tensor) -> tuple[Tensor, Tensor]:
-        weight = scaled(self.weight)
-        features = evidence.to(weight).log1p() * weight.new_tensor(EVIDENCE_SCALES) - weight.new_tensor(
-            EVIDENCE_CENTRES
-        )
-        states = STATE_SCALE * F.linear(features, weight.T, scaled(self.bias)).relu().to(weight.dtype)
-        states = F.pad(states, (0, 1), value=1.0) * (evidence[..., :1] > 0)
-        return states, (states @ scaled(self.readout)) / torch.arange(1, states.shape[2] + 1, device=states.device)
+        weight, bias, readout = (at_least_fp32(stored) for stored in (self.weight, self.bias, self.readout))
+        logs = evidence.to(weight).log1p()
+        features = torch.addcmul(constant(EVIDENCE_SHIFTS, logs), logs, constant(EVIDENCE_SCALES, logs))
+        # The weights are used as they are stored, and their scale joins products that are needed anyway.
+        scale, ranks = STATE_SCALE * CHANNEL_SCALE, range(1, evidence.shape[2] + 1)
+        states = F.pad(F.linear(features, weight.T, bias).relu(), (0, 1), value=1 / scale)
+        states = states * (constant((scale,), logs) * (evidence[..., :1] > 0))
+        return states, (states @ readout) * constant(tuple(CHANNEL_SCALE / k for k in ranks), logs)
 
 
 class CopyGate(nn.Module):
@@ -195,7 +233,7 @@ class CopyGate(nn.Module):
         init.zeros_(self.bias)
 
     def forward(self, hidden_states: Tensor, states: Tensor) -> Tensor:
-        query = QUERY_SCALE * F.linear(hidden_states, self.weight) + scaled(self.bias)
+        query = scaled(self.bias).add(F.linear(hidden_states, self.weight), alpha=QUERY_SCALE)
         return (states * query[:, :, None]).sum(-1)
 
 

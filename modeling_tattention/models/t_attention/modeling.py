@@ -35,6 +35,7 @@ from ..common.operations import (
     SwiGLU,
     dropped,
     is_bare,
+    is_on_host,
     per_target,
     position_table,
     sinusoidal_positions,
@@ -225,9 +226,8 @@ class TAttentionModel(TAttentionPreTrainedModel):
         depth = self.config.num_hidden_layers  # early-exit drafting lowers it
         attends = depth > self.leading_scans
         context = build_context(self.config, sizes, attention_mask, position_ids, cache, attends, self.lookback)
-        hidden_states = self._add_positions(
-            embed(self.embed_tokens, input_ids, inputs_embeds, context.is_real), context
-        )
+        hidden_states = embed(self.embed_tokens, input_ids, inputs_embeds, context.is_real)
+        hidden_states = self._add_positions(hidden_states, context, from_zero=position_ids is None and cache is None)
         travel = followers = None
         if self.config.ngram_length > 1 or self.config.match_reach or self.config.update == "time":
             ids = self._ids(input_ids, inputs_embeds, context)
@@ -268,7 +268,8 @@ class TAttentionModel(TAttentionPreTrainedModel):
             if earlier_ids.ndim != 2 or len(earlier_ids) != len(ids) or earlier_ids.is_floating_point():
                 raise ValueError(f"earlier_ids must be ids of shape [{len(ids)}, any], not {list(earlier_ids.shape)}")
             earlier = (earlier_ids[:, -size:].to(tokens) + 1).clamp(min=0)
-            has_gaps = has_gaps or is_tracing(earlier) or bool(((earlier[:, :-1] > 0) & (earlier[:, 1:] == 0)).any())
+            has_gaps = has_gaps or is_tracing(earlier) or not is_on_host(earlier)  # sorting costs less than a wait
+            has_gaps = has_gaps or bool(((earlier[:, :-1] > 0) & (earlier[:, 1:] == 0)).any())
             if cache is None or cache.get_seq_length() == 0:  # otherwise the cache has them already
                 tokens = torch.cat((earlier, tokens), dim=1)
         tokens = cached_tokens(tokens, size, has_gaps, cache, config.number_of_conv_states - 1)
@@ -295,7 +296,7 @@ class TAttentionModel(TAttentionPreTrainedModel):
         curves = cast(TimeAwareEmbedding, self.embed_tokens)
         return start_travel(curves, ids, self.config.num_phases or self.config.hidden_size)
 
-    def _add_positions(self, embeddings: Tensor, context: MixerContext) -> Tensor:
+    def _add_positions(self, embeddings: Tensor, context: MixerContext, from_zero: bool) -> Tensor:
         """Adds the positions to the embeddings or, if they are rotary, their tables to the context."""
         config, positions = self.config, context.position_ids
         if config.position_embedding == "rotary":
@@ -306,7 +307,8 @@ class TAttentionModel(TAttentionPreTrainedModel):
             return embeddings + sinusoidal_positions(positions, config.hidden_size, embeddings.dtype)
         if context.is_real is not None:
             positions = positions * context.is_real
-        if not is_tracing(positions) and int(positions.max()) >= config.max_position_embeddings:
+        surely_fits = from_zero and positions.shape[1] <= config.max_position_embeddings
+        if not (surely_fits or is_tracing(positions)) and int(positions.max()) >= config.max_position_embeddings:
             raise ValueError(
                 f"{int(positions.max()) + 1} tokens do not fit the {config.max_position_embeddings} learned positions "
                 "(max_position_embeddings)"

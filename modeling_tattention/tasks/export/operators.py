@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 from modeling_tattention.kernels import choice
 from modeling_tattention.models.common.mixing import EXPORTED_ATTENTION, eager_attention
 from modeling_tattention.models.common.temporal import scaled
-from modeling_tattention.models.mixers.t_attention import BASES, BUILT_IN, function_projection, weights_by_role
+from modeling_tattention.models.mixers.t_attention import BASES, BUILT_IN, function_projection, projection_weights
 from modeling_tattention.models.t_attention.bases import BasisSettings
 from modeling_tattention.tasks.export.stream_cache import StreamCache
 
@@ -89,9 +89,8 @@ def _project_qkv(
     taps = torch.onnx.ops.symbolic(  # [1, time, taps, 1, channels]; indexing would transpose there and back
         "Gather", [timeline, steps], {"axis": 1}, dtype=inputs.dtype, shape=[1, *steps.shape, inputs.shape[2]]
     )
-    slope, bias, coefficients = (
-        torch.stack(roles, dim=-2) for roles in zip(*weights_by_role(*projection), strict=True)
-    )
+    weights = projection_weights(*projection)
+    slope, bias, coefficients = weights[0], weights[1], weights[2:]
     z = (taps * scaled(kernel)).sum((0, 2))  # [time, roles, channels]
     if BASES[basis.name] is BUILT_IN["polynomial"]:  # by Horner's rule
         squashed, series = z / (1 + z.abs()), coefficients[-1]
@@ -99,7 +98,7 @@ def _project_qkv(
             series = series * squashed + coefficient
         projected = series + slope * z
     else:
-        projected = function_projection(z, slope, bias, coefficients, basis)
+        projected = function_projection(z, weights, basis)
     if table is not None:  # with the roles as a sequence, in which the value is turned by no angle
         is_turned = torch.tensor([1.0, 1.0, 0.0])[:, None]
         cos, sin = table[0, 0, :, None] * is_turned + (1 - is_turned), table[1, 0, :, None] * is_turned

@@ -43,9 +43,9 @@ def defined_matches(tokens, own, first, reach, separator, count):
 
 
 @pytest.mark.parametrize(
-    ("letters", "reach", "separator"), [(1, 30, 0), (2, 200, 0), (3, 7, 0), (9, 50, 4), (2, 40, 2)]
+    ("letters", "reach", "separator"), [(1, 30, 0), (2, 1 << 20, 0), (3, 7, 0), (9, 50, 4), (2, 40, 2)]
 )
-def test_both_forms_find_the_matches_of_the_definition(letters, reach, separator, monkeypatch):
+def test_every_form_finds_the_matches_of_the_definition(letters, reach, separator, monkeypatch):
     monkeypatch.setattr(matches, "PAIRS_AT_ONCE", 2000)
     tokens = text(3, 110, letters, letters).int()
     tokens[0, 70:100], tokens[1, :45] = tokens[0, 35:65].clone(), 0
@@ -54,6 +54,8 @@ def test_both_forms_find_the_matches_of_the_definition(letters, reach, separator
     arguments = tokens, firsts, reach, separator, 9, 3
     assert kernel.takes(*arguments)
     followers, evidence = kernel.forward(*arguments)[0]
+    assert_close(matches.find_matches.__wrapped__(*arguments), (followers, evidence))
+    monkeypatch.setattr(matches, "is_on_host", lambda _: False)  # all pairs, as on another device
     assert_close(matches.find_matches.__wrapped__(*arguments), (followers, evidence))
     for row, query in np.ndindex(3, 70):
         expected = defined_matches(tokens[row].tolist(), 40 + query, int(firsts[row, query]), reach, separator, 3)

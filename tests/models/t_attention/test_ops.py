@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from modeling_tattention.models.common import operations
 from modeling_tattention.models.common.mixing import document_reach
-from modeling_tattention.models.common.operations import position_table, rotate, sinusoidal_positions
-from modeling_tattention.models.common.temporal import apply_kernel, histories, temporal_taps
+from modeling_tattention.models.common.operations import position_table, rotate, sinusoidal_positions, weighted_sum
+from modeling_tattention.models.common.temporal import histories, temporal_taps
 from modeling_tattention.models.mixers.t_attention import BASES, function_projection, resample_channels
 from modeling_tattention.models.t_attention.bases import BasisSettings
 from tests.models.t_attention.reference import (
@@ -39,12 +40,13 @@ def terms(name, size, points, **settings):
 
 @pytest.mark.parametrize("name", BASES)
 @pytest.mark.parametrize("size", [1, 2, 3, 6, 9])
-def test_function_projection(name, size):
+def test_function_projection_stacked_and_term_by_term(name, size, monkeypatch):
     basis = BasisSettings(name, size, gaussian_mean=0.5, gaussian_variance=1.5)
-    inputs = normal(3, 37, 5, scale=2.5), normal(5), normal(5), normal(size, 5)
-    assert_same_with_gradients(
-        function_projection(*inputs, basis), function_projection_reference(*inputs, basis), inputs
-    )
+    z, weights = inputs = normal(3, 37, 2, 5, scale=2.5), normal(2 + size, 2, 5)
+    for few in (z.numel(), 0):
+        monkeypatch.setattr(operations, "FEW_ON_HOST", few)
+        expected = function_projection_reference(z, weights[0], weights[1], weights[2:], basis)
+        assert_same_with_gradients(function_projection(z, weights, basis), expected, inputs)
 
 
 @pytest.mark.parametrize("name", BASES)
@@ -116,7 +118,7 @@ def test_temporal_kernel_with_any_padding_documents_and_split(seed):
     for part in (slice(0, cut), slice(cut, length)):
         real = is_real[:, part] if padded else None
         reach = document_reach(positions[:, part], is_real[:, part], rank[:, part]) if packed else None
-        parts.append(apply_kernel(temporal_taps(inputs[:, part], kernel_size, history, real, reach), weight))
+        parts.append(weighted_sum(temporal_taps(inputs[:, part], kernel_size, history, real, reach), weight))
         history = histories(inputs[:, part], kernel_size - 1, history, real, last=1)[:, 0]
     fast = torch.cat(parts, dim=1) * is_real[..., None]
     assert_same_with_gradients(fast, temporal_kernel_reference(inputs, weight, is_real, starts), [inputs, weight])
