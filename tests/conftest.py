@@ -16,6 +16,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 # Importing and tracing make millions of objects that stay, so frequent collections only cost time.
 gc.set_threshold(100_000)
 
+import torch  # noqa: E402
+
+# Triton reads this when it is imported, which transformers sees to.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 pytest.register_assert_rewrite("tests.support")
 from tests.support.command import train  # noqa: E402
 from tests.support.gpus import pretend  # noqa: E402
@@ -28,6 +34,10 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that compile, install or train for long")
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks
 
 
 def pytest_runtest_setup(item):

@@ -16,14 +16,17 @@ from tattention_runtime.errors import one_line
 logger = logging.getLogger(__name__)
 
 ORDINARY = (Tensor, nn.Parameter)  # a sharded, fake or quantised tensor has no plain memory to loop over
-LAUNCH = "launch"  # the module that loads Numba, without which no kernel runs
-failed: set[str] = set()  # the kernels that did not compile, or LAUNCH
+LAUNCH = "launch"  # in each folder, the module that loads Numba or Triton, without which none of its kernels runs
+CUDA = "cuda."
+FOLDERS = {"cpu": "", "cuda": CUDA}  # by the type of a device, what the names of its kernels start with
+IN_TRITON = {"qkv", "temporal", "matches", "wiener_features"}  # for the others, torch's own CUDA kernels are few enough
+failed: set[str] = set()  # the kernels that did not compile or gave wrong results, or a folder's LAUNCH
 # While a model is exported: by a kernel's name, the form that suits the runtime. A tracer cannot see into a kernel.
 exported_forms: dict[str, Callable[..., Any]] = {}
 
 
 class Unavailable(Exception):
-    """Numba cannot load or compile here."""
+    """Numba or Triton cannot load or compile here, or a kernel differs from its plain form."""
 
 
 def is_eager() -> bool:
@@ -55,11 +58,15 @@ def run(name: str, plain: Callable[..., Any], arguments: tuple[Any, ...]) -> Any
     """Returns the result of the kernel `name` if it can take this call, and otherwise of the plain form."""
     if not is_eager():
         return exported_forms.get(name, plain)(*arguments)
-    if type(arguments[0]) not in ORDINARY or not arguments[0].is_cpu or name in failed or LAUNCH in failed:
+    folder = FOLDERS.get((device := arguments[0].device).type)
+    if folder is None or (folder == CUDA and name not in IN_TRITON) or type(arguments[0]) not in ORDINARY:
+        return plain(*arguments)
+    if (name := folder + name) in failed or folder + LAUNCH in failed:
         return plain(*arguments)
     try:
-        kernel = _load(name)
-        if kernel.takes(*arguments) and _are_ordinary(tensors := [x for x in arguments if isinstance(x, Tensor)]):
+        kernel, tensors = _load(name), [x for x in arguments if isinstance(x, Tensor)]
+        is_taken = kernel.takes(*arguments) and _are_ordinary(tensors, device)
+        if is_taken and (folder != CUDA or _load(f"{CUDA}check").has_passed(kernel, plain, arguments)):
             if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
                 return kernel.forward(*arguments)[0]
             if hasattr(kernel, "backward"):
@@ -69,24 +76,31 @@ def run(name: str, plain: Callable[..., Any], arguments: tuple[Any, ...]) -> Any
     return plain(*arguments)
 
 
-def _are_ordinary(tensors: Sequence[Tensor]) -> bool:
-    return all(type(x) in ORDINARY and x.is_cpu and x.layout is torch.strided for x in tensors)
+def _are_ordinary(tensors: Sequence[Tensor], device: torch.device) -> bool:
+    return all(type(x) in ORDINARY and x.device == device and x.layout is torch.strided for x in tensors)
+
+
+def _launcher_of(name: str) -> str:
+    return CUDA + LAUNCH if name.startswith(CUDA) else LAUNCH
 
 
 @cache
 def _load(name: str) -> ModuleType:
     try:
-        import_module(f"{__package__}.{LAUNCH}")
+        import_module(f"{__package__}.{_launcher_of(name)}")
+        if name.startswith(CUDA):  # Triton reads a kernel's source as its module loads
+            return import_module(f"{__package__}.{name}")
     except Exception as error:  # a broken install raises many types: from NumPy's version to a missing library
-        failed.add(LAUNCH)
+        failed.add(_launcher_of(name))
         raise Unavailable(one_line(error)) from error
     return import_module(f"{__package__}.{name}")
 
 
 def _give_up(name: str, error: Unavailable) -> None:
     failed.add(name)
-    which = "kernels are" if LAUNCH in failed else f"kernel {name} is"
-    logger.warning("tattention's CPU %s off, so it runs more slowly, in plain PyTorch: %s", which, error)
+    device = "GPU" if name.startswith(CUDA) else "CPU"
+    which = "kernels are" if _launcher_of(name) in failed else f"kernel {name.removeprefix(CUDA)} is"
+    logger.warning("tattention's %s %s off, so it runs more slowly, in plain PyTorch: %s", device, which, error)
 
 
 class _Kernel(torch.autograd.Function):
@@ -104,7 +118,7 @@ class _Kernel(torch.autograd.Function):
         arguments = [constant if x is None else x for x, constant in zip(saved, ctx.constants, strict=False)]
         is_batched = any(map(torch._C._functorch.is_legacy_batchedtensor, upstream))  # a vectorised Jacobian
         is_plain = torch.is_grad_enabled() or is_batched or ctx.kernel in failed
-        if is_eager() and _are_ordinary(upstream) and not is_plain:
+        if is_eager() and _are_ordinary(upstream, arguments[0].device) and not is_plain:
             try:
                 gradients = _load(ctx.kernel).backward(upstream, saved[count:], *arguments)
                 return None, None, *gradients, *[None] * (count - len(gradients))
@@ -121,7 +135,8 @@ def _plain_gradients(
     def results_of(*wanted: Tensor) -> tuple[Tensor, ...]:
         given = iter(wanted)
         result = plain(*(next(given) if wants else x for x, wants in zip(arguments, is_wanted, strict=True)))
-        return (result,) if isinstance(result, Tensor) else tuple(result)
+        results = (result,) if isinstance(result, Tensor) else result
+        return tuple(x.to(like.dtype) for x, like in zip(results, upstream, strict=True))  # a kernel may round them
 
     inputs = [x for x, wants in zip(arguments, is_wanted, strict=True) if wants]
     if torch._C._are_functorch_transforms_active():

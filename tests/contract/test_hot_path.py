@@ -1,10 +1,14 @@
 """What keeps a model fast on any device: no waiting for the device in a loop, and no graph for each shape."""
 
+import runpy
+from collections import Counter
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.contract.models import MODELS, build, every_model, shallow, tokens
+from tests.contract.models import MODELS, VARIANTS, build, every_model, gradients, shallow, tokens
+from tests.support.jobs import ROOT
 
 READ_BY_THE_HOST = {"_local_scalar_dense", "is_nonzero", "item", "equal", "nonzero", "masked_select", "_unique2"}
 
@@ -46,3 +50,39 @@ def test_new_batch_sizes_and_lengths_need_no_new_graph(name):
         ids = tokens(*shape)
         torch.testing.assert_close(compiled(ids, labels=ids).loss, model(ids, labels=ids).loss)
     assert len(graphs) == 2  # the first shape, and then one for all
+
+
+@pytest.fixture(scope="module")
+def launches():
+    """Counts on the meta device, where a shape that depends on the data fails."""
+    script = runpy.run_path(str(ROOT / "scripts/benchmarks/launches.py"))
+    return lambda model, **inputs: sum(script["count_step"](model, **inputs).values(), Counter()), script["models_of"]
+
+
+def test_the_plain_default_model_makes_at_most_half_as_many_calls_again_as_llama(launches):
+    count, models_of = launches
+    ours, llama = map(count, models_of("quick"))
+    assert ours.total() <= 1.5 * llama.total()
+    assert not READ_BY_THE_HOST & set(ours)
+
+
+@pytest.mark.parametrize("name", ["memory_hybrid", "additions_input_cache", "learned"])
+def test_a_padded_and_packed_training_step_reads_no_value(name, launches):
+    model, ids = build(shallow((MODELS | VARIANTS)[name])).to("meta"), torch.zeros(12, 128, dtype=torch.long).to("meta")
+    packing = {} if name == "learned" else {"position_ids": ids}  # learned positions that are given are checked
+    assert not READ_BY_THE_HOST & set(launches[0](model, attention_mask=ids, **packing))
+
+
+@pytest.mark.parametrize("name", ["memory", "hybrid"])
+@pytest.mark.parametrize("padding", [None, 0, 2])
+def test_the_steps_that_a_device_takes_give_a_cpus_gradients(name, padding):
+    model, ids = build(MODELS[name], dtype=torch.float64, use_cache=False).train(), tokens(2, 12) % 3 + 1
+    inputs = {"labels": ids, "earlier_ids": torch.tensor([[-1, 1, 2], [2, -1, 1]])}
+    if padding is not None:
+        inputs["attention_mask"] = (torch.arange(12) >= torch.tensor([[0], [padding]])).long()
+        inputs["labels"] = ids.masked_fill(inputs["attention_mask"] == 0, -100)
+    expected = gradients(model, model(ids, **inputs).loss)
+    with Waits() as waits:  # a dispatch mode is shown those steps
+        actual = gradients(model, model(ids, **inputs).loss)
+    torch.testing.assert_close(actual, expected)
+    assert waits.count == 0
