@@ -81,3 +81,10 @@ import tattention_runtime.classification.predict
 print(sorted({{"torch", "transformers", "pandas", {PACKAGE!r}}} & set(sys.modules)))
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_only_the_gpus_kernels_import_triton_and_only_their_switch_loads_them():
+    cuda = f"{PACKAGE}.kernels.cuda"
+    importers = {module for module, name in imports_of(PACKAGE) if name.startswith(("triton", cuda))}
+    assert importers
+    assert not [module for module in importers if not module.startswith(cuda)]

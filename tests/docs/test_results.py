@@ -22,6 +22,7 @@ PRINTED = [
     ("Mixers", 1, "studies/mixers.py FOLDER --json mixers.json"),
     ("Recall", 0, "studies/recall.py --json recall.json"),
     ("Speed", 0, "benchmarks/suite.py --output ."),
+    ("Launches", 0, "benchmarks/launches.py --json launches.json"),
     ("Completing code", 0, "studies/completion.py MODEL FOLDER --json completion.json"),
     ("Text classification", 0, "studies/sst2.py FOLDER MODEL --seeds 2 --json sst2.json"),
     ("The parts of Wiener attention", 0, "studies/wiener.py FOLDER --json wiener.json"),

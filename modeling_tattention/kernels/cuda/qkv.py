@@ -208,8 +208,8 @@ def _forward(
     x = _projected(x, slope, bias, coefficients, gain, cells, role, near, has_near, CHANNELS, BASIS, SIZE)
     y = _projected(y, slope, bias, coefficients, gain, cells, role, far, has_far, CHANNELS, BASIS, SIZE)
     if table is not None:
-        is_turned = role != VALUE
-        cos, sin = _turns(table, tokens, has_token & is_turned, pairs % HALF, has_near, positions, HALF)
+        is_turned = tokens < tl.where(role == VALUE, 0, count)
+        cos, sin = _turns(table, tokens, is_turned, pairs % HALF, has_near, positions, HALF)
         x, y = tl.where(is_turned, x * cos - y * sin, x), tl.where(is_turned, y * cos + x * sin, y)
     output = _of_role(role, query, key, value)
     store_tile(output, tokens, has_token, near, has_near, CHANNELS, x)
@@ -229,9 +229,9 @@ def _backward(
     upstream = _of_role(role, d_query, d_key, d_value)
     grad = load_tile(upstream, tokens, has_token, columns, has_column, CHANNELS)
     if table is not None:  # the opposite turn
-        is_turned, side = role != VALUE, 1 - 2 * (columns // HALF % 2)
-        partner = load_tile(upstream, tokens, has_token & is_turned, columns + side * HALF, has_column, CHANNELS)
-        cos, sin = _turns(table, tokens, has_token & is_turned, columns % HALF, has_column, positions, HALF)
+        is_turned, side = tokens < tl.where(role == VALUE, 0, count), 1 - 2 * (columns // HALF % 2)
+        partner = load_tile(upstream, tokens, is_turned, columns + side * HALF, has_column, CHANNELS)
+        cos, sin = _turns(table, tokens, is_turned, columns % HALF, has_column, positions, HALF)
         grad = tl.where(is_turned, grad * cos + partner * sin * side, grad)
     z = filtered(
         inputs, history, is_real, ranks, order, reach, weight + role * CHANNELS, tokens, has_token, length,

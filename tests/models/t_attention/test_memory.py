@@ -63,6 +63,18 @@ def test_every_form_finds_the_matches_of_the_definition(letters, reach, separato
         assert found == expected + [(0, [0] * matches.EVIDENCE)] * (3 - len(expected))
 
 
+def test_all_pairs_compile_to_one_graph_for_any_length():
+    torch.compiler.reset()
+    graphs = []
+    compiled = torch.compile(
+        matches._all_pairs, dynamic=True, fullgraph=True, backend=lambda g, _: graphs.append(g) or g
+    )
+    for size, length in (30, 7), (50, 41):
+        arguments = text(2, size), torch.zeros(2, length, dtype=torch.long), 20, 4
+        assert_close(compiled(*arguments), matches._all_pairs(*arguments))
+    assert len(graphs) == 1
+
+
 def test_the_kernels_blocks_join_up_and_it_leaves_wrong_ids_alone():
     arguments = (
         text(2, 2 * kernel.BLOCK + 50, letters=5).int(),
