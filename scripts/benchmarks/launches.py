@@ -27,6 +27,7 @@ from modeling_tattention.kernels import choice
 from modeling_tattention.tasks.comparison.contenders import llama
 
 PRESETS, BATCH, LENGTH = ("quick", "paper", "base"), 12, 128
+ORDINARY_STEP = 23  # past Shampoo's early steps, and with neither new covariances nor new roots
 PHASES = "forward", "backward", "optimizer"
 FREE = {
     "empty",
@@ -94,7 +95,7 @@ def counted_kernels(launches: Launches) -> Iterator[None]:
 
 
 def count_step(model: Any, optimizer: Any = None, kernels: bool = False, **inputs: Tensor) -> dict[str, Counter[str]]:
-    """Counts the second step on a batch as `train lm` gives it, since the first also sets things up."""
+    """Counts the second pass on a batch as `train lm` gives it, since the first also sets things up."""
     ids, launches = torch.zeros(BATCH, LENGTH, dtype=torch.long, device="meta"), Launches()
     batch: dict[str, Any] = {"input_ids": ids, "labels": ids, "shift_labels": ids, "use_cache": False} | inputs
     if reach := getattr(model.config, "match_reach", None):
@@ -112,8 +113,8 @@ def count_step(model: Any, optimizer: Any = None, kernels: bool = False, **input
             with AsOnCuda():
                 count("forward", lambda: losses.append(model(**batch).loss))
             count("backward", losses.pop().backward)
-            if optimizer is not None:
-                count("optimizer", optimizer.step)
+        for _ in range(ORDINARY_STEP if optimizer is not None else 0):
+            count("optimizer", optimizer.step)
     return counts
 
 

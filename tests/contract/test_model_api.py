@@ -131,9 +131,11 @@ def trace():
     return lambda model: torch.compile(model, fullgraph=True, backend="aot_eager")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] if "hybrid" in name else []) for name in MODELS]
-)
+# Other models have every part of these: "memory" has the gate and n-grams.
+COVERED = {"gate_and_ngrams", *(name for name in MODELS if "hybrid" in name)}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in COVERED)) for name in MODELS])
 @pytest.mark.parametrize(
     "layout",
     [{}, {"attention_mask": MASK, "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]]), "use_cache": False}],

@@ -162,4 +162,8 @@ def test_its_outputs_can_be_edited_in_place(loops_run):
         query, key, value = project_qkv(x, None, None, None, table, DEFAULT, *weights)
         return query.mul_(2).square() * key.add_(1) * value
 
-    assert_kernel_matches(edited, edited, [normal(2, 3, 4), *weights_for(DEFAULT, 3, 4)], loops_run)
+    def reference(x, *weights):
+        query, key, value = project_qkv(x, None, None, None, table, DEFAULT, *weights)
+        return (2 * query).square() * (key + 1) * value
+
+    assert_kernel_matches(edited, reference, [normal(2, 3, 4), *weights_for(DEFAULT, 3, 4)], loops_run)

@@ -77,11 +77,11 @@ def test_all_pairs_compile_to_one_graph_for_any_length():
 
 def test_the_kernels_blocks_join_up_and_it_leaves_wrong_ids_alone():
     arguments = (
-        text(2, 2 * kernel.BLOCK + 50, letters=5).int(),
+        text(2, 2 * kernel.BLOCK + 50, letters=40).int(),
         torch.zeros(2, 2 * kernel.BLOCK + 9).long(),
         300,
         0,
-        5,
+        40,
         4,
     )
     assert_close(kernel.forward(*arguments)[0], matches.find_matches.__wrapped__(*arguments))
