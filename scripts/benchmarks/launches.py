@@ -100,7 +100,8 @@ def count_step(model: Any, optimizer: Any = None, kernels: bool = False, **input
     batch: dict[str, Any] = {"input_ids": ids, "labels": ids, "shift_labels": ids, "use_cache": False} | inputs
     if reach := getattr(model.config, "match_reach", None):
         batch |= {"earlier_ids": ids.new_zeros(BATCH, reach, dtype=torch.int32), "skip_logits": True}
-    counts, losses = {}, []
+    counts: dict[str, Counter[str]] = {}
+    losses: list[Tensor] = []
 
     def count(phase: str, call: Callable[[], object]) -> None:
         launches.names = counts[phase] = Counter()
