@@ -53,12 +53,14 @@ READINGS: dict[str, dict[str, Any]] = {
 UNITS, KNOWN, BINS, GRAVITY = 256, 6, 15, 9.81
 NO_RECURRENCE = {"group_size": 4, "input_fraction": 1, "min_leak": 1}
 ABLATIONS: dict[str, dict[str, Any]] = {
+    "The default": {},
     "No variation": {"variation": "none"},
     "No attention": {"num_memory_only_units": UNITS},
     "No recurrence": NO_RECURRENCE,
     "The pooling alone": NO_RECURRENCE | {"num_attention_only_units": UNITS, "context_length": 1},
 }
 TRAINED, PEER_FEATURES, PEER_PENALTIES = "Units trained by gradient", 49 * 84, (0.025, 0.1, 0.4)
+TRAINED_STEPS = 150
 Scores = dict[str, Any]
 
 
@@ -114,8 +116,10 @@ def minirocket(train: People, test: People, seed: int) -> Scores:
     from aeon.classification.convolution_based import MiniRocketClassifier
 
     start, classifier = time.process_time(), MiniRocketClassifier(random_state=seed, n_jobs=torch.get_num_threads())
-    classifier.fit(train.X, train.y)
-    return {"seconds": time.process_time() - start, "accuracy": (classifier.predict(test.X) == test.y).mean()}
+    mean, std = train.X.mean((0, 2), keepdims=True), train.X.std((0, 2), keepdims=True)  # it adds up channels
+    classifier.fit((train.X - mean) / std, train.y)
+    seconds = time.process_time() - start
+    return {"seconds": seconds, "accuracy": (classifier.predict((test.X - mean) / std) == test.y).mean()}
 
 
 def varied_minirocket(variation: str, train: People, test: People, seed: int) -> Scores:
@@ -162,7 +166,7 @@ def ablated(name: str, variation: str, train: People, test: People, seed: int) -
         varied = Variations(model.config, None).varied([*task.inputs] * COPIES, np.random.default_rng(1))
         rows = [{"input_values": x, "labels": y} for x, y in zip(varied, np.tile(train.y, COPIES), strict=True)]
         with tempfile.TemporaryDirectory() as folder:
-            schedule: dict[str, Any] = {"max_steps": len(train.y) // 32, "per_device_train_batch_size": 32}
+            schedule: dict[str, Any] = {"max_steps": TRAINED_STEPS, "per_device_train_batch_size": 32}
             arguments = TrainingArguments(
                 folder, learning_rate=FINETUNING_RATE, save_strategy="no", seed=seed, **schedule
             )
@@ -249,6 +253,9 @@ def tables(saved: dict[str, Any]) -> list[list[list[str]]]:
         own = under(prefix)
         return np.average([one[name] for one in own], axis=0, weights=[one["windows"] for one in own])
 
+    def error(scores: Scores) -> float:
+        return float(np.abs(scores["surplus"]).sum())
+
     def row(title: str, cell: Callable[[str], str]) -> list[str]:
         return [title, *map(cell, READINGS)]
 
@@ -259,6 +266,7 @@ def tables(saved: dict[str, Any]) -> list[list[list[str]]]:
     people += [
         row("The reservoir's reported score", lambda name: f"{100 * mean(f'{name}/Reservoir', 'reported'):.1f}"),
         row("Its expected calibration error", lambda name: f"{abs(mean(f'{name}/Reservoir', 'surplus')).sum():.3f}"),
+        row("The same, in the worst test group", lambda name: f"{max(map(error, under(f'{name}/Reservoir'))):.3f}"),
         row("Its false alarms, %", lambda name: f"{100 * mean(f'{name}/Reservoir', 'false_alarms'):.1f}"),
         row("Its training, s", lambda name: f"{mean(f'{name}/Reservoir', 'seconds'):.1f}"),
         row("MiniRocket's fit, s", lambda name: f"{mean(f'{name}/MiniRocket', 'seconds'):.1f}"),
