@@ -58,6 +58,11 @@ def with_rate(schema: Schema, stretches: list[Stretch], clock: Times | None, lay
         return replace(schema, period=by_flag, time_unit=by_flag and 1.0)
     unix = None if stated else unix_unit(clock.values)
     longest = max((times[-1] - times[0] for tracks in sensors for times in tracks), default=0)
+    fitting = _units_that_fit(step or 0.5, longest, layout) if seconds_of(layout.window) else []
+    if (
+        unix and fitting and max(map(SECONDS.__getitem__, fitting)) < unix
+    ):  # weeks of uptime in ns look like a date in µs
+        unix = None
     unit = stated or unix or _fitting_unit(step or 0.5, longest, layout, f"{name}, column {schema.time[-1]!r}")
     period = by_flag or (step or 0) * (unit or 1)
     gaps = [0.0] * sum(map(len, schema.sensors))
@@ -69,12 +74,19 @@ def with_rate(schema: Schema, stretches: list[Stretch], clock: Times | None, lay
     return replace(schema, period=period, time_unit=unit, is_dated=is_dated, day_first=clock.day_first, gaps=gaps)
 
 
+def _window_seconds(layout: Layout) -> float | None:
+    return seconds_of(layout.window) or (layout.sampling_rate and 30 / layout.sampling_rate)
+
+
+def _units_that_fit(step: float, longest: float, layout: Layout) -> list[str]:
+    """Returns those in which a window in seconds spans at least two rows, and at most the longest recording."""
+    seconds = _window_seconds(layout) or 0
+    return [unit for unit in ("s", "ms", "us", "ns") if 2 * step <= seconds / SECONDS[unit] <= longest + step]
+
+
 def _fitting_unit(step: float, longest: float, layout: Layout, where: str) -> float | None:
     """Steps below 1 are seconds. For others, a window in seconds leaves only one unit in which it fits the data."""
-    seconds = seconds_of(layout.window) or (layout.sampling_rate and 30 / layout.sampling_rate)
-    units = [
-        unit for unit in ("s", "ms", "us", "ns") if seconds and 2 * step <= seconds / SECONDS[unit] <= longest + step
-    ]
+    seconds, units = _window_seconds(layout), _units_that_fit(step, longest, layout)
     if step < 1 and (not units or units[0] == "s"):
         return 1.0
     if seconds and len(units) != 1:

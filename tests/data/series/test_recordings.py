@@ -42,6 +42,7 @@ CLOCKS = {
     "time": TICKS / 50,
     "Time (ms)": 20 * TICKS,
     "timestamp": 90_426_708_196_641 + 20_000_000 * TICKS,
+    "Timestamp": 1_896_411_611_733_301 + 20_000_000 * TICKS,  # three weeks of uptime, or in µs a day in 2030
     "t": 20 * TICKS,
     "epoch": 1_700_000_000_000 + 20 * TICKS,
     "uptimeMicros": 20_000 * TICKS,
