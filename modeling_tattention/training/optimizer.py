@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 from transformers import TrainingArguments
+from transformers.utils.generic import maybe_autocast
 
 from modeling_tattention.training.whitening import FUSED_DEVICES, Bundle, bundled
 
@@ -110,7 +111,8 @@ class Shampoo(torch.optim.Optimizer):
             if bundle is None or not bundle.holds(states):  # as when some matrices have no gradient in this step
                 bundle = Bundle(members, states)
             self._bundles[members[0]] = bundle
-            bundle.step(group["lr"] * RATES["matrices"], group["betas"][0], group["weight_decay"])
+            with maybe_autocast(members[0].device.type, enabled=False):  # some loops step inside it
+                bundle.step(group["lr"] * RATES["matrices"], group["betas"][0], group["weight_decay"])
 
     def _move_rows(self, weight: Any, group: dict[str, Any]) -> None:
         """A row without a gradient stays as it is, so sparse and dense gradients give the same."""

@@ -12,6 +12,8 @@ from torch.optim.sgd import sgd
 
 EARLY_STEPS = 20  # in which the gradients change quickly
 COVARIANCE_DECAY, COVARIANCE_EVERY, DAMPING = 0.9, 2, 1e-3
+# Without gradients, a covariance fades into subnormal numbers, whose rounding gives it negative eigenvalues.
+LEAST_VARIANCE = 1e-30
 FUSED_DEVICES = ("cpu", "cuda", "mps", "meta")  # on the last, calls can be counted without a GPU
 # The most weights in a bundle. On a CPU it should stay in the cache, and on a GPU its copies should cost little memory.
 CPU_BUNDLE, GPU_BUNDLE = 1 << 20, 1 << 25
@@ -72,9 +74,10 @@ class Bundle:
         step, ahead = self.states[0]["step"], self._nesterov_momentum(beta)
         momenta = [ahead[stack.entries].view(stack.shape) for stack in self.stacks]
         if step <= EARLY_STEPS or step % COVARIANCE_EVERY == 0:
-            for stack, momentum in zip(self.stacks, momenta, strict=True):
-                wide = momentum.mT if _is_tall(momentum) else momentum
-                stack.covariance.baddbmm_(wide, wide.mT, beta=COVARIANCE_DECAY)
+            with _without_tf32():
+                for stack, momentum in zip(self.stacks, momenta, strict=True):
+                    wide = momentum.mT if _is_tall(momentum) else momentum
+                    stack.covariance.baddbmm_(wide, wide.mT, beta=COVARIANCE_DECAY)
         if step <= 4 or step % steps_between_roots(self.side) == 0:
             self.root.copy_(inverse_root(self.covariance))
         updates = [
@@ -143,7 +146,8 @@ def inverse_root(covariance: Tensor) -> Tensor:
     A gradient that is not finite leaves weights that are not, as under any optimizer.
     """
     matrices = covariance.float()
-    matrices = (matrices / matrices.diagonal(dim1=1, dim2=2).mean(1).view(-1, 1, 1)).nan_to_num_(0, 0, 0)
+    variances = matrices.diagonal(dim1=1, dim2=2).mean(1).clamp_(min=LEAST_VARIANCE)
+    matrices = (matrices / variances.view(-1, 1, 1)).nan_to_num_(0, 0, 0)
     # Rounded to 16 bits, a covariance has negative eigenvalues beyond the damping, and the iteration would diverge.
     if not is_on_host(covariance) and covariance.element_size() >= 4:
         return root_by_iteration(matrices)
@@ -184,8 +188,8 @@ def _without_tf32() -> Iterator[None]:
     try:
         yield
     finally:
-        if is_rounding:
-            products.fp32_precision = "tf32"
+        if is_rounding:  # where it only followed torch's general setting, it must go on following that
+            products.fp32_precision = "none" if torch.backends.fp32_precision == "tf32" else "tf32"
 
 
 def _measure_columns(update: Tensor, sizes: Tensor) -> None:

@@ -142,6 +142,37 @@ def test_it_trains_all_that_is_not_frozen(kind, tmp_path):
         assert torch.equal(after[name], weight) != weight.requires_grad, name
 
 
+def test_a_covariance_that_has_faded_has_a_finite_root(monkeypatch):
+    """As that of a matrix which no longer gets gradients."""
+    as_on_a_gpu(monkeypatch)
+    momentum = torch.randn(1, 16, 16, generator=torch.Generator().manual_seed(0))
+    covariance = momentum @ momentum.mT
+    for _ in range(1200):
+        covariance *= whitening.COVARIANCE_DECAY
+    assert whitening.inverse_root(covariance).isfinite().all()
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_a_step_under_autocast_is_the_same(device, monkeypatch):
+    if device == "gpu":
+        as_on_a_gpu(monkeypatch)
+    layer, gradient = torch.nn.Linear(8, 6, bias=False), torch.randn(6, 8)
+    for model, is_autocast in (twin := copy.deepcopy(layer), False), (layer, True):
+        model.weight.grad = gradient
+        with torch.autocast("cpu", enabled=is_autocast):
+            Shampoo(model).step()
+    assert torch.equal(layer.weight, twin.weight)
+
+
+def test_the_setting_for_tf32_is_left_as_it_was():
+    layer, products = torch.nn.Linear(4, 4, bias=False), torch.backends.cuda.matmul
+    layer.weight.grad, before = torch.eye(4), products.fp32_precision
+    with torch.backends.flags(fp32_precision="tf32"):
+        Shampoo(layer).step()
+        assert products.fp32_precision == "tf32"
+    assert products.fp32_precision == before
+
+
 def test_a_gradient_of_zero_or_nan_raises_nothing():
     layer = torch.nn.Linear(4, 6, bias=False)
     optimizer, before = Shampoo(layer, weight_decay=0), layer.weight.clone()
