@@ -30,7 +30,9 @@ EVIDENCE_SHIFTS = (-1.5, -2.4, *[0.0] * 2 * COUNTED_LENGTHS, -1.0)
 STATE_WIDTH, STATE_SCALE, SUMMARY_SCALE, QUERY_SCALE = 32, 0.4, 0.05, 0.1
 
 FARTHEST = 1 << 24  # no reach is as long, so that a distance and a weight fit into one number
-PAIRS_AT_ONCE, LARGE_VOCABULARY = 1 << 26, 4096  # the pairs of a query and a place take about 1 GB on a device
+# So many pairs of a query and a place take about 1 GB, on a CPU if all tokens are equal. A tally counts as several.
+PAIRS_ON_HOST, PAIRS_ON_DEVICE, PAIRS_PER_TALLY = 1 << 22, 1 << 26, 3
+LARGE_VOCABULARY = 4096
 
 
 @has_kernel("matches")
@@ -46,19 +48,28 @@ def find_matches(
     reach: how far back a match may lie.
     separator: a token, also plus one, that starts a document; or 0.
     """
-    (batch, length), earlier = firsts.shape, tokens.shape[1] - firsts.shape[1]
-    if torch.compiler.is_compiling():  # a number of blocks would fix the sizes of a traced program
-        return _matches_of_block(tokens, firsts, reach, separator, vocab_size, count)
-    pairs = PAIRS_AT_ONCE // 4 if is_on_host(tokens) else PAIRS_AT_ONCE
-    size, blocks = max(1, pairs // (batch * max(4 * vocab_size, min(reach, tokens.shape[1])))), []
-    if length <= size and earlier <= reach + LONGEST:
-        return _matches_of_block(tokens, firsts, reach, separator, vocab_size, count)
-    for start in range(0, length, size):
-        begin = max(0, earlier + start - reach - LONGEST)
-        part = tokens[:, begin : earlier + start + size], firsts[:, start : start + size] - begin
-        blocks.append(_matches_of_block(*part, reach, separator, vocab_size, count))
-    followers, evidence = zip(*blocks, strict=True)
-    return torch.cat(followers, dim=1), torch.cat(evidence, dim=1)
+    find = _matches_of_block if torch.compiler.is_exporting() else _matches_in_blocks  # a program takes any sizes
+    return find(tokens, firsts, reach, separator, vocab_size, count)
+
+
+def _matches_in_blocks(
+    tokens: Tensor, firsts: Tensor, reach: int, separator: int, vocab_size: int, count: int
+) -> tuple[Tensor, Tensor]:
+    """Halves the rows, and then the steps, until they fit. So a compiler needs one graph for each doubling."""
+    (batch, length), settings = firsts.shape, (reach, separator, vocab_size, count)
+    if (unread := tokens.shape[1] - length - reach - LONGEST) > 0:
+        tokens, firsts = tokens[:, unread:], firsts - unread
+    pairs = batch * ((length + LONGEST) * tokens.shape[1] + length * PAIRS_PER_TALLY * vocab_size)
+    if pairs <= (PAIRS_ON_HOST if is_on_host(tokens) else PAIRS_ON_DEVICE) or batch * length <= 1:
+        return _matches_of_block(tokens, firsts, *settings)
+    if batch > 1:
+        axis, half = 0, batch // 2
+        halves = (tokens[:half], firsts[:half]), (tokens[half:], firsts[half:])
+    else:
+        axis, half = 1, length // 2
+        halves = (tokens[:, : half - length], firsts[:, :half]), (tokens, firsts[:, half:])
+    followers, evidence = zip(*(_matches_in_blocks(*part, *settings) for part in halves), strict=True)
+    return torch.cat(followers, dim=axis), torch.cat(evidence, dim=axis)
 
 
 def _matches_of_block(

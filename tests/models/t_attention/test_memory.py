@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DynamicCache, StaticCache
 
 from modeling_tattention import TAttentionConfig, TAttentionForSequenceClassification
@@ -46,7 +47,8 @@ def defined_matches(tokens, own, first, reach, separator, count):
     ("letters", "reach", "separator"), [(1, 30, 0), (2, 1 << 20, 0), (3, 7, 0), (9, 50, 4), (2, 40, 2)]
 )
 def test_every_form_finds_the_matches_of_the_definition(letters, reach, separator, monkeypatch):
-    monkeypatch.setattr(matches, "PAIRS_AT_ONCE", 2000)
+    monkeypatch.setattr(matches, "PAIRS_ON_HOST", 3000)
+    monkeypatch.setattr(matches, "PAIRS_ON_DEVICE", 3000)
     tokens = text(3, 110, letters, letters).int()
     tokens[0, 70:100], tokens[1, :45] = tokens[0, 35:65].clone(), 0
     firsts = torch.zeros(3, 70, dtype=torch.long)
@@ -63,6 +65,35 @@ def test_every_form_finds_the_matches_of_the_definition(letters, reach, separato
         assert found == expected + [(0, [0] * matches.EVIDENCE)] * (3 - len(expected))
 
 
+@pytest.mark.parametrize("is_host", [True, False])
+@pytest.mark.parametrize(("batch", "earlier", "length", "reach"), [(40, 200, 2, 200), (1, 0, 900, 4)])
+def test_no_tensor_grows_with_the_batch_or_the_document(is_host, batch, earlier, length, reach, monkeypatch):
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            sizes.append(result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    for name in ("PAIRS_ON_HOST", "PAIRS_ON_DEVICE"):
+        monkeypatch.setattr(matches, name, 30_000)
+    monkeypatch.setattr(matches, "is_on_host", lambda _: is_host)
+    arguments = text(batch, earlier + length, letters=20).int(), torch.zeros(batch, length).long(), reach, 0, 20, 2
+    sizes, expected = [], kernel.forward(*arguments)[0]
+    with Sizes():
+        assert_close(matches.find_matches.__wrapped__(*arguments), expected)
+    assert max(sizes) <= 30_000
+
+
+def test_a_compiler_is_given_blocks_too(monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(matches, "PAIRS_ON_DEVICE", 2000)
+    graphs = []
+    compiled = torch.compile(matches.find_matches, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    arguments = text(1, 40).int(), torch.zeros(1, 40, dtype=torch.long), 20, 0, 3, 2
+    assert_close(compiled(*arguments), kernel.forward(*arguments)[0])
+    assert [node.target for node in graphs[0].graph.nodes].count("topk") == 2
+
+
 def test_all_pairs_compile_to_one_graph_for_any_length():
     torch.compiler.reset()
     graphs = []
@@ -77,11 +108,11 @@ def test_all_pairs_compile_to_one_graph_for_any_length():
 
 def test_the_kernels_blocks_join_up_and_it_leaves_wrong_ids_alone():
     arguments = (
-        text(2, 2 * kernel.BLOCK + 50, letters=40).int(),
+        text(2, 2 * kernel.BLOCK + 50, letters=5).int(),
         torch.zeros(2, 2 * kernel.BLOCK + 9).long(),
         300,
         0,
-        40,
+        5,
         4,
     )
     assert_close(kernel.forward(*arguments)[0], matches.find_matches.__wrapped__(*arguments))
