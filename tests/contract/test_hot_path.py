@@ -2,6 +2,7 @@
 
 import runpy
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -71,6 +72,15 @@ def test_a_padded_and_packed_training_step_reads_no_value(name, launches):
     model, ids = build(shallow((MODELS | VARIANTS)[name])).to("meta"), torch.zeros(12, 128, dtype=torch.long).to("meta")
     packing = {} if name == "learned" else {"position_ids": ids}  # learned positions that are given are checked
     assert not READ_BY_THE_HOST & set(launches[0](model, attention_mask=ids, **packing))
+
+
+def test_the_capture_of_a_cuda_graph_copies_no_constant_from_the_host(monkeypatch):
+    model, ids = build(shallow(MODELS["memory"]), use_cache=False), tokens(2, 6)
+    model(ids)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(torch, "tensor", copied := Mock(wraps=torch.tensor))
+    model(ids)
+    copied.assert_not_called()
 
 
 @pytest.mark.parametrize("name", ["memory", "hybrid"])

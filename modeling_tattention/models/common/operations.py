@@ -8,14 +8,14 @@ pass too, and a training step reads no value back.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import lru_cache, wraps
+from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers.utils.import_utils import is_tracing
+from transformers.utils.import_utils import is_cuda_stream_capturing, is_tracing
 
 IGNORED = -100  # as a label
 SINUSOID_BASE = 10_000.0
@@ -65,11 +65,15 @@ def is_on_host(x: Tensor) -> bool:
 
 
 def kept(build: Callable[..., Tensor], like: Tensor, *arguments: Hashable) -> Tensor:
-    """Returns the constant `build(*arguments, device=like.device)`, which outside a tracer is built only once."""
-    return build(*arguments, device=like.device) if is_tracing(like) else _kept(build, like.device, *arguments)
+    """Returns the constant `build(*arguments, device=like.device)`, which outside a tracer is built only once.
+
+    The capture of a CUDA graph is no tracer here: it refuses a copy from the host, and its warm-up has built them all.
+    """
+    is_traced = torch.compiler.is_compiling() or (is_tracing(like) and not is_cuda_stream_capturing())
+    return build(*arguments, device=like.device) if is_traced else _kept(build, like.device, *arguments)
 
 
-@lru_cache(maxsize=64)
+@cache  # a captured graph may point at any of them
 def _kept(build: Callable[..., Tensor], device: torch.device, *arguments: Hashable) -> Tensor:
     with torch.inference_mode(False):  # or one first needed for inference could never be trained through
         return build(*arguments, device=device)

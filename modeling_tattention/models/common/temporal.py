@@ -70,6 +70,11 @@ def of_roles(weight: Tensor, all_roles: str, roles: str) -> Tensor:
     return weight if roles == all_roles else weight[:, first : first + len(roles)]
 
 
+def by_role(stacked: Tensor) -> list[Tensor]:
+    """Splits [..., roles, channels]. Autograd would not let a hook edit the results of `unbind` in place."""
+    return [stacked.select(-2, role) for role in range(stacked.shape[-2])]
+
+
 def scaled(weight: Tensor) -> Tensor:
     """Returns a stored per-channel weight at its true scale, in at least fp32, as 16 bits are too rough for bases."""
     return at_least_fp32(weight) * CHANNEL_SCALE
@@ -93,7 +98,7 @@ class TemporalKernel(nn.Module):
 
     def forward(self, taps: Sequence[Tensor], roles: str) -> list[Tensor]:
         """Returns one [batch, time, channels] tensor, in at least fp32, for each of `roles`."""
-        return list(apply_kernels(taps, scaled(of_roles(self.weight, self.roles, roles))).unbind(-2))
+        return by_role(apply_kernels(taps, scaled(of_roles(self.weight, self.roles, roles))))
 
     def extra_repr(self) -> str:
         return f"roles={self.roles}, kernel_size={self.weight.shape[0]}, channels={self.weight.shape[2]}"

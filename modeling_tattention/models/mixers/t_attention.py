@@ -34,6 +34,7 @@ from ..common.operations import (
     has_kernel,
     is_bare,
     is_eager,
+    kept,
     may_recompute,
     position_table,
     rotate,
@@ -45,6 +46,7 @@ from ..common.temporal import (
     GateAndPath,
     TemporalKernel,
     apply_kernels,
+    by_role,
     gated_with_path,
     of_roles,
     scaled,
@@ -189,7 +191,7 @@ class FunctionProjection(nn.Module):
     def forward(self, inputs: Sequence[Tensor], roles: str) -> list[Tensor]:
         """`inputs` and the results hold one [batch, time, channels] tensor for each of `roles`."""
         weights = of_roles(projection_weights(self.slope, self.bias, self.coefficients, self.gain), self.roles, roles)
-        return list(function_projection(torch.stack(tuple(inputs), dim=-2), weights, self.basis).unbind(-2))
+        return by_role(function_projection(torch.stack(tuple(inputs), dim=-2), weights, self.basis))
 
     def extra_repr(self) -> str:
         return f"roles={self.roles}, basis={self.basis.name}, num_basis={self.basis.size}, channels={len(self.gain)}"
@@ -230,14 +232,21 @@ def resample_channels(heads: Tensor, size: int) -> Tensor:
     width = heads.shape[-1]
     if size == width:
         return heads
-    if size > width:
-        return F.interpolate(heads.reshape(-1, 1, width), size=size, mode="linear").reshape(*heads.shape[:-1], size)
-    # These are the windows of adaptive pooling, as a matrix, since MPS refuses to pool to uneven sizes.
-    offsets = size * torch.arange(width, device=heads.device)[:, None] - width * torch.arange(size, device=heads.device)
-    windows = ((offsets > -size) & (offsets < width)).to(heads.dtype)
     with maybe_autocast(heads.device.type, enabled=False):
-        # A mean of r independent channels has 1/r of their variance; restore it, or attention starts out flat.
-        return heads @ (windows * (math.sqrt(width / size) / windows.sum(0)))
+        return heads @ kept(_resampling, heads, width, size, heads.dtype)
+
+
+def _resampling(width: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Returns a matrix [width, size], as CUDA interpolates row after row, and MPS refuses to pool to uneven sizes."""
+    exact = torch.promote_types(dtype, torch.float32)
+    old, new = (torch.arange(count, dtype=exact, device=device) for count in (width, size))
+    if size > width:
+        places = ((new + 0.5) * (width / size) - 0.5).clamp(0, width - 1)
+        return (1 - (places - old[:, None]).abs()).relu().to(dtype)
+    offsets = size * old[:, None] - width * new
+    windows = ((offsets > -size) & (offsets < width)).to(exact)  # those of adaptive pooling
+    # A mean of r independent channels has 1/r of their variance; restore it, or attention starts out flat.
+    return (windows * (math.sqrt(width / size) / windows.sum(0))).to(dtype)
 
 
 @has_kernel("qkv")

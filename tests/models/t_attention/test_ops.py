@@ -8,7 +8,7 @@ from modeling_tattention.models.common import operations
 from modeling_tattention.models.common.mixing import document_reach
 from modeling_tattention.models.common.operations import position_table, rotate, sinusoidal_positions, weighted_sum
 from modeling_tattention.models.common.temporal import histories, temporal_taps
-from modeling_tattention.models.mixers.t_attention import BASES, function_projection, resample_channels
+from modeling_tattention.models.mixers.t_attention import BASES, TAttention, function_projection, resample_channels
 from modeling_tattention.models.t_attention.bases import BasisSettings
 from tests.models.t_attention.reference import (
     function_projection_reference,
@@ -128,3 +128,15 @@ def test_documents_start_where_positions_fall_but_not_where_they_skip():
     positions = torch.tensor([[5, 6, 7, 2, 3, 9, 0, 1]])
     reach = document_reach(positions, torch.ones(1, 8, dtype=torch.bool), torch.arange(8)[None])
     assert reach.tolist() == [[0, 1, 2, 0, 1, 2, 0, 1]]
+
+
+@pytest.mark.parametrize("name", ["kernel", "projection"])
+def test_a_hook_can_edit_a_role_in_place(name):
+    def in_place(module, inputs, roles):
+        roles[0].mul_(2)
+
+    layer, x, results = TAttention(8, 2), torch.randn(2, 5, 8, requires_grad=True), []
+    for hook in (in_place, lambda module, inputs, roles: [2 * roles[0], *roles[1:]]):
+        with getattr(layer, name).register_forward_hook(hook):
+            results.append(torch.autograd.grad(layer(x).square().sum(), x))
+    assert_close(*results)
