@@ -1,6 +1,6 @@
 """The built-in bases with their slopes. Where only the term is used, the compiler drops the slope."""
 
-from functools import lru_cache
+from functools import cache
 
 import torch
 import triton
@@ -19,7 +19,7 @@ FREQUENCY = tl.constexpr(MORLET_FREQUENCY)
 BELL_REACH = tl.constexpr(9.0)  # beyond this a bell is below 1e-17
 
 
-@lru_cache(maxsize=None)  # noqa: UP033  (a captured CUDA graph may point at any of them)
+@cache  # a captured CUDA graph may point at any of them
 def cells_of(basis: BasisSettings, device: torch.device) -> Tensor | None:
     """Returns [size, 2], the centre and the scale of each copy of a shape, or None for another kind of basis."""
     if basis.name not in SHAPED:

@@ -13,8 +13,8 @@ from transformers.utils.generic import maybe_autocast
 
 from modeling_tattention.kernels.choice import Unavailable
 
-# Errors as a share of the largest number in a tensor. The second is for 16 bits, and for products in TF32.
-TOLERANCE, ROUGH_TOLERANCE = 1e-3, 2e-2
+# Errors as a share of the largest number in a tensor. A number in 16 bits may also be off by its own rounding.
+TOLERANCE, TF32_TOLERANCE = 1e-3, 2e-2
 passed: set[tuple[Any, ...]] = set()
 
 
@@ -50,8 +50,6 @@ def _compare(kernel: Any, plain: Callable[..., Any], arguments: Sequence[Any], c
         results, kept = kernel.forward(*arguments)
     with maybe_autocast(exact[0].device.type, enabled=False):
         actual, expected = _listed(results), _listed(plain(*exact))
-    is_rough = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    is_rough |= any(_is_float(x) and x.dtype.itemsize < 4 for x in (*arguments, *actual))
     weight = 1 if counts is None else counts
     pairs = [("result", ours * weight, theirs * weight) for ours, theirs in zip(actual, expected, strict=True)]
     if hasattr(kernel, "backward"):
@@ -63,10 +61,13 @@ def _compare(kernel: Any, plain: Callable[..., Any], arguments: Sequence[Any], c
             inputs, exact_upstream = [exact[index] for index in wanted], [x.float() for x in upstream]
             exact_gradients = torch.autograd.grad(expected, inputs, exact_upstream, materialize_grads=True)
         pairs += [("gradient", gradients[index], x) for index, x in zip(wanted, exact_gradients, strict=True)]
+    tolerance = TF32_TOLERANCE if torch.backends.cuda.matmul.fp32_precision == "tf32" else TOLERANCE
     for what, ours, theirs in pairs:
-        tolerance = (ROUGH_TOLERANCE if is_rough else TOLERANCE) if theirs.is_floating_point() else 0
-        if theirs.numel() and not (ours - theirs).abs().max() <= tolerance * theirs.abs().max().clamp(min=1):
-            raise Unavailable(f"a {what} differs from the plain form's by {(ours - theirs).abs().max():.3g}")
+        errors, sizes, allowed = (ours - theirs).abs(), theirs.abs(), 0
+        if theirs.is_floating_point() and theirs.numel():
+            allowed = tolerance * sizes.max().clamp(min=1) + torch.finfo(ours.dtype).eps * sizes
+        if not (errors <= allowed).all():
+            raise Unavailable(f"a {what} differs from the plain form's by {errors.max():.3g}")
 
 
 def _is_float(x: Any) -> bool:

@@ -16,6 +16,7 @@ from modeling_tattention.kernels import choice
 from modeling_tattention.models.mixers.t_attention import BASES
 from modeling_tattention.models.t_attention.bases import BasisSettings
 from modeling_tattention.models.t_attention.matches import find_matches
+from modeling_tattention.models.wiener.features import circular_features
 from tests.contract.models import MODELS, NUM_BASIS, build, gradients
 from tests.kernels.checks import assert_near
 from tests.kernels.cuda.cases import TOLERANCES, on_device, qkv, temporal, wiener
@@ -148,6 +149,21 @@ def test_a_faulty_kernel_gives_way_with_one_warning(fault, message, warnings, mo
     (warning,) = warnings()
     assert re.search(f"GPU {message}", warning)
     choice.failed.clear()
+
+
+@pytest.mark.usefixtures("checking")
+def test_in_16_bits_the_check_sees_a_fault_in_small_features(monkeypatch):
+    """A query's last feature is 1, and its powers are in the hundreds."""
+
+    def faulty(*given):
+        features, kept = forward(*given)
+        return features.index_fill(-1, torch.tensor(3 * 33, device=DEVICE), 0), kept
+
+    kernel = choice._load("cuda.wiener_features")
+    forward, rows = kernel.forward, torch.ones(1, 1, 1, 64, dtype=torch.bfloat16, device=DEVICE)
+    monkeypatch.setattr(kernel, "forward", faulty)
+    assert circular_features(rows, None, None, 1.0, 1e-6)[0, 0, 0, 3 * 33] == 1
+    choice.failed.remove("cuda.wiener_features")
 
 
 def test_with_the_kernels_a_step_makes_no_more_launches_than_llamas():
