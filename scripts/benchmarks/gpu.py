@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
 PRESETS = ["quick", "paper", "base"]
-TESTS = ["tests/contract/test_gpu.py", "tests/kernels/cuda"]
+TESTS = ["tests/kernels/cuda", "tests/contract/test_gpu.py"]
 VERDICT = "(?P<outcome>PASSED|FAILED|ERROR|SKIPPED)"
 OUTCOMES = (
     rf"^\[gw\d+\] .*?{VERDICT} (?P<test>.+?) *$",
@@ -39,7 +39,8 @@ class Part(NamedTuple):
 def parts_of(args: argparse.Namespace) -> list[Part]:
     """The most telling part comes first. A slow compiler, which comes last, can cost no other."""
     steps = [str(Path(__file__).resolve().with_name("training_step.py")), "--device", args.device, *args.steps]
-    tests = ["-m", "pytest", "--verbose", "--tb=line", "--color=no", f"--numprocesses={args.workers}", *args.tests]
+    workers = f"--numprocesses={args.workers}", "--dist=worksteal"  # the tests that compile stand side by side
+    tests = ["-m", "pytest", "--verbose", "--tb=line", "--color=no", *workers, *args.tests]
     return [
         Part("eager", 0.25, [*steps, "--presets", *args.presets]),
         Part("tests", 0.4, tests),

@@ -2,9 +2,9 @@
 
     python scripts/benchmarks/launches.py [--json FILE]
 
-It needs Triton and no GPU. The models run on the meta device, which has shapes and no values. A launch is
- a Triton kernel, or a call of an operator that is no view and does more than allocate. A few
-operators, such as a sort, take several kernels on a GPU. With FILE there already, only its table is printed.
+It needs Triton and no GPU. The models run on the meta device, which has shapes and no values. A launch is a Triton
+kernel, or a call of an operator that is no view and does more than allocate. A few operators, such as a sort, take
+several kernels on a GPU. With FILE there already, only its table is printed.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """The same answers on a GPU as on a CPU."""
 
 import json
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -39,6 +40,15 @@ def _real_gpu(monkeypatch):
     monkeypatch.setattr("modeling_tattention.training.devices.torch", torch)
 
 
+@contextmanager
+def waiting_forbidden():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 @pytest.mark.parametrize("basis", BASES)
 def test_the_fused_mixer_follows_its_equations(basis):
     assert_mixer_matches_reference({"basis": basis}, 1e-4, torch.float32, "cuda", prepare=fused)
@@ -64,6 +74,28 @@ def test_logits_and_gradients_agree_with_float64(settings, layout, autocast, tol
     exact = results(build(settings, dtype=torch.float64))
     for actual, expected in zip(results(build(settings).cuda()), exact, strict=True):
         assert (actual - expected).norm() / expected.norm() < tolerance
+
+
+def full_step(dtype, device):
+    """Returns a function that gives the gradients of a step of the default run's sizes, with many programs at once."""
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "sliding_window": 128, "match_reach": 32_768}
+    model, ids = build(ADDITIONS | sizes, dtype=dtype, use_cache=False).to(device).train(), tokens(12, 32_768 + 128)
+    earlier, own = (part.contiguous().to(device) for part in ids.split(32_768, dim=1))
+    return lambda: gradients(model, model(own, labels=own, earlier_ids=earlier, skip_logits=True).loss)
+
+
+def test_a_step_of_full_size_agrees_with_float64():
+    actual, expected = full_step(torch.float32, "cuda")(), full_step(torch.float64, "cpu")()
+    for name, exact in expected.items():
+        assert (actual[name].cpu() - exact).norm() <= 1e-3 * exact.norm(), name
+
+
+def test_a_step_never_makes_the_host_wait():
+    step = full_step(torch.float32, "cuda")
+    with torch.autocast("cuda", torch.float16):
+        step()
+        with waiting_forbidden():
+            step()
 
 
 @every_model
@@ -97,12 +129,9 @@ def test_shampoo_never_makes_the_host_wait():
     optimizer, ids = Shampoo(model), tokens(4, 24).cuda()
     gradients(model, model(ids, labels=ids).loss)
     optimizer.step()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with waiting_forbidden():
         for _ in range(21):
             optimizer.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert all(weight.isfinite().all() for weight in model.parameters())
 
 
