@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,20 @@ def check_search(model: Any, tokenizer: Any, sources: Ids) -> None:
 @torch.no_grad()
 def search_without_waiting(model: Any, sources: Ids) -> Ids:
     """The beam search of `generate`, except that a finished sentence leaves the batch, which nearly halves the time."""
+    with ExitStack() as hooks:
+        for layer in [module for name, module in model.named_modules() if name.endswith(".cross_attn")]:
+            hooks.enter_context(layer.register_forward_pre_hook(_beams_as_queries))
+            hooks.enter_context(layer.register_forward_hook(lambda _, __, y: (y[0].flatten(0, 1)[:, None], None)))
+        return _search(model, sources, shares_source=model.config.model_type == "wiener")
+
+
+def _beams_as_queries(_: Any, inputs: Any) -> Any:
+    """Lets the beams of a source read one copy of its keys and values."""
+    states, mask, source, cache = inputs
+    return states.view(len(source), -1, states.shape[-1]), mask, source, cache
+
+
+def _search(model: Any, sources: Ids, shares_source: bool) -> Ids:
     start, end = model.generation_config.decoder_start_token_id, model.config.eos_token_id
     ids = pad_sequence([torch.tensor(row) for row in sources], batch_first=True)
     mask = (torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in sources])[:, None]).long()
@@ -74,7 +89,8 @@ def search_without_waiting(model: Any, sources: Ids) -> Ids:
                 beams += [beam for _, beam in going_on[:BEAMS]]
         kept = torch.tensor(rows, dtype=torch.long)
         cache.self_attention_cache.reorder_cache(kept)
-        if tuple(owner for owner, _, _ in beams) != owners:
+        kept = kept[::BEAMS] // width if shares_source else kept
+        if kept.shape[0] != len(mask):
             cache.cross_attention_cache.reorder_cache(kept)
             encoded, mask = encoded[..., :1][kept], mask[kept]  # only its shape is still needed
     return [done[0][1] for done in finished]
