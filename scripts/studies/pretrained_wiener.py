@@ -42,8 +42,9 @@ from tattention_runtime.data.parallel.scores import translation_scores
 from tattention_runtime.sentences import T5_PREFIX
 
 ORIGINAL, T5, WIENER, INT8 = "google-t5/t5-small", "T5", "Wiener", "Wiener, exported in int8"
+CONTENDERS = [T5, WIENER, INT8]
 GAINS = [(1, 0.03), (1, 0.1), (2, 0.1), (1, 0.15), (1, 0.2), (1.5, 0.2), (1, 0.3), (1, 0.5)]
-GAIN_SENTENCES, BATCH, TIMED_SENTENCES, VALIDATION_PAIRS, RESAMPLES = 160, 16, 20, 64, 1000
+GAIN_SENTENCES, BATCH, TIMED_SENTENCES, VALIDATION_PAIRS, RESAMPLES = 160, 16, 10, 32, 1000
 
 
 class Study:
@@ -97,13 +98,12 @@ class Study:
         return table(("In bf16", "Divergence"), rows)
 
     def news(self) -> str:
-        def translations(name: str) -> list[str]:
-            return self.translations(self.source(name), name, self.pairs("newstest2014"))
-
         def measure(name: str) -> dict[str, Any]:
-            return compared(translations(name), translations(T5), self.pairs("newstest2014"))
+            pairs = self.pairs("newstest2014")[:: self.args.every]
+            return compared(*(self.translations(self.source(one), one, pairs) for one in (name, T5)), pairs)
 
-        return scores_table({name: self.result("news", name, partial(measure, name)) for name in (T5, WIENER, INT8)})
+        part = "news" if self.args.every == 1 else f"news, one line in {self.args.every}"
+        return scores_table({name: self.result(part, name, partial(measure, name)) for name in self.args.contenders})
 
     def speed(self) -> str:
         def measure() -> dict[str, float]:
@@ -253,6 +253,8 @@ def main() -> None:
     parser.add_argument("wmt14", type=Path)
     parser.add_argument("multi30k", type=Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="on news, with T5")
+    parser.add_argument("--every", type=int, default=1, help="take only one line of the news in so many")
     parser.add_argument("--steps", type=int, default=300, help="of fine-tuning")
     parser.add_argument("--work", type=Path, default=Path("runs/pretrained_wiener"), help="for models and translations")
     study = Study(args := parser.parse_args())

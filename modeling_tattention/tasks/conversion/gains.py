@@ -17,7 +17,7 @@ from tattention_runtime.sentences import with_prefix
 logger = logging.getLogger(__name__)
 
 GAINS = (1.0, 0.1)  # a and c for queries and keys of unit size; scripts/studies/pretrained_wiener.py chose them
-MOST_DIVERGENCE = 0.01  # in nats a token; a model that is further from its original gets a smaller c
+MOST_DIVERGENCE = 0.005  # in nats a token; a model that is further from its original gets a smaller c
 HALVINGS, OUTPUT_TOKENS = 12, 48
 SENTENCES = (
     "The ferry leaves at 7:45, and the crossing takes about two hours.",
