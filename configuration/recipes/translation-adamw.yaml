@@ -8,7 +8,7 @@ training:
   per_device_train_batch_size: 64
   per_device_eval_batch_size: 64
   train_sampling_strategy: sequential  # the pairs come shuffled, in batches of one length
-  # label_smoothing_factor is left open: it is 0.1, or 0 for a model that needs its labels.
+  # label_smoothing_factor is left open: it is 0.1, or 0 for a T5 and for a model that needs its labels.
   learning_rate: 3e-3
   warmup_steps: 0.1
   lr_scheduler_type: warmup_stable_decay

@@ -131,7 +131,8 @@ class Study:
             for key, side in zip(("eval", "eval_target"), zip(*validation, strict=True), strict=True):
                 (path := self.work / f"{key}.txt").write_text("\n".join(side) + "\n", encoding="utf-8")
                 files[key] = str(path)
-            settings = {"data.prefix": T5_PREFIX} | ({"model.dropout_rate": 0.0} if name == T5 else {})
+            settings: dict[str, Any] = {"data.prefix": T5_PREFIX, "training.keep_best": False}
+            settings |= {"model.dropout_rate": 0.0} if name == T5 else {}
             how: dict[str, Any] = {"max_steps": self.args.steps, "settings": settings, "resume": folder(name).exists()}
             return timed(train, "translation", model=self.source(name), output=folder(name), **files, **how)
 

@@ -56,6 +56,9 @@ def _train(run: Run) -> dict[str, Any]:
     # NLLB need the labels to make their decoder's input.
     objective = getattr(model.config, "objective", "cross_entropy")
     smooths = objective == "cross_entropy" and hasattr(model, "prepare_decoder_input_ids_from_labels")
+    if "t5" in model.config.model_type or hasattr(model.config, "converted_from"):
+        # T5 learned without smoothing, and is large enough to learn a small corpus by heart.
+        run = run.with_defaults(label_smoothing_factor=0.0, keep_best=True)
     run = run.with_defaults(label_smoothing_factor=0.1 if smooths else 0.0)
     if run.recipe.training["label_smoothing_factor"] and not smooths:
         raise InputError(f"training.label_smoothing_factor would replace the objective {objective!r} of this model")

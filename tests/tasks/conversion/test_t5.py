@@ -152,6 +152,7 @@ def test_fine_tuning_reads_the_prefix_and_keeps_a_new_one(converted, sources_rea
         assert outcome.status == 0, outcome.err
     first = [new_tokenizer().decode(trainer.train_dataset[0]["input_ids"])[:7] for trainer in trainers]
     assert first == [PREFIX[:7], "in red:"]
+    assert (trainers[0].args.label_smoothing_factor, trainers[0].args.metric_for_best_model) == (0, "loss")
     before, tuned = load(converted).state_dict(), load(tmp_path / "two")
     assert all(not torch.equal(before[name], weight) for name, weight in tuned.named_parameters())
     tuned.generate(**new_tokenizer()("a cat", return_tensors="pt"), max_new_tokens=1)
