@@ -60,7 +60,14 @@ def prefix_needed(model: object, example: str = T5_PREFIX) -> InputError:
 
 
 def with_prefix(prefix: str, text: str) -> str:
-    return prefix + " " * bool(prefix[-1:].strip()) + text
+    return prefix + " " * bool(prefix[-1:].strip()) + without_prefix(prefix, text)
+
+
+def without_prefix(prefix: str, text: str) -> str:
+    """Users of T5 are used to writing the prefix themselves. One that ends in a word could be the text's own start."""
+    prefix = prefix.strip()
+    is_written = prefix and not prefix[-1].isalnum() and text[: len(prefix)].lower() == prefix.lower()
+    return text[len(prefix) :].lstrip() if is_written else text
 
 
 def translate_lines(
@@ -82,7 +89,7 @@ def translate_lines(
     """
     translator = _Translator(search, tokenizer, limit, stops, prefix, positions)
     sentences: list[tuple[int, str]] = []
-    for number, line in enumerate(map(str.strip, lines), 1):
+    for number, line in enumerate((without_prefix(prefix, line.strip()) for line in lines), 1):
         if refuse and len(line) > limit * MAX_CHARACTERS_PER_TOKEN:
             raise _too_long(number, f"{len(line):,} characters", limit)
         for text in filter(None, [line] if whole_lines else split_sentences(line)):

@@ -36,7 +36,7 @@ def decode_with_source(tokenizer: Any, ids: Sequence[int], source: str, source_i
     # First by the letters on both sides, since words change their order; then in order, if the rest pair up.
     filled: dict[int, str] = {}
     for place, around in enumerate(_neighbours(parts)):
-        if run := next((run for run in runs if run[1] == around), None):
+        if any(around) and (run := next((run for run in runs if run[1] == around), None)):
             filled[place] = run[0]
             runs.remove(run)
     open_places = [place for place in range(len(parts) - 1) if place not in filled]

@@ -54,10 +54,12 @@ def write_card(folder: RunFolder, recipe: Recipe, metrics: dict[str, Any]) -> No
     code = f'from transformers import pipeline\n\nrun = pipeline("{pipeline}", model=NAME{remote})'
     if task == "translation" and not remote:
         code = f"import modeling_tattention  # transformers has no pipeline for translation\n{code}"
+    t5 = config.get("converted_from")
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_as_text(name)}",
         f"A {_as_text(config['architectures'][0])}, {origin} on {_as_text(data)} with `tattention {command}`.",
+        *([f"**It builds on the knowledge of {_as_text(t5)}**, under that model's licence."] if t5 else []),
         "## Results",
         f"On {_as_text(scored)} ({_as_text(how)}), from one run. "
         "It has not been tested on other data, or for bias or safety.",

@@ -19,6 +19,7 @@ def tokenizer(request, tmp_path_factory):
     [
         ("Muñoz in Łódź", "§d§ de Mu§oz", "Łódź de Muñoz", False),
         ("a {name} 😀", "un §nom§ §", "un {nom} 😀", False),
+        ("a {name} ~ 5 😀", "un § nom§ § 5 §", "un { nom} ~ 5 😀", False),
         ("a^b and c\\d and e]f", "e§f c§d a§b", "e]f c\\d a^b", False),
         ("a naive Muñoz", "un Mu§oz na§f", "un Muñoz naf", True),
         ("a cat 😀", "un chat", "un chat", True),

@@ -79,8 +79,8 @@ class _Stack(WienerPreTrainedModel):
         return self.dropout((embeds + sinusoidal_positions(positions, size, embeds.dtype)) * size**0.5)
 
     def _output(self, hidden_states: Tensor) -> Tensor:
-        may_overflow = hidden_states.dtype == torch.float16 and hasattr(self.config, "converted_from")
-        if may_overflow and not is_tracing(hidden_states) and not hidden_states.isfinite().all():
+        is_checked = hasattr(self.config, "converted_from") and not is_tracing(hidden_states)
+        if is_checked and _computes_in_float16(hidden_states) and not hidden_states.isfinite().all():
             raise ValueError("this model's activations, which are T5's, overflow float16: use bfloat16 or float32")
         return self.norm(hidden_states)
 
@@ -314,7 +314,8 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
     def generate(self, inputs: Any = None, *args: Any, add_prefix: bool = True, **kwargs: Any) -> Any:  # type: ignore[override]
         """As in transformers. A converted model puts its prefix before each source that lacks it, if `add_prefix`."""
         ids, prefix = kwargs.get("input_ids") if inputs is None else inputs, prefix_ids(self.config)
-        if add_prefix and prefix and ids is not None and kwargs.get("encoder_outputs") is None:
+        is_laid_out = any(kwargs.get(name) is not None for name in ("encoder_outputs", "position_ids"))
+        if add_prefix and prefix and ids is not None and not is_laid_out:
             mask, padding = kwargs.get("attention_mask"), self.config.pad_token_id
             if mask is None:  # as transformers infers it
                 mask = torch.ones_like(ids) if padding in (None, self.config.eos_token_id) else ids != padding
@@ -378,6 +379,13 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
 
     def _get_static_cache_init_shape(self) -> None:
         """Key features are wider than values, so a static cache must take its shapes from the first call."""
+
+
+def _computes_in_float16(hidden_states: Tensor) -> bool:
+    """Under autocast the hidden states stay in fp32, but what is added to them does not."""
+    device = hidden_states.device.type
+    is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return (torch.get_autocast_dtype(device) if is_cast else hidden_states.dtype) == torch.float16
 
 
 def _refuse_other_loss(gradient: Tensor) -> None:

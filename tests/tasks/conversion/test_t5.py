@@ -109,13 +109,15 @@ def test_the_prefix_comes_once_before_each_source_whoever_asks(converted, source
     assert run("evaluate", converted, "--data", files[0], "--data-target", files[1], "--whole-lines").status == 0
     translate = pipeline("text-translation", str(converted), device="cpu")
     translate("a cat", max_new_tokens=1, whole_lines=True)
+    translate(f"{PREFIX}a cat", max_new_tokens=1, whole_lines=True)
+    translate(f"{PREFIX.upper().strip()}a cat", max_new_tokens=1, whole_lines=True)
     adapted = peft.get_peft_model(load(converted), lora_config(model))
     for side, generator in (("left", model), ("right", adapted)):
         batch = tokenizer(["a cat", f"{PREFIX}a cat"], padding=True, padding_side=side, return_tensors="pt")
         found = generator.generate(**batch, max_new_tokens=4)
         assert torch.equal(found[0], found[1])
     model.generate(batch["input_ids"], max_new_tokens=1)
-    assert sources_read == [f"{PREFIX}a cat"] * 9
+    assert sources_read == [f"{PREFIX}a cat"] * 11
 
     sources_read.clear()
     assert run("translate", converted, files[0], "--whole-lines", "--prefix", "in red:").status == 0
@@ -157,6 +159,7 @@ def test_fine_tuning_reads_the_prefix_and_keeps_a_new_one(converted, sources_rea
     assert all(not torch.equal(before[name], weight) for name, weight in tuned.named_parameters())
     tuned.generate(**new_tokenizer()("a cat", return_tensors="pt"), max_new_tokens=1)
     assert sources_read[-1] == "in red: a cat"
+    assert f"knowledge of {tuned.config.converted_from}" in ModelCard.load(tmp_path / "two" / "README.md").text
 
 
 def test_fine_tuning_names_the_characters_that_the_model_cannot_write(converted, tmp_path):
@@ -186,6 +189,8 @@ def test_an_overflow_of_float16_is_named(converted):
     model.model.encoder.layers[0].mlp.down_proj.weight.data *= 5e4
     with pytest.raises(ValueError, match="overflow float16"):
         model(SOURCE, MASK, TARGET)
+    with pytest.raises(ValueError, match="overflow float16"), torch.autocast("cpu", torch.float16):
+        model.float()(SOURCE, MASK, TARGET)
 
 
 @pytest.mark.parametrize(
