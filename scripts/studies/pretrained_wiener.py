@@ -13,7 +13,7 @@ news    All of newstest2014 with four beams, cut into sentences as by `tattentio
         the differences from T5 over resampled test sets.
 speed   Random sentences of newstest2014, one at a time and with four beams, through each contender in turn.
 tuned   `train translation --model` with its defaults, for --steps steps on the same batches. T5 gets no dropout, as the
-        converted model has none. Only the first pairs of val are validated on, and they choose nothing.
+        converted model has none. Only the first pairs of val are validated on, so `keep_best` is off.
 """
 
 import json
@@ -100,7 +100,8 @@ class Study:
     def news(self) -> str:
         def measure(name: str) -> dict[str, Any]:
             pairs = self.pairs("newstest2014")[:: self.args.every]
-            return compared(*(self.translations(self.source(one), one, pairs) for one in (name, T5)), pairs)
+            own, of_t5 = (self.translations(self.source(one), one, pairs) for one in (name, T5))
+            return compared(own, of_t5, pairs)
 
         part = "news" if self.args.every == 1 else f"news, one line in {self.args.every}"
         return scores_table({name: self.result(part, name, partial(measure, name)) for name in self.args.contenders})
@@ -109,7 +110,8 @@ class Study:
         def measure() -> dict[str, float]:
             exported = ExportedModel(self.source(INT8))
             runs = {name: partial(generate_one, *load(self.source(name))) for name in (T5, WIENER)}
-            turns, seconds = runs | {INT8: lambda line: exported.translate([line], whole_lines=True)}, {}
+            turns: dict[str, Any] = runs | {INT8: lambda line: exported.translate([line], whole_lines=True)}
+            seconds: dict[str, float] = {}
             for number, pair in enumerate(random.Random(0).sample(self.pairs("newstest2014"), 1 + TIMED_SENTENCES)):
                 for name, run in turns.items():
                     start = time.process_time()
@@ -202,7 +204,8 @@ def predictions(model: Any, batches: list[Any]) -> dict[str, float]:
 
 def score_distances(model: Any, batches: list[Any]) -> dict[str, float]:
     """Compares each head's Wiener scores with the dot products of the same queries and keys."""
-    keys, found = {}, []
+    keys: dict[Any, torch.Tensor] = {}
+    found = []
 
     def compare(layer: Any, scores: Any, inputs: Any) -> None:
         query, features, _, mask = inputs

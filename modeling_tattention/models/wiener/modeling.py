@@ -311,7 +311,7 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
         passed_on = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
         return Seq2SeqLMOutput(loss=loss, logits=logits, **passed_on)
 
-    def generate(self, inputs: Any = None, *args: Any, add_prefix: bool = True, **kwargs: Any) -> Any:  # type: ignore[override]
+    def generate(self, inputs: Any = None, *args: Any, add_prefix: bool = True, **kwargs: Any) -> Any:
         """As in transformers. A converted model puts its prefix before each source that lacks it, if `add_prefix`."""
         ids, prefix = kwargs.get("input_ids") if inputs is None else inputs, prefix_ids(self.config)
         is_laid_out = any(kwargs.get(name) is not None for name in ("encoder_outputs", "position_ids"))
@@ -326,7 +326,7 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
                 )
                 inputs, kwargs["attention_mask"] = both
                 kwargs.pop("input_ids", None)
-        return super().generate(inputs, *args, **kwargs)  # type: ignore[misc]
+        return super().generate(inputs, *args, **kwargs)
 
     def _check_prefix(self, input_ids: Tensor, attention_mask: Tensor | None) -> None:
         """Looks at the first batch of training only, since it waits for the device."""

@@ -43,9 +43,9 @@ def sample_batch(original: Any, tokenizer: Any, prefix: str) -> Batch:
     sources = [torch.tensor(tokenizer.encode(with_prefix(prefix, text), verbose=False)) for text in SENTENCES]
     input_ids, mask = _padded(sources)
     start = original.generation_config.decoder_start_token_id or original.config.pad_token_id or 0
-    search = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
+    search: dict[str, Any] = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
     search |= {"max_length": OUTPUT_TOKENS, "max_new_tokens": None, "decoder_start_token_id": start}
-    search |= {"cache_implementation": None}
+    search |= {"cache_implementation": None, "return_dict_in_generate": False}
     cache = EncoderDecoderCache(DynamicCache(), DynamicCache())  # T5's own is too short for a deeper decoder
     outputs = original.generate(input_ids, attention_mask=mask, cache=cache, use_cache=True, **search).tolist()
     end = tokenizer.eos_token_id

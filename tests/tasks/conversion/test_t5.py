@@ -219,6 +219,7 @@ def test_each_architecture_refuses_the_others_flags(t5, tmp_path):
     assert_refused(run("convert", tmp_path / "llama", "--output", tmp_path / "ours", "--prefix", "a"), "is for a T5")
 
 
+@pytest.mark.slow
 def test_its_export_translates_as_it_does(tmp_path):
     source, output, lines = tmp_path / "ours", tmp_path / "exported", ["a red cat", "", "the ñ in " * 9]
     convert_model(save_t5(new_t5("flan", num_decoder_layers=1), tmp_path / "t5"), source)
