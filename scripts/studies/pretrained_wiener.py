@@ -9,7 +9,7 @@ gains   Reads the references of random sentences of newstest2013, for each pair 
         difference between the Wiener scores and q·k, as a share of q·k's own spread, with each query's mean taken from
         both. "Attention" is the share of a query's attention that goes to other keys. Both are means over all heads.
 bf16    The same for T5 and the default gains in bf16, against T5 in fp32.
-news    All of newstest2014 with four beams, cut into sentences as by `tattention evaluate`. The interval holds 95% of
+news    newstest2014 with four beams, cut into sentences as by `tattention evaluate`. The interval holds 95% of
         the differences from T5 over resampled test sets.
 speed   Random sentences of newstest2014, one at a time and with four beams, through each contender in turn.
 tuned   `train translation --model` with its defaults, for --steps steps on the same batches. T5 gets no dropout, as the
@@ -50,6 +50,7 @@ GAIN_SENTENCES, BATCH, TIMED_SENTENCES, VALIDATION_PAIRS, RESAMPLES = 160, 16, 1
 class Study:
     def __init__(self, args: Any) -> None:
         self.args, self.work = args, args.work
+        self.share = "" if args.every == 1 else f", one line in {args.every}"
         self.results = json.loads(args.json.read_text()) if args.json.exists() else {}
 
     def result(self, part: str, name: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -103,7 +104,7 @@ class Study:
             own, of_t5 = (self.translations(self.source(one), one, pairs) for one in (name, T5))
             return compared(own, of_t5, pairs)
 
-        part = "news" if self.args.every == 1 else f"news, one line in {self.args.every}"
+        part = f"news{self.share}"
         return scores_table({name: self.result(part, name, partial(measure, name)) for name in self.args.contenders})
 
     def speed(self) -> str:
@@ -139,14 +140,16 @@ class Study:
             return timed(train, "translation", model=self.source(name), output=folder(name), **files, **how)
 
         def measure(name: str) -> dict[str, Any]:
-            pairs = list(read_parallel(*sides(self.args.multi30k, TEST_SPLIT)))
+            pairs = list(read_parallel(*sides(self.args.multi30k, TEST_SPLIT)))[:: self.args.every]
             own, of_t5 = (self.translations(str(folder(one)), folder(one).name, pairs) for one in (name, T5))
             return compared(own, of_t5, pairs)
 
         part = f"{self.args.steps} steps"
         for name in (WIENER, T5):
             self.result(part, f"{name}, training", partial(fine_tune, name))
-        return scores_table({name: self.result(part, name, partial(measure, name)) for name in (T5, WIENER)})
+        return scores_table(
+            {name: self.result(part + self.share, name, partial(measure, name)) for name in (T5, WIENER)}
+        )
 
     def pairs(self, name: str) -> list[Pair]:
         return list(read_parallel(*sides(self.args.wmt14, name)))
@@ -258,7 +261,7 @@ def main() -> None:
     parser.add_argument("multi30k", type=Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="on news, with T5")
-    parser.add_argument("--every", type=int, default=1, help="take only one line of the news in so many")
+    parser.add_argument("--every", type=int, default=1, help="take only one line of each test set in so many")
     parser.add_argument("--steps", type=int, default=300, help="of fine-tuning")
     parser.add_argument("--work", type=Path, default=Path("runs/pretrained_wiener"), help="for models and translations")
     study = Study(args := parser.parse_args())
