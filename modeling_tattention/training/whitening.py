@@ -189,7 +189,9 @@ def _without_tf32() -> Iterator[None]:
         yield
     finally:
         if is_rounding:  # where it only followed torch's general setting, it must go on following that
-            products.fp32_precision = "none" if torch.backends.fp32_precision == "tf32" else "tf32"
+            products.fp32_precision = "none"
+            if products.fp32_precision != "tf32":
+                products.fp32_precision = "tf32"
 
 
 def _measure_columns(update: Tensor, sizes: Tensor) -> None:

@@ -63,7 +63,8 @@ def _compare(kernel: Any, plain: Callable[..., Any], arguments: Sequence[Any], c
         pairs += [("gradient", gradients[index], x) for index, x in zip(wanted, exact_gradients, strict=True)]
     tolerance = TF32_TOLERANCE if torch.backends.cuda.matmul.fp32_precision == "tf32" else TOLERANCE
     for what, ours, theirs in pairs:
-        errors, sizes, allowed = (ours - theirs).abs(), theirs.abs(), 0
+        errors, sizes = (ours - theirs).abs(), theirs.abs()
+        allowed: Tensor | int = 0
         if theirs.is_floating_point() and theirs.numel():
             allowed = tolerance * sizes.max().clamp(min=1) + torch.finfo(ours.dtype).eps * sizes
         if not (errors <= allowed).all():
