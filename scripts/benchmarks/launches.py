@@ -36,6 +36,7 @@ FREE = {
     "new_empty",
     "new_empty_strided",
     "_unsafe_view",
+    "unsafe_split",
     "lift_fresh",
     "promote_types",
 }

@@ -60,7 +60,10 @@ def launches():
     return lambda model, **inputs: sum(script["count_step"](model, **inputs).values(), Counter()), script["models_of"]
 
 
-def test_the_plain_default_model_makes_at_most_half_as_many_calls_again_as_llama(launches):
+@pytest.mark.parametrize("has_package", [True, False])
+def test_the_plain_default_model_makes_at_most_half_as_many_calls_again_as_llama(has_package, launches, monkeypatch):
+    if not has_package:
+        monkeypatch.setattr("modeling_tattention.models.common.operations.fast_paths", None)
     count, models_of = launches
     ours, llama = map(count, models_of("quick"))
     assert ours.total() <= 1.5 * llama.total()

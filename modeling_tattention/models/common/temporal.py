@@ -71,8 +71,8 @@ def of_roles(weight: Tensor, all_roles: str, roles: str) -> Tensor:
 
 
 def by_role(stacked: Tensor) -> list[Tensor]:
-    """Splits [..., roles, channels]. Autograd would not let a hook edit the results of `unbind` in place."""
-    return [stacked.select(-2, role) for role in range(stacked.shape[-2])]
+    """Splits [..., roles, channels]. Unlike those of `unbind`, its results may be edited in place, as by a hook."""
+    return list(stacked.flatten(-2).unsafe_chunk(stacked.shape[-2], -1))
 
 
 def scaled(weight: Tensor) -> Tensor:

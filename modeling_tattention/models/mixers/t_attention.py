@@ -147,15 +147,12 @@ class TAttention(nn.Module):
     def _heads(
         self, projected: Sequence[Tensor], roles: str, rotations: dict[int, Tensor], dtype: torch.dtype
     ) -> list[Tensor]:
-        results = []
-        for role, channels in zip(roles, projected, strict=True):
-            heads = torch.unflatten(channels, -1, (self.num_heads, -1))
-            if role != "v":
-                heads = resample_channels(heads, self.score_width)
-                heads = rotate(heads, rotations[self.score_width]) if rotations else heads
-            is_wider = heads.dtype.itemsize > dtype.itemsize  # a kernel may give autocast's dtype, which stays
-            results.append((heads.to(dtype) if is_wider else heads).transpose(1, 2))
-        return results
+        heads = [torch.unflatten(channels, -1, (self.num_heads, -1)) for channels in projected]
+        if (count := len(roles.removesuffix("v"))) and (rotations or self.resamples):  # q and k share their calls
+            scoring = resample_channels(torch.cat(heads[:count], dim=2), self.score_width)
+            heads[:count] = (rotate(scoring, rotations[self.score_width]) if rotations else scoring).chunk(count, dim=2)
+        # A kernel may give autocast's narrower dtype, which stays.
+        return [(x.to(dtype) if x.dtype.itemsize > dtype.itemsize else x).transpose(1, 2) for x in heads]
 
     def _is_bare(self) -> bool:
         return is_bare(self.kernel, TemporalKernel) and is_bare(self.projection, FunctionProjection)
