@@ -38,6 +38,7 @@ nav:
       - docs/results.md
       - model_cards/t-attention.md
       - model_cards/chat.md
+      - model_cards/wiener-t5.md
       - model_cards/wiener.md
       - model_cards/reservoir.md
   - Reference:

@@ -8,7 +8,6 @@ Models and translations are kept in --work, so a stopped run goes on. Times are 
 gains   Reads the references of random sentences of newstest2013, for each pair of gains a and c. "Scores" is the RMS
         difference between the Wiener scores and q·k, as a share of q·k's own spread, with each query's mean taken from
         both. "Attention" is the share of a query's attention that goes to other keys. Both are means over all heads.
-bf16    The same for T5 and the default gains in bf16, against T5 in fp32.
 news    newstest2014 with four beams, cut into sentences as by `tattention evaluate`. The interval holds 95% of
         the differences from T5 over resampled test sets.
 speed   Random sentences of newstest2014, one at a time and with four beams, through each contender in turn.
@@ -88,15 +87,6 @@ class Study:
             for name, x in ((name, self.result("gains", name, found[name])) for name in found)
         ]
         return table(("a, c", "Loss", "Divergence", "Scores", "Attention"), rows)
-
-    def bf16(self) -> str:
-        def measure(name: str) -> dict[str, float]:
-            return predictions(load(self.source(name), torch.bfloat16)[0], self.news_batches[2:3])
-
-        rows = [
-            (name, f"{self.result('bf16', name, partial(measure, name))['divergence']:.4f}") for name in (T5, WIENER)
-        ]
-        return table(("In bf16", "Divergence"), rows)
 
     def news(self) -> str:
         def measure(name: str) -> dict[str, Any]:
@@ -179,8 +169,8 @@ class Study:
         return batches
 
 
-def load(source: str, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
-    model = AutoModelForSeq2SeqLM.from_pretrained(source, dtype=dtype).requires_grad_(False)
+def load(source: str) -> tuple[Any, Any]:
+    model = AutoModelForSeq2SeqLM.from_pretrained(source).requires_grad_(False)
     return model, AutoTokenizer.from_pretrained(source)
 
 
@@ -256,13 +246,13 @@ def scores_table(results: dict[str, dict[str, Any]]) -> str:
 
 
 def main() -> None:
-    parts, parser = ["gains", "bf16", "news", "speed", "tuned"], study_parser(__doc__, "pretrained_wiener")
+    parts, parser = ["gains", "news", "speed", "tuned"], study_parser(__doc__, "pretrained_wiener")
     parser.add_argument("wmt14", type=Path)
     parser.add_argument("multi30k", type=Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="on news, with T5")
     parser.add_argument("--every", type=int, default=1, help="take only one line of each test set in so many")
-    parser.add_argument("--steps", type=int, default=300, help="of fine-tuning")
+    parser.add_argument("--steps", type=int, default=40, help="of fine-tuning")
     parser.add_argument("--work", type=Path, default=Path("runs/pretrained_wiener"), help="for models and translations")
     study = Study(args := parser.parse_args())
     for part in args.parts:

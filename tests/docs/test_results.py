@@ -15,6 +15,7 @@ from modeling_tattention.tasks.lm.dial import RUNGS
 from tests.docs.pages import ROOT, assert_current, for_each, prose_of, text_of
 
 RESULTS = ROOT / "docs" / "results"
+PRETRAINED = "studies/pretrained_wiener.py WMT14 MULTI30K --json pretrained_wiener.json --parts"
 # A table is named by its heading and its place under it. With their results there, scripts read and train nothing.
 PRINTED = [
     ("Sizing by time", 0, "studies/ladder.py TRAIN VALIDATION --json ladder.json"),
@@ -25,6 +26,10 @@ PRINTED = [
     ("Launches", 0, "benchmarks/launches.py --json launches.json"),
     ("Completing code", 0, "studies/completion.py MODEL FOLDER --json completion.json"),
     ("Text classification", 0, "studies/sst2.py FOLDER MODEL --seeds 2 --json sst2.json"),
+    ("A pretrained translator", 0, f"{PRETRAINED} news --every 4 --contenders T5 Wiener"),
+    ("A pretrained translator", 1, f"{PRETRAINED} speed"),
+    ("A pretrained translator", 2, f"{PRETRAINED} gains"),
+    ("A pretrained translator", 3, f"{PRETRAINED} tuned --every 2"),
     ("The parts of Wiener attention", 0, "studies/wiener.py FOLDER --json wiener.json"),
     ("Time series", 0, "benchmarks/reservoir_vs_minirocket.py UCR OTHERS --json reservoir_archive.json"),
     ("Time series", 1, "benchmarks/reservoir_at_scale.py TRAIN --json reservoir_scale.json"),
