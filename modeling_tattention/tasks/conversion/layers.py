@@ -15,7 +15,7 @@ def embed_windows(model: TAttentionForCausalLM, windows: Tensor) -> tuple[Tensor
     """Returns the first layer's inputs for `windows` [count, time], and a context that fits any of these rows."""
     embeddings = model.model.embed_tokens(windows.to(model.device))
     context = build_context(model.config, embeddings[:1], None, None, None)
-    return model.model._add_positions(embeddings, context), context
+    return model.model._add_positions(embeddings, context, from_zero=True), context
 
 
 def after_mixer(block: Any, context: MixerContext, states: Tensor) -> Tensor:
