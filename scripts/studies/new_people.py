@@ -237,7 +237,7 @@ def runs(folders: dict[str, Path], saved: dict[str, Any]) -> Iterator[tuple[str,
     for name, n, split, seed in (*wisdm, *barbell):
         variation = saved[f"{name}/Reservoir/{n}/{seed}"]["variation"]
         yield f"{name}/MiniRocket, varied/{n}/{seed}", partial(varied_minirocket, variation), split, seed
-        for part in (*ABLATIONS, TRAINED) if name == "wisdm" or not seed else ():
+        for part in (*ABLATIONS, TRAINED) if name == "wisdm" else () if seed else ABLATIONS:
             yield f"{name}/{part}/{n}/{seed}", partial(ablated, part, variation), split, seed
 
 
@@ -260,7 +260,7 @@ def tables(saved: dict[str, Any]) -> list[list[list[str]]]:
         return [title, *map(cell, READINGS)]
 
     def accuracy(who: str) -> list[str]:
-        return row(who, lambda name: f"{100 * mean(f'{name}/{who}', 'accuracy'):.1f}")
+        return row(who, lambda name: f"{100 * mean(f'{name}/{who}', 'accuracy'):.1f}" if under(f"{name}/{who}") else "")
 
     people = [["On new people", "WISDM", "Barbell"], *map(accuracy, ("Reservoir", "MiniRocket", "MiniRocket, varied"))]
     people += [

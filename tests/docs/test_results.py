@@ -33,6 +33,8 @@ PRINTED = [
     ("The parts of Wiener attention", 0, "studies/wiener.py FOLDER --json wiener.json"),
     ("Time series", 0, "benchmarks/reservoir_vs_minirocket.py UCR OTHERS --json reservoir_archive.json"),
     ("Time series", 1, "benchmarks/reservoir_at_scale.py TRAIN --json reservoir_scale.json"),
+    *(("New people", place, "studies/new_people.py WISDM BARBELL --json new_people.json") for place in (0, 1)),
+    *(("The unknown", place, "studies/new_people.py WISDM BARBELL --json new_people.json") for place in (0, 1)),
     ("Events", 0, "studies/events.py WISDM --json events.json"),
     ("The poster's model", 0, "studies/reservoir_map.py --train TRAIN --test TEST --json reservoir_map.json"),
     ("Bases", 0, "studies/bases.py FOLDER --json bases.json"),

@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 USUAL_PENALTY, PENALTY_STEP, MOST_STEPS = 0.1, 4, 6  # the search starts at the first, and goes either way
 GAIN = 0.002  # the share of the loss that a step must save
 TRIAL_EXAMPLES, TRIAL_COPIES = 2000, 2
+# A trial on part of the data overrates what a mirror costs, by about this share of the loss.
+MIRROR_ALLOWANCE = 0.04
 MIRROR_HANDICAP = 0.01  # the share of the loss that each mirrored axis must save, since it blurs left and right
 UNTESTED_FACTOR = 8  # for a label that no fold can test: its log odds are this times its score's lead over 1/2
 
@@ -53,7 +55,7 @@ class HeldOutFit(NamedTuple):
 @torch.no_grad()
 def best_variation(model: ReservoirAttentionClassifier, task: Task) -> str:
     """Tries each variation on a small `model`, with the same random draws, and returns the best."""
-    task, losses = task.part(TRIAL_EXAMPLES)[0], {}
+    is_part, task, losses = len(task.inputs) > TRIAL_EXAMPLES, task.part(TRIAL_EXAMPLES)[0], {}
     model.config.variation = "none"
     plain = Sample.of(model, task)
     for variation in VARIATIONS:
@@ -63,7 +65,17 @@ def best_variation(model: ReservoirAttentionClassifier, task: Task) -> str:
             sample = replace(plain, varied=poolings_of(model, inputs)[0].unflatten(0, (TRIAL_COPIES, -1)))
         losses[variation] = _folded(model, sample)[1](USUAL_PENALTY).loss
     logger.info("held-out loss by variation: %s", ", ".join(f"{name} {loss:.3g}" for name, loss in losses.items()))
-    return min(losses, key=lambda name: losses[name] * (1 + MIRROR_HANDICAP * np.count_nonzero(MIRRORS.get(name, 0))))
+    return preferred(losses, is_part)
+
+
+def preferred(losses: dict[str, float], is_part: bool) -> str:
+    """Returns the variation to keep, by the `losses` of a trial on all of the data or on part of it."""
+
+    def judged(name: str) -> float:
+        mirrors = np.count_nonzero(MIRRORS.get(name, 0))
+        return losses[name] * (1 + MIRROR_HANDICAP * mirrors - MIRROR_ALLOWANCE * (is_part and mirrors > 0))
+
+    return min(losses, key=judged)
 
 
 @torch.no_grad()

@@ -14,6 +14,7 @@ from transformers import AutoModelForSequenceClassification, pipeline
 
 from modeling_tattention import ReservoirAttentionDetector, ReservoirAttentionEstimator
 from modeling_tattention.models.reservoir.series import with_lengths
+from modeling_tattention.tasks.classification.held_out import preferred
 from modeling_tattention.tasks.classification.motion import Variations, find_axes
 from modeling_tattention.tasks.classification.sample import Task
 from tattention_runtime import ExportedModel
@@ -173,6 +174,12 @@ def test_training_keeps_the_mirror_that_helps_and_says_so(fitted, tmp_path):
     assert list(scores)[:2] == ["accuracy", "false_alarms"]
     assert scores["accuracy"] == 1
     assert scores["false_alarms"] == np.mean([one["label"] == "unknown" for one in results(model, data)]) < 0.06
+
+
+def test_a_mirror_that_ties_wins_only_in_a_trial_on_part_of_the_data():
+    losses = {"none": 1.04, "turned": 0.941, "mirrored-x": 0.942, "mirrored-y": 0.952, "mirrored": 0.939}
+    assert [preferred(losses, is_part) for is_part in (False, True)] == ["turned", "mirrored-x"]
+    assert preferred({"turned": 0.9, "mirrored-x": 1.0}, is_part=True) == "turned"
 
 
 def test_left_and_right_are_never_mirrored_into_each_other():
