@@ -16,7 +16,6 @@ from typing import Any
 from huggingface_hub import ModelCard
 
 ROOT = Path(__file__).parents[2]
-NEWS = "news, one line in 4"
 
 
 def saved(name: str) -> Any:
@@ -37,7 +36,9 @@ MEASURED: dict[str, Callable[[], list[float]]] = {
     "t-attention": lambda: [round(mean_of("default_lm", metric), 3) for metric in ("bits_per_byte", "loss")],
     "chat": lambda: [round(mean_of("chat", metric), 3) for metric in ("bits_per_byte", "perplexity")],
     "wiener": lambda: [round(mean_of("multi30k", metric, contender="Wiener"), 1) for metric in ("bleu", "chrf")],
-    "wiener-t5": lambda: [round(saved("pretrained_wiener")[NEWS]["Wiener"][metric], 1) for metric in ("bleu", "chrf")],
+    "wiener-t5": lambda: [
+        round(saved("pretrained_wiener")["news"]["Wiener"][metric], 1) for metric in ("bleu", "chrf")
+    ],
     "reservoir": lambda: [round(vowels(), 3)],
 }
 

@@ -26,7 +26,7 @@ PRINTED = [
     ("Launches", 0, "benchmarks/launches.py --json launches.json"),
     ("Completing code", 0, "studies/completion.py MODEL FOLDER --json completion.json"),
     ("Text classification", 0, "studies/sst2.py FOLDER MODEL --seeds 2 --json sst2.json"),
-    ("A pretrained translator", 0, f"{PRETRAINED} news --every 4 --contenders T5 Wiener"),
+    ("A pretrained translator", 0, f"{PRETRAINED} news"),
     ("A pretrained translator", 1, f"{PRETRAINED} speed"),
     ("A pretrained translator", 2, f"{PRETRAINED} gains"),
     ("A pretrained translator", 3, f"{PRETRAINED} tuned --every 2"),
