@@ -100,7 +100,10 @@ def test_the_command_and_its_script_run_on_two_ranks(ranks, task):
     if task != "translation":  # whose batches are made of pairs of like length, and so depend on their size
         doubled = "training.per_device_train_batch_size=8", "--output", folder / f"{task}-alone"
         assert run(*deterministic(task, folder), *doubled).status == 0
-        assert_close(before, load_file(folder / f"{task}-alone" / "model.safetensors"))
+        alone = load_file(folder / f"{task}-alone" / "model.safetensors")
+        for name in [name for name in before if name.startswith("novelty.")]:  # a solve magnifies the weights' rounding
+            assert_close(before.pop(name), alone.pop(name), atol=1e-4, rtol=1e-3)
+        assert_close(before, alone)
 
 
 def test_accelerate_launches_the_command_on_a_machine_without_a_compiler(tmp_path):
