@@ -64,6 +64,11 @@ def poolings_of(model: ReservoirAttentionClassifier, inputs: Sequence[Any]) -> t
     return poolings, summaries
 
 
+def cpu_features(model: ReservoirAttentionClassifier, poolings: Tensor) -> Tensor:
+    """Returns what the readout sees of `poolings`, on the CPU, since not every accelerator has float64."""
+    return model.features(poolings.to(model.device)).cpu()
+
+
 @torch.no_grad()
 def predict(model: ReservoirAttentionClassifier, inputs: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
     """Returns the logits, and the novelty if the model has one.

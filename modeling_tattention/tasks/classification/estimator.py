@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from modeling_tattention.models.common.configuration import without_numpy
 from modeling_tattention.models.reservoir.configuration import ReservoirAttentionConfig
 from modeling_tattention.models.reservoir.feature_extractor import ReservoirAttentionFeatureExtractor
-from modeling_tattention.tasks.classification.batches import pooled_batches, predict
+from modeling_tattention.tasks.classification.batches import cpu_features, pooled_batches, predict
 from modeling_tattention.tasks.classification.classifier import Classifier
 from modeling_tattention.tasks.classification.estimator_inputs import (
     checked_groups,
@@ -157,7 +157,7 @@ class _ClosedForm(TransformerMixin):
         features = np.empty((len(inputs), self.model_.config.pooled_size), np.float32)
         with torch.no_grad():
             for indices, poolings, _ in pooled_batches(self.model_, inputs):
-                features[indices] = self.model_.features(poolings).cpu().numpy()
+                features[indices] = cpu_features(self.model_, poolings).numpy()
         return features
 
     def save_pretrained(self, folder: str | PathLike) -> None:

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from modeling_tattention.models.reservoir.configuration import VARIATIONS
 from modeling_tattention.models.reservoir.modeling import ReservoirAttentionClassifier
-from modeling_tattention.tasks.classification.batches import poolings_of
+from modeling_tattention.tasks.classification.batches import cpu_features, poolings_of
 from modeling_tattention.tasks.classification.calibration import sigmoid_scales, softmax_scales
 from modeling_tattention.tasks.classification.fold_ridge import FoldRidge
 from modeling_tattention.tasks.classification.motion import MIRRORS, Variations
@@ -111,7 +111,7 @@ def fit_on_folds(
 
 def standardised(model: ReservoirAttentionClassifier, poolings: Tensor) -> Tensor:
     """Returns the features on the CPU, in float64 if the fit rests on their small differences."""
-    features = model.features(poolings.to(model.device)).cpu()
+    features = cpu_features(model, poolings)
     return (
         features if model.config.pooling == "shares" and model.config.problem_type != REGRESSION else features.double()
     )

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from modeling_tattention.models.reservoir.modeling import ReservoirAttentionClassifier
 from modeling_tattention.models.reservoir.novelty import CENTRES, DIRECTIONS, Novelty
-from modeling_tattention.tasks.classification.batches import poolings_of
+from modeling_tattention.tasks.classification.batches import cpu_features, poolings_of
 from modeling_tattention.tasks.classification.fold_ridge import FoldRidge
 from modeling_tattention.tasks.classification.ridge import Rows
 from modeling_tattention.tasks.classification.sample import Sample
@@ -44,7 +44,7 @@ def fit_novelty(
     # Or the few false alarms would all fall on a rare class, such as falls among daily activities.
     counts = torch.from_numpy((RARE_SHARE * sizes.mean() // sizes).clip(min=1).astype(int)[classes])
     distorted = poolings_of(model, sample.variations.distorted([*task.inputs] * copies, np.random.default_rng(2)))[0]
-    features = _features(model, torch.cat((*sample.varied[:copies], distorted)))
+    features = cpu_features(model, torch.cat((*sample.varied[:copies], distorted))).float()
     targets = F.one_hot(torch.from_numpy(classes)).repeat(copies, 1)
     weights = torch.from_numpy(task.weights / task.weights.mean())
     weights = (weights.where(counts == 1, weights.maximum(counts)) / copies).repeat(2 * copies)
@@ -55,7 +55,7 @@ def fit_novelty(
         _fit_surroundings(novelty, features[kept], sample.varied_summaries[:, kept], counts[kept])
         novelty.weight[:], novelty.bias[:] = ridge.solve(fold, penalty)
         if held is not None:
-            own = _features(model, sample.poolings[held])
+            own = cpu_features(model, sample.poolings[held]).float()
             held_out.append(_terms(novelty, F.linear(own, novelty.weight, novelty.bias), own, sample.summaries[held]))
     return _finished(model, novelty, torch.cat(held_out), counts[task.scored], rate)
 
@@ -71,7 +71,8 @@ def fit_quick_novelty(
 
     `readout` has the weight, the bias and the leave-one-out scores of a ridge for classes, which saw no distortions.
     """
-    features, novelty = _features(model, poolings), _new_novelty(model, 1 if readout is None else len(readout[1]))
+    features = cpu_features(model, poolings).float()
+    novelty = _new_novelty(model, 1 if readout is None else len(readout[1]))
     scores = torch.ones(len(features), 1)
     if readout is not None:
         novelty.weight[:], novelty.bias[:], scores = *readout[:2], readout[2].float()
@@ -83,10 +84,6 @@ def fit_quick_novelty(
 
 def _terms(novelty: Novelty, *columns: Tensor) -> Tensor:
     return torch.cat([novelty.terms(*rows) for rows in zip(*(x.split(TERM_ROWS) for x in columns), strict=True)])
-
-
-def _features(model: ReservoirAttentionClassifier, poolings: Tensor) -> Tensor:
-    return model.features(poolings.to(model.device)).cpu().float()
 
 
 def _new_novelty(model: ReservoirAttentionClassifier, classes: int) -> Novelty:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import Subset
 
 from modeling_tattention.models.reservoir.modeling import IGNORED, ReservoirAttentionClassifier
-from modeling_tattention.tasks.classification.batches import length_batches
+from modeling_tattention.tasks.classification.batches import cpu_features, length_batches
 from modeling_tattention.tasks.classification.calibration import sigmoid_scales, softmax_scales, unbiased_scores
 from modeling_tattention.tasks.classification.copies import first_copies
 from modeling_tattention.tasks.classification.novelty import fit_quick_novelty, has_novelty
@@ -139,8 +139,8 @@ def _best_ridge(
 def _standardised(
     model: ReservoirAttentionClassifier, sample: Rows, more: Iterable[Rows] | None
 ) -> tuple[Rows, Iterable[Rows]]:
-    def standardised(rows: Rows) -> Rows:  # on the CPU, since not every accelerator has float64
-        features = model.features(rows.features.to(model.device)).cpu()
+    def standardised(rows: Rows) -> Rows:
+        features = cpu_features(model, rows.features)
         # Shares are coarser than float32. Other poolings are smooth, and the fit rests on their small differences.
         return _regression(model, rows)._replace(
             features=features if model.config.pooling == "shares" else features.double()
