@@ -1,4 +1,4 @@
-"""PEFT, TRL and lm-evaluation-harness."""
+"""Accelerate, PEFT, TRL and lm-evaluation-harness."""
 
 import json
 import math
@@ -7,6 +7,8 @@ from contextlib import nullcontext
 import peft
 import pytest
 import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from datasets import Dataset
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -15,12 +17,23 @@ from modeling_tattention import TAttentionForSequenceClassification, lora_config
 from tests.contract.models import ADDITIONS, MODELS, VARIANTS, build, tokens
 from tests.support.jobs import TOKENIZER
 from tests.support.mock_hub import run_client
-from tests.support.samples import sample
+from tests.support.samples import KINDS, sample
 
 
 def classifier():
     model = build({}, TAttentionForSequenceClassification)
     return model, {"input_ids": tokens(4, 6), "labels": torch.tensor([0, 1, 1, 0])}
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "classifier"])
+def test_a_model_still_answers_after_mixed_precision_is_taken_off(kind, request):
+    model, batch = classifier() if kind == "classifier" else sample(kind)
+    expected = model.eval()(**batch).logits
+    AcceleratorState._reset_state(reset_partial_state=True)
+    request.addfinalizer(lambda: AcceleratorState._reset_state(reset_partial_state=True))
+    accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+    model = accelerator.unwrap_model(accelerator.prepare(model), keep_fp32_wrapper=False)
+    assert torch.equal(model(**batch, return_dict=True).logits, expected)  # as generate() calls it
 
 
 @pytest.mark.parametrize("make", [lambda: sample("t_attention"), lambda: sample("wiener"), classifier])

@@ -42,7 +42,7 @@ from ..common.operations import (
     summed_cross_entropy,
     summed_head_loss,
 )
-from ..common.pretrained import accept_old_cache_name, initialised_by_model
+from ..common.pretrained import accept_old_cache_name, by_name, initialised_by_model
 from ..common.private_tables import declare_causal
 from ..common.temporal import GateAndPath, NgramEmbedding, TemporalKernel
 from ..curves.embedding import TimeAwareEmbedding
@@ -351,7 +351,7 @@ class TAttentionForCausalLM(TAttentionPreTrainedModel, GenerationMixin):
         **kwargs: Any,
     ) -> NextTokenOutput:
         arguments = input_ids, attention_mask, position_ids, cache, inputs_embeds
-        outputs = self.model(*arguments, use_cache=use_cache, earlier_ids=earlier_ids, return_dict=True, **kwargs)
+        outputs = self.model(*arguments, use_cache=use_cache, earlier_ids=earlier_ids, **by_name(kwargs))
         kept = int(logits_to_keep) if isinstance(logits_to_keep, np.integer) else logits_to_keep
         hidden_states = slice_logits_to_keep(outputs.last_hidden_state, kept)
         if labels is not None and isinstance(attention_mask, Tensor) and attention_mask.shape == labels.shape:
@@ -463,7 +463,7 @@ class TAttentionForSequenceClassification(TAttentionPreTrainedModel):
         **kwargs: Any,
     ) -> SequenceLabelOutput:
         arguments = input_ids, attention_mask, position_ids, cache, inputs_embeds
-        outputs = self.model(*arguments, use_cache=use_cache, return_dict=True, **kwargs)
+        outputs = self.model(*arguments, use_cache=use_cache, **by_name(kwargs))
         logits = self.score(self.dropout(self._last_real(outputs.last_hidden_state, input_ids, attention_mask)))
         loss = None
         if labels is not None:
@@ -522,7 +522,7 @@ class TAttentionForTokenClassification(TAttentionPreTrainedModel):
         **kwargs: Any,
     ) -> TokenLabelOutput:
         arguments = input_ids, attention_mask, position_ids, cache, inputs_embeds
-        outputs = self.model(*arguments, use_cache=use_cache, return_dict=True, **kwargs)
+        outputs = self.model(*arguments, use_cache=use_cache, **by_name(kwargs))
         logits = self.score(self.dropout(outputs.last_hidden_state))
         loss = None if labels is None else self.loss_function(logits, labels, self.config, **kwargs)
         return TokenLabelOutput(

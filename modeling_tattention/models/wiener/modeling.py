@@ -24,7 +24,7 @@ from ..common.cache import check_cache
 from ..common.configuration import without_numpy
 from ..common.mixing import build_context, embed, input_sizes
 from ..common.operations import IGNORED, RMSNorm, at_least_fp32, per_target, sinusoidal_positions, summed_cross_entropy
-from ..common.pretrained import PortableModel, accept_old_cache_name
+from ..common.pretrained import PortableModel, accept_old_cache_name, by_name
 from .block import Seq2SeqAttention, Seq2SeqBlock
 from .configuration import WienerConfig
 from .features import filter_length, squared_errors
@@ -204,9 +204,7 @@ class WienerModel(WienerPreTrainedModel):
         **kwargs: Any,
     ) -> Seq2SeqModelOutput:
         if encoder_outputs is None:
-            encoder_outputs = self.encoder(
-                input_ids, attention_mask, position_ids, inputs_embeds, return_dict=True, **kwargs
-            )
+            encoder_outputs = self.encoder(input_ids, attention_mask, position_ids, inputs_embeds, **by_name(kwargs))
         elif isinstance(encoder_outputs, dict):
             encoder_outputs = BaseModelOutput(**encoder_outputs)
         else:
@@ -222,8 +220,7 @@ class WienerModel(WienerPreTrainedModel):
             cache=cache,
             inputs_embeds=decoder_inputs_embeds,
             use_cache=use_cache,
-            return_dict=True,
-            **kwargs,
+            **by_name(kwargs),
         )
         return Seq2SeqModelOutput(
             last_hidden_state=decoded.last_hidden_state,
@@ -295,8 +292,7 @@ class WienerSeq2Seq(WienerPreTrainedModel, GenerationMixin):
             position_ids,
             decoder_position_ids,
             use_cache,
-            return_dict=True,
-            **kwargs,
+            **by_name(kwargs),
         )
         kept = without_numpy(logits_to_keep) if labels is None else 0
         hidden_states = slice_logits_to_keep(outputs.last_hidden_state, kept)
