@@ -9,7 +9,7 @@ import torch
 from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_available_reporting_integrations, get_reporting_integration_callbacks
 
-from modeling_tattention.training import optimizer
+from modeling_tattention.training import optimizer, relative_rates
 from modeling_tattention.training.devices import trains_in_bf16
 from modeling_tattention.training.options import checked_options, reported_as
 from modeling_tattention.training.stopping import UNLIMITED_STEPS, Stopping
@@ -31,6 +31,7 @@ AT_LEAST_ONE = (
 )
 NOT_NEGATIVE = ("learning_rate", "weight_decay", "adam_epsilon", "dataloader_num_workers")
 BELOW_ONE = ("adam_beta1", "adam_beta2", "label_smoothing_factor")
+OUR_OPTIMIZERS = {optimizer.NAME: optimizer.Shampoo.for_trainer, relative_rates.NAME: relative_rates.for_trainer}
 
 
 def training_arguments(
@@ -46,7 +47,7 @@ def training_arguments(
     if options.get("bf16", False) is None:  # the device's default, without a trial
         del options["bf16"]
     options = checked_options("training", options, kind)
-    if options.get("optim") == optimizer.NAME:  # the task hands it to Trainer
+    if options.get("optim") in OUR_OPTIMIZERS:  # the task hands it to Trainer
         del options["optim"]
     _check_values(options)
     if device.index and torch.accelerator.device_count() > 1:
@@ -141,4 +142,4 @@ def _tried_schedule(args: TrainingArguments, steps: int) -> dict[str, Any]:
 
 def optimizer_of(options: Mapping[str, Any], args: TrainingArguments) -> tuple[Any, dict[str, Any]] | None:
     """Returns Trainer's `optimizer_cls_and_kwargs`."""
-    return optimizer.Shampoo.for_trainer(args) if options.get("optim") == optimizer.NAME else None
+    return OUR_OPTIMIZERS[options["optim"]](args) if options.get("optim") in OUR_OPTIMIZERS else None

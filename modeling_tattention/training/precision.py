@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import TrainingArguments
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +18,11 @@ def has_bf16() -> bool:
     """Whether the processor multiplies in bf16 itself. Others only imitate it."""
     found = torch.cpu.get_capabilities()
     return any(found.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def is_worth_a_trial(args: TrainingArguments, work: float) -> bool:
+    """Whether a run of so many weights × tokens is on one CPU that has bf16, and long enough."""
+    return args.use_cpu and args.world_size == 1 and work >= LEAST_WORK and has_bf16()
 
 
 def gains_from_bf16(model: nn.Module, batch: dict[str, Any]) -> bool:

@@ -35,7 +35,7 @@ MIN_DEFAULT_STEPS = 50
 SHORT_TIME = 15  # seconds; a run that is limited to fewer would spend them starting a GPU
 LEAST_GAIN = 0.005  # in nats: an earlier model that is no better than this is not preferred to the last
 RUN_LENGTH = ("max_steps", "num_train_epochs", "max_time")
-SETTLED_BY_THE_TASK = ("learning_rate", "label_smoothing_factor")  # where a recipe has null for them
+SETTLED_BY_THE_TASK = ("learning_rate", "weight_decay", "label_smoothing_factor")  # where a recipe has null for them
 # Trainer restores these from a checkpoint, whatever its arguments say.
 RESTORED = ("learning_rate", "weight_decay", "adam_", "optim", "logging_steps", "eval_steps", "save_steps")
 # On resuming, these options of the data may change, since the fingerprint vouches for what they select.

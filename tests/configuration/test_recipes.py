@@ -96,12 +96,12 @@ def test_a_hub_token_is_never_saved(tmp_path):
         ("lm", Recipe(base="lm", pretrained="someone/model"), None, None, 3e-4),
         ("translation", Recipe(), "wiener-quick", "shampoo", 5e-3),
         ("translation", Recipe(training={"optim": "sgd"}), "wiener-tiny", "sgd", 3e-3),
-        ("translation", Recipe(pretrained="someone/model"), None, None, 3e-4),
+        ("translation", Recipe(pretrained="someone/model"), None, None, None),  # the model settles it
     ],
 )
 def test_which_defaults_lie_under_a_recipe(task, requested, preset, optimizer, rate, tmp_path):
     recipe = complete_recipe(task, requested)
-    assert (recipe.preset, recipe.training.get("optim"), recipe.training["learning_rate"]) == (preset, optimizer, rate)
+    assert (recipe.preset, *map(recipe.training.get, ("optim", "learning_rate"))) == (preset, optimizer, rate)
     assert bool(recipe.model) == (preset == "quick")
     assert "holdout_from" not in recipe.data
     assert Stopping.among(recipe.training).keep_best == (task == "lm")

@@ -105,7 +105,7 @@ def first_batch(model: PreTrainedModel, args: TrainingArguments, windows: Window
 def takes_bf16(model: PreTrainedModel, args: TrainingArguments, windows: Windows, steps: int) -> bool | None:
     """Tries whether bf16 pays on this CPU. Returns None on other devices, and for a run too short to repay a trial."""
     work = steps * args.train_batch_size * windows.length * model.num_parameters(exclude_embeddings=True)
-    if not (args.use_cpu and args.world_size == 1 and work >= precision.LEAST_WORK and precision.has_bf16()):
+    if not precision.is_worth_a_trial(args, work):
         return None
     return precision.gains_from_bf16(model, first_batch(model, args, windows))
 

@@ -23,6 +23,7 @@ from modeling_tattention.models.wiener.modeling import WienerSeq2Seq
 from modeling_tattention.models.wiener.pipeline import apply_prefix, target_limit
 from modeling_tattention.models.wiener.prefix import set_prefix
 from modeling_tattention.tasks.translation.data import TrainingPairs, TranslationData, check_vocabulary
+from modeling_tattention.tasks.translation.defaults import in_faster_precision, with_defaults_for
 from modeling_tattention.tasks.translation.predict import score_translation, search_batch
 from modeling_tattention.training.callbacks import OnEpochBegin
 from modeling_tattention.training.loading import context_length_of
@@ -52,16 +53,7 @@ def _train(run: Run) -> dict[str, Any]:
     pairs = data.read()
     run = run.on_data(pairs.fingerprint())
     model, tokenizer = _existing_model(run, data) if config is None else _new_model(run.recipe, config, data, pairs)
-    # With label smoothing, Trainer keeps the labels from the model and computes cross-entropy by itself. M2M100 and
-    # NLLB need the labels to make their decoder's input.
-    objective = getattr(model.config, "objective", "cross_entropy")
-    smooths = objective == "cross_entropy" and hasattr(model, "prepare_decoder_input_ids_from_labels")
-    if "t5" in model.config.model_type or hasattr(model.config, "converted_from"):
-        # T5 learned without smoothing, and is large enough to learn a small corpus by heart.
-        run = run.with_defaults(label_smoothing_factor=0.0, keep_best=True)
-    run = run.with_defaults(label_smoothing_factor=0.1 if smooths else 0.0)
-    if run.recipe.training["label_smoothing_factor"] and not smooths:
-        raise InputError(f"training.label_smoothing_factor would replace the objective {objective!r} of this model")
+    run = with_defaults_for(model, run)
 
     prefix = apply_prefix(model, tokenizer, data.prefix)
     if data.prefix is not None:
@@ -88,14 +80,13 @@ def _train(run: Run) -> dict[str, Any]:
         encode_pairs("validation loss", pairs.validation, tokenizer, limit, prefix), "validation", limit
     )
     run = run.planned(None if data.streaming else len(train_set), MAX_DEFAULT_EPOCHS, **options)
-    run = run.on_faster_device(model, validation)
+    collator = DataCollatorForSeq2Seq(tokenizer, _without_weights(model) if args.dataloader_num_workers else model)
+    run = in_faster_precision(model, run.on_faster_device(model, validation), collator, validation)
     with reported_as("training"):
         trainer = Seq2SeqTrainer(
             model,
             run.args,
-            data_collator=DataCollatorForSeq2Seq(
-                tokenizer, _without_weights(model) if args.dataloader_num_workers else model
-            ),
+            data_collator=collator,
             train_dataset=train_set,
             eval_dataset=sorted(validation, key=lambda example: len(example["labels"])),  # type: ignore[arg-type]
             processing_class=tokenizer,
