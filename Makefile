@@ -14,7 +14,8 @@ HAS_PIP := $(BIN)/python -m pip --version
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 # pip makes bytecode on one core, compileall on all. Like pip, we pass over files written for a newer Python.
 COMPILE := $(BIN)/python -m compileall -qq -j0 -x '/tests/' $(VENV)/lib modeling_tattention tattention_cli tattention_runtime configuration || true
-PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadfile
+# By default xdist keeps the files with the fewest tests for last, and those are our longest.
+PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo test test-slow test-gpu format docs
 

@@ -49,5 +49,6 @@ def test_it_installs_under_its_own_names_and_trains(form, tmp_path):
         metadata.name,
     }
 
-    printed = python("-c", RUN, metadata, *job("lm", tmp_path, steps=2), "--json", cwd=tmp_path, PYTHONPATH=str(target))
-    assert json.loads(printed) == json.loads((tmp_path / "runs" / "lm" / "metrics.json").read_text())
+    task = "classifier" if form == "wheel" else "lm"  # an installed copy compiles its kernels anew, and lm has many
+    printed = python("-c", RUN, metadata, *job(task, tmp_path, steps=2), "--json", cwd=tmp_path, PYTHONPATH=str(target))
+    assert json.loads(printed) == json.loads((tmp_path / "runs" / task / "metrics.json").read_text())

@@ -159,6 +159,7 @@ def assert_traced_training_agrees(settings, layout, trace):
     assert_close(gradients(model, actual.loss), gradients(model, expected.loss))
 
 
+@pytest.mark.slow  # test_generation.py asserts the same through generate()
 @every_model
 @torch.no_grad()
 def test_decoding_with_a_static_cache_traces_once(settings, trace):

@@ -15,6 +15,7 @@ def fused(module):
     return torch.compile(module, fullgraph=True)
 
 
+@pytest.mark.slow  # the fused model below holds this mixer
 def test_the_fused_mixer_follows_its_equations():
     assert_mixer_matches_reference({}, tolerance=1e-4, dtype=torch.float32, prepare=fused)
 
