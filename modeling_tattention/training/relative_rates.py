@@ -9,7 +9,8 @@ from transformers import TrainingArguments
 from modeling_tattention.training.whitening import FUSED_DEVICES
 
 NAME = "adamw_relative"  # as a recipe's `training.optim`
-LEAST_SIZE = 1e-3  # so that a weight of zeros still moves
+LEAST_SIZE = 1e-3  # A weight of zeros must move too.
+LARGEST_SIZE = 3.0  # At their full rate, T5's embeddings learn hardly better, and the model forgets more of other text.
 
 
 def relative_adamw(model: nn.Module, lr: float, weight_decay: float, **settings: Any) -> torch.optim.AdamW:
@@ -22,11 +23,15 @@ def relative_adamw(model: nn.Module, lr: float, weight_decay: float, **settings:
     for name, weight in model.named_parameters():
         if weight.requires_grad:
             is_logarithm = name.rpartition(".")[2].startswith("log_")  # Its steps are relative already.
-            size = 1.0 if is_logarithm else max(LEAST_SIZE, float(weight.detach().float().square().mean().sqrt()))
+            size = 1.0 if is_logarithm else _size(weight.detach())
             groups.append(
                 {"params": [weight], "lr": lr * size, "weight_decay": weight_decay / size * (weight.ndim > 1)}
             )
     return torch.optim.AdamW(groups, lr, fused=next(model.parameters()).device.type in FUSED_DEVICES, **settings)
+
+
+def _size(weight: torch.Tensor) -> float:
+    return float(weight.float().square().mean().sqrt().clamp(LEAST_SIZE, LARGEST_SIZE))
 
 
 def for_trainer(args: TrainingArguments) -> tuple[Any, dict[str, Any]]:

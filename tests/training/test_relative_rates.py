@@ -39,7 +39,7 @@ def test_a_step_is_a_share_of_each_weights_size_and_reads_nothing_back():
     optimizer = relative_adamw(model, 0.01, weight_decay=0.5, eps=0)
     with Calls() as calls:
         optimizer.step()
-    steps = {"large": 0.2 + 20 * 0.005, "small": 0.0005, "zero": 1e-5, "log_scale": 0.01, "frozen": 0}
+    steps = {"large": 0.03 + 20 * 0.005, "small": 0.0005, "zero": 1e-5, "log_scale": 0.01, "frozen": 0}
     for name, step in steps.items():
         assert_close(model[name].detach(), starts[name].double() - step, rtol=1e-6, atol=0)
     assert READS.isdisjoint(calls.made)
