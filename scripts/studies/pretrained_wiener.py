@@ -1,9 +1,9 @@
 """t5-small with Wiener scores, beside T5 itself: as `tattention convert` leaves it, exported, and fine-tuned.
 
-    python scripts/studies/pretrained_wiener.py WMT14 MULTI30K [--parts NAME ...] [--steps N]
+    python scripts/studies/pretrained_wiener.py WMT14 MULTI30K [--parts NAME ...] [--minutes N]
 
 WMT14 holds newstest2013 and newstest2014, and MULTI30K the raw train, val and test_2016_flickr files, in .en and .fr.
-Models and translations are kept in --work, so a stopped run goes on. Times are CPU seconds: set OMP_NUM_THREADS=1.
+Models and translations are kept in --work, so a stopped run goes on. Times are by the clock: run nothing else.
 
 gains   Reads the references of random sentences of newstest2013, for each pair of gains a and c. "Scores" is the RMS
         difference between the Wiener scores and q·k, as a share of q·k's own spread, with each query's mean taken from
@@ -11,8 +11,8 @@ gains   Reads the references of random sentences of newstest2013, for each pair 
 news    newstest2014 with four beams, cut into sentences as by `tattention evaluate`. The interval holds 95% of
         the differences from T5 over resampled test sets.
 speed   Random sentences of newstest2014, one at a time and with four beams, through each contender in turn.
-tuned   `train translation --model` with its defaults, for --steps steps on the same batches. T5 gets no dropout, as the
-        converted model has none. Only the first pairs of val are validated on, so `keep_best` is off.
+tuned   `train translation --model --max-time` with its defaults. T5 then takes as many steps on the same batches, in
+        the same precision, and without dropout, as the converted model has none. Both are scored on test_2016_flickr.
 """
 
 import json
@@ -32,6 +32,7 @@ from sacrebleu.metrics import BLEU
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from modeling_tattention import convert_model, train
+from modeling_tattention.configuration.recipe import load_recipe
 from modeling_tattention.tasks.conversion.gains import carriers, log_probabilities
 from modeling_tattention.tasks.export.export import export_model
 from modeling_tattention.tasks.translation.predict import search_batch
@@ -43,13 +44,12 @@ from tattention_runtime.sentences import T5_PREFIX
 ORIGINAL, T5, WIENER, INT8 = "google-t5/t5-small", "T5", "Wiener", "Wiener, exported in int8"
 CONTENDERS = [T5, WIENER, INT8]
 GAINS = [(1, 0.03), (1, 0.1), (2, 0.1), (1, 0.15), (1, 0.2), (1.5, 0.2), (1, 0.3), (1, 0.5)]
-GAIN_SENTENCES, BATCH, TIMED_SENTENCES, VALIDATION_PAIRS, RESAMPLES = 160, 16, 10, 32, 1000
+GAIN_SENTENCES, BATCH, TIMED_SENTENCES, RESAMPLES = 160, 16, 100, 1000
 
 
 class Study:
     def __init__(self, args: Any) -> None:
         self.args, self.work = args, args.work
-        self.share = "" if args.every == 1 else f", one line in {args.every}"
         self.results = json.loads(args.json.read_text()) if args.json.exists() else {}
 
     def result(self, part: str, name: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -90,12 +90,11 @@ class Study:
 
     def news(self) -> str:
         def measure(name: str) -> dict[str, Any]:
-            pairs = self.pairs("newstest2014")[:: self.args.every]
+            pairs = self.pairs("newstest2014")
             own, of_t5 = (self.translations(self.source(one), one, pairs) for one in (name, T5))
             return compared(own, of_t5, pairs)
 
-        part = f"news{self.share}"
-        return scores_table({name: self.result(part, name, partial(measure, name)) for name in self.args.contenders})
+        return scores_table({name: self.result("news", name, partial(measure, name)) for name in self.args.contenders})
 
     def speed(self) -> str:
         def measure() -> dict[str, float]:
@@ -105,9 +104,9 @@ class Study:
             seconds: dict[str, float] = {}
             for number, pair in enumerate(random.Random(0).sample(self.pairs("newstest2014"), 1 + TIMED_SENTENCES)):
                 for name, run in turns.items():
-                    start = time.process_time()
+                    start = time.perf_counter()
                     run(pair.source)
-                    seconds[name] = seconds.get(name, 0.0) + (time.process_time() - start) * bool(number)  # warm
+                    seconds[name] = seconds.get(name, 0.0) + (time.perf_counter() - start) * bool(number)  # warm
             return {name: total / TIMED_SENTENCES for name, total in seconds.items()}
 
         seconds = self.result("speed", "seconds", measure)
@@ -115,31 +114,24 @@ class Study:
         return table(("Model", "Seconds a sentence", "In T5's time"), rows)
 
     def tuned(self) -> str:
-        def folder(name: str) -> Path:
-            return self.work / f"{name}-{self.args.steps}"
+        part = f"{self.args.minutes:g} minutes"
+        folders = {name: self.work / f"{name}, {part}" for name in (T5, WIENER)}
 
-        def fine_tune(name: str) -> dict[str, Any]:
-            validation = list(read_parallel(*sides(self.args.multi30k, "val")))[:VALIDATION_PAIRS]
-            files = dict(zip(("train", "train_target"), sides(self.args.multi30k, "train"), strict=True))
-            for key, side in zip(("eval", "eval_target"), zip(*validation, strict=True), strict=True):
-                (path := self.work / f"{key}.txt").write_text("\n".join(side) + "\n", encoding="utf-8")
-                files[key] = str(path)
-            settings: dict[str, Any] = {"data.prefix": T5_PREFIX, "training.keep_best": False}
-            settings |= {"model.dropout_rate": 0.0} if name == T5 else {}
-            how: dict[str, Any] = {"max_steps": self.args.steps, "settings": settings, "resume": folder(name).exists()}
-            return timed(train, "translation", model=self.source(name), output=folder(name), **files, **how)
+        def fine_tune(name: str, **how: Any) -> dict[str, Any]:
+            for key, split in (("train", "train"), ("eval", "val")):
+                how[key], how[f"{key}_target"] = sides(self.args.multi30k, split)
+            how |= {"model": self.source(name), "output": folders[name], "prefix": T5_PREFIX, "overwrite": True}
+            return timed(train, "translation", **how) | record_of(folders[name])
 
         def measure(name: str) -> dict[str, Any]:
-            pairs = list(read_parallel(*sides(self.args.multi30k, TEST_SPLIT)))[:: self.args.every]
-            own, of_t5 = (self.translations(str(folder(one)), folder(one).name, pairs) for one in (name, T5))
+            pairs = list(read_parallel(*sides(self.args.multi30k, TEST_SPLIT)))
+            own, of_t5 = (self.translations(str(folders[one]), folders[one].name, pairs) for one in (name, T5))
             return compared(own, of_t5, pairs)
 
-        part = f"{self.args.steps} steps"
-        for name in (WIENER, T5):
-            self.result(part, f"{name}, training", partial(fine_tune, name))
-        return scores_table(
-            {name: self.result(part + self.share, name, partial(measure, name)) for name in (T5, WIENER)}
-        )
+        ours = self.result(part, f"{WIENER}, training", partial(fine_tune, WIENER, max_time=60 * self.args.minutes))
+        alike = {"model.dropout_rate": 0.0, "training.bf16": ours["bf16"]}
+        self.result(part, f"{T5}, training", partial(fine_tune, T5, max_steps=ours["steps"], settings=alike))
+        return scores_table({name: self.result(part, name, partial(measure, name)) for name in folders})
 
     def pairs(self, name: str) -> list[Pair]:
         return list(read_parallel(*sides(self.args.wmt14, name)))
@@ -175,8 +167,17 @@ def load(source: str) -> tuple[Any, Any]:
 
 
 def timed(function: Callable[..., dict[str, Any]], *arguments: Any, **options: Any) -> dict[str, Any]:
-    start = time.process_time()
-    return function(*arguments, **options) | {"seconds": time.process_time() - start}
+    start = time.perf_counter()
+    return function(*arguments, **options) | {"seconds": time.perf_counter() - start}
+
+
+def record_of(folder: Path) -> dict[str, Any]:
+    """Returns the steps, the precision and the last validation loss of a finished run."""
+    states = [json.loads(path.read_text()) for path in folder.glob("checkpoint-*/trainer_state.json")]
+    last = max(states, key=lambda state: state["global_step"])
+    losses = [entry["eval_loss"] for entry in last["log_history"] if "eval_loss" in entry]
+    bf16 = load_recipe(folder / "training_recipe.yaml").training.get("bf16", False)
+    return {"steps": last["global_step"], "bf16": bf16, "loss": losses[-1]}
 
 
 def generate_one(model: Any, tokenizer: Any, line: str) -> str:
@@ -251,8 +252,7 @@ def main() -> None:
     parser.add_argument("multi30k", type=Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="on news, with T5")
-    parser.add_argument("--every", type=int, default=1, help="take only one line of each test set in so many")
-    parser.add_argument("--steps", type=int, default=40, help="of fine-tuning")
+    parser.add_argument("--minutes", type=float, default=12, help="of fine-tuning")
     parser.add_argument("--work", type=Path, default=Path("runs/pretrained_wiener"), help="for models and translations")
     study = Study(args := parser.parse_args())
     for part in args.parts:

@@ -29,7 +29,7 @@ PRINTED = [
     ("A pretrained translator", 0, f"{PRETRAINED} news"),
     ("A pretrained translator", 1, f"{PRETRAINED} speed"),
     ("A pretrained translator", 2, f"{PRETRAINED} gains"),
-    ("A pretrained translator", 3, f"{PRETRAINED} tuned --every 2"),
+    ("A pretrained translator", 3, f"{PRETRAINED} tuned"),
     ("The parts of Wiener attention", 0, "studies/wiener.py FOLDER --json wiener.json"),
     ("Time series", 0, "benchmarks/reservoir_vs_minirocket.py UCR OTHERS --json reservoir_archive.json"),
     ("Time series", 1, "benchmarks/reservoir_at_scale.py TRAIN --json reservoir_scale.json"),
