@@ -12,7 +12,8 @@ news    newstest2014 with four beams, cut into sentences as by `tattention evalu
         the differences from T5 over resampled test sets.
 speed   Random sentences of newstest2014, one at a time and with four beams, through each contender in turn.
 tuned   `train translation --model --max-time` with its defaults. T5 then takes as many steps on the same batches, in
-        the same precision, and without dropout, as the converted model has none. Both are scored on test_2016_flickr.
+        the same precision, and without dropout, as the converted model has none. Both are scored on test_2016_flickr
+        with four beams. The BLEU that a training reports is by the model's own search, which for T5 is greedy.
 """
 
 import json
@@ -62,12 +63,16 @@ class Study:
 
     def source(self, name: str) -> str:
         """Returns where a contender lies, and makes it if need be."""
-        folder = self.work / {T5: "", WIENER: "converted", INT8: "int8"}[name]
-        if name == WIENER and not folder.exists():
-            self.result("made", name, partial(timed, convert_model, ORIGINAL, folder, prefix=T5_PREFIX))
-        if name == INT8 and not folder.exists():
-            self.result("made", name, partial(timed, export_model, self.source(WIENER), str(folder), int8=True))
-        return ORIGINAL if name == T5 else str(folder)
+        if name == T5:
+            return ORIGINAL
+        folder = self.work / {WIENER: "converted", INT8: "int8"}[name]
+        if not folder.exists():
+            self.results.get("made", {}).pop(name, None)
+            if name == WIENER:
+                self.result("made", name, partial(timed, convert_model, ORIGINAL, folder, prefix=T5_PREFIX))
+            else:
+                self.result("made", name, partial(timed, export_model, self.source(WIENER), str(folder), int8=True))
+        return str(folder)
 
     def gains(self) -> str:
         def measure(gains: tuple[float, float]) -> dict[str, float]:
