@@ -251,6 +251,14 @@ def layer_context(x: Tensor, attention_mask: Tensor | None, width: int, causal: 
     return x.masked_fill(~is_real[..., None], 0), MixerContext((is_real.cumsum(1) - 1).clamp(min=0), pairs, is_real)
 
 
+def by_name(options: dict[str, Any]) -> dict[str, Any]:
+    """Returns the options for an inner model, whose outputs are read by name.
+
+    They may hold a `return_dict`: accelerate strips a forward's decorators when it unwraps a model of mixed precision.
+    """
+    return options | {"return_dict": True}
+
+
 def input_sizes(input_ids: Tensor | None, inputs_embeds: Tensor | None, weight: Tensor, prefix: str = "") -> Tensor:
     """Checks the input, and gives a tensor [batch, time, ...] on its device and with the dtype of its embeddings."""
     if input_ids is not None and inputs_embeds is None:

@@ -87,11 +87,3 @@ def initialised_by_model() -> Iterator[None]:
 def init_if_standalone(module: Any) -> None:
     if not _is_in_model.get():
         module.reset_parameters()
-
-
-def by_name(options: dict[str, Any]) -> dict[str, Any]:
-    """Returns the options for an inner model, whose outputs are read by name.
-
-    They may hold a `return_dict`: accelerate strips a forward's decorators when it unwraps a model of mixed precision.
-    """
-    return options | {"return_dict": True}

@@ -28,7 +28,7 @@ from transformers.utils.import_utils import is_tracing
 from transformers.utils.output_capturing import capture_outputs
 
 from ..common.cache import cached_layout, cached_tokens, check_cache, prepare_cache
-from ..common.mixing import Mixer, MixerContext, allowed_pairs, build_context, embed, input_sizes
+from ..common.mixing import Mixer, MixerContext, allowed_pairs, build_context, by_name, embed, input_sizes
 from ..common.operations import (
     IGNORED,
     RMSNorm,
@@ -42,7 +42,7 @@ from ..common.operations import (
     summed_cross_entropy,
     summed_head_loss,
 )
-from ..common.pretrained import accept_old_cache_name, by_name, initialised_by_model
+from ..common.pretrained import accept_old_cache_name, initialised_by_model
 from ..common.private_tables import declare_causal
 from ..common.temporal import GateAndPath, NgramEmbedding, TemporalKernel
 from ..curves.embedding import TimeAwareEmbedding

@@ -22,9 +22,9 @@ from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 
 from ..common.cache import check_cache
 from ..common.configuration import without_numpy
-from ..common.mixing import build_context, embed, input_sizes
+from ..common.mixing import build_context, by_name, embed, input_sizes
 from ..common.operations import IGNORED, RMSNorm, at_least_fp32, per_target, sinusoidal_positions, summed_cross_entropy
-from ..common.pretrained import PortableModel, accept_old_cache_name, by_name
+from ..common.pretrained import PortableModel, accept_old_cache_name
 from .block import Seq2SeqAttention, Seq2SeqBlock
 from .configuration import WienerConfig
 from .features import filter_length, squared_errors
