@@ -37,6 +37,8 @@ def migrated(content: dict[str, Any], version: int, task: str | None) -> dict[st
             model = {"gate_and_path": False, "ngram_length": 1} | model
     if task == "translation" and "lr_scheduler_kwargs" in training:
         training.setdefault("lr_scheduler_type", "warmup_stable_decay")
+    if task == "translation" and "pretrained" in content:  # a rate that is named is AdamW's
+        training = {"learning_rate": 3e-4, "bf16": None} | training
     if task == "translation" and data.get("streaming"):
         data.setdefault("sample_from", "start")
     if task == "classifier" and "pretrained" not in content:

@@ -141,6 +141,7 @@ def test_a_length_that_is_named_replaces_the_default(name, setting, lengths):
             "format_version: 2\ntraining: {lr_scheduler_kwargs: {num_decay_steps: 9}}",
             {"preset": "wiener-quick", "lr_scheduler_type": "warmup_stable_decay"},
         ),
+        ("translation", "format_version: 2\npretrained: someone/t5", {"learning_rate": 3e-4, "bf16": None}),
         ("classifier", "format_version: 2\ndata_fingerprint: a", {"holdout_with_copies": False}),
         ("classifier", "model: {min_leak: 0.5}", {"group_size": None}),
         ("classifier", "model: {pooling: shares}\ntraining: {max_steps: 9}", {"preset": "reservoir"}),

@@ -67,3 +67,10 @@ def test_a_resumed_run_keeps_the_sizes_that_it_began_with(fine_tune, tmp_path):
     fine_tune(tmp_path / "parts", *steady, steps=2)
     fine_tune(tmp_path / "parts", "--resume", steps=4)
     assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("whole", "parts")), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("optimizer", [[], ["training.optim=adamw_relative"]])
+def test_a_resumed_run_keeps_what_its_recipe_leaves_open(fine_tune, optimizer, tmp_path):
+    began = fine_tune(tmp_path, *optimizer, "training.learning_rate=1e-4", "training.weight_decay=0.2")
+    resumed = fine_tune(tmp_path, "--recipe", "translation-finetune", "--resume", steps=2)
+    assert resumed == began | {"max_steps": 2}
