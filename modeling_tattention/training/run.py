@@ -268,9 +268,12 @@ def complete_recipe(task: str, requested: Recipe, resumed: Recipe | None = None)
         raise InputError(f"the preset {requested.preset!r} sizes a new model, so it cannot be used with --model")
     recipe = under.overridden_by(requested)
 
-    training = {name: x for name, x in recipe.training.items() if x is not None or name not in SETTLED_BY_THE_TASK}
-    if resumed:  # What the request leaves open, the run has settled already.
-        training = {name: resumed.training[name] for name in SETTLED_BY_THE_TASK if name in resumed.training} | training
+    training = dict(recipe.training)
+    for name in SETTLED_BY_THE_TASK:
+        if training.get(name) is None and resumed and name in resumed.training:
+            training[name] = resumed.training[name]
+        elif training.get(name) is None:
+            training.pop(name, None)
     if lengths := [name for name in RUN_LENGTH if training.get(name) is not None]:
         training.pop("default_steps", None)
         training |= {"max_steps": UNLIMITED_STEPS} if lengths == ["max_time"] else {}
