@@ -11,6 +11,7 @@ gains   Reads the references of random sentences of newstest2013, for each pair 
 news    newstest2014 with four beams, cut into sentences as by `tattention evaluate`. The interval holds 95% of
         the differences from T5 over resampled test sets.
 speed   Random sentences of newstest2014, one at a time and with four beams, through each contender in turn.
+        For one thread, set OMP_NUM_THREADS=1.
 tuned   `train translation --model --max-time` with its defaults. T5 then takes as many steps on the same batches, in
         the same precision, and without dropout, as the converted model has none. Both are scored on test_2016_flickr
         with four beams. The BLEU that a training reports is by the model's own search, which for T5 is greedy.
@@ -30,13 +31,14 @@ from kept_search import BEAMS, check_search, translate_checkpoint, translate_exp
 from multi30k import TEST_SPLIT, sides
 from runs import study_parser, table
 from sacrebleu.metrics import BLEU
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, TrainerState
 
 from modeling_tattention import convert_model, train
-from modeling_tattention.configuration.recipe import load_recipe
 from modeling_tattention.tasks.conversion.gains import carriers, log_probabilities
 from modeling_tattention.tasks.export.export import export_model
 from modeling_tattention.tasks.translation.predict import search_batch
+from modeling_tattention.training.folder import RunFolder
+from modeling_tattention.training.stopping import validation_losses
 from tattention_runtime import ExportedModel
 from tattention_runtime.data.parallel.pairs import Pair, read_parallel
 from tattention_runtime.data.parallel.scores import translation_scores
@@ -178,11 +180,10 @@ def timed(function: Callable[..., dict[str, Any]], *arguments: Any, **options: A
 
 def record_of(folder: Path) -> dict[str, Any]:
     """Returns the steps, the precision and the last validation loss of a finished run."""
-    states = [json.loads(path.read_text()) for path in folder.glob("checkpoint-*/trainer_state.json")]
-    last = max(states, key=lambda state: state["global_step"])
-    losses = [entry["eval_loss"] for entry in last["log_history"] if "eval_loss" in entry]
-    bf16 = load_recipe(folder / "training_recipe.yaml").training.get("bf16", False)
-    return {"steps": last["global_step"], "bf16": bf16, "loss": losses[-1]}
+    run = RunFolder(folder)
+    checkpoint, steps = run.last_checkpoint()
+    losses = validation_losses(TrainerState.load_from_json(f"{checkpoint}/trainer_state.json"))
+    return {"steps": steps, "bf16": run.saved_recipe().training.get("bf16", False), "loss": losses[steps]}
 
 
 def generate_one(model: Any, tokenizer: Any, line: str) -> str:
